@@ -1,0 +1,80 @@
+"""Element types, with bfloat16 held as 2-byte void so that ml_dtypes need not be imported."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+# A NumPy array, or with the cuda backend a CuPy one.
+Array: TypeAlias = Any
+DType: TypeAlias = "np.dtype[Any]"
+
+BFLOAT16: DType = np.dtype("V2")
+FLOAT16: DType = np.dtype("float16")
+FLOAT32: DType = np.dtype("float32")
+FLOAT64: DType = np.dtype("float64")
+INT32: DType = np.dtype("int32")
+BYTE: DType = np.dtype("uint8")
+FLOATS = {"float16": FLOAT16, "bfloat16": BFLOAT16, "float32": FLOAT32, "float64": FLOAT64}
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    """True for our void form and for ml_dtypes' type, which is of kind V too."""
+    return dtype.kind == "V" and dtype.itemsize == 2 and dtype.names is None
+
+
+def is_float(dtype: DType) -> bool:
+    return (dtype.kind == "f" and dtype.itemsize <= 8) or is_bfloat16(dtype)
+
+
+def is_real(dtype: DType) -> bool:
+    return dtype.kind in "biu" or is_float(dtype)
+
+
+def is_number(dtype: DType) -> bool:
+    return is_real(dtype) or (dtype.kind == "c" and dtype.itemsize <= 16)
+
+
+def dtype_name(dtype: DType) -> str:
+    return "bfloat16" if is_bfloat16(dtype) else str(dtype.name)
+
+
+def on_device(array: Array) -> bool:
+    return not isinstance(array, np.ndarray) and hasattr(array, "__cuda_array_interface__")
+
+
+def array_module(*arrays: Array) -> Any:
+    """CuPy if any of the arrays is on a GPU, else NumPy."""
+    if any(on_device(array) for array in arrays):
+        import cupy
+
+        return cupy
+    return np
+
+
+def to_host(array: Array) -> Array:
+    return array.get() if on_device(array) else array
+
+
+def widen(array: Array, dtype: DType) -> Array:
+    """The values as `dtype`, which is not bfloat16; no copy if they are that already."""
+    if is_bfloat16(array.dtype):
+        bits = array.view(np.uint16).astype(np.uint32)
+        bits <<= 16
+        array = bits.view(np.float32)
+    return array.astype(dtype, copy=False)
+
+
+def narrow(values: Array, dtype: DType) -> Array:
+    """Host float32 or float64 values, rounded once to nearest even."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if not is_bfloat16(dtype):
+            return values.astype(dtype, copy=False)
+        single = values.astype(np.float32)
+        bits = single.view(np.uint32)
+        if values.dtype == FLOAT64:
+            # Rounding to odd keeps the second rounding from meeting a false tie.
+            inexact = single != values
+            bits -= np.abs(single) > np.abs(values)
+            bits |= inexact
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16).view(dtype)

@@ -1,0 +1,23 @@
+"""Failures that are reported as one message, each with its exit status."""
+
+
+class XentError(Exception):
+    """A job failed. The message names the file, the cause and the remedy."""
+
+    exit_status = 1
+
+
+class UsageError(XentError):
+    """The command line, config file or keyword arguments are wrong."""
+
+    exit_status = 2
+
+
+class BadInputError(XentError):
+    """The data is refused, so no `--resume` could finish the job and its scratch files go."""
+
+
+class ThresholdError(XentError):
+    """A `--fail-if` condition held; the outputs are published all the same."""
+
+    exit_status = 3
