@@ -1,0 +1,1 @@
+"""The cuda and sycl backends: one kernel source and one host pipeline, with an adapter for each."""

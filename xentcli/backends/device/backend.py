@@ -1,0 +1,62 @@
+"""The backend protocol on any device."""
+
+from xentcli.backends.device.adapter import Device, Grid
+from xentcli.backends.device.job import CHUNK, UPDATE_OPS, Job, type_code
+from xentcli.backends.device.rows import STATE_FIELDS, DeviceRows
+from xentcli.backends.device.variants import Variant
+from xentcli.backends.device.workspace import Workspaces, require_float64
+from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals, UpdateOp
+from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, is_float
+
+UPDATE_THREADS = 256
+UPDATE_CHUNKS_PER_THREAD = 4
+# Labels, weights, three terms of the totals and two predictions, at their widest.
+ROW_BYTES = 48
+
+
+class DeviceBackend(Backend):
+    def __init__(self, device: Device) -> None:
+        self._device, self._workspaces = device, Workspaces(device)
+        self.device = device.name
+        if not device.shares_host_memory:
+            # A block must outweigh the latency of its copies and launches.
+            self.block_bytes = 16 << 20
+
+    def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:
+        tiles = 2 if math.op != "loss" else 3
+        if not self._device.shares_host_memory:
+            # Without float64, labels and weights are narrowed on the host.
+            return 0 if self._device.has_float64 else rows * (width + 2) * FLOAT32.itemsize
+        row_bytes = (tiles * width + STATE_FIELDS[math.op]) * math.real.itemsize + ROW_BYTES
+        return rows * row_bytes + (0 if math.class_weights is None else math.class_weights.nbytes)
+
+    def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
+        return DeviceRows(self._workspaces, math, rows)
+
+    def whole(self, math: RowMath, rows: Rows, tile: Tile) -> Totals:
+        return DeviceRows(self._workspaces, math, rows).whole(tile)
+
+    def update(
+        self, op: UpdateOp, scale: float, real: DType, params: Array | None, update: Array, output: Array
+    ) -> Totals:
+        threads = min(UPDATE_THREADS, self._device.max_threads)
+        job = Job(rows=len(output), width=threads * UPDATE_CHUNKS_PER_THREAD * CHUNK, scale=scale)
+        job.update_op = UPDATE_OPS.index(op)
+        if is_float(output.dtype):
+            arrays = (update if params is None else params, update, output)
+            if any(array.dtype == FLOAT64 for array in arrays):
+                require_float64(self._device)
+            job.params_type, job.update_type, job.output_type = map(type_code, arrays)
+            variant = Variant("update_floats", real)
+        else:
+            job.integer_bytes = output.itemsize
+            variant = Variant("update_integers", FLOAT32)
+        with self._workspaces.lend() as work:
+            # The roles of a row job, whose buffers are then reused.
+            job.params = work.send(work.buffers, "logits", params)
+            job.update = work.send(work.buffers, "other", update)
+            job.output = work.reserve("output", output)
+            work.start_totals(job)
+            work.launch(variant, Grid(-(-job.rows // job.width), threads), job)
+            work.receive("output", output)
+            return work.totals(job, real)

@@ -1,0 +1,82 @@
+"""Builds CUDA kernels with NVRTC, which needs no GPU, and keeps them on disk.
+
+CuPy's RawKernel is not used: it always flushes subnormals to zero, which `update` must not.
+"""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xentcli.backends.device.variants import Variant, source_of
+from xentcli.errors import XentError
+
+MAX_THREADS = 512
+# Contraction would differ between variants, and with it the results' bits.
+OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
+INSTALL = "run: pip install 'xentcli[cuda13]', or 'xentcli[cuda12]' for a driver older than 580"
+
+
+class Build(NamedTuple):
+    image: bytes
+    log: str
+
+
+def load_nvrtc() -> Any:
+    try:
+        from cupy.cuda import nvrtc
+
+        nvrtc.getVersion()  # the first call loads the library
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise XentError(f"the cuda backend needs CuPy and NVRTC ({reason}); {INSTALL}") from None
+    return nvrtc
+
+
+def target_for(capability: int) -> str:
+    """Machine code where NVRTC knows the GPU; for a newer GPU, PTX that its driver compiles."""
+    known = load_nvrtc().getSupportedArchs()
+    if capability < min(known):
+        raise XentError(
+            f"this NVRTC cannot build for a GPU of compute capability {capability / 10}; "
+            "install 'xentcli[cuda12]' in place of cuda13, or use another --device"
+        )
+    return f"sm_{capability}" if capability in known else f"compute_{max(a for a in known if a < capability)}"
+
+
+def cuda_source(variant: Variant) -> str:
+    return source_of(variant, "prelude_cuda.h", MAX_THREADS, has_float64=True)
+
+
+def compile_variant(variant: Variant, target: str, *options: str) -> Build:
+    nvrtc = load_nvrtc()
+    program = nvrtc.createProgram(cuda_source(variant), f"{variant.name}.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, (*OPTIONS, f"--gpu-architecture={target}", *options))
+        image = nvrtc.getCUBIN(program) if target.startswith("sm_") else nvrtc.getPTX(program)
+        return Build(image, nvrtc.getProgramLog(program))
+    except nvrtc.NVRTCError:
+        log = nvrtc.getProgramLog(program).strip()
+        raise XentError(f"NVRTC could not build {variant.name} for {target}: {log}; {INSTALL}") from None
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def cached_image(variant: Variant, target: str) -> bytes:
+    """A cache that is damaged or cannot be written only costs time."""
+    recipe = repr((cuda_source(variant), OPTIONS, target, load_nvrtc().getVersion()))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "xentcli"
+    path = folder / f"{variant.name}-{target}-{hashlib.sha256(recipe.encode()).hexdigest()[:24]}"
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return stored[32:]
+    image = compile_variant(variant, target).image
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(hashlib.sha256(image).digest() + image)
+        os.replace(file.name, path)
+    return image

@@ -1,0 +1,163 @@
+"""The sycl backend: dpctl, on devices with an OpenCL driver, which builds the kernels from source."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from xentcli.backends.device.adapter import Buffer, Device, Grid, Queue, no_such_device, numbered
+from xentcli.backends.device.backend import DeviceBackend
+from xentcli.backends.device.variants import Variant, source_of
+from xentcli.backends.protocol import Backend
+from xentcli.dtypes import BYTE, Array
+from xentcli.errors import XentError
+
+BUILD_OPTIONS = "-cl-std=CL2.0 -cl-fp32-correctly-rounded-divide-sqrt"
+# WARP in prelude_opencl.h.
+SUB_GROUP = 16
+MAX_THREADS = 256
+# The prelude rounds the start of local memory up to 16 bytes.
+ALIGNMENT_ROOM = 16
+
+
+def register_cpu_driver() -> None:
+    """The intel-opencl-rt wheel registers its driver under a path that does not exist.
+
+    The OpenCL loader takes the drivers in this variable as well as the system's, so none is hidden.
+    """
+    try:
+        files = metadata.files("intel-opencl-rt") or []
+    except metadata.PackageNotFoundError:
+        return
+    drivers = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
+    for file in files:
+        if file.name == "libintelocl.so" and not any(name.endswith(file.name) for name in drivers):
+            os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(
+                [*drivers, os.path.normpath(str(file.locate()))]
+            )
+
+
+@cache
+def _dpctl() -> Any:
+    register_cpu_driver()
+    try:
+        import dpctl
+        import dpctl.memory
+        import dpctl.program
+    except ImportError as error:
+        raise XentError(f"the sycl backend needs dpctl ({error}); run: pip install 'xentcli[sycl]'") from None
+    return dpctl
+
+
+def usable_devices() -> list[Any]:
+    """GPUs first, so that device 0 is one wherever there is one."""
+    devices = [
+        device
+        for device in _dpctl().get_devices(backend="opencl")
+        if (device.is_gpu or device.is_cpu)
+        and device.has_aspect_usm_device_allocations
+        and SUB_GROUP in device.sub_group_sizes
+    ]
+    if not devices:
+        raise XentError(
+            "the sycl backend found no OpenCL device; for the CPU run: pip install intel-opencl-rt, "
+            "for an Intel GPU install its OpenCL driver, and check ONEAPI_DEVICE_SELECTOR if it is set"
+        )
+    return sorted(devices, key=lambda device: not device.is_gpu)
+
+
+def _as_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(BYTE)
+
+
+class SyclQueue(Queue):
+    def __init__(self, queue: Any, submitting: threading.Lock) -> None:
+        self._queue, self._submitting = queue, submitting
+
+    def upload(self, target: Buffer, source: Array) -> None:
+        self._queue.memcpy_async(target.owner, _as_bytes(source), source.nbytes)
+
+    def download(self, target: Array, source: Buffer) -> None:
+        self._queue.memcpy_async(_as_bytes(target), source.owner, target.nbytes)
+
+    def launch(self, kernel: Any, grid: Grid, argument: bytes) -> None:
+        dpctl = _dpctl()
+        arguments = [
+            dpctl.RawKernelArg(argument),
+            dpctl.LocalAccessor("u1", (grid.shared_bytes + ALIGNMENT_ROOM,)),
+        ]
+        # An OpenCL kernel holds its arguments, so two threads must not set them at once.
+        with self._submitting:
+            self._queue.submit_async(kernel, arguments, [grid.groups * grid.threads], [grid.threads])
+
+    def wait(self) -> None:
+        self._queue.wait()
+
+
+class SyclDevice(Device):
+    specialises = False
+
+    def __init__(self, device: Any) -> None:
+        self.name = device.name.strip()
+        self.has_float64 = device.has_aspect_fp64
+        self.max_threads = min(MAX_THREADS, 1 << device.max_work_group_size.bit_length() - 1)
+        self.max_shared_bytes = device.local_mem_size - ALIGNMENT_ROOM
+        self.shares_host_memory = device.is_cpu
+        self._device, self._submitting = device, threading.Lock()
+        with self.current():
+            self._queue = _dpctl().SyclQueue(device)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        dpctl = _dpctl()
+        try:
+            yield
+        except (
+            dpctl.SyclQueueCreationError,
+            dpctl.SyclKernelSubmitError,
+            dpctl.program.SyclProgramCompilationError,
+        ) as error:
+            raise XentError(
+                f"{self.name} could not run a kernel ({error!r}); update its OpenCL driver, or use another --device"
+            ) from None
+
+    def build(self, variant: Variant) -> Any:
+        source = source_of(variant, "prelude_opencl.h", self.max_threads, self.has_float64)
+        program = _dpctl().program.create_program_from_source(self._queue, source, BUILD_OPTIONS)
+        return program.get_sycl_kernel(variant.kernel)
+
+    def new_queue(self) -> Queue:
+        queue = _dpctl().SyclQueue(self._queue.sycl_context, self._device, property="in_order")
+        return SyclQueue(queue, self._submitting)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        memory = _dpctl().memory
+        try:
+            owner = memory.MemoryUSMDevice(nbytes, alignment=128, queue=self._queue)
+        except memory.USMAllocationError:
+            raise MemoryError from None
+        return Buffer(owner.__sycl_usm_array_interface__["data"][0], nbytes, owner)
+
+
+def _listing(devices: list[Any]) -> str:
+    return numbered(
+        [
+            f"{device.name.strip()} ({'GPU' if device.is_gpu else 'CPU'}"
+            f"{'' if device.has_aspect_fp64 else ', no float64'})"
+            for device in devices
+        ]
+    )
+
+
+def open_backend(device: int) -> Backend:
+    devices = usable_devices()
+    if not 0 <= device < len(devices):
+        raise no_such_device("sycl", device, _listing(devices))
+    return DeviceBackend(SyclDevice(devices[device]))
+
+
+def describe() -> str:
+    return _listing(usable_devices())
