@@ -1,10 +1,12 @@
 """The one argument that every kernel takes, and the constants that the host and kernels share."""
 
-import struct
 from dataclasses import dataclass, fields
 from enum import IntFlag
+from functools import cache
 from operator import attrgetter
 from typing import Annotated, TypeAlias, get_args
+
+import numpy as np
 
 from xentcli.dtypes import Array, DType
 
@@ -43,7 +45,7 @@ Int: TypeAlias = Annotated[int, "int"]
 
 @dataclass(slots=True)
 class Job:
-    """Becomes a C struct. Wider fields come first, so that there is no padding between them."""
+    """Becomes a C struct. Each kernel reads the fields that concern it."""
 
     logits: Address = 0
     other: Address = 0
@@ -107,17 +109,17 @@ class Job:
 
 _C_TYPES = {field.name: get_args(field.type)[1] for field in fields(Job)}
 _values_of = attrgetter(*_C_TYPES)
-_LAYOUTS = {
-    # `0Q` pads the end as C does.
-    size: struct.Struct(
-        "".join({"u64": "Q", "i64": "q", "int": "i", "real": code}[c] for c in _C_TYPES.values()) + "0Q"
-    )
-    for size, code in ((4, "f"), (8, "d"))
-}
 
 
+@cache
+def _layout(real: DType) -> DType:
+    codes = {"u64": "u8", "i64": "i8", "int": "i4", "real": real.str}
+    return np.dtype([(name, codes[c_type]) for name, c_type in _C_TYPES.items()], align=True)
+
+
+@np.errstate(over="ignore")
 def pack(job: Job, real: DType) -> bytes:
-    return _LAYOUTS[real.itemsize].pack(*_values_of(job))
+    return np.array(_values_of(job), _layout(real)).tobytes()
 
 
 def type_code(array: Array) -> int:

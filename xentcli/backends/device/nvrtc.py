@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from xentcli.backends.device.variants import Variant, source_of
 from xentcli.errors import XentError
 
+WARP = 32
 MAX_THREADS = 512
 # Contraction would differ between variants, and with it the results' bits.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
@@ -47,7 +48,7 @@ def target_for(capability: int) -> str:
 
 
 def cuda_source(variant: Variant) -> str:
-    return source_of(variant, "prelude_cuda.h", MAX_THREADS, has_float64=True)
+    return source_of(variant, "prelude_cuda.h", WARP, MAX_THREADS, has_float64=True)
 
 
 def compile_variant(variant: Variant, target: str, *options: str) -> Build:

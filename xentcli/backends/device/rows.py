@@ -10,10 +10,16 @@ from xentcli.backends.device.job import TYPES, Job, Step, type_code
 from xentcli.backends.device.variants import HOT_TYPES, Variant
 from xentcli.backends.device.workspace import Buffers, Workspace, Workspaces, require_float64
 from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals
-from xentcli.dtypes import FLOAT32, FLOAT64, INT32, Array, on_device
+from xentcli.dtypes import FLOAT32, FLOAT64, INT32, Array, DType, on_device
 
 # Reals that `transfer_state` in reduce.h keeps of a row.
 STATE_FIELDS = {"softmax": 7, "loss": 15, "compare": 16}
+
+
+def _within_range(factor: float, real: DType) -> float:
+    """A factor that became 0 or infinite would meet the other and make NaN."""
+    limits = np.finfo(real)
+    return min(max(factor, float(limits.tiny)), float(limits.max))
 
 
 class DeviceRows(TiledRows):
@@ -26,9 +32,9 @@ class DeviceRows(TiledRows):
             strided=math.strided or rows.inner > 1,
             log=math.log,
             from_probs=math.from_probs,
-            inverse_temperature=1 / math.temperature,
-            exponent_scale=log2(e) / math.temperature,
-            softcap=math.softcap,
+            inverse_temperature=_within_range(1 / math.temperature, math.real),
+            exponent_scale=_within_range(log2(e) / math.temperature, math.real),
+            softcap=math.softcap and _within_range(math.softcap, math.real),
             label_share=1 - math.smoothing,
             smoothing_share=math.smoothing / math.classes,
             z_loss=math.z_loss,
@@ -120,8 +126,7 @@ class DeviceRows(TiledRows):
         job.logits = work.send(work.buffers, "logits", tile.logits)
         job.other = work.send(work.buffers, "other", other)
         job.output = work.reserve("output", tile.output)
-        if other is not None:
-            job.label_tolerance = 1e-2 if other.itemsize == 2 else 1e-3
+        job.label_tolerance = tile.label_tolerance
         plain = (
             not (math.softcap or math.from_probs or math.smoothing or self._dense) and math.real == FLOAT32
         )

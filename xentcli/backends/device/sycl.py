@@ -16,9 +16,10 @@ from xentcli.dtypes import BYTE, Array
 from xentcli.errors import XentError
 
 BUILD_OPTIONS = "-cl-std=CL2.0 -cl-fp32-correctly-rounded-divide-sqrt"
-# WARP in prelude_opencl.h.
-SUB_GROUP = 16
-MAX_THREADS = 256
+# Every Intel GPU has sub-groups of this size. A CPU is faster, and builds far sooner, without any.
+GPU_SUB_GROUP = 16
+GPU_THREADS = 256
+CPU_THREADS = 64
 # The prelude rounds the start of local memory up to 16 bytes.
 ALIGNMENT_ROOM = 16
 
@@ -57,9 +58,8 @@ def usable_devices() -> list[Any]:
     devices = [
         device
         for device in _dpctl().get_devices(backend="opencl")
-        if (device.is_gpu or device.is_cpu)
-        and device.has_aspect_usm_device_allocations
-        and SUB_GROUP in device.sub_group_sizes
+        if device.has_aspect_usm_device_allocations
+        and (device.is_cpu or (device.is_gpu and GPU_SUB_GROUP in device.sub_group_sizes))
     ]
     if not devices:
         raise XentError(
@@ -103,7 +103,8 @@ class SyclDevice(Device):
     def __init__(self, device: Any) -> None:
         self.name = device.name.strip()
         self.has_float64 = device.has_aspect_fp64
-        self.max_threads = min(MAX_THREADS, 1 << device.max_work_group_size.bit_length() - 1)
+        self.sub_group, threads = (1, CPU_THREADS) if device.is_cpu else (GPU_SUB_GROUP, GPU_THREADS)
+        self.max_threads = min(threads, 1 << (device.max_work_group_size.bit_length() - 1))
         self.max_shared_bytes = device.local_mem_size - ALIGNMENT_ROOM
         self.shares_host_memory = device.is_cpu
         self._device, self._submitting = device, threading.Lock()
@@ -121,11 +122,12 @@ class SyclDevice(Device):
             dpctl.program.SyclProgramCompilationError,
         ) as error:
             raise XentError(
-                f"{self.name} could not run a kernel ({error!r}); update its OpenCL driver, or use another --device"
+                f"{self.name} could not run a kernel ({error!r}); "
+                "update its OpenCL driver, or use another --device"
             ) from None
 
     def build(self, variant: Variant) -> Any:
-        source = source_of(variant, "prelude_opencl.h", self.max_threads, self.has_float64)
+        source = source_of(variant, "prelude_opencl.h", self.sub_group, self.max_threads, self.has_float64)
         program = _dpctl().program.create_program_from_source(self._queue, source, BUILD_OPTIONS)
         return program.get_sycl_kernel(variant.kernel)
 

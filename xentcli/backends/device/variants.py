@@ -40,7 +40,7 @@ def all_variants() -> list[Variant]:
     return variants + [Variant("rows", FLOAT32, op, dtype) for op in OPS for dtype in HOT_TYPES]
 
 
-def source_of(variant: Variant, prelude: str, max_threads: int, has_float64: bool) -> str:
+def source_of(variant: Variant, prelude: str, warp: int, max_threads: int, has_float64: bool) -> str:
     settings = {
         "real": "double" if variant.real == FLOAT64 else "float",
         "REAL_TYPE": variant.real.name.upper(),
@@ -49,6 +49,7 @@ def source_of(variant: Variant, prelude: str, max_threads: int, has_float64: boo
         "OP": variant.op.upper(),
         "GENERAL": int(not variant.dtype),
         "TYPE_OF(tile)": TYPES.index(variant.dtype) if variant.dtype else "job.tile##_type",
+        "WARP": warp,
         "MAX_THREADS": max_threads,
         "MIN_GROUPS": 2 if variant.dtype and variant.op != "compare" else 1,
     }

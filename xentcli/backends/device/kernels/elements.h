@@ -27,6 +27,12 @@ DEVICE u32 bfloat_from_float(float value) {
     return isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+#ifndef HAS_BFLOAT_PAIR
+DEVICE u32 bfloat_pair(float low, float high) { return bfloat_from_float(low) | bfloat_from_float(high) << 16; }
+#endif
+
+DEVICE u32 half_pair(float low, float high) { return half_from_float(low) | half_from_float(high) << 16; }
+
 // Rounding to odd keeps a second rounding, to 16 bits, from meeting a false tie.
 DEVICE float odd_float(real value) {
     float single = (float)value;
@@ -145,9 +151,10 @@ DEVICE void store_chunk(Span span, int first, const real *values) {
         store_words(span, first, 8, words);
 #endif
     } else {
-        if (span.type == FLOAT16) EACH(j) words[j] = half_from_float(odd_float(values[j]));
-        else EACH(j) words[j] = bfloat_from_float(odd_float(values[j]));
-        UNROLL for (int i = 0; i < CHUNK / 2; i++) words[i] = words[2 * i] | words[2 * i + 1] << 16;
+        UNROLL for (int i = 0; i < CHUNK / 2; i++) {
+            float low = odd_float(values[2 * i]), high = odd_float(values[2 * i + 1]);
+            words[i] = span.type == FLOAT16 ? half_pair(low, high) : bfloat_pair(low, high);
+        }
         store_words(span, first, 2, words);
     }
 }

@@ -6,7 +6,6 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-#define WARP 32
 #define INFINITY __int_as_float(0x7F800000)
 #define NAN __int_as_float(0x7FC00000)
 
@@ -43,6 +42,15 @@ DEVICE u32 half_from_float(float value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
+
+#if __CUDA_ARCH__ >= 800
+#define HAS_BFLOAT_PAIR
+DEVICE u32 bfloat_pair(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+#endif
 
 // One instruction, within 2 units in the last place; subnormal results become 0.
 DEVICE float power_of_two(float exponent) {

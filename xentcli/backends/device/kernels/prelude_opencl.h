@@ -14,12 +14,18 @@ typedef uint u32;
 typedef ulong u64;
 typedef long i64;
 
-#define WARP 16
-
 #define DEVICE static inline __attribute__((always_inline))
 #define OUTLINED DEVICE
-#define KERNEL(name) \
-    kernel __attribute__((intel_reqd_sub_group_size(WARP))) void name(const Job job, local u8 *local_bytes)
+
+#if WARP > 1
+#define EXECUTION intel_reqd_sub_group_size(WARP)
+#define shuffle_xor intel_sub_group_shuffle_xor
+#else
+// The hint stops a CPU's compiler from vectorising across threads, which turns each load into a gather.
+#define EXECUTION vec_type_hint(float8)
+#define shuffle_xor(value, mask) (value)
+#endif
+#define KERNEL(name) kernel __attribute__((EXECUTION)) void name(const Job job, local u8 *local_bytes)
 
 // A local argument is only as aligned as its element type; the adapter adds room for this.
 #define SHARED_MEMORY ((u8 *)(local_bytes + (-(size_t)local_bytes & 15)))
@@ -30,7 +36,6 @@ DEVICE int thread_count() { return get_local_size(0); }
 DEVICE i64 group_index() { return get_group_id(0); }
 DEVICE i64 group_count() { return get_num_groups(0); }
 DEVICE void sync_group() { barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); }
-#define shuffle_xor(value, mask) intel_sub_group_shuffle_xor(value, mask)
 #define atomic_increase(address, amount) atomic_add((volatile global u32 *)(address), amount)
 
 #define float_from_bits as_float

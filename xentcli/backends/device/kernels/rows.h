@@ -7,10 +7,10 @@ DEVICE Row open_row(Job job, u8 *shared) {
     row.other = row_span(job, row.team, job.other, TYPE_OF(other));
     row.output = row_span(job, row.team, job.output, TYPE_OF(output));
     row.class_weights = span_at(job.class_weights, REAL_TYPE, job.start, 1, job.width);
-    row.label = -1, row.weight = 1;
+    widest weight = OP != SOFTMAX && job.weights ? POINTER(widest, job.weights)[row.team.row] : 1;
+    row.label = -1, row.weight = (real)weight;
     if (OP != SOFTMAX && job.labels) row.label = (int)max(POINTER(i64, job.labels)[row.team.row], (i64)-1);
-    if (OP != SOFTMAX && job.weights) row.weight = (real)POINTER(widest, job.weights)[row.team.row];
-    row.live = row.weight != 0 && (!job.labels || row.label >= 0);
+    row.live = weight != 0 && (!job.labels || row.label >= 0);
     return row;
 }
 
