@@ -31,7 +31,7 @@ def load_nvrtc() -> Any:
 
         nvrtc.getVersion()  # the first call loads the library
     except (ImportError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise XentError(f"the cuda backend needs CuPy and NVRTC ({reason}); {INSTALL}") from None
     return nvrtc
 
