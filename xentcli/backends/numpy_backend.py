@@ -122,7 +122,7 @@ class _NumpyRows(TiledRows):
             if tile.other is not None:
                 self.label_sum += y.sum(axis=1)
                 self.label_weight += (w * y).sum(axis=1)
-                self.label_tolerance = 1e-2 if tile.other.itemsize == 2 else 1e-3
+                self.label_tolerance = tile.label_tolerance
         elif self.rows.top_logits is not None:
             self._select(stored, tile.start, self.rows.top_logits)
 

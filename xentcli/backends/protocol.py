@@ -79,6 +79,11 @@ class Tile(NamedTuple):
     # To fill with the softmax or the gradient.
     output: Array | None = None
 
+    @property
+    def label_tolerance(self) -> float:
+        """By how much dense labels may miss a sum of 1."""
+        return 1e-2 if self.other is not None and self.other.itemsize == 2 else 1e-3
+
 
 class Totals(NamedTuple):
     """Sums over a block. Row sums leave out ignored rows; counts are whole numbers."""
@@ -92,7 +97,7 @@ class Totals(NamedTuple):
     ignored: float = 0
     # Rows whose loss or KL is NaN or infinite; for softmax, rows that give NaN.
     nonfinite: float = 0
-    # Dense rows whose sum misses 1 by over 1e-3, or by over 1e-2 for 16-bit labels.
+    # Dense rows whose sum misses 1 by more than their tolerance.
     unnormalised: float = 0
     # Finite values that became infinite in the output's dtype.
     overflowed: float = 0

@@ -1,0 +1,40 @@
+cmake_minimum_required(VERSION 3.26)
+project(xentcli LANGUAGES NONE)
+
+# Without a compiler the package installs and runs on NumPy; with one, a build error stays an error.
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler: xent will run on its slower numpy backend")
+  return()
+endif()
+enable_language(CXX)
+find_package(Python COMPONENTS Interpreter Development.SABIModule)
+if(NOT Python_FOUND)
+  message(WARNING "No Python headers: xent will run on its slower numpy backend")
+  return()
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-exceptions -fno-strict-aliasing)
+
+set(core xentcli/backends/cpu/core)
+python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI ${core}/module.cpp)
+
+function(add_kernels name)
+  add_library(${name} OBJECT ${core}/kernels.cpp)
+  target_compile_definitions(${name} PRIVATE XENT_KERNELS=kernels_${name})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(_core PRIVATE ${name})
+endfunction()
+
+add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  target_compile_definitions(_core PRIVATE XENT_X86)
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+install(TARGETS _core DESTINATION xentcli/backends/cpu)

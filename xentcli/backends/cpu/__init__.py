@@ -1,0 +1,110 @@
+"""The compiled core, behind the backend protocol."""
+
+import os
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals, UpdateOp
+from xentcli.dtypes import BFLOAT16, BYTE, FLOAT16, FLOAT32, FLOAT64, Array, DType
+from xentcli.errors import XentError
+
+# The enumerations of core/calls.h.
+TYPES = {FLOAT16: 0, BFLOAT16: 1, FLOAT32: 2, FLOAT64: 3}
+ROW_OPS = {"softmax": 0, "loss": 1, "compare": 2}
+UPDATE_OPS = {"assign": 0, "add": 1, "sub": 2, "lerp": 3}
+REDUCE, EMIT, FINISH = 1, 2, 4
+
+NO_TILE = (0, 0, None, 0, None, 0, None, 0)
+
+
+class CoreMissingError(XentError):
+    """The package was installed without a compiler."""
+
+
+def _typed(array: Array | None) -> tuple[Array | None, int]:
+    return array, 0 if array is None else TYPES[array.dtype]
+
+
+def _math(m: RowMath) -> tuple[Any, ...]:
+    constants = (m.temperature, m.softcap, m.smoothing, m.z_loss, m.gradient_scale, m.class_weights)
+    return (ROW_OPS[m.op], TYPES[m.real], m.strided, m.log, m.from_probs, m.classes, *constants)
+
+
+def _rows(r: Rows) -> tuple[Any, ...]:
+    top = (0 if r.top_logits is None else r.top_logits.shape[1], r.top_logits, r.top_indices)
+    return (r.outer, r.inner, r.labels, r.weights, r.values, r.predicted, r.other_predicted, *top)
+
+
+def _tile(t: Tile) -> tuple[Any, ...]:
+    return (t.start, t.logits.shape[1], *_typed(t.logits), *_typed(t.other), *_typed(t.output))
+
+
+class _CpuRows(TiledRows):
+    def __init__(self, backend: "CpuBackend", math: RowMath, rows: Rows) -> None:
+        self.backend, self.math, self.rows = backend, _math(math), _rows(rows)
+        stride, _ = backend.core.sizes(backend.build, self.math, 0, 0, rows.labels is None)
+        self.state = np.empty(rows.outer * rows.inner * stride, BYTE)
+        self.tolerance = 0.0
+        self.emitted = Totals()
+
+    def _step(self, step: int, tile: tuple[Any, ...]) -> Totals:
+        core, build = self.backend.core, self.backend.build
+        return Totals(*core.rows(build, step, self.math, self.rows, tile, self.tolerance, self.state))
+
+    def reduce(self, tile: Tile) -> None:
+        self.tolerance = tile.label_tolerance
+        self._step(REDUCE, _tile(tile))
+
+    def emit(self, tile: Tile) -> None:
+        self.emitted = self.emitted.plus(self._step(EMIT, _tile(tile)))
+
+    def finish(self) -> Totals:
+        return self.emitted.plus(self._step(FINISH, NO_TILE))
+
+
+class CpuBackend(Backend):
+    def __init__(self) -> None:
+        try:
+            self.core = import_module("xentcli.backends.cpu._core")
+        except ImportError as error:
+            raise CoreMissingError(
+                "the compiled core was not built; install a C++ compiler and the Python headers, "
+                "then reinstall xentcli, or use --backend numpy"
+            ) from error
+        self.usable: tuple[str, ...] = self.core.instruction_sets()
+        self.device = os.environ.get("XENT_CPU_PATH") or self.usable[0]
+        if self.device not in self.usable:
+            raise XentError(f"XENT_CPU_PATH is {self.device}, but this processor runs {', '.join(self.usable)}")
+        self.build = self.usable.index(self.device)
+
+    def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:
+        state, staging = self.core.sizes(self.build, _math(math), width, 0, True)
+        return int(staging + tiled * rows * state)
+
+    def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
+        return _CpuRows(self, math, rows)
+
+    def whole(self, math: RowMath, rows: Rows, tile: Tile) -> Totals:
+        arguments = (_math(math), _rows(rows), _tile(tile), tile.label_tolerance, None)
+        return Totals(*self.core.rows(self.build, REDUCE | EMIT | FINISH, *arguments))
+
+    def update(
+        self, op: UpdateOp, scale: float, real: DType, params: Array | None, update: Array, output: Array
+    ) -> Totals:
+        if output.dtype not in TYPES:
+            from xentcli.backends.numpy_backend import update_integers
+
+            return update_integers(op, params, update, output)
+        arrays = (*_typed(params), *_typed(update), *_typed(output))
+        return Totals(*self.core.update(self.build, UPDATE_OPS[op], TYPES[real], scale, len(output), *arrays))
+
+
+def open_backend(device: int) -> Backend:
+    return CpuBackend()
+
+
+def describe() -> str:
+    backend = CpuBackend()
+    return f"{backend.device} (this processor runs {', '.join(backend.usable)})"
