@@ -1,0 +1,60 @@
+PYTHON ?= python3
+GPU_EXTRA ?= cuda13
+# Passed on to pytest or the benchmark, as in: make bench ARGS="loss --repeats 9"
+ARGS ?=
+
+# Installs are editable, so only these call for another one.
+CORE := pyproject.toml CMakeLists.txt $(wildcard xentcli/backends/cpu/core/*)
+GPU_VENV := .venv-$(GPU_EXTRA)
+TEST_EXTRAS := sycl,dask,s3,plot
+
+.PHONY: demo test lint bench gpu clean
+
+demo: .venv/demo.stamp
+	OUT_DIR="$(CURDIR)/out" .venv/bin/xent run configs/demo.toml --overwrite
+
+test: .venv/test.stamp
+	.venv/bin/pytest -n 2 $(ARGS)
+
+lint: .venv/lint.stamp
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy -p xentcli
+
+bench: .venv-bench/bench.stamp
+	.venv-bench/bin/python benchmarks/make_data.py $(filter --small,$(ARGS))
+	.venv-bench/bin/python benchmarks/speed.py $(ARGS)
+
+gpu: $(GPU_VENV)/gpu.stamp
+	$(GPU_VENV)/bin/python benchmarks/gpu.py $(ARGS)
+
+clean:
+	rm -rf .venv .venv-* build dist out
+
+# Dependency groups need a newer pip than Python 3.11 comes with.
+%/pip.stamp:
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet 'pip>=25.1'
+	touch $@
+
+define install
+$(@D)/bin/python -m pip install --quiet $(1)
+touch $@
+endef
+
+.venv/demo.stamp: .venv/pip.stamp $(CORE)
+	$(call install,--editable .)
+
+.venv/test.stamp: .venv/pip.stamp $(CORE)
+	$(call install,--editable '.[$(TEST_EXTRAS)]' --group test --group nvrtc)
+
+# What mypy finds depends on the packages that it can see.
+.venv/lint.stamp: .venv/test.stamp
+	$(call install,--group lint)
+
+.venv-bench/bench.stamp: .venv-bench/pip.stamp $(CORE)
+	$(call install,--editable . --group bench)
+
+# An environment of its own, because two builds of CuPy cannot share one.
+$(GPU_VENV)/gpu.stamp: $(GPU_VENV)/pip.stamp $(CORE)
+	$(call install,--editable '.[$(GPU_EXTRA)]' --group test)
