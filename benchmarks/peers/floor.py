@@ -1,0 +1,47 @@
+"""The least that any job must do: read its inputs once, or write as many bytes and sync them."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from peers.streaming import in_threads, slices, write_at, write_file
+
+BLOCK_BYTES = 4 << 20
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    return np.asarray(array).reshape(-1).view(np.uint8)
+
+
+def files_in(path: str | Path) -> list[Path]:
+    return [file for file in (Path(path), *Path(path).rglob("*")) if file.is_file()]
+
+
+def read_arrays(*arrays: np.ndarray) -> None:
+    pieces = [flat[part] for flat in map(as_bytes, arrays) for part in slices(len(flat), BLOCK_BYTES)]
+    in_threads(np.max, pieces)
+
+
+def copy_array(source: np.ndarray, target: np.ndarray) -> None:
+    source, target = as_bytes(source), as_bytes(target)
+    # Large pieces, for which the C library uses stores that bypass the cache.
+    in_threads(lambda part: np.copyto(target[part], source[part]), slices(len(source), 4 * BLOCK_BYTES))
+
+
+def read(*paths: str | Path) -> None:
+    read_arrays(*(np.memmap(file, mode="r") for path in paths for file in files_in(path)))
+
+
+def copy(source: str, target: str) -> None:
+    if Path(source).is_dir():
+        files = files_in(source)
+        in_threads(
+            lambda file: write_file(target / file.relative_to(source), np.memmap(file, mode="r")), files
+        )
+        os.sync()
+        return
+    data = as_bytes(np.memmap(source, mode="r"))
+    with open(target, "wb", buffering=0) as file:
+        in_threads(lambda part: write_at(file, data[part], part.start), slices(len(data), BLOCK_BYTES))
+        os.fsync(file)

@@ -1,0 +1,158 @@
+"""The jobs as a careful script would run them: a thread per core, on blocks that stay in cache."""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import product
+from pathlib import Path
+from types import ModuleType
+from typing import Any, BinaryIO
+
+import numpy as np
+
+THREADS = os.cpu_count() or 1
+_buffers = threading.local()
+
+
+def scratch(shape: tuple[int, ...], dtype: Any = np.float32, name: str = "") -> np.ndarray:
+    """This thread's buffer, so that no block pays for page faults."""
+    held, key = vars(_buffers), f"{shape} {dtype} {name}"
+    if key not in held:
+        held[key] = np.empty(shape, dtype)
+    return held[key]
+
+
+def in_threads(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """The results, in any order. Threads share one iterator, which is cheaper than a future for each."""
+    first, *rest = items
+    # Alone, so that a compiling library compiles once.
+    results, remaining = [work(first)], iter(rest)
+    with ThreadPoolExecutor(THREADS) as pool:
+        for worker in [pool.submit(list, map(work, remaining)) for _ in range(THREADS)]:
+            results += worker.result()
+    return results
+
+
+def slices(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def blocks(shape: tuple[int, ...], values: int) -> list[slice]:
+    """Equal runs of rows, since a second shape would be compiled again."""
+    most = max(1, values // shape[1])
+    return slices(shape[0], next(rows for rows in range(most, 0, -1) if shape[0] % rows == 0))
+
+
+def mapped(path: str) -> np.ndarray:
+    return np.asarray(np.load(path, mmap_mode="r"))
+
+
+def write_at(file: BinaryIO, values: np.ndarray, offset: int) -> None:
+    os.pwrite(file.fileno(), np.ascontiguousarray(values), offset)
+    if hasattr(os, "posix_fadvise"):
+        # On Linux this starts the write-back, so the disk works while the next block is computed.
+        os.posix_fadvise(file.fileno(), offset, values.nbytes, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def synced_npy(path: str, like: np.ndarray) -> Iterator[Callable[[slice, np.ndarray], None]]:
+    with open(path, "wb", buffering=0) as file:
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(like))
+        start = file.tell()
+        yield lambda rows, values: write_at(file, values, start + rows.start * like.strides[0])
+        os.fsync(file)
+
+
+class Chunks:
+    """The chunk files of a raw or zstd Zarr v3 array, without zarr-python's start-up and copies."""
+
+    def __init__(self, path: str) -> None:
+        self.path = Path(path)
+        self.metadata = json.loads((self.path / "zarr.json").read_text())
+        self.shape = self.metadata["shape"]
+        self.chunk = tuple(self.metadata["chunk_grid"]["configuration"]["chunk_shape"])
+        self.dtype = np.dtype(self.metadata["data_type"])
+        self.grid = [range(size // edge) for size, edge in zip(self.shape, self.chunk, strict=True)]
+
+    def read_into(self, out: np.ndarray, *index: int) -> None:
+        with open(self.path.joinpath("c", *map(str, index)), "rb", buffering=0) as file:
+            if self.metadata["codecs"][-1]["name"] == "zstd":
+                from numcodecs import zstd
+
+                zstd.decompress(np.memmap(file, mode="r"), out)
+            else:
+                file.readinto(out)
+
+
+def write_file(path: Path, values: np.ndarray) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "wb", buffering=0) as file:
+        write_at(file, values, 0)
+
+
+def summed_loss(kernels: ModuleType, logits: np.ndarray, labels: np.ndarray) -> float:
+    return sum(
+        kernels.loss(logits[rows], labels[rows]) for rows in blocks(logits.shape, kernels.BLOCK_VALUES)
+    )
+
+
+def softmax_over_first_axis(kernels: ModuleType, logits: np.ndarray) -> np.ndarray:
+    flat = logits.reshape(len(logits), -1)
+    result = scratch(flat.shape, flat.dtype, "volume")
+    for columns in blocks(flat.T.shape, kernels.BLOCK_VALUES):
+        result[:, columns] = kernels.softmax(flat[:, columns], 0)
+    return result.reshape(logits.shape)
+
+
+def loss(kernels: ModuleType, logits_path: str, labels_path: str) -> float:
+    labels = mapped(labels_path)
+    if logits_path.endswith(".npy"):
+        logits = mapped(logits_path)
+        runs = blocks(logits.shape, kernels.BLOCK_VALUES)
+        return sum(in_threads(lambda rows: kernels.loss(logits[rows], labels[rows]), runs)) / len(labels)
+    chunks = Chunks(logits_path)
+
+    def work(index: int) -> float:
+        band = scratch(chunks.chunk, chunks.dtype, "chunk")
+        chunks.read_into(band, index, 0)
+        return summed_loss(kernels, band, labels[index * len(band) :])
+
+    return sum(in_threads(work, chunks.grid[0])) / len(labels)
+
+
+def backprop(kernels: ModuleType, logits_path: str, labels_path: str, output: str) -> float:
+    logits, labels = mapped(logits_path), mapped(labels_path)
+
+    def work(rows: slice) -> float:
+        total, gradient = kernels.loss_backprop(logits[rows], labels[rows])
+        write(rows, gradient)
+        return total
+
+    with synced_npy(output, logits) as write:
+        return sum(in_threads(work, blocks(logits.shape, kernels.BLOCK_VALUES))) / len(labels)
+
+
+def softmax(kernels: ModuleType, logits_path: str, output: str) -> None:
+    logits = mapped(logits_path)
+    with synced_npy(output, logits) as write:
+        runs = blocks(logits.shape, kernels.BLOCK_VALUES)
+        in_threads(lambda rows: write(rows, kernels.softmax(logits[rows], 1)), runs)
+
+
+def volume(kernels: ModuleType, logits_path: str, output: str) -> None:
+    """Softmax over the first axis of a Zarr array with one class per chunk."""
+    chunks = Chunks(logits_path)
+
+    def work(position: tuple[int, ...]) -> None:
+        logits = scratch((chunks.shape[0], *chunks.chunk[1:]), chunks.dtype, "chunk")
+        for class_, plane in enumerate(logits):
+            chunks.read_into(plane, class_, *position)
+        for class_, plane in enumerate(softmax_over_first_axis(kernels, logits)):
+            write_file(Path(output, "c", *map(str, (class_, *position))), plane)
+
+    in_threads(work, product(*chunks.grid[1:]))
+    Path(output, "zarr.json").write_text(json.dumps(chunks.metadata))
+    os.sync()

@@ -1,0 +1,49 @@
+"""torch.compile, with the gradient written out so that it fuses and fills a reused buffer."""
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from peers import with_torch
+from peers.streaming import scratch
+
+BLOCK_VALUES = 4 * with_torch.BLOCK_VALUES
+
+
+@torch.compile(dynamic=False)
+def compiled_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return cross_entropy(logits.float(), labels, reduction="sum")
+
+
+@torch.compile(dynamic=False)
+def compiled_backprop(logits: torch.Tensor, labels: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    lse = torch.logsumexp(logits, 1, keepdim=True)
+    out.copy_((logits - lse).exp() - (torch.arange(logits.shape[1]) == labels[:, None]).float())
+    return (lse - logits.gather(1, labels[:, None])).sum()
+
+
+@torch.compile(dynamic=False)
+def compiled_softmax(logits: torch.Tensor, axis: int, out: torch.Tensor) -> None:
+    out.copy_(torch.softmax(logits, axis))
+
+
+def loss(logits: np.ndarray, labels: np.ndarray) -> float:
+    return compiled_loss(torch.from_numpy(logits), torch.from_numpy(labels)).item()
+
+
+def loss_backprop(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
+    gradient = scratch(logits.shape)
+    return compiled_backprop(*map(torch.from_numpy, (logits, labels, gradient))).item(), gradient
+
+
+def loss_autograd(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
+    """The usual way to the gradient, which allocates it."""
+    leaf = torch.from_numpy(logits).requires_grad_()
+    total = compiled_loss(leaf, torch.from_numpy(labels))
+    return total.item(), torch.autograd.grad(total, leaf)[0].numpy()
+
+
+def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
+    result = scratch(logits.shape, logits.dtype)
+    compiled_softmax(torch.from_numpy(logits), axis, torch.from_numpy(result))
+    return result
