@@ -1,0 +1,1 @@
+"""Tensor formats behind one protocol, and how outputs are staged and published."""

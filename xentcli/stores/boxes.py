@@ -1,0 +1,63 @@
+"""Boxes: one `(start, stop)` for each axis of a tensor."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import prod
+from typing import Any, TypeAlias, TypeVar
+
+Shape: TypeAlias = tuple[int, ...]
+Box: TypeAlias = tuple[tuple[int, int], ...]
+T = TypeVar("T")
+
+
+def whole(shape: Shape) -> Box:
+    return tuple((0, size) for size in shape)
+
+
+def extent(box: Box) -> Shape:
+    return tuple([stop - start for start, stop in box])
+
+
+def index(box: Box, within: Box | None = None) -> tuple[Any, ...]:
+    """Selects the box from a tensor, or from an array that holds `within`. Rank 0 stays an array."""
+    if within is None:
+        return (*[slice(*span) for span in box], ...)
+    return (*[slice(a - origin, b - origin) for (a, b), (origin, _) in zip(box, within, strict=True)], ...)
+
+
+def overlap(first: Box, second: Box) -> Box:
+    return tuple([(max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True)])
+
+
+def cells(box: Box, step: Shape) -> Iterator[Box]:
+    """The cells that the box touches, unclipped, of a grid that starts at the origin."""
+    spans = [[(i, i + n) for i in range(a - a % n, b, n)] for (a, b), n in zip(box, step, strict=True)]
+    return product(*spans)
+
+
+def starts_in(cell: Box, box: Box) -> bool:
+    return all(a <= start < b for (start, _), (a, b) in zip(cell, box, strict=True))
+
+
+def replaced(values: tuple[T, ...], axis: int, value: T) -> tuple[T, ...]:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def without(values: tuple[T, ...], axis: int) -> tuple[T, ...]:
+    return values[:axis] + values[axis + 1 :]
+
+
+def moved(box: Box, offset: int) -> Box:
+    """The box moved along axis 0."""
+    return ((box[0][0] + offset, box[0][1] + offset), *box[1:]) if offset else box
+
+
+def grown(unit: Shape, shape: Shape, elements: int, fortran: bool = False) -> Shape:
+    """The largest multiple of `unit` of up to that many elements, filling the fastest axes first."""
+    step = list(unit)
+    for axis in range(len(shape)) if fortran else reversed(range(len(shape))):
+        size = max(1, shape[axis])
+        step[axis] = min(size, step[axis] * max(1, elements // prod(step)))
+        if step[axis] < size:
+            break
+    return tuple(step)

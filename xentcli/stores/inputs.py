@@ -1,0 +1,179 @@
+"""From a tensor's name, or an array, to its sources."""
+
+import os
+from fnmatch import fnmatchcase
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xentcli.dtypes import dtype_name, is_number, on_device
+from xentcli.errors import BadInputError, UsageError
+from xentcli.stores.arrays import ArraySource
+from xentcli.stores.durable import named_failure
+from xentcli.stores.paths import absolute, is_url, is_zarr_folder, suffix
+from xentcli.stores.patterns import WILDCARD, Joined, expand, matching
+from xentcli.stores.protocol import Container, Source
+from xentcli.stores.scratch import restore_displaced
+
+# Suffix: the module and the callable that open such a file, imported on use.
+FILE_FORMATS = {
+    ".npy": ("xentcli.stores.npy", "open_npy"),
+    ".npz": ("xentcli.stores.npz", "open_npz"),
+    ".safetensors": ("xentcli.stores.safetensors", "SafetensorsFile"),
+}
+PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
+
+
+class Parts(NamedTuple):
+    """An input: one tensor, or the matches of a pattern."""
+
+    name: str
+    sources: list[Source]
+    # What the stars matched in each part; None if this is no pattern.
+    stems: list[tuple[str, ...]] | None = None
+
+    @property
+    def ragged(self) -> bool:
+        return len({source.shape[1:] for source in self.sources}) > 1
+
+    def joined(self) -> Source:
+        first = self.sources[0]
+        if len(self.sources) == 1:
+            return first
+        for source in self.sources:
+            if not source.shape or source.shape[1:] != first.shape[1:]:
+                raise BadInputError(
+                    f"{self.name}: {first.name} of shape {first.shape} and {source.name} of shape "
+                    f"{source.shape} cannot be joined along axis 0; narrow the pattern"
+                )
+        return Joined(self.name, self.sources)
+
+
+def listing(names: list[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def require_numbers(source: Source) -> Source:
+    if source.dtype.hasobject and not source.opaque:
+        raise BadInputError(
+            f"{source.name} holds pickled objects, which are never loaded; save a numeric array, "
+            "or one file for each batch if their lengths differ"
+        )
+    if source.opaque or not is_number(source.dtype):
+        kind = source.opaque or source.dtype
+        raise BadInputError(f"{source.name} has dtype {kind}, which xent cannot compute with; convert it")
+    return source
+
+
+def _open_existing(name: str) -> Container:
+    path = absolute(name)
+    if is_url(name) or is_zarr_folder(path):
+        from xentcli.stores.zarr.source import open_zarr
+
+        return open_zarr(name, path)
+    if os.path.isdir(path):
+        from xentcli.stores.model_folder import ModelFolder, is_model_folder
+
+        if is_model_folder(path):
+            return ModelFolder(name, path)
+        if os.path.exists(os.path.join(path, "pytorch_model.bin")):
+            raise BadInputError(f"{name} holds pickled weights, which are never loaded; save it as safetensors")
+        raise BadInputError(
+            f"{name} is a folder with no Zarr metadata and no model.safetensors; name a tensor, "
+            f"or a quoted pattern such as '{name}/*.npy'"
+        )
+    if suffix(name) in FILE_FORMATS:
+        if not os.path.isfile(path):
+            raise BadInputError(f"{name} is not a regular file; save the tensor to one")
+        module, opener = FILE_FORMATS[suffix(name)]
+        container: Container = getattr(import_module(module), opener)(name, path)
+        return container
+    if suffix(name) in PICKLES:
+        raise BadInputError(
+            f"{name} is pickled data, which is never loaded; save it with safetensors.torch.save_file "
+            "or numpy.save"
+        )
+    raise BadInputError(f"{name} is of no known format; use .npy, .npz, .safetensors or Zarr")
+
+
+def _split_member(name: str) -> tuple[str, str] | None:
+    """The file or model folder in a name that is no path, and the member that follows it."""
+    holder = name
+    while holder and not os.path.exists(holder):
+        holder = os.path.dirname(holder)
+    if not holder or holder == name:
+        return None
+    if os.path.isdir(holder):
+        from xentcli.stores.model_folder import is_model_folder
+
+        # A model folder may hold tensor files too.
+        if not is_model_folder(holder) or suffix(name) in (*FILE_FORMATS, ".zarr"):
+            return None
+    return holder, name[len(holder) :].strip("/")
+
+
+def _exists(name: str) -> bool:
+    return is_url(name) or os.path.exists(name) or restore_displaced(absolute(name))
+
+
+def is_pattern(given: Any) -> bool:
+    return isinstance(given, str) and bool(WILDCARD.search(given)) and not _exists(given)
+
+
+def open_container(given: Any, role: str) -> Container:
+    if not isinstance(given, str):
+        try:
+            array = given if on_device(given) else np.asarray(given)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(f"{role} must be a path or an array: {error}") from None
+        if array.dtype.hasobject:
+            raise UsageError(f"{role} must be a path or an array of numbers, not {type(given).__name__}")
+        return Container(role, {"": ArraySource(role, array)})
+    name = given.rstrip("/") or given
+    with named_failure(name):
+        if _exists(name):
+            return _open_existing(name)
+        if (split := _split_member(name)) is None:
+            raise BadInputError(f"{name} does not exist; check the path")
+        container = _open_existing(split[0])
+    if split[1] not in container.members:
+        names = listing([key for key in container.members if key]) or "one unnamed array"
+        raise BadInputError(f"{container.name} has no member {split[1]}; it holds {names}")
+    container.selected = split[1]
+    return container
+
+
+def _lone(container: Container) -> Source:
+    names = list(container.chosen)
+    if not names:
+        raise BadInputError(f"{container.name} holds no arrays; check the path")
+    if len(names) > 1:
+        raise BadInputError(
+            f"{container.name} holds {len(names)} arrays: {listing(names)}; "
+            f"name one, as in {container.name}/{names[0]}"
+        )
+    return require_numbers(container.members[names[0]])
+
+
+def open_parts(given: Any, role: str) -> Parts:
+    if not is_pattern(given):
+        container = open_container(given, role)
+        return Parts(container.name, [_lone(container)])
+    if split := _split_member(given):
+        with named_failure(split[0]):
+            members, rule = _open_existing(split[0]).members, split[1]
+        if rule in members:
+            return Parts(given, [require_numbers(members[rule])])
+        matches = matching(rule, (key for key in members if fnmatchcase(key, rule)))
+        sources = [require_numbers(members[key]) for key in matches]
+    else:
+        matches = expand(given)
+        sources = [_lone(open_container(name, role)) for name in matches]
+    if not sources:
+        raise BadInputError(f"{given} does not exist and matches nothing; check the path")
+    for source in sources:
+        if (source.dtype, len(source.shape)) != (sources[0].dtype, len(sources[0].shape)):
+            one, other = (f"{s.name} is {dtype_name(s.dtype)} {s.shape}" for s in (sources[0], source))
+            raise BadInputError(f"{one} but {other}; the parts of {given} need one dtype and rank")
+    return Parts(given, sources, list(matches.values()))

@@ -1,0 +1,84 @@
+"""Patterns of files, and their parts joined along axis 0."""
+
+import glob
+import os
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from xentcli.dtypes import Array
+from xentcli.stores.boxes import Box, moved, replaced
+from xentcli.stores.protocol import Buffers, Source
+
+WILDCARD = re.compile(r"(\*|\?|\[[^\]/]+\])")
+
+
+def natural_order(text: str) -> tuple[list[str | int], str]:
+    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", text))], text
+
+
+def matching(pattern: str, names: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """The names, which match the pattern, in natural order, each with what its stars matched."""
+    rules = {"*": "([^/]*)", "?": "[^/]"}
+    rule = "".join(
+        rules.get(part, "[^/]") if odd % 2 else re.escape(part) for odd, part in enumerate(WILDCARD.split(pattern))
+    )
+    found = ((name, re.fullmatch(rule, name)) for name in sorted(names, key=natural_order))
+    return {name: match.groups() for name, match in found if match}
+
+
+def expand(pattern: str) -> dict[str, tuple[str, ...]]:
+    """Paths as `matching` gives them. What follows the last wildcard may name a member."""
+    parts = pattern.split("/")
+    # Folders that exist are taken as they are, even if they are called `[red]`.
+    first = max(i for i in range(len(parts)) if i == 0 or os.path.isdir("/".join(parts[:i]) + "/"))
+    last = max((i for i, part in enumerate(parts) if WILDCARD.search(part)), default=-1)
+    if last < first:
+        return {}
+    root = "".join(part + "/" for part in parts[:first])
+    middle = "/".join(part for part in parts[first : last + 1] if part)
+    tail = "".join("/" + part for part in parts[last + 1 :])
+    names = (name for name in glob.glob(middle, root_dir=root or None) if os.path.basename(name) != "zarr.json")
+    return {root + name + tail: stems for name, stems in matching(middle, names).items()}
+
+
+def filled(pattern: str, stems: tuple[str, ...]) -> str:
+    return "".join(text + stem for text, stem in zip(pattern.split("*"), (*stems, ""), strict=True))
+
+
+class Joined(Source):
+    """Parts of one dtype that differ in their first axis alone."""
+
+    def __init__(self, name: str, parts: list[Source]) -> None:
+        self.name, self.parts = name, parts
+        self.starts = [0, *accumulate(part.shape[0] for part in parts)]
+        longest = max(parts, key=lambda part: part.shape[0])
+        self.shape, self.dtype = (self.starts[-1], *longest.shape[1:]), longest.dtype
+        self.chunks, self.zarr = longest.chunks, longest.zarr
+        self.flat, self.fortran = longest.flat, longest.fortran
+        self.overhead = max(part.overhead for part in parts)
+        self.paths = tuple(path for part in parts for path in part.paths)
+
+    def locate(self, position: int) -> tuple[Source, int]:
+        number = bisect_right(self.starts, position) - 1
+        return self.parts[number], self.starts[number]
+
+    def _pieces(self, box: Box) -> Iterator[tuple[Source, int, Box]]:
+        position, stop = box[0]
+        while position < stop:
+            part, start = self.locate(position)
+            end = min(stop, start + part.shape[0])
+            yield part, start, replaced(box, 0, (position - start, end - start))
+            position = end
+
+    def view(self, box: Box) -> Array | None:
+        part, start, piece = next(self._pieces(box))
+        return part.view(piece) if moved(piece, start) == box else None
+
+    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
+        absent = []
+        for part, start, piece in self._pieces(box):
+            rows = out[slice(*moved(piece, start - box[0][0])[0])]
+            absent += [moved(cell, start) for cell in part.read(piece, rows, buffers, slot)]
+        return absent

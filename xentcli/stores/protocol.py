@@ -1,0 +1,157 @@
+"""What a format provides: sources to read, and outputs that hand out sinks to write.
+
+Sources and sinks are plain picklable values that hold no open file, and any thread may use them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from xentcli.dtypes import BYTE, Array, DType
+from xentcli.errors import BadInputError
+from xentcli.stores.boxes import Box, Shape
+
+if TYPE_CHECKING:
+    from xentcli.stores.zarr.metadata import ArrayMetadata
+
+MAX_RANK = 32
+MAX_ELEMENTS = 1 << 53
+
+
+def checked_shape(shape: Any, name: str) -> Shape:
+    """A shape from a file's header."""
+    if not isinstance(shape, list | tuple) or any(type(size) is not int or size < 0 for size in shape):
+        raise BadInputError(f"{name}: its header has no valid shape; the file is damaged, so save it again")
+    if len(shape) > MAX_RANK:
+        raise BadInputError(f"{name} has rank {len(shape)}, past the limit of {MAX_RANK}; reshape it")
+    if prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+        raise BadInputError(f"{name} claims over 2^53 elements, the limit; its header is probably damaged")
+    return tuple(shape)
+
+
+class Buffers:
+    """One thread's memory, reused from block to block under slot names."""
+
+    def __init__(self, allocate: Callable[[int], Array] = lambda size: np.empty(size, BYTE)) -> None:
+        self._allocate = allocate
+        self._slots: dict[str, Array] = {}
+        # What a source wants to find again when it is next read into the same slot.
+        self.memo: dict[str, Any] = {}
+        # Files and folders that were written and are not yet synced.
+        self.dirty: set[str] = set()
+
+    def take(self, slot: str, shape: Shape, dtype: DType) -> Array:
+        size = prod(shape) * dtype.itemsize
+        if slot not in self._slots or len(self._slots[slot]) < size:
+            self._slots.pop(slot, None)
+            self._slots[slot] = self._allocate(size)
+        return np.ndarray(shape, dtype, self._slots[slot])
+
+
+class Tensor:
+    """What planning needs to know of a source or a sink."""
+
+    # As the user wrote it.
+    name: str
+    shape: Shape
+    # In native byte order.
+    dtype: DType
+    # What is decoded or written as one piece; None if any box will do.
+    chunks: Shape | None = None
+    fortran = False
+    # A flat file, which is slow to reach in short runs.
+    flat = False
+    # On an object store: all the chunks of a box are in flight at once.
+    remote = False
+    # Bytes that a read or write takes beside the box itself.
+    overhead = 0
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def view(self, box: Box) -> Array | None:
+        """The box as a C-contiguous array, if that takes no copy."""
+        return None
+
+
+class Source(Tensor, ABC):
+    # The absolute paths or URLs that hold the data; none for an array in memory.
+    paths: tuple[str, ...] = ()
+    zarr: "ArrayMetadata | None" = None
+    # The name of a stored type that xent can copy but not compute with.
+    opaque: str | None = None
+
+    @abstractmethod
+    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
+        """Fill the C-contiguous `out`. Returns the absent chunks that the box touches."""
+
+
+class Sink(Tensor, ABC):
+    @abstractmethod
+    def write(self, box: Box, data: Array, buffers: Buffers) -> None:
+        """Write C-contiguous data, which covers whole chunks. Doing so twice is harmless."""
+
+
+class Container:
+    """Named tensors. A lone array is the member with the empty name."""
+
+    # The absolute path or URL; None for an array in memory.
+    path: str | None = None
+    # The member that the user named, if any.
+    selected: str | None = None
+
+    def __init__(self, name: str, members: dict[str, Source], path: str | None = None) -> None:
+        self.name, self.members, self.path = name, members, path
+
+    @property
+    def chosen(self) -> dict[str, Source]:
+        return self.members if self.selected is None else {self.selected: self.members[self.selected]}
+
+
+class Wanted(NamedTuple):
+    """A tensor to be written."""
+
+    shape: Shape
+    dtype: DType
+    # The input whose layout it follows, and which of that input's axes it has.
+    like: Source
+    axes: tuple[int, ...]
+    # For Zarr, where neither the user nor `like` gives chunks.
+    default_chunks: Shape
+    # It holds new values of `like`, not another quantity.
+    same_quantity: bool = False
+
+
+class Place:
+    """Where an output is being written. It is known only once staging begins, after planning."""
+
+    root = ""
+
+
+class Output(ABC):
+    """One file or folder in some format."""
+
+    is_folder = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.place = Place()
+        self.sinks: dict[str, Sink] = {}
+
+    @abstractmethod
+    def create(self) -> None:
+        """Make what the sinks write into, at `place.root`."""
+
+    def seal(self) -> None:  # noqa: B027
+        """Write what must come after the data."""
+
+    def obstacle(self, path: str) -> str | None:
+        """Why what is at `path` may not be overwritten by this output."""
+        return None
+
+    def published(self, path: str) -> None:  # noqa: B027
+        """Bring the surroundings up to date. This may be called twice."""

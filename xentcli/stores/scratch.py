@@ -1,0 +1,92 @@
+"""The lock and the scratch folder beside a local output."""
+
+import errno
+import fcntl
+import os
+import shutil
+
+from xentcli.stores.durable import remove_file
+from xentcli.stores.paths import ancestors, beside
+
+
+def scratch_folder(path: str) -> str:
+    return beside(path, "xent")
+
+
+def displaced(path: str) -> str:
+    """Where the old folder waits while the new one moves in, if the two cannot be exchanged."""
+    return os.path.join(scratch_folder(path), "displaced")
+
+
+class Lock:
+    """flock ends with its process but follows an inode through renames, so it is on a sibling."""
+
+    def __init__(self, path: str) -> None:
+        self.path = beside(path, "xent-lock")
+        self.descriptor: int | None = None
+
+    def acquire(self) -> bool:
+        while self.descriptor is None:
+            descriptor = _open_lock(self.path)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                # The last holder may have removed the file that we opened.
+                if os.path.samestat(os.fstat(descriptor), os.stat(self.path)):
+                    self.descriptor = descriptor
+            except BlockingIOError:
+                return False
+            except FileNotFoundError:
+                pass
+            finally:
+                if self.descriptor is None:
+                    os.close(descriptor)
+        return True
+
+    def release(self) -> None:
+        if self.descriptor is not None:
+            remove_file(self.path)
+            os.close(self.descriptor)
+            self.descriptor = None
+
+
+def _open_lock(path: str) -> int:
+    try:
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        import resource
+
+        # An output pattern holds one lock for each file.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if error.errno != errno.EMFILE or soft == hard:
+            raise
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        return _open_lock(path)
+
+
+def move_back(path: str) -> None:
+    """Under the lock: undo a kill between the two renames that stand in for an exchange."""
+    if not os.path.lexists(path) and os.path.lexists(displaced(path)):
+        os.rename(displaced(path), path)
+
+
+def restore_displaced(path: str) -> bool:
+    """The same for a reader of the path, or of something in it. True if it now exists."""
+    for folder in (path, *ancestors(path)):
+        if os.path.lexists(displaced(folder)) and (lock := Lock(folder)).acquire():
+            try:
+                move_back(folder)
+            finally:
+                lock.release()
+    return os.path.exists(path)
+
+
+def remove_tree(path: str) -> None:
+    if os.path.islink(path) or not os.path.isdir(path):
+        return remove_file(path)
+    try:
+        shutil.rmtree(path)
+    except PermissionError:
+        # What was replaced may have had read-only folders.
+        for folder, _, _ in os.walk(path):
+            os.chmod(folder, 0o700)
+        shutil.rmtree(path)
