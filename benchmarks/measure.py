@@ -9,11 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import packages_distributions, version
 from pathlib import Path
-from statistics import median
 from typing import Any
+
+from peers import floor, streaming
 
 ROOT = Path(__file__).resolve().parents[1]
 XENT = (sys.executable, "-m", "xentcli")
@@ -31,12 +33,29 @@ sys.exit(os.waitstatus_to_exitcode(status))
 """
 
 
-def argument_parser(description: str | None, repeats: int | None = None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+def argument_parser(
+    description: str | None, repeats: int | None = None, rows: Sequence[str] = ()
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    if rows:
+        parser.add_argument("rows", nargs="*", help=f"any of {', '.join(rows)} (default: all)")
     parser.add_argument("--small", action="store_true", help="tiny inputs, only to see that it runs")
     if repeats:
         parser.add_argument("--repeats", type=int, default=repeats, help=f"timed runs (default: {repeats})")
     return parser
+
+
+def select(parser: argparse.ArgumentParser, wanted: Sequence[str], rows: Sequence[str]) -> list[str]:
+    """The rows named, in their usual order. A name also stands for those that go on after a dash."""
+
+    def matching(name: str) -> list[str]:
+        found = [row for row in rows if f"{row}-".startswith(f"{name}-")]
+        return found or parser.error(f"no row is called {name}; there are {', '.join(rows)}")
+
+    chosen = {row for name in wanted for row in matching(name)}
+    return [row for row in rows if row in chosen or not wanted]
 
 
 def data_folder(small: bool) -> Path:
@@ -44,7 +63,8 @@ def data_folder(small: bool) -> Path:
 
 
 def existing_data(small: bool) -> Path:
-    if not (data_folder(small) / "logits.npy").exists():
+    # make_data.py removes its staging folder last.
+    if not (data_folder(small) / "logits.npy").exists() or (data_folder(small) / "partial").exists():
         sys.exit(f"no inputs yet: run python benchmarks/make_data.py{' --small' * small}")
     return data_folder(small)
 
@@ -59,10 +79,10 @@ def scratch_folder() -> Iterator[Path]:
 
 def output_of(*command: object, **environment: str) -> str:
     words = [str(word) for word in command]
+    # An installed package has its bytecode; without it, every run would be timed compiling Python.
+    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | environment
     # From the repository's root, -m would import the sources in place of the installed package.
-    done = subprocess.run(
-        words, env=os.environ | environment, cwd=ROOT / "benchmarks", capture_output=True, text=True
-    )
+    done = subprocess.run(words, env=variables, cwd=ROOT / "benchmarks", capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(words)} failed:\n{done.stderr}")
     return done.stdout
@@ -85,18 +105,6 @@ def timed(run: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def alternate(
-    runs: Mapping[Any, Callable[[], object]], repeats: int, prepare: Callable[[], object]
-) -> dict[Any, float]:
-    """Median seconds. Taking turns spreads the machine's drift over all of them."""
-    samples: dict[Any, list[float]] = {name: [] for name in runs}
-    for _ in range(repeats):
-        for name, run in runs.items():
-            prepare()
-            samples[name].append(timed(run)[0])
-    return {name: median(seconds) for name, seconds in samples.items()}
-
-
 def files_of(*paths: Path) -> list[Path]:
     return [file for path in paths for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
 
@@ -107,6 +115,11 @@ def evict(*paths: Path) -> None:
         with path.open("rb") as file:
             os.fsync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def warm(*paths: Path) -> None:
+    """Bring the files into the page cache, which a virtual machine may trim at any time."""
+    floor.read(*paths)
 
 
 def empty(folder: Path) -> None:
@@ -125,9 +138,25 @@ def describe_machine() -> str:
     if not core["available"]:
         sys.exit(core["detail"])
     return (
-        f"{next(models, platform.machine())}, {os.cpu_count()} cores, "
+        f"{next(models, platform.machine())}, {streaming.THREADS} cores, "
         f"Python {platform.python_version()}, xent on {core['detail']}"
     )
+
+
+def cpu_paths() -> list[str]:
+    """The instruction sets that the core can use on this processor, best first."""
+    from xentcli.backends.cpu import CpuBackend
+
+    return list(CpuBackend().usable)
+
+
+def versions(*modules: str) -> str:
+    owners = packages_distributions()
+    return ", ".join(f"{module} {version(owners[module][0])}" for module in dict.fromkeys(modules))
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:,.0f}"
 
 
 def verdict(met: bool) -> str:

@@ -3,6 +3,7 @@
 `streaming` feeds blocks to one library's kernels. Each `with_*` module has, for NumPy arrays,
 
     BLOCK_VALUES                      how many values it likes at a time
+    COMPILES                          optional: its first call is slow
     loss(logits, labels)              the summed loss
     loss_backprop(logits, labels)     that and its gradient
     softmax(logits, axis)             in the dtype of the logits

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from peers.streaming import in_threads, slices, write_at, write_file
+from peers.streaming import Chunks, in_threads, scratch, slices, write_at, write_file
 
 BLOCK_BYTES = 4 << 20
+RUN_BYTES = 128 << 20
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -31,6 +32,27 @@ def copy_array(source: np.ndarray, target: np.ndarray) -> None:
 
 def read(*paths: str | Path) -> None:
     read_arrays(*(np.memmap(file, mode="r") for path in paths for file in files_in(path)))
+
+
+def stream(*paths: str) -> None:
+    """Plain reads, a long run for each thread, which is what the system's read-ahead likes."""
+
+    def work(piece: tuple[Path, int]) -> None:
+        buffer = scratch((BLOCK_BYTES,), np.uint8)
+        with open(piece[0], "rb", buffering=0) as file:
+            file.seek(piece[1])
+            for _ in range(RUN_BYTES // BLOCK_BYTES):
+                file.readinto(buffer)
+
+    files = [file for path in paths for file in files_in(path)]
+    in_threads(work, [(file, at) for file in files for at in range(0, file.stat().st_size, RUN_BYTES)])
+
+
+def decode(path: str, *others: str) -> None:
+    """Not a floor of bytes moved, but what bounds a job on zstd chunks."""
+    chunks = Chunks(path)
+    in_threads(lambda index: chunks.read_into(scratch(chunks.chunk, chunks.dtype), index, 0), chunks.grid[0])
+    read(*others)
 
 
 def copy(source: str, target: str) -> None:

@@ -4,7 +4,6 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -13,7 +12,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-THREADS = os.cpu_count() or 1
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# Libraries reduce along a short last axis slowly, so rows shorter than this become columns.
+SHORT_ROW = 64
 _buffers = threading.local()
 
 
@@ -25,15 +26,29 @@ def scratch(shape: tuple[int, ...], dtype: Any = np.float32, name: str = "") -> 
     return held[key]
 
 
-def in_threads(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """The results, in any order. Threads share one iterator, which is cheaper than a future for each."""
-    first, *rest = items
-    # Alone, so that a compiling library compiles once.
-    results, remaining = [work(first)], iter(rest)
-    with ThreadPoolExecutor(THREADS) as pool:
-        for worker in [pool.submit(list, map(work, remaining)) for _ in range(THREADS)]:
-            results += worker.result()
+def in_threads(work: Callable[[Any], Any], items: Iterable[Any], first_alone: bool = False) -> list[Any]:
+    """The results, in any order. Bare threads on one iterator start and run faster than a pool."""
+    queue = list(items)
+    remaining = iter(queue)
+    results = [work(next(remaining))] if first_alone else []
+
+    def drain() -> None:
+        results.extend([work(item) for item in remaining])
+
+    helpers = [threading.Thread(target=drain) for _ in range(THREADS - 1)]
+    for helper in helpers:
+        helper.start()
+    drain()
+    for helper in helpers:
+        helper.join()
+    if len(results) != len(queue):
+        raise RuntimeError("a thread failed")
     return results
+
+
+def on_blocks(kernels: ModuleType, work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """A library that compiles gets the first block alone, so that it compiles once."""
+    return in_threads(work, items, first_alone=getattr(kernels, "COMPILES", False))
 
 
 def slices(length: int, step: int) -> list[slice]:
@@ -99,6 +114,22 @@ def summed_loss(kernels: ModuleType, logits: np.ndarray, labels: np.ndarray) -> 
     )
 
 
+def mean_loss(kernels: ModuleType, logits: np.ndarray, labels: np.ndarray) -> float:
+    runs = blocks(logits.shape, kernels.BLOCK_VALUES)
+    return sum(on_blocks(kernels, lambda rows: kernels.loss(logits[rows], labels[rows]), runs)) / len(labels)
+
+
+def mean_loss_with_gradient(
+    kernels: ModuleType, logits: np.ndarray, labels: np.ndarray, write: Callable[[slice, np.ndarray], None]
+) -> float:
+    def work(rows: slice) -> float:
+        total, gradient = kernels.loss_backprop(logits[rows], labels[rows])
+        write(rows, gradient)
+        return total
+
+    return sum(on_blocks(kernels, work, blocks(logits.shape, kernels.BLOCK_VALUES))) / len(labels)
+
+
 def softmax_over_first_axis(kernels: ModuleType, logits: np.ndarray) -> np.ndarray:
     flat = logits.reshape(len(logits), -1)
     result = scratch(flat.shape, flat.dtype, "volume")
@@ -110,9 +141,7 @@ def softmax_over_first_axis(kernels: ModuleType, logits: np.ndarray) -> np.ndarr
 def loss(kernels: ModuleType, logits_path: str, labels_path: str) -> float:
     labels = mapped(labels_path)
     if logits_path.endswith(".npy"):
-        logits = mapped(logits_path)
-        runs = blocks(logits.shape, kernels.BLOCK_VALUES)
-        return sum(in_threads(lambda rows: kernels.loss(logits[rows], labels[rows]), runs)) / len(labels)
+        return mean_loss(kernels, mapped(logits_path), labels)
     chunks = Chunks(logits_path)
 
     def work(index: int) -> float:
@@ -120,26 +149,20 @@ def loss(kernels: ModuleType, logits_path: str, labels_path: str) -> float:
         chunks.read_into(band, index, 0)
         return summed_loss(kernels, band, labels[index * len(band) :])
 
-    return sum(in_threads(work, chunks.grid[0])) / len(labels)
+    return sum(on_blocks(kernels, work, chunks.grid[0])) / len(labels)
 
 
 def backprop(kernels: ModuleType, logits_path: str, labels_path: str, output: str) -> float:
-    logits, labels = mapped(logits_path), mapped(labels_path)
-
-    def work(rows: slice) -> float:
-        total, gradient = kernels.loss_backprop(logits[rows], labels[rows])
-        write(rows, gradient)
-        return total
-
+    logits = mapped(logits_path)
     with synced_npy(output, logits) as write:
-        return sum(in_threads(work, blocks(logits.shape, kernels.BLOCK_VALUES))) / len(labels)
+        return mean_loss_with_gradient(kernels, logits, mapped(labels_path), write)
 
 
 def softmax(kernels: ModuleType, logits_path: str, output: str) -> None:
     logits = mapped(logits_path)
     with synced_npy(output, logits) as write:
         runs = blocks(logits.shape, kernels.BLOCK_VALUES)
-        in_threads(lambda rows: write(rows, kernels.softmax(logits[rows], 1)), runs)
+        on_blocks(kernels, lambda rows: write(rows, kernels.softmax(logits[rows], 1)), runs)
 
 
 def volume(kernels: ModuleType, logits_path: str, output: str) -> None:
@@ -153,6 +176,6 @@ def volume(kernels: ModuleType, logits_path: str, output: str) -> None:
         for class_, plane in enumerate(softmax_over_first_axis(kernels, logits)):
             write_file(Path(output, "c", *map(str, (class_, *position))), plane)
 
-    in_threads(work, product(*chunks.grid[1:]))
+    on_blocks(kernels, work, product(*chunks.grid[1:]))
     Path(output, "zarr.json").write_text(json.dumps(chunks.metadata))
     os.sync()

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 BLOCK_VALUES = 1 << 20
+COMPILES = True
 
 
 @jax.jit

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from peers.streaming import scratch
+from peers.streaming import SHORT_ROW, scratch
 
-BLOCK_VALUES = 1 << 18
-SHORT_ROW = 64
+BLOCK_VALUES = 1 << 19
 
 
 def exponentials(logits: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -24,14 +23,18 @@ def summed(logits: np.ndarray, labels: np.ndarray, total: np.ndarray, highest: n
     return float(((highest.ravel() - picked) + np.log(total.ravel())).sum())
 
 
+def row_exponentials(logits: np.ndarray) -> tuple[np.ndarray, ...]:
+    if logits.shape[1] < SHORT_ROW:
+        return tuple(array.T for array in exponentials(logits.T, 0))
+    return exponentials(logits, 1)
+
+
 def loss(logits: np.ndarray, labels: np.ndarray) -> float:
-    # NumPy reduces along a short last axis slowly, so such rows become columns.
-    _, *statistics = exponentials(logits.T, 0) if logits.shape[1] < SHORT_ROW else exponentials(logits, 1)
-    return summed(logits, labels, *statistics)
+    return summed(logits, labels, *row_exponentials(logits)[1:])
 
 
 def loss_backprop(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
-    gradient, total, highest = exponentials(logits, 1)
+    gradient, total, highest = row_exponentials(logits)
     gradient *= 1 / total
     gradient[np.arange(len(labels)), labels] -= 1
     return summed(logits, labels, total, highest), gradient

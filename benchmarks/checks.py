@@ -1,0 +1,111 @@
+"""Whether a contender did the job. Totals cover every row; of large outputs, a spread of rows is read.
+
+The tolerances admit any honest float32 result: accuracy.py is what measures accuracy.
+"""
+
+import filecmp
+from functools import cache
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import reference
+import zarr
+from jobs import Job
+from measure import Summary, files_of
+from numpy.testing import assert_allclose, assert_array_equal
+
+SAMPLED_ROWS = 97
+# A plain float32 sum over 50,257 classes is off by up to 3e-4.
+RELATIVE = 1e-3
+
+
+def load(path: Path) -> np.ndarray:
+    if path.suffix == ".zarr":
+        return zarr.open_array(path, mode="r")[...]
+    values = np.asarray(np.load(path, mmap_mode="r"))
+    return values.view(ml_dtypes.bfloat16) if values.dtype.kind == "V" else values
+
+
+def spread(length: int, count: int = SAMPLED_ROWS) -> np.ndarray:
+    """With the first and the last, where a block is likeliest to be lost."""
+    return np.linspace(0, length - 1, count).round().astype(int)
+
+
+def check_layout(actual: np.ndarray, like: np.ndarray) -> None:
+    if (actual.shape, actual.dtype) != (like.shape, like.dtype):
+        raise AssertionError(f"{actual.shape} {actual.dtype} in place of {like.shape} {like.dtype}")
+
+
+def mean_loss(logits: np.ndarray, labels: np.ndarray) -> float:
+    return float(reference.for_every_row(reference.losses, logits, labels).mean())
+
+
+@cache
+def stored_mean_loss(logits: Path, labels: Path) -> float:
+    return mean_loss(load(logits), load(labels))
+
+
+def check_mean(actual: float, expected: float) -> None:
+    assert_allclose(actual, expected, rtol=RELATIVE / 10, equal_nan=False)
+
+
+def check_gradient(actual: np.ndarray, logits: np.ndarray, labels: np.ndarray) -> None:
+    check_layout(actual, logits)
+    rows = spread(len(logits))
+    # Peers take 1 from the label's probability, and that cancels: compare the probabilities.
+    one_hot = np.arange(logits.shape[1]) == labels[rows, None]
+    wanted = reference.softmax(logits[rows])
+    assert_allclose((actual[rows] + one_hot)[one_hot], wanted[one_hot], rtol=RELATIVE, atol=1e-6)
+    assert_allclose(actual[rows][~one_hot], wanted[~one_hot], rtol=RELATIVE, atol=1e-30)
+
+
+def check_loss(job: Job, summary: Summary) -> None:
+    check_mean(summary["loss_mean"], stored_mean_loss(*job.inputs))
+    if "backprop" in job.outputs:
+        check_gradient(load(job.outputs["backprop"]), *map(load, job.inputs))
+
+
+def check_softmax(job: Job, summary: Summary) -> None:
+    logits, actual = load(job.inputs[0]), load(job.outputs["output"])
+    if "top_k" in job.options:
+        rows = spread(len(logits))
+        classes = np.argsort(-logits[rows], axis=1, kind="stable")[:, : job.options["top_k"]]
+        assert_array_equal(load(job.outputs["indices"])[rows], classes)
+        wanted = np.take_along_axis(reference.softmax(logits[rows]), classes, axis=1)
+        assert_allclose(actual[rows], wanted, rtol=RELATIVE)
+        return
+    check_layout(actual, logits)
+    if job.options.get("axis") == 0:
+        logits, actual = (volume.reshape(len(volume), -1).T for volume in (logits, actual))
+    # Short rows are cheap, and there must be some in every chunk.
+    rows = spread(len(logits), max(SAMPLED_ROWS, 1_000_003 // logits.shape[1]))
+    least = 2.0**-24 if actual.dtype == np.float16 else 1e-30
+    assert_allclose(actual[rows], reference.softmax(logits[rows]), rtol=RELATIVE, atol=least)
+
+
+def check_compare(job: Job, summary: Summary) -> None:
+    original, candidate, actual = map(load, (*job.inputs, job.outputs["output"]))
+    rows = spread(len(original))
+    wanted = reference.divergences(original[rows], candidate[rows])
+    assert_allclose(actual[rows], wanted, rtol=RELATIVE, atol=1e-9)
+    check_mean(summary["kl_mean"], actual.mean(dtype=np.float64))
+
+
+def check_update(job: Job, summary: Summary) -> None:
+    params, update, actual = map(load, (*job.inputs, job.outputs["output"]))
+    check_layout(actual, params)
+    at = spread(len(params), 1_000_003)
+    wanted = params[at].astype(np.float32) - np.float32(job.options["scale"]) * update[at].astype(np.float32)
+    assert_array_equal(actual[at].astype(np.float32), wanted.astype(params.dtype).astype(np.float32))
+
+
+def check_job(job: Job, summary: Summary) -> None:
+    checks = {"loss": check_loss, "softmax": check_softmax, "compare": check_compare, "update": check_update}
+    checks[job.command](job, summary)
+
+
+def check_copy(source: Path, target: Path) -> None:
+    for original, copy in zip(files_of(source), files_of(target), strict=True):
+        if not filecmp.cmp(original, copy, shallow=False):
+            raise AssertionError(f"{copy} differs from {original}")

@@ -1,0 +1,83 @@
+"""Check each contender once, then time them in turns."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any, Literal
+
+from measure import timed
+
+XENT, FLOOR = "xent", "floor"
+# A peer this many times slower than the fastest peer cannot become it, so it is not run again.
+FAR_BEHIND = 2.5
+
+
+@dataclass(frozen=True)
+class Contender:
+    run: Callable[[], Any]
+    # Given what `run` returned; raises AssertionError. A bare read has no result to check.
+    check: Callable[[Any], None] | None
+    is_peer: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    kind: Literal["times faster", "times as long", "ms slower"]
+    bound: float
+    # The fastest of these contenders; with none, of the peers.
+    against: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Race:
+    title: str
+    contenders: dict[str, Contender]
+    targets: tuple[Target, ...]
+    # Untimed, before each run.
+    prepare: Callable[[], object]
+    # Short runs are noisier and cheaper, so they are repeated this many times as often.
+    boost: int = 1
+
+
+@dataclass
+class Outcome:
+    title: str
+    targets: tuple[Target, ...]
+    peers: list[str]
+    samples: dict[str, list[float]] = field(default_factory=dict)
+    wrong: list[str] = field(default_factory=list)
+
+    @property
+    def medians(self) -> dict[str, float]:
+        return {name: median(seconds) for name, seconds in self.samples.items()}
+
+
+def is_right(race: Race, name: str) -> bool:
+    """This run also fills the caches of imports and compilers."""
+    contender = race.contenders[name]
+    race.prepare()
+    result = contender.run()
+    try:
+        if contender.check:
+            contender.check(result)
+    except AssertionError as error:
+        print(f"{race.title}: {name} is wrong: {error}", file=sys.stderr)
+        return False
+    return True
+
+
+def run_race(race: Race, repeats: int) -> Outcome:
+    outcome = Outcome(race.title, race.targets, [name for name, c in race.contenders.items() if c.is_peer])
+    outcome.wrong = [name for name in race.contenders if not is_right(race, name)]
+    running = [name for name in race.contenders if name not in outcome.wrong]
+    named = {name for target in race.targets for name in target.against}
+    for turn in range(repeats * race.boost):
+        # Reversed every other turn, so that nobody always inherits the same neighbour's leftovers.
+        for name in running[:: -1 if turn % 2 else 1]:
+            race.prepare()
+            outcome.samples.setdefault(name, []).append(timed(race.contenders[name].run)[0])
+        best = {name: min(outcome.samples[name]) for name in running if name in outcome.peers}
+        behind = {name for name in best if best[name] > FAR_BEHIND * min(best.values())}
+        running = [name for name in running if name not in behind - named]
+    return outcome

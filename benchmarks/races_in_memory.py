@@ -1,0 +1,104 @@
+"""Calls on 100 million float32 values that are already in memory. Gradients fill a reused array."""
+
+import time
+from collections.abc import Callable
+from functools import lru_cache, partial
+from importlib import import_module
+
+import numpy as np
+from checks import check_gradient, check_mean, mean_loss
+from make_data import SMALL_DIVISOR, normal
+from peers import floor, streaming
+from race import FLOOR, XENT, Contender, Race, Target
+
+import xentcli
+
+ROWS = {10: 10_000_000, 1000: 100_000, 50_257: 2048}
+NAMES = tuple(f"memory-{work}-{width}" for width in ROWS for work in ("loss", "gradient"))
+IN_BLOCKS = ("numpy", "torch", "jax", "tensorflow")
+COMPILED, AUTOGRAD = "torch-compile", "torch-compile, autograd"
+# Idle OpenMP threads spin for a while, which the next contender would pay for.
+SETTLE_SECONDS = 0.03
+
+# The mean loss, and the gradient if there is one.
+Run = Callable[[], tuple[float, np.ndarray | None]]
+
+
+@lru_cache(maxsize=1)
+def inputs(width: int, small: bool) -> tuple[np.ndarray, np.ndarray, float]:
+    rows = ROWS[width] // (SMALL_DIVISOR if small else 1)
+    logits, labels = normal((rows, width), 3, seed=0), np.random.default_rng(1).integers(width, size=rows)
+    return logits, labels, mean_loss(logits, labels)
+
+
+def with_torch_threads(threads: int, run: Run) -> Run:
+    """Both PyTorch peers live in this process, and the setting is global."""
+
+    def configured() -> tuple[float, np.ndarray | None]:
+        import_module("torch").set_num_threads(threads)
+        return run()
+
+    return configured
+
+
+def in_blocks(peer: str, logits: np.ndarray, labels: np.ndarray, gradient: np.ndarray | None) -> Run:
+    kernels = import_module(f"peers.with_{peer}")
+
+    def run() -> tuple[float, np.ndarray | None]:
+        if gradient is None:
+            return streaming.mean_loss(kernels, logits, labels), None
+        return streaming.mean_loss_with_gradient(kernels, logits, labels, gradient.__setitem__), gradient
+
+    return with_torch_threads(1, run) if peer == "torch" else run
+
+
+def compiled(logits: np.ndarray, labels: np.ndarray, gradient: np.ndarray | None) -> dict[str, Run]:
+    """On the whole array, which torch.compile itself streams and spreads over the cores."""
+    kernels = import_module("peers.with_torch_compile")
+
+    def mean_of(function: Callable[..., tuple[float, np.ndarray | None]], *out: np.ndarray) -> Run:
+        def run() -> tuple[float, np.ndarray | None]:
+            total, result = function(logits, labels, *out)
+            return total / len(labels), result
+
+        return with_torch_threads(streaming.THREADS, run)
+
+    if gradient is None:
+        return {COMPILED: mean_of(lambda *arrays: (kernels.loss(*arrays), None))}
+    return {COMPILED: mean_of(kernels.loss_backprop, gradient), AUTOGRAD: mean_of(kernels.loss_autograd)}
+
+
+def race_in_memory(name: str, small: bool, peers: list[str]) -> Race:
+    _, work, width = name.split("-")
+    logits, labels, expected = inputs(int(width), small)
+    gradient = np.full_like(logits, np.nan) if work == "gradient" else None
+
+    def check(result: tuple[float, np.ndarray | None]) -> None:
+        try:
+            check_mean(result[0], expected)
+            if gradient is not None:
+                check_gradient(result[1], logits, labels)
+        finally:
+            # Or the next contender would pass on this one's gradient.
+            if gradient is not None:
+                gradient.fill(np.nan)
+
+    runs: dict[str, Run] = {}
+    for peer in peers:
+        if peer == COMPILED:
+            runs |= compiled(logits, labels, gradient)
+        elif peer in IN_BLOCKS:
+            runs[peer] = in_blocks(peer, logits, labels, gradient)
+    contenders = {
+        XENT: Contender(lambda: (xentcli.loss(logits, labels, backprop=gradient).loss_mean, gradient), check),
+        **{peer: Contender(run, check, is_peer=True) for peer, run in runs.items()},
+    }
+    if gradient is None:
+        contenders[FLOOR] = Contender(partial(floor.read_arrays, logits, labels), None)
+        title, targets = "loss", [Target("times faster", 1.3, (COMPILED,))]
+    else:
+        contenders[FLOOR] = Contender(partial(floor.copy_array, logits, gradient), None)
+        title = "loss and gradient"
+        targets = [Target("times faster", 3, (peer,)) for peer in (COMPILED, AUTOGRAD)]
+    settle = partial(time.sleep, SETTLE_SECONDS)
+    return Race(f"{title} in memory, {int(width):,} classes", contenders, tuple(targets), settle, boost=2)
