@@ -244,9 +244,13 @@ class NumpyBackend(Backend):
             old = real.type(0) if params is None else widen(params[span], real)
             given = widen(update[span], real)
             step = real.type(scale) * (given - old if op == "lerp" else given)
-            rounded = narrow(step if op == "assign" else old - step if op == "sub" else old + step, output.dtype)
+            rounded = narrow(
+                step if op == "assign" else old - step if op == "sub" else old + step, output.dtype
+            )
             kept = widen(rounded, real)
-            totals = totals.plus(_rounding(np.isfinite(old) & np.isfinite(given), kept, step != 0, kept == old))
+            totals = totals.plus(
+                _rounding(np.isfinite(old) & np.isfinite(given), kept, step != 0, kept == old)
+            )
             output[span] = rounded
         return totals
 

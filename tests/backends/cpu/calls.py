@@ -43,7 +43,10 @@ def run(backend, op, logits, other=None, labels=None, weights=None, **options):
     """Options are RowMath's, or `tile` and `emit_tile` (widths), `top_k`, `emit` and the output's `dtype`."""
     outer, classes, inner = logits.shape
     tile, top_k = options.pop("tile", 0), options.pop("top_k", 0)
-    emit_tile, dtype = options.pop("emit_tile", tile), oracle.FLOATS.get(options.pop("dtype", ""), logits.dtype)
+    emit_tile, dtype = (
+        options.pop("emit_tile", tile),
+        oracle.FLOATS.get(options.pop("dtype", ""), logits.dtype),
+    )
     emits = options.pop("emit", True) and op != "compare"
     real = np.dtype("float64" if 8 in (logits.itemsize, dtype.itemsize) else "float32")
     if "class_weights" in options:

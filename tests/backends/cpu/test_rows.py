@@ -90,7 +90,10 @@ def test_compare(core, dtype, tiles):
         x = spoiled(shape, dtype)
         noise = np.random.default_rng(0).standard_normal(shape) * np.logspace(1, -5, shape[0])[:, None, None]
         y = oracle.stored(oracle.exact(x) + noise, "float32")
-        found, expected = run(core, "compare", x, y, tile=tile_width(shape, tiles)), oracle.compare(x, y, axis=1)
+        found, expected = (
+            run(core, "compare", x, y, tile=tile_width(shape, tiles)),
+            oracle.compare(x, y, axis=1),
+        )
         oracle.assert_kl_close(found.values, expected.output)
         assert found.totals.matches == round(expected.top1_agreement * expected.rows)
 

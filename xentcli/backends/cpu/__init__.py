@@ -44,8 +44,10 @@ def _tile(t: Tile) -> tuple[Any, ...]:
 class _CpuRows(TiledRows):
     def __init__(self, backend: "CpuBackend", math: RowMath, rows: Rows) -> None:
         self.backend, self.math, self.rows = backend, _math(math), _rows(rows)
-        stride, _ = backend.core.sizes(backend.build, self.math, 0, 0, rows.labels is None)
-        self.state = np.empty(rows.outer * rows.inner * stride, BYTE)
+        nbytes, _ = backend.core.sizes(
+            backend.build, self.math, rows.outer * rows.inner, 0, 0, rows.labels is None
+        )
+        self.state = np.empty(nbytes, BYTE)
         self.tolerance = 0.0
         self.emitted = Totals()
 
@@ -76,12 +78,15 @@ class CpuBackend(Backend):
         self.usable: tuple[str, ...] = self.core.instruction_sets()
         self.device = os.environ.get("XENT_CPU_PATH") or self.usable[0]
         if self.device not in self.usable:
-            raise XentError(f"XENT_CPU_PATH is {self.device}, but this processor runs {', '.join(self.usable)}")
+            raise XentError(
+                f"XENT_CPU_PATH is {self.device}, but this processor runs {', '.join(self.usable)}"
+            )
         self.build = self.usable.index(self.device)
 
     def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:
-        state, staging = self.core.sizes(self.build, _math(math), width, 0, True)
-        return int(staging + tiled * rows * state)
+        # Either form of labels may need the more state.
+        sizes = (self.core.sizes(self.build, _math(math), rows, width, 0, dense) for dense in (False, True))
+        return max(int(staging + tiled * state) for state, staging in sizes)
 
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
         return _CpuRows(self, math, rows)

@@ -45,9 +45,8 @@ struct RowCall {
   Array logits, other, output;
   double label_tolerance;
 
-  // Between the steps of tiled rows: `state_stride` bytes of statistics for each.
-  char* state;
-  size_t state_stride;
+  // Between the steps of tiled rows: `state_bytes` of statistics, aligned to 64.
+  void* state;
 };
 
 struct UpdateCall {
@@ -60,7 +59,7 @@ struct UpdateCall {
 
 // One instruction set's build of kernels.cpp.
 struct Kernels {
-  size_t (*state_stride)(const RowCall&);
+  size_t (*state_bytes)(const RowCall&);
   size_t (*scratch_bytes)(const RowCall&);
   Totals (*rows)(const RowCall&, void* scratch);
   Totals (*update)(const UpdateCall&);

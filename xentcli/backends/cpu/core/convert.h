@@ -13,6 +13,9 @@ struct Brain {
   uint16_t bits;
 };
 
+template <class R>
+constexpr Type kTypeOf = sizeof(R) == 4 ? Type::f32 : Type::f64;
+
 // Calls `use` with a pointer of the array's element type.
 template <class Use>
 XENT_INLINE auto typed(const Array& array, Use use) {
@@ -110,8 +113,39 @@ template <class R, class T>
 XENT_INLINE Reals<R> read_first(const T* from, size_t count) {
   if (count >= kLanes<R>) return read<R>(from);
   T some[kLanes<R>] = {};
-  memcpy(some, from, count * sizeof(T));
+  memcpy(some, static_cast<const void*>(from), count * sizeof(T));
   return read<R>(some);
+}
+
+template <class R, class T>
+XENT_INLINE R read_one(const T* from) {
+  if constexpr (sizeof(T) > 2) {
+    return load<T>(from);
+  } else {
+    const Vec<uint16_t, kLanes<R>> bits{load<uint16_t>(from)};
+    return read<R>(reinterpret_cast<const T*>(&bits))[0];
+  }
+}
+
+struct EvenLanes {
+  static constexpr size_t from(size_t j) { return 2 * j + (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__); }
+};
+
+template <class R>
+XENT_INLINE Ints<R> read_labels(const int64_t* from, size_t count) {
+  using I = Ints<R>;
+  int64_t some[kLanes<R>];
+  if (count < kLanes<R>) {
+    memset(some, 0, sizeof some);
+    from = static_cast<int64_t*>(memcpy(some, static_cast<const void*>(from), count * sizeof *from));
+  }
+  if constexpr (sizeof(R) == 8) {
+    return load<I>(from);
+  } else {
+    // Any negative label must stay negative.
+    auto clamped = [](const int64_t* at) { return (I)(load<Ints<double>>(at) | load<Ints<double>>(at) >> 63); };
+    return shuffle<EvenLanes>(clamped(from), clamped(from + kLanes<double>));
+  }
 }
 
 template <class T, class V>
@@ -119,7 +153,7 @@ XENT_INLINE void write_first(T* to, V v, size_t count) {
   if (count >= kCount<V>) return write(to, v);
   T some[kCount<V>];
   write(some, v);
-  memcpy(to, some, count * sizeof(T));
+  memcpy(static_cast<void*>(to), some, count * sizeof(T));
 }
 
 }  // namespace

@@ -26,6 +26,21 @@ XENT_INLINE V exp2_series(V f) {
   else return mul_add(exp2_series<V, Last, N + 1>(f), f, splat<V>(coefficient));
 }
 
+#if defined(__AVX512F__)
+// The bits of 2^(j / 32), less the j that shifting the exponent into place adds to them.
+struct OctaveTable {
+  alignas(64) int32_t bits[32];
+  constexpr OctaveTable() : bits() {
+    for (int j = 0; j < 32; j++) {
+      double excess = 0;
+      for (int n = 16; n > 0; n--) excess = (excess + exp2_coefficient(n)) * j / 32;
+      bits[j] = int32_t(excess * 0x1p23 + 0.5) - (j << 18);
+    }
+  }
+};
+constexpr OctaveTable kOctave;
+#endif
+
 // exp(rate * d) for d <= 0. It is exactly 1 at 0, flushes to 0 on underflow, and keeps NaN.
 template <class R>
 class Decay {
@@ -47,7 +62,20 @@ class Decay {
  public:
   explicit Decay(double rate) : per_octave(splat<V>(rate * kLog2E)), floor(splat<V>(-F::bias / (rate * kLog2E))) {}
 
-  XENT_INLINE V operator()(V d) const {
+  XENT_INLINE V operator()(V d) const { return factors(d).value(); }
+
+  XENT_INLINE Product<V> factors(V d) const {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(R) == 4) {
+      // A table in two registers leaves so little that a quadratic is good to 6e-8.
+      const V rounder = splat<V>(F::rounder / 32 + F::bias);
+      d = greater(floor, d);
+      V rounded = mul_add(d, per_octave, rounder), f = mul_add(d, per_octave, rounder - rounded);
+      __m512i part = _mm512_permutex2var_epi32(load<__m512i>(kOctave.bits), (__m512i)rounded, load<__m512i>(kOctave.bits + 16));
+      V p = mul_add(mul_add(splat<V>(0.240228f), f, splat<V>(0.693157344f)), f, splat<V>(1));
+      return {p, (V)((Ints<R>)part + ((Ints<R>)rounded << 18))};
+    }
+#endif
     auto [power, f] = split(d);
     V p;
     if constexpr (sizeof(R) == 4) {
@@ -59,7 +87,7 @@ class Decay {
     } else {
       p = exp2_series<V, kTerms>(f);
     }
-    return mul_add(p, f, splat<V>(1)) * power;
+    return {mul_add(p, f, splat<V>(1)), power};
   }
 
   // exp(rate * d) - 1, accurate near 0.

@@ -5,6 +5,10 @@
 namespace xent {
 namespace {
 
+size_t state_bytes(const RowCall& call) {
+  return call.real == Type::f32 ? TiledState<float>::bytes(call) : TiledState<double>::bytes(call);
+}
+
 size_t scratch_bytes(const RowCall& call) {
   return call.real == Type::f32 ? RowDriver<float>::scratch_bytes(call) : RowDriver<double>::scratch_bytes(call);
 }
@@ -15,11 +19,11 @@ Totals rows(const RowCall& call, void* scratch) {
 }
 
 Totals update(const UpdateCall& call) {
-  return call.real == Type::f32 ? update_floats<float>(call) : update_floats<double>(call);
+  return call.real == Type::f32 ? Updater<float>(call).run() : Updater<double>(call).run();
 }
 
 }  // namespace
 
-const Kernels XENT_KERNELS = {state_stride, scratch_bytes, rows, update};
+const Kernels XENT_KERNELS = {state_bytes, scratch_bytes, rows, update};
 
 }  // namespace xent

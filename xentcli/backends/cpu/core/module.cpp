@@ -8,6 +8,8 @@
 namespace {
 using namespace xent;
 
+constexpr size_t kAlignment = 64;  // of the widest vector
+
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
@@ -79,10 +81,11 @@ PyObject* sizes(PyObject*, PyObject* args) {
   RowCall call{};
   PyObject *math, *class_weights;
   Py_ssize_t set;
-  if (!PyArg_ParseTuple(args, "nOnnp", &set, &math, &call.width, &call.top_k, &call.dense) ||
+  if (!PyArg_ParseTuple(args, "nOnnnp", &set, &math, &call.outer, &call.width, &call.top_k, &call.dense) ||
       !parse_math(math, call, class_weights))
     return nullptr;
-  return Py_BuildValue("nn", kernels_at(set).state_stride(call), kernels_at(set).scratch_bytes(call));
+  call.inner = 1;
+  return Py_BuildValue("nn", kernels_at(set).state_bytes(call) + kAlignment, kernels_at(set).scratch_bytes(call));
 }
 
 PyObject* rows(PyObject*, PyObject* args) {
@@ -112,12 +115,12 @@ PyObject* rows(PyObject*, PyObject* args) {
   call.logits = buffers.floats(logits, logits_type, count * call.width, false);
   call.other = buffers.floats(other, other_type, count * call.width, false);
   call.output = buffers.floats(output, output_type, count * call.width, true);
-  call.state_stride = kernels.state_stride(call);
-  call.state = buffers.get<char>(state, count * call.state_stride, true);
+  if (char* unaligned = buffers.get<char>(state, kernels.state_bytes(call) + kAlignment, true))
+    call.state = unaligned + -reinterpret_cast<uintptr_t>(unaligned) % kAlignment;
   if (buffers.failed) return nullptr;
 
   void* scratch;
-  if (posix_memalign(&scratch, 64, kernels.scratch_bytes(call))) return PyErr_NoMemory();
+  if (posix_memalign(&scratch, kAlignment, kernels.scratch_bytes(call))) return PyErr_NoMemory();
   PyThreadState* thread = PyEval_SaveThread();
   Totals totals = kernels.rows(call, scratch);
   free(scratch);
@@ -153,7 +156,7 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 
 PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The builds that this processor runs, the best first."},
-    {"sizes", sizes, METH_VARARGS, "Bytes of state for each tiled row, and of scratch for a call."},
+    {"sizes", sizes, METH_VARARGS, "Bytes of state for tiled rows, and of scratch for a call."},
     {"rows", rows, METH_VARARGS, "Run steps of a row operation on a tile."},
     {"update", update, METH_VARARGS, "Update floats."},
     {}};

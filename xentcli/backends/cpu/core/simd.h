@@ -3,16 +3,27 @@
 // All kernel code is in an unnamed namespace: a symbol shared between the builds would let the linker
 // run AVX-512 code on a processor without it.
 #pragma once
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <limits>
 #include <type_traits>
 #include <utility>
 #if defined(__SSE2__)
+// GCC 12 warns of the deliberately undefined vectors in its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #define XENT_INLINE inline __attribute__((always_inline))
+#define XENT_LAMBDA __attribute__((always_inline))
+// For a pass that should have the registers to itself.
+#define XENT_APART __attribute__((noinline))
 
 namespace xent {
 namespace {
@@ -123,6 +134,14 @@ XENT_INLINE V mul_add(V a, V b, V c) {
 #endif
 }
 
+// A product that is not yet taken, so that adding it costs one instruction.
+template <class V>
+struct Product {
+  V a, b;
+  XENT_INLINE V value() const { return a * b; }
+  XENT_INLINE V plus(V c) const { return mul_add(a, b, c); }
+};
+
 // One bit for each lane in which `mask` is set.
 template <class I>
 XENT_INLINE unsigned lane_bits(I mask) {
@@ -174,6 +193,23 @@ double lane_sum(const V& v) {
   for (size_t lane = 0; lane < kCount<V>; lane++) sum += v[lane];
   return sum;
 }
+
+// Sums of vectors in float64, whatever their own precision.
+template <class R>
+class WideSum {
+  Reals<double> low{}, high{};
+
+ public:
+  XENT_INLINE void add(Reals<R> v) {
+    if constexpr (sizeof(R) == 8) {
+      low += v;
+    } else {
+      auto wide = cast<Vec<double, kLanes<R>>>(v);
+      low += load<Reals<double>>(&wide), high += load<Reals<double>>(reinterpret_cast<char*>(&wide) + sizeof low);
+    }
+  }
+  double total() const { return lane_sum(low + high); }
+};
 
 template <size_t N, size_t Side, bool Upper>
 struct BlockSwap {

@@ -1,86 +1,91 @@
-// What is known of a row after a reduction, and how tiles of one row merge.
+// What is known of a vector of rows after a reduction.
 #pragma once
-#include <cmath>
-#include <cstddef>
-
 #include "calls.h"
-#include "simd.h"
+#include "elementary.h"
 
 namespace xent {
 namespace {
 
+// Rows go through each pass in batches of about this size, which stay in the first cache. One row's
+// passes form a single chain of dependencies; a batch lets the processor overlap several.
+constexpr size_t kBatchBytes = 4096;
+
+// Of the values as stored.
+template <class R>
+struct Scanned {
+  Reals<R> peak;
+  Ints<R> top;     // the lowest of ties; -1 if nothing is above -inf
+  Reals<R> label;  // 0 if the sparse label is in another tile
+};
+
 // Logits here are after softcap and before temperature.
-template <class T, class Index>
+template <class R>
 struct Distribution {
-  T peak;   // the largest value as stored, which softcap cannot tie
-  T shift;  // its logit
-  T rest;   // the sum of the *other* exponentials, relative to it
-  T label;  // the sparse label's logit
-  Index top;
+  Reals<R> peak;   // the largest value as stored, which softcap cannot tie
+  Reals<R> shift;  // its logit
+  Reals<R> rest;   // the sum of the *other* exponentials, relative to it
+  Reals<R> label;  // the sparse label's logit
+  Ints<R> top;
+
+  // False for a row with NaN, +inf, or nothing but -inf.
+  XENT_INLINE Ints<R> is_whole() const { return is_finite(shift + rest); }
+  XENT_INLINE Reals<R> centre() const { return shift == -kInf<R> ? Reals<R>{} : shift; }
+  XENT_INLINE Reals<R> log_total() const { return if_whole(log_one_plus(rest)); }
+  XENT_INLINE Reals<R> top_probability() const { return if_whole(1 / (1 + rest)); }
+  XENT_INLINE Reals<R> if_whole(Reals<R> v) const { return is_finite(shift + rest) ? v : splat<Reals<R>>(kNaN<R>); }
+  XENT_INLINE Ints<R> predicted() const { return is_finite(shift + rest) ? top : splat<Ints<R>>(-1); }
 };
 
 // Sums over classes of t, t * (shift - logit), y and w * y.
-template <class T>
+template <class R>
 struct Targets {
-  T mass, gap, label_sum, label_weight;
+  Reals<R> mass, gap, label_sum, label_weight;
 };
 
-template <class T, class Index>
+template <class R>
 struct Statistics {
-  Distribution<T, Index> first;
-  Targets<T> targets;
-  Distribution<T, Index> second;
-  T kl;
+  Distribution<R> first, second;
+  Targets<R> targets;
+  Reals<R> kl;
 };
-using Saved = Statistics<double, int64_t>;
+
+template <class R>
+struct RowInputs {
+  Ints<R> label, valid, live;
+  Reals<R> weight, class_weight;  // the sparse label's
+};
+
+// Consecutive rows, or vectors of rows.
+template <class R>
+struct Batch {
+  size_t row, size;
+  const RowInputs<R>* inputs;
+  Statistics<R>* stats;
+};
 
 inline bool has_targets(const RowCall& call) { return call.op == RowOp::loss && (call.dense || call.smoothing); }
 
-// Only the leading fields that the operation uses are saved.
-inline size_t state_stride(const RowCall& call) {
-  if (call.op == RowOp::compare) return sizeof(Saved);
-  return has_targets(call) ? offsetof(Saved, second) : offsetof(Saved, targets);
-}
-
-// Calls `use` on each pair of fields that the operation uses.
-template <class A, class B, class Use>
-XENT_INLINE void each_field(const RowCall& call, A& a, B& b, Use use) {
-  auto distribution = [&](auto& x, auto& y) {
-    use(x.peak, y.peak), use(x.shift, y.shift), use(x.rest, y.rest), use(x.label, y.label), use(x.top, y.top);
-  };
-  distribution(a.first, b.first);
+// Calls `use` on each sum that the operation needs, taking it from all the given statistics.
+template <class Use, class... S>
+XENT_INLINE void each_sum(const RowCall& call, Use use, S&... s) {
+  use(s.first.rest...);
   if (call.op == RowOp::compare) {
-    distribution(a.second, b.second);
-    use(a.kl, b.kl);
+    use(s.second.rest...), use(s.kl...);
   } else if (has_targets(call)) {
-    use(a.targets.mass, b.targets.mass), use(a.targets.gap, b.targets.gap);
-    use(a.targets.label_sum, b.targets.label_sum), use(a.targets.label_weight, b.targets.label_weight);
+    use(s.targets.mass...), use(s.targets.gap...), use(s.targets.label_sum...), use(s.targets.label_weight...);
   }
 }
 
-inline void merge(Distribution<double, int64_t>& into, Distribution<double, int64_t> tile, double temperature) {
-  double label = into.label + tile.label;
-  if (tile.peak > into.peak) {
-    auto earlier = into;
-    into = tile, tile = earlier;
-  }
-  // A tile of nothing but -inf has no maximum to add; its rest is 0, or NaN.
-  into.rest += tile.shift == -kInf<double> ? tile.rest : (tile.rest + 1) * exp((tile.shift - into.shift) / temperature);
-  into.label = label;
-}
-
-inline void merge(Saved& into, const Saved& tile, const RowCall& call) {
-  double old_shift = into.first.shift;
-  merge(into.first, tile.first, call.temperature);
-  if (call.op == RowOp::compare) merge(into.second, tile.second, call.temperature);
-  if (!has_targets(call)) return;
-  auto recentred = [&](const Targets<double>& t, double shift) {
-    return shift == -kInf<double> ? t.gap : t.gap + t.mass * (into.first.shift - shift);
+// The same for all fields.
+template <class Use, class... S>
+XENT_INLINE void each_field(const RowCall& call, Use use, S&... s) {
+  auto unsummed = [&](auto&... d) XENT_LAMBDA {
+    use(d.peak...), use(d.shift...), use(d.top...);
+    if (!call.dense) use(d.label...);
   };
-  into.targets.gap = recentred(into.targets, old_shift) + recentred(tile.targets, tile.first.shift);
-  into.targets.mass += tile.targets.mass;
-  into.targets.label_sum += tile.targets.label_sum;
-  into.targets.label_weight += tile.targets.label_weight;
+  unsummed(s.first...);
+  if (call.op == RowOp::compare) unsummed(s.second...);
+  each_sum(call, use, s...);
 }
 
 }  // namespace

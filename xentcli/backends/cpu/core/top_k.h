@@ -1,8 +1,10 @@
 // Keeps each row's K largest logits in order, tile after tile.
 #pragma once
 #include <algorithm>
+#include <cmath>
 
-#include "layouts.h"
+#include "across.h"
+#include "along.h"
 
 namespace xent {
 namespace {
@@ -16,49 +18,97 @@ struct Candidate {
   }
 };
 
+inline float nextafter_up(float value) { return nextafterf(value, kInf<float>); }
+inline double nextafter_up(double value) { return nextafter(value, kInf<double>); }
+
+// Up to so many values are ranked by comparing all pairs, which has no branch to mispredict.
+constexpr size_t kRanked = 128;
+
+// A value that at least K of the row's reach, and not many more: the K-th largest of the maxima of 2K
+// parts of the row. It is -inf where that would not pay.
+template <class R, class T>
+XENT_INLINE R first_bar(const T* x, size_t whole, size_t k) {
+  using V = Reals<R>;
+  constexpr size_t W = kLanes<R>;
+  const size_t parts = lesser(whole, (2 * k + W - 1) / W);
+  if (parts * W < k || parts * W > kRanked) return -kInf<R>;
+  V maxima[kRanked / W], bar = splat<V>(-kInf<R>);
+  for (size_t part = 0; part < parts; part++) {
+    V best = bar;
+    for (size_t step = part; step < whole; step += parts) best = greater(read<R>(x + step * W), best);
+    maxima[part] = best;
+  }
+  for (size_t part = 0; part < parts; part++) {
+    Ints<R> reached{};
+    for (size_t j = 0; j < parts * W; j++) reached += maxima[j / W][j % W] >= maxima[part];
+    bar = -reached >= IntOf<R>(k) ? greater(maxima[part], bar) : bar;
+  }
+  return fold(bar, [](V a, V b) { return greater(a, b); })[0];
+}
+
+template <class R>
+void write_in_order(Candidate<R>* kept, size_t count, size_t k, R* values, int32_t* indices) {
+  constexpr size_t W = kLanes<R>;
+  if (count > kRanked) {
+    std::sort(kept, kept + count);
+    for (size_t j = 0; j < lesser(count, k); j++) values[j] = kept[j].value, indices[j] = kept[j].index;
+    return;
+  }
+  for (size_t first = 0; first < count; first += W) {
+    const size_t lanes = lesser(W, count - first);
+    Reals<R> value{};
+    Ints<R> index{}, rank{};
+    for (size_t j = 0; j < lanes; j++) value[j] = kept[first + j].value, index[j] = kept[first + j].index;
+    for (size_t j = 0; j < count; j++)
+      rank -= (kept[j].value > value) | ((kept[j].value == value) & (IntOf<R>(kept[j].index) < index));
+    for (size_t j = 0; j < lanes; j++)
+      if (size_t(rank[j]) < k) values[rank[j]] = value[j], indices[rank[j]] = index[j];
+  }
+}
+
 // Gathers what beats the K-th best so far, and thins it out whenever there are 2K.
 template <class R>
-void select_top(const Along<R>& layout, const Reals<R>* staged, void* scratch) {
+XENT_APART void select_top(Along<R> layout, const Reals<R>*, void* scratch) {
   using V = Reals<R>;
   constexpr size_t W = kLanes<R>;
   const RowCall& call = layout.call;
-  const size_t k = call.top_k;
+  const size_t k = call.top_k, start = call.start, whole = layout.whole;
   R* values = static_cast<R*>(call.top_logits) + layout.row * k;
   int32_t* indices = call.top_indices + layout.row * k;
   auto* kept = static_cast<Candidate<R>*>(scratch);
-  size_t count = lesser(call.start, k);
+  size_t count = lesser(start, k);
   for (size_t j = 0; j < count; j++) kept[j] = {values[j], indices[j]};
 
-  V bar = splat<V>(count == k ? values[k - 1] : -kInf<R>);
-  for (size_t step = 0; step < layout.steps; step++) {
-    // Until there are K, everything is taken: -inf too.
-    unsigned lanes = count < k ? (1u << lesser(W, call.width - step * W)) - 1 : lane_bits(staged[step] > bar);
-    if (__builtin_expect(!lanes, 1)) continue;
-    V ordered = greater(staged[step], splat<V>(-kInf<R>));  // NaN has no place in a sort
-    for (; lanes; lanes &= lanes - 1) {
-      size_t lane = __builtin_ctz(lanes);
-      if (step * W + lane < call.width) kept[count++] = {ordered[lane], int32_t(call.start + step * W + lane)};
-    }
-    if (count >= 2 * k) {
+  layout.with_row(call.logits, nullptr, [&](auto* x) XENT_LAMBDA {
+    // A value passes unless it is below the bar, so -inf and NaN can fill a row that has nothing else.
+    auto above = [](R value) { return splat<V>(nextafter_up(value)); };
+    V bar = count == k ? above(values[k - 1]) : splat<V>(first_bar<R>(x, whole, k));
+    auto take = [&](V v, size_t step, unsigned valid) XENT_LAMBDA {
+      unsigned lanes = ~lane_bits(v < bar) & valid;
+      if (__builtin_expect(!lanes, 1)) return;
+      v = greater(v, splat<V>(-kInf<R>));  // NaN has no place in a sort
+      for (; lanes; lanes &= lanes - 1) kept[count++] = {v[__builtin_ctz(lanes)], int32_t(start + step * W + __builtin_ctz(lanes))};
+      if (count < 2 * k) return;
       std::nth_element(kept, kept + k - 1, kept + count);
-      bar = splat<V>(kept[k - 1].value);
+      bar = greater(above(kept[k - 1].value), bar);
       count = k;
-    }
-  }
-  std::sort(kept, kept + count);
-  for (size_t j = 0; j < lesser(count, k); j++) values[j] = kept[j].value, indices[j] = kept[j].index;
+    };
+    for (size_t step = 0; step < whole; step++) take(read<R>(x + step * W), step, (1u << W) - 1);
+    if (whole < layout.steps) take(layout.tail(x), whole, (1u << layout.width % W) - 1);
+  });
+  write_in_order(kept, count, k, values, indices);
 }
 
 // An insertion sort in every lane at once.
 template <class R>
-void select_top(const Across<R>& layout, const Reals<R>* staged, void* scratch) {
+XENT_APART void select_top(Across<R> layout, const Reals<R>* staged, void* scratch) {
   const RowCall& call = layout.call;
   const size_t k = call.top_k;
   auto* values = static_cast<Reals<R>*>(scratch);
   auto* indices = reinterpret_cast<Ints<R>*>(values + k);
   size_t count = lesser(call.start, k);
   auto each_entry = [&](auto use) {
-    for (size_t lane = 0; lane < layout.count; lane++)
+    for (size_t lane = 0; lane < layout.count(); lane++)
       for (size_t j = 0, at = layout.offset(lane, k); j < count; j++, at += call.inner)
         use(j, lane, static_cast<R*>(call.top_logits)[at], call.top_indices[at]);
   };

@@ -6,44 +6,74 @@ namespace xent {
 namespace {
 
 template <class R>
-Totals update_floats(const UpdateCall& call) {
+class Updater {
   using V = Reals<R>;
-  constexpr size_t W = kLanes<R>, kSteps = 2048 / sizeof(V);
-  const R scale = call.scale;
-  Ints<R> overflowed{}, nonzero{}, rounded_away{};
-  V old[kSteps] = {}, given[kSteps], result[kSteps];
-  for (size_t first = 0; first < call.count; first += kSteps * W) {
-    const size_t count = lesser(kSteps * W, call.count - first), steps = (count + W - 1) / W;
-    auto stage = [&](const Array& array, V* staged) {
-      typed(array, [&](auto* data) {
-        for (size_t i = 0; i < steps; i++) {
-          __builtin_prefetch(data + first + (kSteps + i) * W);
-          staged[i] = read_first<R>(data + first + i * W, count - i * W);
-        }
-      });
+  using I = Ints<R>;
+  static constexpr size_t W = kLanes<R>, kAheadBytes = 2048, kStaged = kAheadBytes / sizeof(R);
+  const UpdateCall& call;
+  Totals totals{};
+
+  // `params` is null for assign.
+  template <class In, class Out>
+  XENT_APART void apply(const In* params, const In* update, Out* output, size_t count) {
+    const R scale = call.scale;
+    const UpdateOp op = call.op;
+    I overflowed{}, nonzero{}, rounded_away{};
+    auto one = [&](size_t at, size_t lanes) XENT_LAMBDA {
+      const V old = params ? read_first<R>(params + at, lanes) : V{}, given = read_first<R>(update + at, lanes);
+      const V step = scale * (op == UpdateOp::lerp ? given - old : given);
+      Out rounded[W];
+      write(rounded, op == UpdateOp::assign ? step : op == UpdateOp::sub ? old - step : old + step);
+      memcpy(static_cast<void*>(output + at), rounded, lanes * sizeof(Out));
+      const V result = read<R>(rounded);
+      const I moves = step != 0;
+      nonzero -= moves;
+      rounded_away -= result == old ? moves : I{};
+      const I infinite = magnitude(result) == kInf<R>;
+      if (__builtin_expect(lane_bits(infinite), 0)) overflowed -= is_finite(old) & is_finite(given) & infinite;
     };
-    if (call.params.data) stage(call.params, old);
-    stage(call.update, given);
-    auto step_at = [&](size_t i) { return scale * (call.op == UpdateOp::lerp ? given[i] - old[i] : given[i]); };
-    typed(call.output, [&](auto* data) {
-      for (size_t i = 0; i < steps; i++) {
-        V step = step_at(i);
-        V exact = call.op == UpdateOp::assign ? step : call.op == UpdateOp::sub ? old[i] - step : old[i] + step;
-        write_first(data + first + i * W, exact, count - i * W);
-        result[i] = read_first<R>(data + first + i * W, count - i * W);
+    size_t at = 0;
+    for (; at + W <= count; at += W) {
+      if (params) __builtin_prefetch(params + at + kAheadBytes / sizeof(In));
+      __builtin_prefetch(update + at + kAheadBytes / sizeof(In));
+      one(at, W);
+    }
+    if (at < count) one(at, count - at);
+    totals.overflowed += lane_sum(overflowed);
+    totals.nonzero += lane_sum(nonzero);
+    totals.rounded_away += lane_sum(rounded_away);
+  }
+
+  static const R* stage(const Array& array, size_t first, size_t count, R* staged) {
+    if (!array.data) return nullptr;
+    typed(array, [&](auto* data) {
+      for (size_t at = 0; at < count; at += W) {
+        __builtin_prefetch(data + first + kStaged + at);
+        store(staged + at, read_first<R>(data + first + at, count - at));
       }
     });
-    for (size_t i = 0; i < steps; i++) {
-      auto moves = step_at(i) != 0;
-      nonzero -= moves;
-      rounded_away -= moves & (result[i] == old[i]);
-      overflowed -= is_finite(old[i]) & is_finite(given[i]) & (magnitude(result[i]) == kInf<R>);
-    }
+    return staged;
   }
-  Totals totals{};
-  totals.overflowed = lane_sum(overflowed), totals.nonzero = lane_sum(nonzero), totals.rounded_away = lane_sum(rounded_away);
-  return totals;
-}
+
+ public:
+  explicit Updater(const UpdateCall& call) : call(call) {}
+
+  Totals run() {
+    const Type type = call.output.type;
+    const bool alike = call.update.type == type && (!call.params.data || call.params.type == type);
+    typed(call.output, [&](auto* output) {
+      using T = std::remove_pointer_t<decltype(output)>;
+      if (alike) return apply(static_cast<const T*>(call.params.data), static_cast<const T*>(call.update.data), output, call.count);
+      // Staging the inputs saves compiling a loop for each of 64 mixes.
+      alignas(V) R old[kStaged], given[kStaged];
+      for (size_t first = 0; first < call.count; first += kStaged) {
+        const size_t count = lesser(kStaged, call.count - first);
+        apply(stage(call.params, first, count, old), stage(call.update, first, count, given), output + first, count);
+      }
+    });
+    return totals;
+  }
+};
 
 }  // namespace
 }  // namespace xent
