@@ -126,10 +126,24 @@ class Wanted(NamedTuple):
     same_quantity: bool = False
 
 
+class Layout(NamedTuple):
+    """What the user asked of Zarr outputs."""
+
+    chunks: Shape | None
+    compression: str | None
+    zarr_format: int | None
+    memory: int
+    in_place: bool = False
+    # The tensors are a container's, so `chunks` is for those of its rank alone.
+    mixed_ranks: bool = False
+
+
 class Place:
     """Where an output is being written. It is known only once staging begins, after planning."""
 
     root = ""
+    # On an object store, where the root is the same for every attempt.
+    attempt: str | None = None
 
 
 class Output(ABC):
@@ -153,5 +167,5 @@ class Output(ABC):
         """Why what is at `path` may not be overwritten by this output."""
         return None
 
-    def published(self, path: str) -> None:  # noqa: B027
-        """Bring the surroundings up to date. This may be called twice."""
+    def update_parents(self, present: bool = True) -> None:  # noqa: B027
+        """Tell the folders above that the output has come, or gone. This may be called twice."""

@@ -1,0 +1,61 @@
+"""Any other v3 codecs, such as filters and nested shards, through zarr-python."""
+
+import json
+import warnings
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.core.buffer.cpu import Buffer
+from zarr.storage import MemoryStore
+
+from xentcli.dtypes import Array, is_bfloat16
+from xentcli.stores.boxes import Shape
+from xentcli.stores.zarr.codecs import Chain, Step, check_blosc, unknown_codec
+
+# zarr-python warns, for every chunk, that numcodecs' codecs are not in the specification.
+warnings.filterwarnings("ignore", category=zarr.errors.ZarrUserWarning, message="(Numcodecs|Combining)")
+
+
+class GeneralChain(Chain):
+    """Each chunk is an array of its own in a store in memory."""
+
+    def __init__(self, name: str, codecs: list[Any], shape: Shape, fill: Array, steps: list[Step]) -> None:
+        super().__init__(shape, fill.dtype)
+        self.steps = steps
+        self.carrier = np.dtype(np.uint16) if is_bfloat16(fill.dtype) else fill.dtype
+        value = fill.view(self.carrier).item()
+        self.key = "/".join(["c"] + ["0"] * len(shape))
+        self.document = json.dumps(
+            {
+                "zarr_format": 3,
+                "node_type": "array",
+                "shape": shape,
+                "data_type": self.carrier.name,
+                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shape}},
+                "chunk_key_encoding": {"name": "default"},
+                "fill_value": [value.real, value.imag] if isinstance(value, complex) else value,
+                "codecs": codecs,
+            }
+        ).encode()
+        try:
+            self._open({})
+        except Exception:  # zarr-python has no one type for these.
+            names = (codec["name"] if isinstance(codec, dict) else codec for codec in codecs)
+            raise unknown_codec(name, " + ".join(map(str, names))) from None
+
+    def _open(self, files: dict[str, Any]) -> Any:
+        files["zarr.json"] = Buffer.from_bytes(self.document)
+        return zarr.open_array(MemoryStore(files), mode="r+")
+
+    def decode(self, data: Any, spare: Array) -> Array:
+        if not len(data):
+            raise ValueError("it is empty")
+        if self.steps and self.steps[-1]["id"] == "blosc":
+            check_blosc(data)
+        return np.asarray(self._open({self.key: Buffer.from_bytes(bytes(data))})[...]).view(self.dtype)
+
+    def encode(self, chunk: Array) -> Any:
+        files: dict[str, Any] = {}
+        self._open(files).with_config({"write_empty_chunks": True})[...] = chunk.view(self.carrier)
+        return files[self.key].to_bytes()
