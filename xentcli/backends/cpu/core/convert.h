@@ -59,6 +59,8 @@ struct Singles {
 #endif
 #if defined(__F16C__)
     if constexpr (N == 8) return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__)
+    if constexpr (N == 4) return (F)vcvt_f32_f16(load<float16x4_t>(from));
 #endif
     U bits = extend(load<H>(from));
     S size = (S)(bits & 0x7FFF);
@@ -78,6 +80,8 @@ struct Singles {
 #endif
 #if defined(__F16C__)
     if constexpr (N == 8) return store(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+    if constexpr (N == 4) return store(to, vcvt_f16_f32((float32x4_t)v));
 #endif
     F size = magnitude(v);
     U normal = ((U)size - (112u << 23) + 0xFFF + ((U)size >> 13 & 1)) >> 13;

@@ -15,7 +15,7 @@ class RowDriver {
   using Inputs = RowInputs<R>;
   static constexpr size_t W = kLanes<R>;
   // Narrower contiguous rows are faster transposed, one to a lane.
-  static constexpr size_t kWideRow = 64;
+  static constexpr size_t kWideRow = 8 * W;
   static constexpr size_t kLargestBatch = 8;
 
   static bool runs_along(const RowCall& call) { return !call.strided && call.width >= kWideRow; }
@@ -61,11 +61,11 @@ class RowDriver {
         Inputs& one = row_inputs[i];
         spread(one.label, in.label), spread(one.live, in.live);
         spread(one.weight, in.weight), spread(one.class_weight, in.class_weight);
-        if (!(call.steps & kReduce)) each_field(call, spread, row_stats[i], all);
+        if (!(call.steps & kReduce)) each_field(call, row_stats[i], all, spread);
       }
       kernel.template run<Along<R>>({row + first, size, row_inputs, row_stats});
       for (size_t i = 0; i < size; i++)
-        each_field(call, [&](auto& to, auto& from) XENT_LAMBDA { to[first + i] = from[0]; }, all, row_stats[i]);
+        each_field(call, all, row_stats[i], [&](auto& to, auto& from) XENT_LAMBDA { to[first + i] = from[0]; });
     }
   }
 
@@ -82,16 +82,16 @@ class RowDriver {
     const size_t most = along ? 1 : batch;
     for (size_t row = 0; row < rows; row += most * W) {
       const size_t size = lesser(most, (rows - row + W - 1) / W);
+      const Batch<R> vectors{row, size, inputs, stats};
       for (size_t i = 0; i < size; i++) read_inputs(row + i * W, inputs[i]);
-      if (!(call.steps & kReduce))
-        for (size_t i = 0; i < size; i++) state.restore(row + i * W, stats[i]);
+      if (!(call.steps & kReduce)) state.restore(vectors);
       if (call.steps != kFinish) {
         if (along) run_along(row, inputs[0], stats[0]);
-        else kernel.template run<Across<R>>({row, size, inputs, stats});
+        else kernel.template run<Across<R>>(vectors);
       }
-      if (call.steps & kFinish) results.finish({row, size, inputs, stats});
-      else if (call.steps == kReduce || call.op == RowOp::compare)
-        for (size_t i = 0; i < size; i++) state.add(row + i * W, stats[i], inputs[i].label);
+      if (call.steps & kFinish) results.finish(vectors);
+      else if (call.steps == kReduce) state.add_reduced(vectors);
+      else if (call.op == RowOp::compare) state.add_divergence(vectors);
     }
     Totals totals = results.totals();
     kernel.rounding.report(totals);

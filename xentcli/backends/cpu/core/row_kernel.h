@@ -29,8 +29,8 @@ class Rounding {
     const V size = magnitude(v);
     if (__builtin_expect(lane_bits(size >= too_large), 0)) overflowed -= (size < kInf<R> ? size : V{}) >= too_large;
     if (!half_gradient) return;
-    nonzero = size > 0 ? nonzero + 1 : nonzero;
-    survived = size > R(0x1p-25) ? survived + 1 : survived;
+    nonzero = counted(nonzero, size > 0);
+    survived = counted(survived, size > R(0x1p-25));
   }
 
   void report(Totals& totals) const {

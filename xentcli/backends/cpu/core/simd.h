@@ -18,6 +18,8 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define XENT_INLINE inline __attribute__((always_inline))
@@ -129,9 +131,19 @@ XENT_INLINE V mul_add(V a, V b, V c) {
 #elif defined(__AVX2__)
   if constexpr (sizeof(LaneOf<V>) == 4) return _mm256_fmadd_ps(a, b, c);
   else return _mm256_fmadd_pd(a, b, c);
+#elif defined(__aarch64__)
+  if constexpr (sizeof(LaneOf<V>) == 4) return (V)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+  else return (V)vfmaq_f64((float64x2_t)c, (float64x2_t)a, (float64x2_t)b);
 #else
   return a * b + c;
 #endif
+}
+
+// Adds 1 where the mask is set.
+template <class I>
+XENT_INLINE I counted(I count, I mask) {
+  if constexpr (kVectorBytes == 64) return mask ? count + 1 : count;
+  else return count - mask;
 }
 
 // A product that is not yet taken, so that adding it costs one instruction.

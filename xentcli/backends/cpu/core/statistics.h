@@ -65,27 +65,20 @@ struct Batch {
 
 inline bool has_targets(const RowCall& call) { return call.op == RowOp::loss && (call.dense || call.smoothing); }
 
-// Calls `use` on each sum that the operation needs, taking it from all the given statistics.
-template <class Use, class... S>
-XENT_INLINE void each_sum(const RowCall& call, Use use, S&... s) {
-  use(s.first.rest...);
-  if (call.op == RowOp::compare) {
-    use(s.second.rest...), use(s.kl...);
-  } else if (has_targets(call)) {
-    use(s.targets.mass...), use(s.targets.gap...), use(s.targets.label_sum...), use(s.targets.label_weight...);
-  }
-}
-
-// The same for all fields.
-template <class Use, class... S>
-XENT_INLINE void each_field(const RowCall& call, Use use, S&... s) {
-  auto unsummed = [&](auto&... d) XENT_LAMBDA {
-    use(d.peak...), use(d.shift...), use(d.top...);
-    if (!call.dense) use(d.label...);
+// Calls `use` on each pair of fields that the operation needs.
+template <class R, class Use>
+XENT_INLINE void each_field(const RowCall& call, Statistics<R>& a, const Statistics<R>& b, Use use) {
+  auto distribution = [&](Distribution<R>& x, const Distribution<R>& y) XENT_LAMBDA {
+    use(x.peak, y.peak), use(x.shift, y.shift), use(x.rest, y.rest), use(x.label, y.label), use(x.top, y.top);
   };
-  unsummed(s.first...);
-  if (call.op == RowOp::compare) unsummed(s.second...);
-  each_sum(call, use, s...);
+  distribution(a.first, b.first);
+  if (call.op == RowOp::compare) {
+    distribution(a.second, b.second);
+    use(a.kl, b.kl);
+  } else if (has_targets(call)) {
+    use(a.targets.mass, b.targets.mass), use(a.targets.gap, b.targets.gap);
+    use(a.targets.label_sum, b.targets.label_sum), use(a.targets.label_weight, b.targets.label_weight);
+  }
 }
 
 }  // namespace

@@ -7,88 +7,114 @@
 namespace xent {
 namespace {
 
-// Each vector of rows keeps the fields that its operation uses, then what rounding took from each sum.
 template <class R>
 class TiledState {
   using V = Reals<R>;
   using I = Ints<R>;
   using Stats = Statistics<R>;
   static constexpr size_t W = kLanes<R>;
+
+  // Beside each sum is what rounding took from it.
+  struct Running {
+    Distribution<R> all;
+    V lost;
+  };
+  // A vector of rows takes up only as much of this as its operation uses.
+  struct Kept {
+    Running first;
+    union {
+      struct {
+        Running second;
+        V kl, lost;
+      } compare;
+      struct {
+        Targets<R> all, lost;
+      } targets;
+    };
+  };
+  static size_t kept_bytes(const RowCall& call) {
+    return sizeof(Running) + (call.op == RowOp::compare ? sizeof(Kept::compare) : has_targets(call) ? sizeof(Kept::targets) : 0);
+  }
+
   const RowCall& call;
-  const size_t vectors = count_vectors(call);
+  const size_t stride = kept_bytes(call);
   const Decay<R> decay{1 / call.temperature};
 
-  static size_t count_vectors(const RowCall& call) {
-    size_t count = 0;
-    Stats any;
-    each_field(call, [&](auto&) { count++; }, any);
-    each_sum(call, [&](auto&) { count++; }, any);
-    return count;
+  XENT_INLINE Kept& at(size_t row) const {
+    char* kept = static_cast<char*>(call.state) + row / W * stride;
+    for (size_t byte = 0; byte < sizeof(Running); byte += 64) __builtin_prefetch(kept + 8 * stride + byte);
+    return *reinterpret_cast<Kept*>(kept);
   }
-
-  V* at(size_t row) const { return static_cast<V*>(call.state) + row / W * vectors; }
 
   // A tile of nothing but -inf has no maximum to add; its rest is 0, or NaN.
-  XENT_INLINE void merge(Distribution<R>& into, V& lost, const Distribution<R>& tile, I labelled) const {
-    const I rises = tile.peak > into.peak;
-    const V lower = rises ? into.shift : tile.shift, lower_rest = rises ? into.rest : tile.rest;
-    into.peak = rises ? tile.peak : into.peak;
-    into.shift = rises ? tile.shift : into.shift;
-    into.top = rises ? tile.top : into.top;
-    if (!call.dense) into.label = labelled ? tile.label : into.label;
-    const V drop = lower == -kInf<R> ? lower : lower - into.shift;
-    V term = (lower_rest + 1) * decay(drop);
+  XENT_INLINE void merge(Running& running, const Distribution<R>& tile, I label) const {
+    Distribution<R>& all = running.all;
+    if (call.start == 0) {
+      all = tile, running.lost = V{};
+      return;
+    }
+    const I rises = tile.peak > all.peak;
+    const V lower = rises ? all.shift : tile.shift, lower_rest = rises ? all.rest : tile.rest;
+    const V shift = rises ? tile.shift : all.shift, drop = lower == -kInf<R> ? lower : lower - shift;
     // Scaling the sum at each of many small rises would compound the rounding; adding the change does not.
-    const I creeps = rises & (drop > R(-0.25 * call.temperature));
-    if (lane_bits(creeps)) term = creeps ? mul_add(lower_rest + 1, decay.minus_one(drop), tile.rest + 1) : term;
-    const I restarts = rises & ~creeps;
-    into.rest = restarts ? tile.rest : into.rest;
-    lost = restarts ? V{} : lost;
-    add_carefully(into.rest, lost, term);
+    const I creeps = rises & (drop > R(-0.25 * call.temperature)), restarts = rises & ~creeps;
+    const V term = creeps ? mul_add(lower_rest + 1, decay.minus_one(drop), tile.rest + 1) : (lower_rest + 1) * decay(drop);
+    V rest = restarts ? tile.rest : all.rest, lost = restarts ? V{} : running.lost;
+    add_carefully(rest, lost, term);
+    all.peak = rises ? tile.peak : all.peak, all.top = rises ? tile.top : all.top;
+    all.shift = shift, all.rest = rest, running.lost = lost;
+    if (!call.dense) all.label = label >= IntOf<R>(call.start) ? tile.label : all.label;
   }
 
-  XENT_INLINE void merge(Stats& into, Stats& lost, const Stats& tile, I label) const {
-    const I labelled = label >= IntOf<R>(call.start);
-    const V old_shift = into.first.shift;
-    merge(into.first, lost.first.rest, tile.first, labelled);
-    if (call.op == RowOp::compare) merge(into.second, lost.second.rest, tile.second, labelled);
-    if (!has_targets(call)) return;
-    auto widening = [&](V mass, V shift) { return shift == -kInf<R> ? V{} : mass * (into.first.shift - shift); };
-    Targets<R>&t = into.targets, &l = lost.targets;
+  // This comes before the distributions merge.
+  XENT_INLINE void merge_targets(Kept& kept, const Stats& tile) const {
+    Targets<R>&all = kept.targets.all, &lost = kept.targets.lost;
     const Targets<R>& more = tile.targets;
-    add_carefully(t.gap, l.gap, more.gap + widening(t.mass, old_shift) + widening(more.mass, tile.first.shift));
-    add_carefully(t.mass, l.mass, more.mass);
-    add_carefully(t.label_sum, l.label_sum, more.label_sum);
-    add_carefully(t.label_weight, l.label_weight, more.label_weight);
+    if (call.start == 0) {
+      all = more, lost = Targets<R>{};
+      return;
+    }
+    const Distribution<R>& earlier = kept.first.all;
+    const V shift = tile.first.peak > earlier.peak ? tile.first.shift : earlier.shift;
+    auto widening = [&](V mass, V from) { return from == -kInf<R> ? V{} : mass * (shift - from); };
+    add_carefully(all.gap, lost.gap, more.gap + widening(all.mass, earlier.shift) + widening(more.mass, tile.first.shift));
+    add_carefully(all.mass, lost.mass, more.mass);
+    add_carefully(all.label_sum, lost.label_sum, more.label_sum);
+    add_carefully(all.label_weight, lost.label_weight, more.label_weight);
   }
 
  public:
   explicit TiledState(const RowCall& call) : call(call) {}
 
-  static size_t bytes(const RowCall& call) { return (call.outer * call.inner + W - 1) / W * count_vectors(call) * sizeof(V); }
+  static size_t bytes(const RowCall& call) { return (call.outer * call.inner + W - 1) / W * kept_bytes(call); }
 
-  // Returns where the losses to rounding start.
-  XENT_INLINE const V* restore(size_t row, Stats& stats) const {
-    const V* from = at(row);
-    each_field(call, [&](auto& field) XENT_LAMBDA { memcpy(&field, from++, sizeof(V)); }, stats);
-    return from;
+  XENT_APART void restore(Batch<R> batch) const {
+    for (size_t i = 0; i < batch.size; i++) {
+      const Kept& kept = at(batch.row + i * W);
+      Stats& stats = batch.stats[i];
+      stats.first = kept.first.all;
+      if (call.op == RowOp::compare) stats.second = kept.compare.second.all, stats.kl = kept.compare.kl;
+      else if (has_targets(call)) stats.targets = kept.targets.all;
+    }
   }
 
-  // Adds a reduced tile, or the KL of an emitted one.
-  XENT_INLINE void add(size_t row, const Stats& tile, I label) const {
-    Stats stats{}, lost{};
-    if (call.steps == kReduce && call.start == 0) {
-      each_field(call, [](auto& to, auto& from) XENT_LAMBDA { to = from; }, stats, tile);
-    } else {
-      const V* from = restore(row, stats);
-      each_sum(call, [&](V& sum) XENT_LAMBDA { sum = *from++; }, lost);
-      if (call.steps == kReduce) merge(stats, lost, tile, label);
-      else add_carefully(stats.kl, lost.kl, tile.kl);
+  XENT_APART void add_reduced(Batch<R> batch) const {
+    for (size_t i = 0; i < batch.size; i++) {
+      Kept& kept = at(batch.row + i * W);
+      const Stats& tile = batch.stats[i];
+      if (has_targets(call)) merge_targets(kept, tile);
+      merge(kept.first, tile.first, batch.inputs[i].label);
+      if (call.op != RowOp::compare) continue;
+      merge(kept.compare.second, tile.second, batch.inputs[i].label);
+      kept.compare.kl = kept.compare.lost = V{};
     }
-    V* to = at(row);
-    auto save = [&](auto& field) XENT_LAMBDA { *to++ = (V)field; };
-    each_field(call, save, stats);
-    each_sum(call, save, lost);
+  }
+
+  void add_divergence(Batch<R> batch) const {
+    for (size_t i = 0; i < batch.size; i++) {
+      auto& compare = at(batch.row + i * W).compare;
+      add_carefully(compare.kl, compare.lost, batch.stats[i].kl);
+    }
   }
 };
 

@@ -25,23 +25,27 @@ inline double nextafter_up(double value) { return nextafter(value, kInf<double>)
 constexpr size_t kRanked = 128;
 
 // A value that at least K of the row's reach, and not many more: the K-th largest of the maxima of 2K
-// parts of the row. It is -inf where that would not pay.
+// or more parts of the row. It is -inf where that would not pay.
 template <class R, class T>
 XENT_INLINE R first_bar(const T* x, size_t whole, size_t k) {
   using V = Reals<R>;
   constexpr size_t W = kLanes<R>;
-  const size_t parts = lesser(whole, (2 * k + W - 1) / W);
-  if (parts * W < k || parts * W > kRanked) return -kInf<R>;
+  const size_t parts = (2 * k + 4 * W - 1) / (4 * W) * 4;  // vectors of them
+  if (parts > whole || parts * W > kRanked) return -kInf<R>;
   V maxima[kRanked / W], bar = splat<V>(-kInf<R>);
-  for (size_t part = 0; part < parts; part++) {
-    V best = bar;
-    for (size_t step = part; step < whole; step += parts) best = greater(read<R>(x + step * W), best);
-    maxima[part] = best;
+  for (size_t part = 0; part < parts; part += 4) {
+    V best[4] = {bar, bar, bar, bar};
+    for (size_t step = part; step + 4 <= whole; step += parts)
+      for (size_t j = 0; j < 4; j++) best[j] = greater(read<R>(x + (step + j) * W), best[j]);
+    for (size_t j = 0; j < 4; j++) maxima[part + j] = best[j];
   }
-  for (size_t part = 0; part < parts; part++) {
-    Ints<R> reached{};
-    for (size_t j = 0; j < parts * W; j++) reached += maxima[j / W][j % W] >= maxima[part];
-    bar = -reached >= IntOf<R>(k) ? greater(maxima[part], bar) : bar;
+  for (size_t part = 0; part < parts; part += 4) {
+    Ints<R> reached[4] = {};
+    for (size_t i = 0; i < parts * W; i++) {
+      const V other = splat<V>(load<R>(reinterpret_cast<R*>(maxima) + i));
+      for (size_t j = 0; j < 4; j++) reached[j] = counted(reached[j], other >= maxima[part + j]);
+    }
+    for (size_t j = 0; j < 4; j++) bar = reached[j] >= IntOf<R>(k) ? greater(maxima[part + j], bar) : bar;
   }
   return fold(bar, [](V a, V b) { return greater(a, b); })[0];
 }
@@ -71,6 +75,7 @@ template <class R>
 XENT_APART void select_top(Along<R> layout, const Reals<R>*, void* scratch) {
   using V = Reals<R>;
   constexpr size_t W = kLanes<R>;
+  constexpr unsigned kAll = (1u << W) - 1;
   const RowCall& call = layout.call;
   const size_t k = call.top_k, start = call.start, whole = layout.whole;
   R* values = static_cast<R*>(call.top_logits) + layout.row * k;
@@ -85,7 +90,6 @@ XENT_APART void select_top(Along<R> layout, const Reals<R>*, void* scratch) {
     V bar = count == k ? above(values[k - 1]) : splat<V>(first_bar<R>(x, whole, k));
     auto take = [&](V v, size_t step, unsigned valid) XENT_LAMBDA {
       unsigned lanes = ~lane_bits(v < bar) & valid;
-      if (__builtin_expect(!lanes, 1)) return;
       v = greater(v, splat<V>(-kInf<R>));  // NaN has no place in a sort
       for (; lanes; lanes &= lanes - 1) kept[count++] = {v[__builtin_ctz(lanes)], int32_t(start + step * W + __builtin_ctz(lanes))};
       if (count < 2 * k) return;
@@ -93,7 +97,19 @@ XENT_APART void select_top(Along<R> layout, const Reals<R>*, void* scratch) {
       bar = greater(above(kept[k - 1].value), bar);
       count = k;
     };
-    for (size_t step = 0; step < whole; step++) take(read<R>(x + step * W), step, (1u << W) - 1);
+    const auto later = layout.ahead(call.logits, 1, 1);
+    for (size_t first = 0; first < whole; first += 64) {
+      // Listing the vectors first trades a mispredicted branch on each for one on the list.
+      uint64_t passing = 0;
+      for (size_t j = 0, end = lesser<size_t>(64, whole - first); j < end; j++) {
+        later.fetch(first + j);
+        passing |= uint64_t(lane_bits(read<R>(x + (first + j) * W) < bar) != kAll) << j;
+      }
+      for (; passing; passing &= passing - 1) {
+        const size_t step = first + __builtin_ctzll(passing);
+        take(read<R>(x + step * W), step, kAll);
+      }
+    }
     if (whole < layout.steps) take(layout.tail(x), whole, (1u << layout.width % W) - 1);
   });
   write_in_order(kept, count, k, values, indices);
