@@ -61,7 +61,10 @@ def run(backend, op, logits, other=None, labels=None, weights=None, **options):
 
     def cut(width, with_output):
         for start in range(0, classes, width or classes):
-            x, y = (a if a is None else a[:, start:][:, : width or None].copy() for a in (logits, other))
+            x, y = (
+                a if a is None else np.ascontiguousarray(a[:, start:][:, : width or None])
+                for a in (logits, other)
+            )
             yield Tile(start, x, y, memory.empty(x.shape, dtype) if with_output else None)
 
     if top_k:

@@ -64,8 +64,8 @@ def test_an_update_may_overwrite_its_params(core, dtype):
     oracle.assert_same_bits(params, expected)
 
 
-@pytest.mark.parametrize("tile", [0, 4, 70])
-@pytest.mark.parametrize("shape", [(21, 10, 1), (21, 131, 1), (3, 10, 7)])
+@pytest.mark.parametrize("tile", [0, 4, 150])
+@pytest.mark.parametrize("shape", [(21, 10, 1), (21, 301, 1), (3, 10, 7)])
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
 def test_a_float16_gradient_counts_only_its_own_values(core, shape, tile, scale):
     x, labels = random_logits(shape, "float16"), random_labels(shape)
@@ -78,7 +78,7 @@ def test_a_float16_gradient_counts_only_its_own_values(core, shape, tile, scale)
 
 
 @pytest.mark.parametrize("tile", [0, 4])
-@pytest.mark.parametrize("shape", [(21, 10, 1), (21, 131, 1), (3, 10, 7)])
+@pytest.mark.parametrize("shape", [(21, 10, 1), (21, 301, 1), (3, 10, 7)])
 def test_a_log_softmax_counts_its_overflows(core, shape, tile):
     found = run(core, "softmax", random_logits(shape, spread=3e4), log=True, dtype="float16", tile=tile)
     assert found.totals.overflowed == np.isinf(found.output).sum() > 0

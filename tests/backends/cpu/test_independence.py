@@ -20,10 +20,10 @@ def assert_same_rows(part, whole, span):
 
 
 @each_op
-@pytest.mark.parametrize("tile", [0, 2, 67])
+@pytest.mark.parametrize("tile", [0, 2, 130])
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_rows_alone_and_together(core, op, dtype, tile):
-    for width in (3, 10, 33, 131):
+    for width in (3, 10, 33, 141):
         arrays = arguments(op, (41, width, 1), dtype)
         together = run(core, op, *arrays, tile=tile)
         for span in (np.s_[:1], np.s_[3:24], np.s_[40:]):
@@ -43,12 +43,31 @@ def test_strided_rows_in_narrower_blocks(core, op):
 @pytest.mark.parametrize("op", ["softmax", "loss"])
 def test_emitted_tiles_may_be_cut_anywhere(core, op):
     arrays = arguments(op, (19, 300, 1), "float32")
-    expected = run(core, op, *arrays, tile=100)
+    expected = run(core, op, *arrays, tile=150)
     for width in (7, 129, 300):
-        assert_same_rows(run(core, op, *arrays, tile=100, emit_tile=width), expected, ...)
+        assert_same_rows(run(core, op, *arrays, tile=150, emit_tile=width), expected, ...)
 
 
 @pytest.mark.parametrize("width", [10, 1031])
 def test_the_loss_is_the_same_with_and_without_its_gradient(core, width):
     arrays = arguments("loss", (40, width, 1), "float32")
     oracle.assert_same_bits(run(core, "loss", *arrays, emit=False).values, run(core, "loss", *arrays).values)
+
+
+@each_op
+def test_one_tile_and_a_fused_call(core, op):
+    for shape in ((19, 10, 1), (19, 1031, 1), (2, 4, 35)):
+        arrays = arguments(op, shape, "float32")
+        assert_same_rows(run(core, op, *arrays, tile=shape[1]), run(core, op, *arrays), ...)
+
+
+@each_op
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_read_only_inputs_at_odd_addresses(core, op, dtype):
+    def moved(array):
+        return np.frombuffer(b"?" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+    for shape in ((19, 10, 1), (19, 1031, 1), (2, 4, 35), (7, 4, 3)):
+        arrays = arguments(op, shape, dtype)
+        found = run(core, op, *(a if a is None else moved(a) for a in arrays))
+        assert_same_rows(found, run(core, op, *arrays), ...)

@@ -81,7 +81,10 @@ class CpuBackend(Backend):
             raise XentError(
                 f"XENT_CPU_PATH is {self.device}, but this processor runs {', '.join(self.usable)}"
             )
-        self.build = self.usable.index(self.device)
+
+    @property
+    def build(self) -> int:
+        return self.usable.index(self.device)
 
     def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:
         # Either form of labels may need the more state.

@@ -140,10 +140,10 @@ XENT_INLINE V mul_add(V a, V b, V c) {
 }
 
 // Adds 1 where the mask is set.
-template <class I>
-XENT_INLINE I counted(I count, I mask) {
+template <class I, class Mask>
+XENT_INLINE I counted(I count, Mask mask) {
   if constexpr (kVectorBytes == 64) return mask ? count + 1 : count;
-  else return count - mask;
+  else return count - (I)mask;
 }
 
 // A product that is not yet taken, so that adding it costs one instruction.
