@@ -7,8 +7,9 @@ ARGS ?=
 CORE := pyproject.toml CMakeLists.txt $(wildcard xentcli/backends/cpu/core/*)
 GPU_VENV := .venv-$(GPU_EXTRA)
 TEST_EXTRAS := sycl,dask,s3,plot
+BENCHMARKS := bench-speed bench-accuracy bench-conditions bench-gil bench-scale
 
-.PHONY: demo test lint bench gpu clean
+.PHONY: demo test lint bench $(BENCHMARKS) gpu clean
 
 demo: .venv/demo.stamp
 	OUT_DIR="$(CURDIR)/out" .venv/bin/xent run configs/demo.toml --overwrite
@@ -21,9 +22,11 @@ lint: .venv/lint.stamp
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy -p xentcli
 
-bench: .venv-bench/bench.stamp
-	.venv-bench/bin/python benchmarks/make_data.py $(filter --small,$(ARGS))
-	.venv-bench/bin/python benchmarks/speed.py $(ARGS)
+bench: bench-speed
+
+$(BENCHMARKS): bench-%: .venv-bench/bench.stamp
+	@.venv-bench/bin/python benchmarks/make_data.py $(filter --small,$(ARGS))
+	@.venv-bench/bin/python benchmarks/$*.py $(ARGS)
 
 gpu: $(GPU_VENV)/gpu.stamp
 	$(GPU_VENV)/bin/python benchmarks/gpu.py $(ARGS)

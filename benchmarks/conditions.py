@@ -26,7 +26,7 @@ from measure import (
 )
 from peers.streaming import THREADS
 from race import FLOOR, XENT, Contender, Outcome, Race, run_race
-from races_on_disk import by_xent, floor, script, writes_everything
+from races_on_disk import by_xent, floors, script, writes_everything
 
 ROWS = ("loss", "float16", "zstd", "short", "backprop", "volume", "compare", "top-k")
 ONE_THREAD, STREAM = "1 thread", "sequential read"
@@ -39,7 +39,7 @@ def warm_race(job: Job, out: Path, paths: list[str]) -> Race:
 
 
 def cold_race(job: Job, out: Path) -> Race:
-    contenders = {XENT: by_xent(job), FLOOR: floor(job, out)}
+    contenders = {XENT: by_xent(job)} | floors(job, out)
     if not writes_everything(job):
         # Off a disk, either a map or plain reads may be the faster, so both are tried.
         contenders[STREAM] = Contender(partial(script, "floor", "stream", *job.inputs), None)

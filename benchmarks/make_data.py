@@ -5,6 +5,7 @@ The short rows, the volume and the parameters are seeded random numbers.
 """
 
 import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -95,7 +96,7 @@ def main() -> None:
     staging.mkdir(parents=True)
     for name, write in recipes(folder, SMALL_DIVISOR if small else 1).items():
         if not (folder / name).exists():
-            print(f"writing {folder / name}", flush=True)
+            print(f"writing {folder / name}", file=sys.stderr)
             write(staging / name)
             (staging / name).rename(folder / name)
     staging.rmdir()

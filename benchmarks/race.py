@@ -8,9 +8,11 @@ from typing import Any, Literal
 
 from measure import timed
 
-XENT, FLOOR = "xent", "floor"
+XENT, FLOOR, DIRECT_FLOOR = "xent", "floor", "floor, direct"
 # A peer this many times slower than the fastest peer cannot become it, so it is not run again.
-FAR_BEHIND = 2.5
+FAR_BEHIND = 2
+# Short runs are noisier and cheaper: they get up to this many times the repeats, within these seconds.
+MOST_EXTRA, EXTRA_WITHIN_SECONDS = 4, 5
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,6 @@ class Race:
     targets: tuple[Target, ...]
     # Untimed, before each run.
     prepare: Callable[[], object]
-    # Short runs are noisier and cheaper, so they are repeated this many times as often.
-    boost: int = 1
 
 
 @dataclass
@@ -72,7 +72,9 @@ def run_race(race: Race, repeats: int) -> Outcome:
     outcome.wrong = [name for name in race.contenders if not is_right(race, name)]
     running = [name for name in race.contenders if name not in outcome.wrong]
     named = {name for target in race.targets for name in target.against}
-    for turn in range(repeats * race.boost):
+    for turn in range(repeats * MOST_EXTRA):
+        if turn >= repeats and sum(sum(outcome.samples[name]) for name in running) > EXTRA_WITHIN_SECONDS:
+            break
         # Reversed every other turn, so that nobody always inherits the same neighbour's leftovers.
         for name in running[:: -1 if turn % 2 else 1]:
             race.prepare()

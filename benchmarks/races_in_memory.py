@@ -101,4 +101,4 @@ def race_in_memory(name: str, small: bool, peers: list[str]) -> Race:
         title = "loss and gradient"
         targets = [Target("times faster", 3, (peer,)) for peer in (COMPILED, AUTOGRAD)]
     settle = partial(time.sleep, SETTLE_SECONDS)
-    return Race(f"{title} in memory, {int(width):,} classes", contenders, tuple(targets), settle, boost=2)
+    return Race(f"{title} in memory, {int(width):,} classes", contenders, tuple(targets), settle)

@@ -8,7 +8,8 @@ from pathlib import Path
 from checks import check_copy, check_job
 from jobs import Job, all_jobs
 from measure import empty, output_of, warm, xent
-from race import FLOOR, XENT, Contender, Race, Target
+from peers.writing import HAS_DIRECT
+from race import DIRECT_FLOOR, FLOOR, XENT, Contender, Race, Target
 
 # The job of each in peers/streaming.py, and the least speed-up over the fastest peer.
 AGAINST_PEERS = {
@@ -21,8 +22,8 @@ AGAINST_PEERS = {
     "volume": ("volume", 3),
 }
 AGAINST_OTHERS = {
-    "update-float32": Target("times faster", 0.8, (FLOOR,)),
-    "update-bfloat16": Target("times faster", 0.8, (FLOOR,)),
+    "update-float32": Target("times faster", 0.8, (FLOOR, DIRECT_FLOOR)),
+    "update-bfloat16": Target("times faster", 0.8, (FLOOR, DIRECT_FLOOR)),
     "compare": Target("times as long", 3, ("xent loss",)),
     "top-k": Target("times as long", 2, ("xent loss",)),
     "start-up": Target("ms slower", 50, ("import numpy, click",)),
@@ -43,11 +44,25 @@ def writes_everything(job: Job) -> bool:
     return bool(job.outputs) and job.command != "compare" and "top_k" not in job.options
 
 
-def floor(job: Job, out: Path) -> Contender:
+def floors(job: Job, out: Path) -> dict[str, Contender]:
     if not writes_everything(job):
-        return Contender(partial(script, "floor", "read", *job.inputs), None)
+        return {FLOOR: Contender(partial(script, "floor", "read", *job.inputs), None)}
     paths = (job.inputs[0], out / "copy")
-    return Contender(partial(script, "floor", "copy", *paths), lambda _: check_copy(*paths))
+    ways = {FLOOR: "copy"} | ({DIRECT_FLOOR: "copy_direct"} if can_write_direct(job) else {})
+    return {
+        name: Contender(partial(script, "floor", way, *paths), lambda _: check_copy(*paths))
+        for name, way in ways.items()
+    }
+
+
+def can_write_direct(job: Job) -> bool:
+    return HAS_DIRECT and writes_everything(job) and job.inputs[0].suffix == ".npy"
+
+
+def takes_part(peer: str, job: Job) -> bool:
+    if peer == "numpy-direct":
+        return can_write_direct(job)
+    return peer not in ZARR_PEERS or job.inputs[0].suffix == ".zarr"
 
 
 def race_on_disk(name: str, data: Path, out: Path, peers: list[str]) -> Race:
@@ -58,7 +73,7 @@ def race_on_disk(name: str, data: Path, out: Path, peers: list[str]) -> Race:
         imports = partial(output_of, sys.executable, "-c", "import numpy, click")
         contenders["import numpy, click"] = Contender(imports, None)
     else:
-        contenders[FLOOR] = floor(job, out)
+        contenders |= floors(job, out)
     if name in ("compare", "top-k"):
         contenders["xent loss"] = by_xent(jobs["loss"])
     if name == "zstd":
@@ -67,7 +82,7 @@ def race_on_disk(name: str, data: Path, out: Path, peers: list[str]) -> Race:
         work, bound = AGAINST_PEERS[name]
         target = Target("times faster", bound)
         for peer in peers:
-            if peer not in ZARR_PEERS or job.inputs[0].suffix == ".zarr":
+            if takes_part(peer, job):
                 run = partial(script, peer, work, *job.inputs, *job.outputs.values())
                 contenders[peer] = Contender(run, partial(check_job, job), is_peer=True)
     else:
@@ -77,4 +92,4 @@ def race_on_disk(name: str, data: Path, out: Path, peers: list[str]) -> Race:
         empty(out)
         warm(*job.inputs)
 
-    return Race(job.title, contenders, (target,), prepare, boost=1 if writes_everything(job) else 2)
+    return Race(job.title, contenders, (target,), prepare)

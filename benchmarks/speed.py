@@ -27,12 +27,13 @@ from measure import (
     verdict,
     versions,
 )
-from race import FLOOR, XENT, Outcome, Target, run_race
+from race import DIRECT_FLOOR, FLOOR, XENT, Outcome, Target, run_race
 
 ROWS = (*races_on_disk.NAMES, *races_in_memory.NAMES)
 # Each peer, and the module that it needs.
 PEERS = {
     "numpy": "numpy",
+    "numpy-direct": "numpy",
     "torch": "torch",
     "torch-compile": "torch",
     "jax": "jax",
@@ -59,7 +60,8 @@ def target_lines(outcome: Outcome) -> Iterator[tuple[str, ...]]:
     if XENT not in medians:
         yield outcome.title, "**wrong**", *[""] * 6
         return
-    share = f"{medians[FLOOR] / medians[XENT]:.0%}" if FLOOR in medians else ""
+    floors = [medians[name] for name in (FLOOR, DIRECT_FLOOR) if name in medians]
+    share = f"{min(floors) / medians[XENT]:.0%}" if floors else ""
     for target in outcome.targets:
         rivals = [name for name in target.against or outcome.peers if name in medians]
         judged = ("",) * 5
@@ -77,7 +79,7 @@ def print_medians(outcomes: list[Outcome]) -> None:
         return milliseconds(outcome.medians[name]) + " †" * dropped
 
     present = {name for outcome in outcomes for name in (*outcome.samples, *outcome.wrong)}
-    columns = [XENT, FLOOR, "decoding alone", *PEERS, races_in_memory.AUTOGRAD]
+    columns = [XENT, FLOOR, DIRECT_FLOOR, "decoding alone", *PEERS, races_in_memory.AUTOGRAD]
     columns = [name for name in columns if name in present]
     lines = [(outcome.title, *(cell(outcome, name) for name in columns)) for outcome in outcomes]
     print_table(("Median, ms", *columns), lines)

@@ -4,6 +4,7 @@
 
     BLOCK_VALUES                      how many values it likes at a time
     COMPILES                          optional: its first call is slow
+    DIRECT                            optional: its .npy outputs bypass the page cache
     loss(logits, labels)              the summed loss
     loss_backprop(logits, labels)     that and its gradient
     softmax(logits, axis)             in the dtype of the logits

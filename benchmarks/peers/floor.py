@@ -5,14 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from peers.streaming import Chunks, in_threads, scratch, slices, write_at, write_file
+from peers.streaming import DIRECT_THREADS, THREADS, Chunks, in_threads, scratch, slices
+from peers.writing import as_bytes, synced_file, write_file
 
 BLOCK_BYTES = 4 << 20
 RUN_BYTES = 128 << 20
-
-
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    return np.asarray(array).reshape(-1).view(np.uint8)
 
 
 def files_in(path: str | Path) -> list[Path]:
@@ -55,15 +52,22 @@ def decode(path: str, *others: str) -> None:
     read(*others)
 
 
-def copy(source: str, target: str) -> None:
-    if Path(source).is_dir():
-        files = files_in(source)
+def copy_file(source: str, target: str, direct: bool) -> None:
+    data, threads = as_bytes(np.memmap(source, mode="r")), DIRECT_THREADS if direct else THREADS
+    with synced_file(target, len(data), direct) as write:
         in_threads(
-            lambda file: write_file(target / file.relative_to(source), np.memmap(file, mode="r")), files
+            lambda part: write(data[part], part.start), slices(len(data), BLOCK_BYTES), threads=threads
         )
-        os.sync()
+
+
+def copy(source: str, target: str) -> None:
+    if Path(source).is_file():
+        copy_file(source, target, direct=False)
         return
-    data = as_bytes(np.memmap(source, mode="r"))
-    with open(target, "wb", buffering=0) as file:
-        in_threads(lambda part: write_at(file, data[part], part.start), slices(len(data), BLOCK_BYTES))
-        os.fsync(file)
+    files = files_in(source)
+    in_threads(lambda file: write_file(target / file.relative_to(source), np.memmap(file, mode="r")), files)
+    os.sync()
+
+
+def copy_direct(source: str, target: str) -> None:
+    copy_file(source, target, direct=True)

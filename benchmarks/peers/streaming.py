@@ -3,16 +3,19 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from itertools import product
 from pathlib import Path
 from types import ModuleType
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
+from peers.writing import synced_npy, write_file
+
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# A direct write waits for the disk, and meanwhile another thread should have the core.
+DIRECT_THREADS = 3 * THREADS
 # Libraries reduce along a short last axis slowly, so rows shorter than this become columns.
 SHORT_ROW = 64
 _buffers = threading.local()
@@ -26,7 +29,9 @@ def scratch(shape: tuple[int, ...], dtype: Any = np.float32, name: str = "") -> 
     return held[key]
 
 
-def in_threads(work: Callable[[Any], Any], items: Iterable[Any], first_alone: bool = False) -> list[Any]:
+def in_threads(
+    work: Callable[[Any], Any], items: Iterable[Any], first_alone: bool = False, threads: int = THREADS
+) -> list[Any]:
     """The results, in any order. Bare threads on one iterator start and run faster than a pool."""
     queue = list(items)
     remaining = iter(queue)
@@ -35,7 +40,7 @@ def in_threads(work: Callable[[Any], Any], items: Iterable[Any], first_alone: bo
     def drain() -> None:
         results.extend([work(item) for item in remaining])
 
-    helpers = [threading.Thread(target=drain) for _ in range(THREADS - 1)]
+    helpers = [threading.Thread(target=drain) for _ in range(threads - 1)]
     for helper in helpers:
         helper.start()
     drain()
@@ -46,9 +51,14 @@ def in_threads(work: Callable[[Any], Any], items: Iterable[Any], first_alone: bo
     return results
 
 
+def is_direct(kernels: ModuleType) -> bool:
+    return getattr(kernels, "DIRECT", False)
+
+
 def on_blocks(kernels: ModuleType, work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     """A library that compiles gets the first block alone, so that it compiles once."""
-    return in_threads(work, items, first_alone=getattr(kernels, "COMPILES", False))
+    threads = DIRECT_THREADS if is_direct(kernels) else THREADS
+    return in_threads(work, items, getattr(kernels, "COMPILES", False), threads)
 
 
 def slices(length: int, step: int) -> list[slice]:
@@ -63,22 +73,6 @@ def blocks(shape: tuple[int, ...], values: int) -> list[slice]:
 
 def mapped(path: str) -> np.ndarray:
     return np.asarray(np.load(path, mmap_mode="r"))
-
-
-def write_at(file: BinaryIO, values: np.ndarray, offset: int) -> None:
-    os.pwrite(file.fileno(), np.ascontiguousarray(values), offset)
-    if hasattr(os, "posix_fadvise"):
-        # On Linux this starts the write-back, so the disk works while the next block is computed.
-        os.posix_fadvise(file.fileno(), offset, values.nbytes, os.POSIX_FADV_DONTNEED)
-
-
-@contextmanager
-def synced_npy(path: str, like: np.ndarray) -> Iterator[Callable[[slice, np.ndarray], None]]:
-    with open(path, "wb", buffering=0) as file:
-        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(like))
-        start = file.tell()
-        yield lambda rows, values: write_at(file, values, start + rows.start * like.strides[0])
-        os.fsync(file)
 
 
 class Chunks:
@@ -100,12 +94,6 @@ class Chunks:
                 zstd.decompress(np.memmap(file, mode="r"), out)
             else:
                 file.readinto(out)
-
-
-def write_file(path: Path, values: np.ndarray) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "wb", buffering=0) as file:
-        write_at(file, values, 0)
 
 
 def summed_loss(kernels: ModuleType, logits: np.ndarray, labels: np.ndarray) -> float:
@@ -154,13 +142,13 @@ def loss(kernels: ModuleType, logits_path: str, labels_path: str) -> float:
 
 def backprop(kernels: ModuleType, logits_path: str, labels_path: str, output: str) -> float:
     logits = mapped(logits_path)
-    with synced_npy(output, logits) as write:
+    with synced_npy(output, logits, is_direct(kernels)) as write:
         return mean_loss_with_gradient(kernels, logits, mapped(labels_path), write)
 
 
 def softmax(kernels: ModuleType, logits_path: str, output: str) -> None:
     logits = mapped(logits_path)
-    with synced_npy(output, logits) as write:
+    with synced_npy(output, logits, is_direct(kernels)) as write:
         runs = blocks(logits.shape, kernels.BLOCK_VALUES)
         on_blocks(kernels, lambda rows: write(rows, kernels.softmax(logits[rows], 1)), runs)
 
