@@ -85,17 +85,27 @@ struct Across {
     });
   }
 
+  template <class Term>
+  XENT_INLINE V sum_pairs(V* staged, V* other_staged, Term term) const {
+    return sum_steps<V>(steps, [&](V run, size_t step) XENT_LAMBDA { return run + term(step, staged[step], other_staged[step]); });
+  }
+
   // Lanes past the last row hold zeros or NaN, which `see` does not count.
   template <class Value, class See>
   XENT_INLINE void put(const Array& array, V* staged, Value value, See see) const {
-    for (size_t step = 0; step < steps; step++) see(staged[step] = value(step));
     if (side_by_side())
-      typed(array, [&](auto* data) XENT_LAMBDA {
+      return typed(array, [&](auto* data) XENT_LAMBDA {
         const size_t inner = call.inner;
         auto* out = data + offset(0, steps);
-        for (size_t step = 0; step < steps; step++) write(out + step * inner, staged[step]);
+        for (size_t step = 0; step < steps; step++) {
+          __builtin_prefetch(out + step * inner + kPlaneAhead, 1);
+          V v = value(step);
+          see(v);
+          write(out + step * inner, v);
+        }
       });
-    else if (packed()) typed(array, [&](auto* data) { transpose_out(staged, steps, data + row * steps); });
+    for (size_t step = 0; step < steps; step++) see(staged[step] = value(step));
+    if (packed()) typed(array, [&](auto* data) { transpose_out(staged, steps, data + row * steps); });
     else typed(array, [&](auto* data) { scatter(*this, staged, data); });
   }
 

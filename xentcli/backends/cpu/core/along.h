@@ -56,6 +56,8 @@ struct Along {
   // To keep the memory busy throughout, each pass fetches its share of the row's quarters.
   Ahead ahead(const Array& array, size_t first_quarter = 0, size_t quarters = 4) const {
     const size_t size = size_of(array.type), distance = greater(width * size, kBatchBytes);
+    // Fetching what is not mapped would walk the page tables each time.
+    if (!may_overrun()) return {at(array, row), 0};
     return {at(array, row) + distance + width * size * first_quarter / 4, W * size * quarters / 4};
   }
 
@@ -124,6 +126,18 @@ struct Along {
         return add(run, step, read<R>(x + step * W));
       });
       return total(whole < steps ? add(sum, whole, tail(x)) : sum);
+    });
+  }
+
+  // The sum of `term(step, x, y)` over two rows, which are both staged or else of one type.
+  template <class Term>
+  XENT_INLINE V sum_pairs(V* staged, V* other_staged, Term term) const {
+    return with_row(call.logits, staged, [&](auto* x) XENT_LAMBDA {
+      auto* y = static_cast<decltype(x)>(staged ? static_cast<void*>(other_staged) : at(call.other, row));
+      V sum = sum_steps<V>(whole, [&](V run, size_t step) XENT_LAMBDA {
+        return run + term(step, read<R>(x + step * W), read<R>(y + step * W));
+      });
+      return total(whole < steps ? sum + term(whole, tail(x), tail(y)) : sum);
     });
   }
 

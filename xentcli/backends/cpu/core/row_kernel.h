@@ -62,7 +62,8 @@ class RowKernel {
   XENT_INLINE void run(const Batch<R>& batch) {
     const bool comparing = call.op == RowOp::compare, reducing = call.steps & kReduce;
     const bool emitting = call.steps & kEmit && (call.output.data || comparing);
-    const bool staging = Layout::kNeedsStaging || transformed || has_targets(call) || (emitting && (comparing || call.log));
+    const bool mixed = comparing && call.logits.type != call.other.type;
+    const bool staging = Layout::kNeedsStaging || transformed || has_targets(call) || (emitting && (mixed || call.log));
     V* const staged = staging ? logits : nullptr;
     scan<Layout>(batch, call.logits, staged, &Stats::first);
     if (has_targets(call)) stage_targets<Layout>(batch);
@@ -74,7 +75,7 @@ class RowKernel {
       exponentiate<Layout>(batch, call.other, staging ? others : nullptr, emitting ? other_exps : nullptr, &Stats::second);
     }
     if (!emitting) return;
-    if (comparing) divergence<Layout>(batch);
+    if (comparing) divergence<Layout>(batch, staged);
     else if (call.op == RowOp::loss) gradient<Layout>(batch);
     else softmax<Layout>(batch);
   }
@@ -232,22 +233,22 @@ class RowKernel {
   // Sums p * u - p + q with u = log(p / q). No term is negative, and errors in the two normalisers
   // enter only squared.
   template <class Layout>
-  XENT_APART void divergence(const Batch<R>& batch) const {
+  XENT_APART void divergence(const Batch<R>& batch, V* staged) const {
     // Below this the direct form cancels, and (exp(-u) - 1 + u) / u^2 is taken from its series.
     constexpr R kSmall = sizeof(R) == 4 ? 0.125 : 0x1p-10;
     const V rate = splat<V>(coolness), never = splat<V>(-kInf<R>);
     each<Layout>(batch, [&](const Layout layout, const Inputs&, Stats& stats, auto slot) XENT_LAMBDA {
       const Dist &a = stats.first, &b = stats.second;
-      const V *const xs = slot(logits), *const ys = slot(others), *const ps = slot(spare), *const qs = slot(other_exps);
+      const V *const ps = slot(spare), *const qs = slot(other_exps);
       const V p_top = a.top_probability(), q_top = b.top_probability(), offset = b.log_total() - a.log_total();
       const V shift_a = a.shift, shift_b = b.shift;
-      stats.kl = Layout::total(sum_steps<V>(layout.steps, [&](V run, size_t step) XENT_LAMBDA {
-        V x = xs[step], y = ys[step], p = ps[step] * p_top, q = qs[step] * q_top;
+      stats.kl = layout.sum_pairs(slot(staged), slot(others), [&](size_t step, V x, V y) XENT_LAMBDA {
+        V p = ps[step] * p_top, q = qs[step] * q_top;
         V u = mul_add((x - shift_a) - (y - shift_b), rate, offset);
         V series = mul_add(mul_add(splat<V>(1.0 / 24), u, splat<V>(-1.0 / 6)), u, splat<V>(0.5));
         V term = magnitude(u) < kSmall ? p * u * u * series : mul_add(p, u, q - p);
-        return run + (x == never ? q : y == never ? -never : term);
-      }));
+        return x == never ? q : y == never ? -never : term;
+      });
     });
   }
 };

@@ -22,7 +22,8 @@ XENT_INLINE V sum_steps(size_t steps, Add add) {
   V total{}, lost{};
   for (size_t step = 0; step < steps;) {
     V run{};
-    for (size_t end = lesser(steps, step + kRun); step < end; step++) run = add(run, step);
+    const size_t end = lesser(steps, step + kRun);
+    for (; step < end; step++) run = add(run, step);
     if (steps <= kRun) return run;
     add_carefully(total, lost, run);
   }
