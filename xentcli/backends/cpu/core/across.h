@@ -87,7 +87,8 @@ struct Across {
 
   template <class Term>
   XENT_INLINE V sum_pairs(V* staged, V* other_staged, Term term) const {
-    return sum_steps<V>(steps, [&](V run, size_t step) XENT_LAMBDA { return run + term(step, staged[step], other_staged[step]); });
+    return sum_steps<V>(
+        steps, [&](V run, size_t step) XENT_LAMBDA { return run + term(step, staged[step], other_staged[step]); });
   }
 
   // Lanes past the last row hold zeros or NaN, which `see` does not count.

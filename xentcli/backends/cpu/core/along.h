@@ -158,7 +158,9 @@ struct Along {
   }
 
  private:
-  char* at(const Array& array, size_t r) const { return static_cast<char*>(array.data) + r * width * size_of(array.type); }
+  char* at(const Array& array, size_t r) const {
+    return static_cast<char*>(array.data) + r * width * size_of(array.type);
+  }
 
   // A whole vector may pass the row's end if another row follows: that one is written later.
   bool may_overrun() const { return row + 1 < call.outer; }

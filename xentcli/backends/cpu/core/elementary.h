@@ -71,7 +71,8 @@ class Decay {
       const V rounder = splat<V>(F::rounder / 32 + F::bias);
       d = greater(floor, d);
       V rounded = mul_add(d, per_octave, rounder), f = mul_add(d, per_octave, rounder - rounded);
-      __m512i part = _mm512_permutex2var_epi32(load<__m512i>(kOctave.bits), (__m512i)rounded, load<__m512i>(kOctave.bits + 16));
+      __m512i part =
+          _mm512_permutex2var_epi32(load<__m512i>(kOctave.bits), (__m512i)rounded, load<__m512i>(kOctave.bits + 16));
       V p = mul_add(mul_add(splat<V>(0.240228f), f, splat<V>(0.693157344f)), f, splat<V>(1));
       return {p, (V)((Ints<R>)part + ((Ints<R>)rounded << 18))};
     }

@@ -94,10 +94,10 @@ PyObject* rows(PyObject*, PyObject* args) {
       *logits, *other, *output, *state;
   Py_ssize_t set;
   int logits_type, other_type, output_type;
-  if (!PyArg_ParseTuple(args, "niO(nnOOOOOnOO)(nnOiOiOi)dO", &set, &call.steps, &math, &call.outer, &call.inner, &labels,
-                        &weights, &values, &predicted, &other_predicted, &call.top_k, &top_logits, &top_indices,
-                        &call.start, &call.width, &logits, &logits_type, &other, &other_type, &output, &output_type,
-                        &call.label_tolerance, &state) ||
+  if (!PyArg_ParseTuple(args, "niO(nnOOOOOnOO)(nnOiOiOi)dO", &set, &call.steps, &math, &call.outer, &call.inner,
+                        &labels, &weights, &values, &predicted, &other_predicted, &call.top_k, &top_logits,
+                        &top_indices, &call.start, &call.width, &logits, &logits_type, &other, &other_type, &output,
+                        &output_type, &call.label_tolerance, &state) ||
       !parse_math(math, call, class_weights))
     return nullptr;
   const Kernels& kernels = kernels_at(set);

@@ -75,7 +75,8 @@ class RowDriver {
     return RowKernel<R>::kBuffers * batch_size(call) * capacity(call) * sizeof(V) + selection;
   }
 
-  RowDriver(const RowCall& call, void* scratch) : call(call), kernel(call, static_cast<V*>(scratch), capacity(call), batch) {}
+  RowDriver(const RowCall& call, void* scratch)
+      : call(call), kernel(call, static_cast<V*>(scratch), capacity(call), batch) {}
 
   Totals run() {
     const bool along = runs_along(call);

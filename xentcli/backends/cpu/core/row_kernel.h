@@ -55,8 +55,14 @@ class RowKernel {
 
   // `scratch` holds kBuffers times `batch` times `capacity` vectors, then what select_top needs.
   RowKernel(const RowCall& call, V* scratch, size_t capacity, size_t batch)
-      : rounding(call), call(call), capacity(capacity), logits(scratch), others(logits + batch * capacity),
-        spare(others + batch * capacity), other_exps(spare + batch * capacity), selection(other_exps + batch * capacity) {}
+      : rounding(call),
+        call(call),
+        capacity(capacity),
+        logits(scratch),
+        others(logits + batch * capacity),
+        spare(others + batch * capacity),
+        other_exps(spare + batch * capacity),
+        selection(other_exps + batch * capacity) {}
 
   template <class Layout>
   XENT_INLINE void run(const Batch<R>& batch) {
@@ -72,7 +78,8 @@ class RowKernel {
     if (reducing || exps) exponentiate<Layout>(batch, call.logits, staged, exps, &Stats::first);
     if (comparing) {
       scan<Layout>(batch, call.other, staging ? others : nullptr, &Stats::second);
-      exponentiate<Layout>(batch, call.other, staging ? others : nullptr, emitting ? other_exps : nullptr, &Stats::second);
+      exponentiate<Layout>(batch, call.other, staging ? others : nullptr, emitting ? other_exps : nullptr,
+                           &Stats::second);
     }
     if (!emitting) return;
     if (comparing) divergence<Layout>(batch, staged);
@@ -222,7 +229,8 @@ class RowKernel {
           return factor * (here == top ? (mass - t + z_term - t * rest) * p_top : exps[step] * per_exp - t);
         });
       } else {
-        const V at_label = factor * (label == top ? (z_term - mass * rest) * p_top : decay(d.label - d.shift) * per_exp - mass);
+        const V at_label =
+            factor * (label == top ? (z_term - mass * rest) * p_top : decay(d.label - d.shift) * per_exp - mass);
         const V scale = per_exp * factor;
         put([&](size_t step) XENT_LAMBDA { return here == label ? at_label : exps[step] * scale; });
       }

@@ -18,7 +18,9 @@ class RowResults {
 
   XENT_INLINE V loss(const RowInputs<R>& in, const Statistics<R>& stats, V log_sum, V nll) {
     const Targets<R>& t = stats.targets;
-    V value = has_targets(call) ? t.mass * log_sum + t.gap * coolness : in.class_weight == 0 ? V{} : in.class_weight * nll;
+    V value = has_targets(call)      ? t.mass * log_sum + t.gap * coolness
+              : in.class_weight == 0 ? V{}
+                                     : in.class_weight * nll;
     if (call.z_loss) {
       V lse = stats.first.shift * coolness + log_sum;
       value += R(call.z_loss) * lse * lse;
@@ -40,7 +42,8 @@ class RowResults {
       if (call.op == RowOp::loss) {
         value = loss(in, stats, log_sum, nll);
       } else {
-        if (!call.dense) other_nll_sum.add(in.live ? second.log_total() + (second.shift - second.label) * coolness : V{});
+        if (!call.dense)
+          other_nll_sum.add(in.live ? second.log_total() + (second.shift - second.label) * coolness : V{});
         value = stats.kl, wanted = second.top, finite &= second.is_whole();
       }
     }

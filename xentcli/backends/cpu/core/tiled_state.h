@@ -33,7 +33,9 @@ class TiledState {
     };
   };
   static size_t kept_bytes(const RowCall& call) {
-    return sizeof(Running) + (call.op == RowOp::compare ? sizeof(Kept::compare) : has_targets(call) ? sizeof(Kept::targets) : 0);
+    return sizeof(Running) + (call.op == RowOp::compare ? sizeof(Kept::compare)
+                              : has_targets(call)       ? sizeof(Kept::targets)
+                                                        : 0);
   }
 
   const RowCall& call;
@@ -58,7 +60,8 @@ class TiledState {
     const V shift = rises ? tile.shift : all.shift, drop = lower == -kInf<R> ? lower : lower - shift;
     // Scaling the sum at each of many small rises would compound the rounding; adding the change does not.
     const I creeps = rises & (drop > R(-0.25 * call.temperature)), restarts = rises & ~creeps;
-    const V term = creeps ? mul_add(lower_rest + 1, decay.minus_one(drop), tile.rest + 1) : (lower_rest + 1) * decay(drop);
+    const V term =
+        creeps ? mul_add(lower_rest + 1, decay.minus_one(drop), tile.rest + 1) : (lower_rest + 1) * decay(drop);
     V rest = restarts ? tile.rest : all.rest, lost = restarts ? V{} : running.lost;
     add_carefully(rest, lost, term);
     all.peak = rises ? tile.peak : all.peak, all.top = rises ? tile.top : all.top;
@@ -77,7 +80,8 @@ class TiledState {
     const Distribution<R>& earlier = kept.first.all;
     const V shift = tile.first.peak > earlier.peak ? tile.first.shift : earlier.shift;
     auto widening = [&](V mass, V from) { return from == -kInf<R> ? V{} : mass * (shift - from); };
-    add_carefully(all.gap, lost.gap, more.gap + widening(all.mass, earlier.shift) + widening(more.mass, tile.first.shift));
+    add_carefully(all.gap, lost.gap,
+                  more.gap + widening(all.mass, earlier.shift) + widening(more.mass, tile.first.shift));
     add_carefully(all.mass, lost.mass, more.mass);
     add_carefully(all.label_sum, lost.label_sum, more.label_sum);
     add_carefully(all.label_weight, lost.label_weight, more.label_weight);

@@ -91,7 +91,8 @@ XENT_APART void select_top(Along<R> layout, const Reals<R>*, void* scratch) {
     auto take = [&](V v, size_t step, unsigned valid) XENT_LAMBDA {
       unsigned lanes = ~lane_bits(v < bar) & valid;
       v = greater(v, splat<V>(-kInf<R>));  // NaN has no place in a sort
-      for (; lanes; lanes &= lanes - 1) kept[count++] = {v[__builtin_ctz(lanes)], int32_t(start + step * W + __builtin_ctz(lanes))};
+      for (; lanes; lanes &= lanes - 1)
+        kept[count++] = {v[__builtin_ctz(lanes)], int32_t(start + step * W + __builtin_ctz(lanes))};
       if (count < 2 * k) return;
       std::nth_element(kept, kept + k - 1, kept + count);
       bar = greater(above(kept[k - 1].value), bar);
@@ -146,7 +147,8 @@ XENT_APART void select_top(Across<R> layout, const Reals<R>* staged, void* scrat
       values[j - 1] = passes ? v : values[j - 1], indices[j - 1] = passes ? here : indices[j - 1];
     }
   }
-  each_entry([&](size_t j, size_t lane, R& value, int32_t& index) { value = values[j][lane], index = indices[j][lane]; });
+  each_entry(
+      [&](size_t j, size_t lane, R& value, int32_t& index) { value = values[j][lane], index = indices[j][lane]; });
 }
 
 }  // namespace

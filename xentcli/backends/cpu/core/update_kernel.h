@@ -63,7 +63,9 @@ class Updater {
     const bool alike = call.update.type == type && (!call.params.data || call.params.type == type);
     typed(call.output, [&](auto* output) {
       using T = std::remove_pointer_t<decltype(output)>;
-      if (alike) return apply(static_cast<const T*>(call.params.data), static_cast<const T*>(call.update.data), output, call.count);
+      if (alike)
+        return apply(static_cast<const T*>(call.params.data), static_cast<const T*>(call.update.data), output,
+                     call.count);
       // Staging the inputs saves compiling a loop for each of 64 mixes.
       alignas(V) R old[kStaged], given[kStaged];
       for (size_t first = 0; first < call.count; first += kStaged) {
