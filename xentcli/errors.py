@@ -21,3 +21,10 @@ class ThresholdError(XentError):
     """A `--fail-if` condition held; the outputs are published all the same."""
 
     exit_status = 3
+
+
+class Stopped(BaseException):
+    """SIGINT or SIGTERM. Not KeyboardInterrupt, which click would turn into exit status 1."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number

@@ -40,7 +40,9 @@ def mapped(descriptor: int, offset: int, shape: Shape, dtype: DType) -> Array:
     skip = offset % mmap.ALLOCATIONGRANULARITY
     flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
     size = skip + prod(shape) * dtype.itemsize
-    return np.ndarray(shape, dtype, mmap.mmap(descriptor, size, flags, mmap.PROT_READ, offset=offset - skip), skip)
+    return np.ndarray(
+        shape, dtype, mmap.mmap(descriptor, size, flags, mmap.PROT_READ, offset=offset - skip), skip
+    )
 
 
 def read_all(descriptor: int, out: Array, offset: int, name: str) -> None:
@@ -71,7 +73,9 @@ class _Flat(Tensor):
         return 0, self.stored.itemsize
 
     def _offsets(self, box: Box, axis: int) -> Iterable[int]:
-        spans = [range(a * stride, b * stride, stride) for (a, b), stride in zip(box, self._strides, strict=True)]
+        spans = [
+            range(a * stride, b * stride, stride) for (a, b), stride in zip(box, self._strides, strict=True)
+        ]
         first = self.offset + sum(span.start for span in spans[axis:])
         return (first + sum(steps) for steps in product(*spans[:axis]))
 
@@ -130,7 +134,14 @@ class FlatSource(_Flat, Source):
 
 class FlatSink(_Flat, Sink):
     def __init__(
-        self, name: str, place: Place, file: str, offset: int, shape: Shape, stored: DType, fortran: bool = False
+        self,
+        name: str,
+        place: Place,
+        file: str,
+        offset: int,
+        shape: Shape,
+        stored: DType,
+        fortran: bool = False,
     ) -> None:
         super().__init__(name, offset, shape, stored, fortran)
         self.place, self.file = place, file

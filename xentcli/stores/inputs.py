@@ -78,7 +78,9 @@ def _open_existing(name: str) -> Container:
         if is_model_folder(path):
             return ModelFolder(name, path)
         if os.path.exists(os.path.join(path, "pytorch_model.bin")):
-            raise BadInputError(f"{name} holds pickled weights, which are never loaded; save it as safetensors")
+            raise BadInputError(
+                f"{name} holds pickled weights, which are never loaded; save it as safetensors"
+            )
         raise BadInputError(
             f"{name} is a folder with no Zarr metadata and no model.safetensors; name a tensor, "
             f"or a quoted pattern such as '{name}/*.npy'"

@@ -46,7 +46,9 @@ class ModelFolder(Container):
             self.members |= shard.members
         if absent := listed.keys() - self.members.keys():
             key = min(absent)
-            raise BadInputError(f"{name}/{listed[key]} lacks {key}, which the index lists; save the model again")
+            raise BadInputError(
+                f"{name}/{listed[key]} lacks {key}, which the index lists; save the model again"
+            )
         self.metadata = next((shard.metadata for shard in self.shards.values()), None)
 
 
@@ -65,7 +67,9 @@ class ModelFolderOutput(Output):
         super().__init__(name)
         self.source, self.index = str(model.path), model.index
         self.layouts = {
-            file: FileLayout(name, self.place, file, {key: wanted[key] for key in shard.members}, shard.metadata)
+            file: FileLayout(
+                name, self.place, file, {key: wanted[key] for key in shard.members}, shard.metadata
+            )
             for file, shard in model.shards.items()
         }
         self.sinks = {key: sink for layout in self.layouts.values() for key, sink in layout.sinks.items()}

@@ -34,7 +34,9 @@ def read_header(file: IO[bytes], file_bytes: int, name: str) -> Header:
     length_bytes = 2 if start[6] == 1 else 4
     length = int.from_bytes(file.read(length_bytes), "little")
     if length > MAX_HEADER_BYTES:
-        raise BadInputError(f"{name} claims a header of {length} bytes, past the limit of 64 KiB; save it again")
+        raise BadInputError(
+            f"{name} claims a header of {length} bytes, past the limit of 64 KiB; save it again"
+        )
     try:
         with warnings.catch_warnings(action="ignore"):
             fields = literal_eval(file.read(length).decode())
@@ -52,7 +54,9 @@ def read_header(file: IO[bytes], file_bytes: int, name: str) -> Header:
     header = Header(8 + length_bytes + length, checked_shape(shape, name), stored, fortran)
     expected, found = prod(header.shape) * stored.itemsize, file_bytes - header.size
     if found != expected:
-        cause = "it is cut short, so copy or save it again" if found < expected else "save one array to a file"
+        cause = (
+            "it is cut short, so copy or save it again" if found < expected else "save one array to a file"
+        )
         raise BadInputError(f"{name}: {expected} bytes of data expected, {max(found, 0)} found; {cause}")
     return header
 

@@ -133,7 +133,11 @@ def open_npz(name: str, path: str) -> Container:
                 start = info.header_offset + 30 + sum(lengths)
                 sizes = (start, start + info.compress_size, info.file_size, info.CRC)
                 deflated = info.compress_type == zipfile.ZIP_DEFLATED
-                members[key] = _Member(_Entry(f"{name}/{key}", path, status.st_mtime_ns, *sizes, deflated), header)
+                members[key] = _Member(
+                    _Entry(f"{name}/{key}", path, status.st_mtime_ns, *sizes, deflated), header
+                )
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError):
-            raise BadInputError(f"{name} is not a .npz archive, or is damaged; copy or save it again") from None
+            raise BadInputError(
+                f"{name} is not a .npz archive, or is damaged; copy or save it again"
+            ) from None
     return Container(name, members, path)

@@ -28,7 +28,9 @@ def plan_output(
     path, output = absolute(name), None
     if is_url(name) and suffix(name) in (".npy", ".npz", ".safetensors"):
         raise UsageError(f"{name}: only Zarr is written to a URL; end the name in .zarr")
-    if from_folder and (layout.in_place or not (_is_zarr(name, path) or suffix(name) in (".npy", ".safetensors"))):
+    if from_folder and (
+        layout.in_place or not (_is_zarr(name, path) or suffix(name) in (".npy", ".safetensors"))
+    ):
         from xentcli.stores.model_folder import ModelFolder, ModelFolderOutput
 
         assert isinstance(origin, ModelFolder)
@@ -37,7 +39,9 @@ def plan_output(
         from xentcli.stores.zarr.output import ZarrOutput
 
         whole = origin if origin is not None and origin.selected is None else None
-        output = ZarrOutput(name, path, wanted if getattr(whole, "groups", None) else _unwrapped(wanted), whole, layout)
+        output = ZarrOutput(
+            name, path, wanted if getattr(whole, "groups", None) else _unwrapped(wanted), whole, layout
+        )
     elif suffix(name) == ".safetensors":
         from xentcli.stores.safetensors import SafetensorsOutput
 
@@ -65,11 +69,11 @@ def _identities(path: str) -> set[str]:
     return {path.removeprefix("file://")} if is_url(path) else {path, os.path.realpath(path)}
 
 
-def check_distinct(outputs: dict[str, str], inputs: Iterable[str]) -> None:
-    """No output, given as path to name, may be, hold or lie in an input or another output."""
+def check_distinct(outputs: list[tuple[str, str]], inputs: Iterable[str]) -> None:
+    """No output, given as its path and name, may be, hold or lie in an input or another output."""
     claimed = {identity: "an input" for path in inputs for identity in _identities(path)}
     holders = {folder: "an input" for path in claimed for folder in ancestors(path)}
-    for path, name in outputs.items():
+    for path, name in outputs:
         for identity in _identities(path):
             inside = next((claimed[folder] for folder in ancestors(identity) if folder in claimed), None)
             if clash := claimed.get(identity):

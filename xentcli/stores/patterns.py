@@ -22,7 +22,8 @@ def matching(pattern: str, names: Iterable[str]) -> dict[str, tuple[str, ...]]:
     """The names, which match the pattern, in natural order, each with what its stars matched."""
     rules = {"*": "([^/]*)", "?": "[^/]"}
     rule = "".join(
-        rules.get(part, "[^/]") if odd % 2 else re.escape(part) for odd, part in enumerate(WILDCARD.split(pattern))
+        rules.get(part, "[^/]") if odd % 2 else re.escape(part)
+        for odd, part in enumerate(WILDCARD.split(pattern))
     )
     found = ((name, re.fullmatch(rule, name)) for name in sorted(names, key=natural_order))
     return {name: match.groups() for name, match in found if match}
@@ -39,7 +40,9 @@ def expand(pattern: str) -> dict[str, tuple[str, ...]]:
     root = "".join(part + "/" for part in parts[:first])
     middle = "/".join(part for part in parts[first : last + 1] if part)
     tail = "".join("/" + part for part in parts[last + 1 :])
-    names = (name for name in glob.glob(middle, root_dir=root or None) if os.path.basename(name) != "zarr.json")
+    names = (
+        name for name in glob.glob(middle, root_dir=root or None) if os.path.basename(name) != "zarr.json"
+    )
     return {root + name + tail: stems for name, stems in matching(middle, names).items()}
 
 

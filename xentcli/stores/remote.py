@@ -63,7 +63,9 @@ class RemoteFolder(Folder):
     def subfolders(self) -> list[str]:
         with self._store() as store:
             entries = store.ls(self.root, detail=True)
-        names = (entry["name"].rstrip("/").rpartition("/")[2] for entry in entries if entry["type"] == "directory")
+        names = (
+            entry["name"].rstrip("/").rpartition("/")[2] for entry in entries if entry["type"] == "directory"
+        )
         return [name for name in names if not is_scratch(name)]
 
     def files(self) -> Iterator[tuple[str, int, str]]:

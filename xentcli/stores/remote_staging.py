@@ -43,7 +43,7 @@ class RemoteStaging(Staging):
         self.output.update_parents(present=False)
         self.output.create()
 
-    def adopt(self, job: str, attempt: str) -> bool:
+    def adopt(self, job: str, attempt: str, mark: int | None = None) -> bool:
         if ours := claimed_by(self.path).startswith(f"{job}-"):
             self._claim(attempt)
         return ours

@@ -56,7 +56,9 @@ class SafetensorsFile(Container):
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             raise BadInputError(f"{name}: its header is damaged; download or save it again") from None
         if end != (found := file_bytes - 8 - length):
-            raise BadInputError(f"{name}: {end} bytes of data expected, {found} found; download or save it again")
+            raise BadInputError(
+                f"{name}: {end} bytes of data expected, {found} found; download or save it again"
+            )
 
 
 def _member(name: str, path: str, offset: int, size: int, entry: dict[str, Any]) -> Source:
@@ -84,14 +86,21 @@ class FileLayout:
                 code, shape = codes[tensor.dtype], tensor.shape
             else:
                 kind = tensor.like.opaque or dtype_name(tensor.dtype)
-                raise BadInputError(f"{name}: safetensors cannot hold the {kind} of {tensor.like.name}; use Zarr")
-            start, self.data_bytes = self.data_bytes, self.data_bytes + prod(tensor.shape) * tensor.dtype.itemsize
+                raise BadInputError(
+                    f"{name}: safetensors cannot hold the {kind} of {tensor.like.name}; use Zarr"
+                )
+            start, self.data_bytes = (
+                self.data_bytes,
+                self.data_bytes + prod(tensor.shape) * tensor.dtype.itemsize,
+            )
             entries[key] = {"dtype": code, "shape": shape, "data_offsets": [start, self.data_bytes]}
         text = json.dumps(entries, separators=(",", ":")).encode()
         text += b" " * (-(len(text) + 8) % 64)
         self.header = len(text).to_bytes(8, "little") + text
         self.sinks: dict[str, Sink] = {
-            key: FlatSink(name, place, file, len(self.header) + entries[key]["data_offsets"][0], w.shape, w.dtype)
+            key: FlatSink(
+                name, place, file, len(self.header) + entries[key]["data_offsets"][0], w.shape, w.dtype
+            )
             for key, w in wanted.items()
         }
 
@@ -102,7 +111,9 @@ class FileLayout:
 class SafetensorsOutput(Output):
     def __init__(self, name: str, wanted: dict[str, Wanted], role: str, metadata: Any) -> None:
         super().__init__(name)
-        self.layout = FileLayout(name, self.place, "", {key or role: w for key, w in wanted.items()}, metadata)
+        self.layout = FileLayout(
+            name, self.place, "", {key or role: w for key, w in wanted.items()}, metadata
+        )
         self.sinks = {key: self.layout.sinks[key or role] for key in wanted}
 
     def create(self) -> None:

@@ -80,13 +80,17 @@ def restore_displaced(path: str) -> bool:
     return os.path.exists(path)
 
 
-def remove_tree(path: str) -> None:
-    if os.path.islink(path) or not os.path.isdir(path):
-        return remove_file(path)
+def clear_scratch(path: str) -> None:
+    scratch = scratch_folder(path)
+    if not os.path.isdir(scratch):
+        return
+    # Renamed first, so that no stray task writes on, and nothing half deleted is ever adopted.
+    for name in os.listdir(scratch):
+        os.rename(os.path.join(scratch, name), os.path.join(scratch, f"gone-{os.urandom(4).hex()}"))
     try:
-        shutil.rmtree(path)
+        shutil.rmtree(scratch)
     except PermissionError:
         # What was replaced may have had read-only folders.
-        for folder, _, _ in os.walk(path):
+        for folder, _, _ in os.walk(scratch):
             os.chmod(folder, 0o700)
-        shutil.rmtree(path)
+        shutil.rmtree(scratch)

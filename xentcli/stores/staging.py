@@ -11,7 +11,7 @@ from xentcli.errors import XentError
 from xentcli.stores.durable import MOST_FSYNCS, exchange, sync
 from xentcli.stores.paths import ancestors, is_url
 from xentcli.stores.protocol import Output
-from xentcli.stores.scratch import Lock, displaced, move_back, remove_tree, scratch_folder
+from xentcli.stores.scratch import Lock, clear_scratch, displaced, move_back, scratch_folder
 
 
 class Staging(ABC):
@@ -25,7 +25,9 @@ class Staging(ABC):
         if self.in_place or not self._occupied():
             return
         if reason := self._obstacle():
-            raise XentError(f"{self.output.name} exists and is never overwritten: {reason}; choose another path")
+            raise XentError(
+                f"{self.output.name} exists and is never overwritten: {reason}; choose another path"
+            )
         if not overwrite and self._holds_tensor():
             raise XentError(f"{self.output.name} exists; add --overwrite to replace it")
 
@@ -55,8 +57,8 @@ class Staging(ABC):
         """Discard any leftovers and create the output anew."""
 
     @abstractmethod
-    def adopt(self, job: str, attempt: str) -> bool:
-        """Take over what an earlier attempt at the job has written, if it is still there."""
+    def adopt(self, job: str, attempt: str, mark: int | None = None) -> bool:
+        """Take over what an earlier attempt at the job has written, or sealed, if it is still there."""
 
     @abstractmethod
     def seal(self) -> int:
@@ -85,7 +87,9 @@ class LocalStaging(Staging):
         if not os.path.isdir(self.path):
             if self.output.is_folder and os.path.exists(self.path):
                 return "it is a file, not a tensor's folder"
-            return None if os.path.isfile(self.path) or os.path.islink(self.path) else "it is not a regular file"
+            return (
+                None if os.path.isfile(self.path) or os.path.islink(self.path) else "it is not a regular file"
+            )
         if not self.output.is_folder:
             return "it is a folder"
         return super()._obstacle() if os.listdir(self.path) else None
@@ -95,7 +99,9 @@ class LocalStaging(Staging):
         if self._made:
             os.makedirs(self._made[0], exist_ok=True)
         if not self._lock.acquire():
-            raise XentError(f"{self.output.name} is being written by another job; wait for it, or choose another path")
+            raise XentError(
+                f"{self.output.name} is being written by another job; wait for it, or choose another path"
+            )
         move_back(self.path)
 
     def unlock(self) -> None:
@@ -111,19 +117,20 @@ class LocalStaging(Staging):
         return self.output.place.root
 
     def begin(self, attempt: str) -> None:
-        remove_tree(self.scratch)
+        self.discard(published=False)
         # Until it gets their permissions, a copy of private params must be private too.
         os.mkdir(self.scratch, 0o700 if self.in_place else 0o777)
         self._place(attempt)
         self.output.create()
 
-    def adopt(self, job: str, attempt: str) -> bool:
+    def adopt(self, job: str, attempt: str, mark: int | None = None) -> bool:
         names = os.listdir(self.scratch) if os.path.isdir(self.scratch) else []
         found = next((name for name in names if name.startswith(f"{job}-")), None)
         if found:
             # Dask tasks that outlived their client then find their folder gone.
             os.rename(os.path.join(self.scratch, found), self._place(attempt))
-        return bool(found)
+        # After an exchange it is the old content that has the staged name.
+        return bool(found) and (mark is None or mark == os.lstat(self._place(attempt)).st_ino)
 
     def _entries(self) -> Iterator[str]:
         """Children before their folders."""
@@ -166,7 +173,7 @@ class LocalStaging(Staging):
         sync([os.path.dirname(self.path)])
 
     def discard(self, published: bool) -> None:
-        remove_tree(self.scratch)
+        clear_scratch(self.path)
 
 
 def open_staging(path: str, output: Output, in_place: bool = False) -> Staging:

@@ -18,7 +18,17 @@ Step: TypeAlias = dict[str, Any]
 
 COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "lz4", "bz2", "lzma")
 CHECKSUMS = ("crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3")
-FILTERS = ("shuffle", "delta", "fixedscaleoffset", "quantize", "bitround", "astype", "packbits", "zfpy", "pcodec")
+FILTERS = (
+    "shuffle",
+    "delta",
+    "fixedscaleoffset",
+    "quantize",
+    "bitround",
+    "astype",
+    "packbits",
+    "zfpy",
+    "pcodec",
+)
 BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
@@ -127,7 +137,10 @@ def _flat_bytes(data: Any) -> Array:
 
 
 def v2_chain(name: str, document: dict[str, Any], shape: Shape, stored: DType) -> Chain:
-    steps = [*(document.get("filters") or []), *([document["compressor"]] if document.get("compressor") else [])]
+    steps = [
+        *(document.get("filters") or []),
+        *([document["compressor"]] if document.get("compressor") else []),
+    ]
     order = tuple(range(len(shape)))[:: {"C": 1, "F": -1}[document.get("order", "C")]]
     return DirectChain(name, shape, stored, order, steps)
 

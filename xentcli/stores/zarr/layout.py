@@ -67,7 +67,9 @@ def _grids(name: str, wanted: Wanted, layout: Layout) -> tuple[Shape, Shape | No
     if given is not None and len(given) == len(wanted.like.shape):
         given = tuple(given[axis] for axis in wanted.axes)
     if given is not None and len(given) == len(wanted.shape):
-        return tuple(max(1, n if c == -1 else min(c, n)) for c, n in zip(given, wanted.shape, strict=True)), None
+        return tuple(
+            max(1, n if c == -1 else min(c, n)) for c, n in zip(given, wanted.shape, strict=True)
+        ), None
     if given is not None and not layout.mixed_ranks:
         raise UsageError(
             f"--chunks has {len(given)} entries, but {wanted.like.name} has {len(wanted.like.shape)} axes; "
@@ -94,13 +96,22 @@ def new_metadata(name: str, wanted: Wanted, layout: Layout, zarr_format: int) ->
     like, dtype = wanted.like.zarr, wanted.dtype
     steps = like.chain.steps if like else []
     chunks, shards = _grids(name, wanted, layout)
-    compressor = NAMED_COMPRESSORS[layout.compression] if layout.compression else _compressor(steps, zarr_format)
+    compressor = (
+        NAMED_COMPRESSORS[layout.compression] if layout.compression else _compressor(steps, zarr_format)
+    )
     same = like is not None and wanted.same_quantity and like.format == zarr_format
-    dropped = (V2_DIMENSIONS, *(() if same else ("_FillValue",) if wanted.same_quantity else VALUE_ATTRIBUTES))
-    attributes = {key: value for key, value in (like.attributes if like else {}).items() if key not in dropped}
+    dropped = (
+        V2_DIMENSIONS,
+        *(() if same else ("_FillValue",) if wanted.same_quantity else VALUE_ATTRIBUTES),
+    )
+    attributes = {
+        key: value for key, value in (like.attributes if like else {}).items() if key not in dropped
+    }
     names = _dimension_names(wanted)
     # xarray reads a v2 array's fill value as missing, so a zero there would hide every zero.
-    fill: Any = None if zarr_format == 2 else {"b": False, "c": [0.0, 0.0], "i": 0, "u": 0}.get(dtype.kind, 0.0)
+    fill: Any = (
+        None if zarr_format == 2 else {"b": False, "c": [0.0, 0.0], "i": 0, "u": 0}.get(dtype.kind, 0.0)
+    )
     if like and same and like.dtype == dtype and like.document.get("dtype") not in ("<V2", "|V2"):
         fill = like.document.get("fill_value")
     document: Document = {"zarr_format": zarr_format, "shape": wanted.shape, "fill_value": fill}

@@ -108,7 +108,9 @@ class ZarrOutput(Output):
                 raise BadInputError(f"{key} cannot be the name of a Zarr array; write safetensors")
             for depth in range(len(parts)):
                 if (parent := "/".join(parts[:depth])) in wanted:
-                    raise BadInputError(f"{parent} would be both an array and a group in Zarr; write safetensors")
+                    raise BadInputError(
+                        f"{parent} would be both an array and a group in Zarr; write safetensors"
+                    )
                 groups.setdefault(parent, new_group(self.format, {}))
         return groups
 

@@ -21,7 +21,11 @@ class ZarrSink(Sink):
 
     def __init__(self, name: str, place: Place, key: str, metadata: ArrayMetadata, remote: bool) -> None:
         self.name, self.place, self.key, self.metadata, self.remote = name, place, key, metadata, remote
-        self.shape, self.dtype, self.chunks = metadata.shape, metadata.dtype, metadata.shards or metadata.chunks
+        self.shape, self.dtype, self.chunks = (
+            metadata.shape,
+            metadata.dtype,
+            metadata.shards or metadata.chunks,
+        )
         self.overhead = (1 if metadata.chain.plain else 2) * metadata.chain.nbytes
         self.overhead += prod(metadata.shards) * self.dtype.itemsize if metadata.shards else 0
 

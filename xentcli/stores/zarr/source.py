@@ -40,7 +40,9 @@ class ZarrSource(Source):
         except MemoryError:
             raise
         except Exception as error:  # Each codec has exceptions of its own.
-            raise BadInputError(f"{self.name}/{request.key} is damaged ({error}); copy or save it again") from None
+            raise BadInputError(
+                f"{self.name}/{request.key} is damaged ({error}); copy or save it again"
+            ) from None
 
     def _shard_indexes(self, shards: list[Box], memo: dict[str, Any]) -> dict[str, Array | None]:
         metadata, chain = self.zarr, self.zarr.index_chain
@@ -65,8 +67,12 @@ class ZarrSource(Source):
         for shard in shards:
             key = metadata.key(shard)
             for cell in cells(overlap(box, shard), metadata.chunks):
-                position = tuple((a - origin) // (b - a) for (a, b), (origin, _) in zip(cell, shard, strict=True))
-                start, size = (ABSENT, ABSENT) if (table := indexes[key]) is None else table[position].tolist()
+                position = tuple(
+                    (a - origin) // (b - a) for (a, b), (origin, _) in zip(cell, shard, strict=True)
+                )
+                start, size = (
+                    (ABSENT, ABSENT) if (table := indexes[key]) is None else table[position].tolist()
+                )
                 yield cell, None if start == size == ABSENT else Request(key, start, size)
 
     def view(self, box: Box) -> Array | None:

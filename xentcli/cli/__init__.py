@@ -1,0 +1,1 @@
+"""Commands, config files and what is shown: no arithmetic, no file formats."""

@@ -1,0 +1,132 @@
+"""Cutting tensors into blocks that are aligned to their chunks and fit the memory budget."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from itertools import accumulate
+from math import lcm, prod
+from typing import NamedTuple
+
+from xentcli.errors import XentError
+from xentcli.stores.boxes import Box, Shape, grown
+from xentcli.stores.protocol import Tensor
+
+# Runs to aim for in a flat file, best first: each costs a system call.
+RUN_BYTES = (64 << 10, 4 << 10, 0)
+# Smaller blocks than this do not hide Python's overhead, so small jobs are not cut further.
+LEAST_SHARED_BYTES = 1 << 20
+BLOCKS_PER_THREAD = 4
+
+
+class Budget(NamedTuple):
+    memory: int
+    threads: int
+
+    @property
+    def share(self) -> int:
+        return self.memory // self.threads
+
+    def workers(self, block_memory: int) -> int:
+        if block_memory > self.memory:
+            needed = (
+                f"{-(-block_memory >> 20)}MiB" if block_memory > 1 << 20 else f"{-(-block_memory >> 10)}KiB"
+            )
+            raise XentError(
+                f"--memory is too small for the smallest block, which needs {needed}; "
+                f"use --memory {needed}, or smaller chunks"
+            )
+        return min(self.threads, self.memory // max(1, block_memory))
+
+    def block_bytes(self, preferred: int, total: int) -> int:
+        """Fewer than preferred where that gives every thread a few blocks."""
+        return min(preferred, max(LEAST_SHARED_BYTES, total // (self.threads * BLOCKS_PER_THREAD)))
+
+
+class Grid(NamedTuple):
+    shape: Shape
+    step: Shape
+
+    @property
+    def size(self) -> int:
+        return prod(-(-size // step) for size, step in zip(self.shape, self.step, strict=True))
+
+    def box(self, number: int) -> Box:
+        spans = []
+        for size, step in zip(self.shape[::-1], self.step[::-1], strict=True):
+            number, position = divmod(number, -(-size // step))
+            spans.append((position * step, min(size, (position + 1) * step)))
+        return tuple(spans[::-1])
+
+
+class Grids:
+    """Several grids under one numbering."""
+
+    def __init__(self, grids: Iterable[Grid]) -> None:
+        self.grids = list(grids)
+        self.starts = [0, *accumulate(grid.size for grid in self.grids)]
+        self.size = self.starts[-1]
+
+    def locate(self, number: int) -> tuple[int, Box]:
+        which = bisect_right(self.starts, number) - 1
+        return which, self.grids[which].box(number - self.starts[which])
+
+
+def common_unit(shape: Shape, grids: Iterable[Shape | None]) -> Shape:
+    """The smallest box that holds whole cells of every grid."""
+    steps = [grid for grid in grids if grid is not None]
+    return tuple(max(1, min(size, lcm(*(step[axis] for step in steps)))) for axis, size in enumerate(shape))
+
+
+def rounded_up(least: Shape, unit: Shape, shape: Shape) -> Shape:
+    return tuple(max(1, min(size, -(-a // u) * u)) for a, u, size in zip(least, unit, shape, strict=True))
+
+
+def long_run(tensor: Tensor, run_bytes: int) -> Shape:
+    """The smallest box that is reached in runs of that length, if the tensor is a flat file."""
+    ones = (1,) * len(tensor.shape)
+    return (
+        grown(ones, tensor.shape, run_bytes // tensor.dtype.itemsize, tensor.fortran) if tensor.flat else ones
+    )
+
+
+def candidate_units(
+    shape: Shape, lead: Shape | None, read: Shape, written: Shape, runs: list[Shape]
+) -> list[Shape]:
+    """Smallest blocks, best first. All are multiples of `written`: no two tasks share a chunk.
+
+    The last is not aligned to the inputs, whose chunks may then be decoded once more along each axis.
+    """
+    aligned = common_unit(shape, [read, written])
+    units = [rounded_up(run, aligned, shape) for run in runs]
+    return [
+        *units,
+        common_unit(shape, [lead, written]),
+        rounded_up(common_unit(shape, [lead]), written, shape),
+    ]
+
+
+def first_fitting(costs: list[int], budget: Budget) -> int:
+    """Of `candidate_units`, the best that lets all threads work; but alignment is worth threads."""
+    aligned, misaligned = range(len(costs) - 1), [len(costs) - 1]
+    for numbers, limit in (
+        (aligned, budget.share),
+        (aligned[::-1], budget.memory),
+        (misaligned, budget.memory),
+    ):
+        for number in numbers:
+            if costs[number] <= limit:
+                return number
+    return costs.index(min(costs))
+
+
+def grown_to_fit(
+    unit: Shape, shape: Shape, elements: int, cost: Callable[[Shape], int], budget: Budget, fortran: bool
+) -> Shape:
+    while (step := grown(unit, shape, elements, fortran)) != unit and cost(step) > budget.share:
+        elements = min(elements, prod(step)) * 3 // 4
+    return step
+
+
+def box_bytes(tensor: Tensor, elements: int) -> int:
+    """What one thread needs to move a box of that many elements."""
+    copies = 2 if tensor.fortran or tensor.remote else 1
+    return copies * elements * tensor.dtype.itemsize + tensor.overhead

@@ -1,0 +1,63 @@
+"""Running blocks on this machine's cores."""
+
+import threading
+from collections.abc import Callable
+
+from xentcli.engine.work import Ledger, Work
+
+TICK_SECONDS = 0.1
+# How far each thread may run ahead of the oldest unfinished block, which bounds waiting outcomes.
+LEAD_PER_THREAD = 8
+
+
+def run_on_threads(work: Work, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
+    """Workers take blocks in order and merge their own outcomes; this thread only calls `tick`."""
+    if work.inline or work.blocks - ledger.done <= 1:
+        space = work.workspace()
+        for number in range(ledger.done, work.blocks):
+            ledger.record(number, work.run(number, space))
+            tick()
+        return
+
+    next_block, end = ledger.done, work.blocks
+    failures: dict[int, BaseException] = {}
+
+    def stop() -> None:
+        nonlocal end
+        with ledger.changed:
+            end = 0
+            ledger.changed.notify_all()
+
+    def serve() -> None:
+        nonlocal next_block
+        number = -1
+        try:
+            space = work.workspace()
+            while True:
+                with ledger.changed:
+                    while ledger.done + workers * LEAD_PER_THREAD <= next_block < end:
+                        ledger.changed.wait()
+                    if next_block >= end:
+                        return
+                    number, next_block = next_block, next_block + 1
+                ledger.record(number, work.run(number, space))
+        except BaseException as error:
+            failures[number] = error
+            stop()
+
+    threads = [threading.Thread(target=serve, daemon=True) for _ in range(min(workers, end - next_block))]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            while thread.is_alive():
+                thread.join(TICK_SECONDS)
+                tick()
+    finally:
+        stop()
+        for thread in threads:
+            if thread.ident is not None:
+                thread.join()
+    if failures:
+        # The earliest, so that the message does not depend on timing.
+        raise failures[min(failures)]

@@ -1,0 +1,120 @@
+"""Work that comes in numbered blocks, the room that a block runs in, and the record of those done."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from typing import Any, NamedTuple, Protocol, Self
+
+from xentcli.dtypes import Array
+from xentcli.stores.boxes import Box, extent, starts_in
+from xentcli.stores.protocol import Buffers, Sink, Source
+
+
+class Partial(Protocol):
+    """A block's small share of the summary."""
+
+    def plus(self, other: Self) -> Self: ...
+
+    def to_json(self) -> Any: ...
+
+
+class Workspace(Buffers):
+    """One thread's buffers, and its counts for the block in hand."""
+
+    def __init__(self, allocate: Any, reads_mapped: bool = True) -> None:
+        super().__init__(allocate)
+        self.reads_mapped = reads_mapped
+        self.counts: Counter[str] = Counter()
+
+    def read(
+        self, source: Source, box: Box, role: str, counted: Box | None, slot: str | None = None
+    ) -> Array:
+        """`counted` is the part of the box that nothing else in the job counts."""
+        data = source.view(box) if self.reads_mapped or not source.paths else None
+        if data is None:
+            data = self.take(slot or role, extent(box), source.dtype)
+            absent = source.read(box, data, self, role)
+            if absent and counted is not None:
+                self.counts[f"missing {role}"] += sum(starts_in(cell, counted) for cell in absent)
+        if counted is not None:
+            self.counts["bytes_read"] += prod(extent(counted)) * source.dtype.itemsize
+        return data
+
+    def write(self, sink: Sink, box: Box, data: Array) -> None:
+        sink.write(box, data, self)
+        self.counts["bytes_written"] += data.nbytes
+
+    @contextmanager
+    def writing(self, sink: Sink, box: Box, slot: str) -> Iterator[Array]:
+        """An array to fill, which is the sink's own memory where that can be."""
+        if (data := sink.view(box)) is not None:
+            yield data
+            self.counts["bytes_written"] += data.nbytes
+        else:
+            yield (data := self.take(slot, extent(box), sink.dtype))
+            self.write(sink, box, data)
+
+
+class Outcome(NamedTuple):
+    partial: Any
+    counts: Counter[str]
+    # Not yet synced.
+    dirty: set[str]
+
+
+class Work(ABC):
+    """A plain picklable value. A block writes only to staging, so running it twice is harmless."""
+
+    blocks: int
+    # What one thread needs.
+    block_memory: int
+    input_bytes: int
+    # Decides which elements each block holds; a journal is good for one plan.
+    plan: Any
+    # On a GPU's arrays: threads would gain nothing, and lose the caller's stream and device.
+    inline = False
+
+    @abstractmethod
+    def workspace(self) -> Workspace: ...
+
+    @abstractmethod
+    def compute(self, number: int, space: Workspace) -> Partial: ...
+
+    @abstractmethod
+    def partial(self, stored: Any = None) -> Partial:
+        """From what `to_json` gave, or else the partial of no blocks."""
+
+    def run(self, number: int, space: Workspace) -> Outcome:
+        space.counts, space.dirty = Counter(), set()
+        return Outcome(self.compute(number, space), space.counts, space.dirty)
+
+
+class Ledger:
+    """Merges outcomes in block order, so that totals do not depend on who finished first."""
+
+    def __init__(self, partial: Any, done: int = 0, counts: dict[str, int] | None = None) -> None:
+        self.partial, self.done, self.counts = partial, done, Counter(counts)
+        self.changed = threading.Condition()
+        self._early: dict[int, Outcome] = {}
+        self._dirty: set[str] = set()
+
+    def record(self, number: int, outcome: Outcome) -> None:
+        with self.changed:
+            self._early[number] = outcome
+            while (ready := self._early.pop(self.done, None)) is not None:
+                self._dirty |= ready.dirty
+                # One statement, so that an interrupt cannot leave a block half counted.
+                merged = self.partial.plus(ready.partial), self.counts + ready.counts, self.done + 1
+                self.partial, self.counts, self.done = merged
+            self.changed.notify_all()
+
+    def snapshot(self, dirty: set[str]) -> dict[str, Any]:
+        """True once `dirty`, which this adds to, has been synced."""
+        with self.changed:
+            dirty |= self._dirty
+            self._dirty = set()
+            done, partial, counts = self.done, self.partial, self.counts
+        return {"done": done, "partial": partial.to_json(), "counts": counts}

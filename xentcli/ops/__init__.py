@@ -1,0 +1,1 @@
+"""The operations: their options, shape rules, blocks and summaries."""

@@ -1,0 +1,62 @@
+"""From a job's options to its result."""
+
+import os
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+from xentcli.engine.lifecycle import Attempt, Observer, Settings, Summary
+from xentcli.engine.plan import Budget
+from xentcli.errors import ThresholdError, XentError
+from xentcli.ops.job import TensorJob
+from xentcli.ops.options import Options
+from xentcli.stores.durable import named_failure
+
+
+class Result(SimpleNamespace):
+    """The summary's keys as attributes, and the outputs under their option names."""
+
+
+def usable_cores() -> int:
+    """Those that the scheduler allows, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as file:
+            quota, period = map(int, file.read().split())
+    except (OSError, ValueError):
+        return cores
+    return min(cores, -(-quota // period))
+
+
+def _build(options: Options, budget: Budget) -> TensorJob:
+    module = import_module(f"xentcli.ops.{options.command}")
+    job: TensorJob = getattr(module, f"{options.command.title()}Job")(options, budget)
+    return job
+
+
+def perform(options: Options, observer: Observer) -> tuple[Summary, dict[str, Any]]:
+    """The summary, and the outputs by option."""
+    budget = Budget(options.memory, options.threads or usable_cores())
+    try:
+        with named_failure():
+            job = _build(options, budget)
+            if options.dry_run:
+                return job.describe_plan(), job.results
+            earlier = job.journal.read() if options.resume and job.identity else None
+            if earlier and Budget(*earlier["budget"]) != budget:
+                # The journal counts the blocks of the first plan; today's budget says how many run at once.
+                job = _build(options, Budget(*earlier["budget"]))
+        settings = Settings(budget, options.overwrite, options.resume, options.scheduler)
+        return Attempt(job, settings, observer).run(), job.results
+    except MemoryError as error:
+        notes = getattr(error, "__notes__", [])
+        raise XentError(". ".join(["this machine ran out of memory; lower --memory", *notes])) from error
+
+
+def check_thresholds(options: Options, summary: Summary) -> None:
+    held = [] if options.dry_run else [c for c in options.fail_if if c.holds(summary[c.key])]
+    if held:
+        values = (
+            f"{c} ({c.key} is {'null' if summary[c.key] is None else f'{summary[c.key]:.8g}'})" for c in held
+        )
+        raise ThresholdError(f"--fail-if {'; '.join(values)}")

@@ -1,0 +1,145 @@
+"""How a tensor of rows is cut up.
+
+A *block* is one task and holds whole chunks of every output. It is done in *bands* of rows, each
+in *tiles* of classes. The wide output is written in *spans* of classes.
+"""
+
+from math import lcm, prod
+from typing import NamedTuple
+
+from xentcli.backends.protocol import Backend, RowMath
+from xentcli.dtypes import is_float
+from xentcli.engine import plan
+from xentcli.engine.plan import Budget
+from xentcli.stores.boxes import Shape, replaced
+from xentcli.stores.protocol import Sink, Source, Tensor
+
+# Tile widths depend on the inputs' layout alone, which keeps results the same under any budget.
+WIDEST_ROW = 1 << 18
+WIDEST_STRIDED_ROW, STRIDED_TILE = 1024, 512
+SHORT_ROW_BYTES, LEAST_TILE, MOST_TILE_BYTES = 64, 16, 16 << 20
+# The labels and results of more rows than this fall out of the cache between NumPy's passes.
+MOST_BAND_ROWS = 1 << 18
+MOST_BLOCK_ROWS = 1 << 22
+# Per row: a stored input with its widened and shifted copies; a result with its statistics.
+ROW_INPUT_BYTES, ROW_RESULT_BYTES = 40, 48
+
+
+class RowPlan(NamedTuple):
+    # Both have 1 on the class axis.
+    block: Shape
+    band: Shape
+    width: int
+    span: int
+    # Decoded tiles are kept for the second pass.
+    hold: bool
+    memory: int
+
+
+def tile_width(shape: Shape, axis: int, wide: list[Source]) -> int:
+    classes = shape[axis]
+    chunked = [(source, source.chunks) for source in wide if source.chunks]
+    if not chunked:
+        along_rows = all(prod(s.shape[:axis] if s.fortran else s.shape[axis + 1 :]) == 1 for s in wide)
+        if along_rows:
+            return min(classes, WIDEST_ROW)
+        return classes if classes <= WIDEST_STRIDED_ROW else STRIDED_TILE
+    lead, chunks = chunked[0]
+    column = prod(map(min, replaced(chunks, axis, 1), lead.shape)) * lead.dtype.itemsize
+    width = min(classes, lcm(*(step[axis] for _, step in chunked)))
+    if width * column > MOST_TILE_BYTES:
+        width = min(classes, chunks[axis])
+    group = classes if classes * lead.dtype.itemsize <= SHORT_ROW_BYTES else LEAST_TILE
+    return min(classes, width * max(1, min(-(-group // width), MOST_TILE_BYTES // max(1, width * column))))
+
+
+class RowPlanner(NamedTuple):
+    shape: Shape
+    axis: int
+    math: RowMath
+    backend: Backend
+    budget: Budget
+    # The logits, then dense labels or a candidate.
+    wide: list[Source]
+    wide_sink: Sink | None
+    narrow: list[Source]
+    narrow_sinks: list[Sink]
+    top_k: int
+    # Bytes of logits in a band, where the budget allows.
+    preferred: int
+
+    @property
+    def frame(self) -> Shape:
+        return replaced(self.shape, self.axis, 1)
+
+    def _framed(self, tensor: Tensor, step: Shape | None) -> Shape | None:
+        """One of the tensor's grids, over the rows."""
+        if step is None:
+            return None
+        step = tuple(1 if size == 1 else length for size, length in zip(tensor.shape, step, strict=True))
+        if len(step) == len(self.shape):
+            return replaced(step, self.axis, 1)
+        return (*step[: self.axis], 1, *step[self.axis :])
+
+    def _unit(self, tensors: list[Tensor]) -> Shape:
+        return plan.common_unit(self.frame, [self._framed(tensor, tensor.chunks) for tensor in tensors])
+
+    def _block(self, band: Shape, unit: Shape) -> Shape:
+        written = self._unit([*self.narrow_sinks, *filter(None, [self.wide_sink])])
+        aligned = plan.common_unit(self.frame, [unit, written])
+        return plan.rounded_up(band, aligned if prod(aligned) <= MOST_BLOCK_ROWS else written, self.frame)
+
+    def _cost(self, band: Shape, unit: Shape, width: int, span: int) -> int:
+        rows, math = prod(band), self.math
+        cost = self.backend.scratch_bytes(math, rows, width, width < math.classes or self.top_k > 0)
+        cost += rows * (ROW_RESULT_BYTES + ROW_INPUT_BYTES * len(self.narrow) + self.top_k * 20)
+        cost += sum(source.overhead for source in self.narrow)
+        for source in self.wide:
+            cost += plan.box_bytes(source, rows * width)
+            if not is_float(source.dtype) or source.nbytes < prod(self.shape) * source.dtype.itemsize:
+                cost += rows * width * 8  # converted or broadcast
+        if self.wide_sink:
+            cost += plan.box_bytes(self.wide_sink, rows * span)
+            cost += rows * width * self.wide_sink.dtype.itemsize * (span != width)
+        block_rows = prod(self._block(band, unit))
+        for sink in self.narrow_sinks:
+            cost += plan.box_bytes(sink, (block_rows if sink.chunks else rows) * max(1, self.top_k))
+        return cost
+
+    def _candidates(self, width: int) -> list[tuple[Shape, int]]:
+        """Smallest bands, each with its span, best first."""
+        classes, sink = self.math.classes, self.wide_sink
+        tensors: list[Tensor] = [*self.wide, *filter(None, [sink]), *self.narrow_sinks]
+        runs, spans = [], []
+        for run_bytes in plan.RUN_BYTES:
+            each = [self._framed(tensor, plan.long_run(tensor, run_bytes)) or () for tensor in tensors]
+            runs.append(tuple(map(max, zip(*each, strict=True))))
+            least = plan.long_run(sink, run_bytes)[self.axis] if sink else 1
+            unit = lcm(width, sink.chunks[self.axis]) if sink and sink.chunks else width
+            spans.append(min(classes, -(-least // unit) * unit))
+        lead, written = self._unit([self.wide[0]]), self._unit(list(filter(None, [sink])))
+        units = plan.candidate_units(self.frame, lead, self._unit(list(self.wide)), written, runs)
+        step = sink.chunks[self.axis] if sink and sink.chunks else 1
+        return list(zip(units, [*spans, spans[-1], min(classes, -(-width // step) * step)], strict=True))
+
+    def plan(self) -> RowPlan:
+        lead, classes = self.wide[0], self.math.classes
+        width = tile_width(self.shape, self.axis, self.wide)
+        candidates = self._candidates(width)
+        costs = [self._cost(unit, unit, width, span) for unit, span in candidates]
+        unit, span = candidates[plan.first_fitting(costs, self.budget)]
+        rows = self.preferred // (span * lead.dtype.itemsize)
+        rows = rows if self.preferred > self.budget.memory // 2 else min(MOST_BAND_ROWS, rows)
+        band = plan.grown_to_fit(
+            unit,
+            self.frame,
+            rows,
+            lambda step: self._cost(step, unit, width, span),
+            self.budget,
+            lead.fortran,
+        )
+        memory = self._cost(band, unit, width, span)
+        held = prod(band) * (classes - width) * sum(source.dtype.itemsize for source in self.wide)
+        twice = self.wide_sink is not None or self.math.op == "compare"
+        hold = twice and held > 0 and lead.chunks is not None and memory + held <= self.budget.share
+        return RowPlan(self._block(band, unit), band, width, span, hold, memory + held * hold)

@@ -1,0 +1,173 @@
+"""Steps in order, with a journal of the finished ones so that `--resume` repeats none."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from xentcli.engine.journal import Journal, Record, as_stored, digest, first_change
+from xentcli.engine.lifecycle import Observer, Summary
+from xentcli.errors import ThresholdError, XentError
+from xentcli.ops.options import Options, options_of
+from xentcli.ops.perform import check_thresholds, perform
+from xentcli.stores.durable import named_failure
+from xentcli.stores.paths import absolute, ancestors, contains, is_url
+from xentcli.stores.stamps import stamp
+
+
+class Step(NamedTuple):
+    # "step 2", with its name if it has one.
+    label: str
+    name: str | None
+    options: Options
+
+    def _paths(self, *kinds: str) -> list[str]:
+        declared = options_of(self.options.command).values()
+        given = (getattr(self.options, option.name) for option in declared if option.kind in kinds)
+        return [absolute(path) for path in given if path is not None]
+
+    @property
+    def reads(self) -> list[str]:
+        return self._paths("argument", "input")
+
+    @property
+    def writes(self) -> list[str]:
+        return (
+            [absolute(self.options.params)]
+            if getattr(self.options, "in_place", False)
+            else self._paths("output")
+        )
+
+    @property
+    def identity(self) -> Record:
+        declared = [option for option in options_of(self.options.command).values() if option.shapes_result]
+        known = {option.spelling: getattr(self.options, option.name) for option in declared}
+        tensors = (option.spelling for option in declared if option.kind in ("argument", "input", "output"))
+        identity: Record = as_stored(known | {key: known[key] and absolute(known[key]) for key in tensors})
+        return {"command": self.options.command} | identity
+
+
+class Config(NamedTuple):
+    path: str
+    steps: list[Step]
+
+
+def _touches(first: str, second: str) -> bool:
+    """Either may be a pattern, or a member of the other."""
+    pairs = ((first, second), (second, first))
+    return any(contains(a, b) or any(fnmatchcase(path, a) for path in (b, *ancestors(b))) for a, b in pairs)
+
+
+class Run(Observer):
+    def __init__(self, config: Config, observer: Observer) -> None:
+        self.steps, self.observer, self.path = config.steps, observer, absolute(config.path)
+        self.finished: list[Record] = []
+        self.journal = self._find_journal()
+
+    def _find_journal(self) -> Journal:
+        """Beside the first local output, but outside anything that a step replaces."""
+        written = [path for step in self.steps for path in step.writes]
+        local = next((path for path in written if not is_url(path)), None)
+        if local is None:
+            return Journal.of_user([self.path, written])
+        outermost = [p for p in (local, *ancestors(local)) if p in written or "*" in p or os.path.isfile(p)][
+            -1
+        ]
+        name = f".{os.path.basename(self.path)}.{digest(self.path)}.xent-run"
+        return Journal(os.path.join(os.path.dirname(outermost), name))
+
+    def started(self, label: str, total_bytes: int, fraction: float) -> None:
+        self.observer.started(self.steps[len(self.finished)].label, total_bytes, fraction)
+
+    def advanced(self, fraction: float) -> None:
+        self.observer.advanced(fraction)
+
+    def published(self, summary: Summary, receipt: Record) -> None:
+        step = self.steps[len(self.finished)]
+        written = [path for other in self.steps for path in other.writes]
+        inputs = {p: v for p, v in receipt["inputs"].items() if not any(_touches(p, w) for w in written)}
+        entry = receipt | {"options": step.identity, "inputs": inputs, "summary": self._named(step, summary)}
+        try:
+            self.journal.write({"steps": [*self.finished, entry]})
+        except OSError:
+            # A run that writes nothing loses nothing by being repeated.
+            if written:
+                raise
+        self.finished.append(entry)
+
+    def _named(self, step: Step, summary: Summary) -> Summary:
+        return summary | ({} if step.name is None else {"name": step.name})
+
+    def _changes(self, entries: list[Record]) -> Iterator[str]:
+        if len(entries) > len(self.steps):
+            yield "the number of steps"
+        for step, entry in zip(self.steps, entries, strict=False):
+            if key := first_change(entry["options"], step.identity):
+                yield f"{key} of {step.label}"
+            for path, before in entry["inputs"].items():
+                if not (is_url(path) or os.path.exists(path)) or stamp(path) != before:
+                    yield path
+
+    def _recall(self) -> None:
+        resume = any(step.options.resume for step in self.steps)
+        entries = (self.journal.read(strictly=resume) or {}).get("steps", [])
+        if resume and (change := next(self._changes(entries), None)):
+            raise XentError(
+                f"cannot resume: {change} has changed since the interrupted run; restore it, "
+                "or drop --resume to start again"
+            )
+        if entries:
+            # A kill can fall between a step's entry here and the removal of its own journal.
+            own = Journal(entries[-1]["journal"])
+            if (own.read(strictly=False) or {}).get("job") == entries[-1]["job"]:
+                own.remove()
+            if not resume:
+                self.journal.remove()
+        for entry in entries if resume else ():
+            entry["summary"]["blocks_resumed"] = entry["summary"]["blocks"]
+            self.finished.append(entry)
+
+    def _plan(self, number: int) -> Summary:
+        step = self.steps[number]
+        for earlier in self.steps[:number]:
+            replaces = getattr(earlier.options, "in_place", False)
+            if not replaces and any(
+                _touches(read, written) for read in step.reads for written in earlier.writes
+            ):
+                return {"command": step.options.command, "warnings": [], "plan": {"after": earlier.label}}
+        return perform(step.options, self)[0]
+
+    def perform(self) -> Summary:
+        dry = any(step.options.dry_run for step in self.steps)
+        summaries: list[Summary] = []
+        if not dry:
+            with named_failure():
+                self._recall()
+        try:
+            for number, step in enumerate(self.steps):
+                step.options.dry_run = dry
+                if dry:
+                    summaries.append(self._named(step, self._plan(number)))
+                    continue
+                if number == len(self.finished):
+                    perform(step.options, self)
+                summaries.append(self.finished[number]["summary"])
+                check_thresholds(step.options, summaries[-1])
+        except BaseException as error:
+            if isinstance(error, XentError):
+                error.args = (f"{step.label}: {error}",)
+            if isinstance(error, ThresholdError):
+                self._end(summaries, complete=len(summaries) == len(self.steps))
+            if self.finished and len(summaries) < len(self.steps):
+                error.add_note(f"{self.journal.path} lists the finished steps, which --resume will skip")
+            raise
+        return self._end(summaries, complete=not dry)
+
+    def _end(self, summaries: list[Summary], complete: bool) -> Summary:
+        summary = {"command": "run", "steps": summaries}
+        self.observer.published(summary, {})
+        if complete:
+            with suppress(OSError):
+                self.journal.remove()
+        return summary
