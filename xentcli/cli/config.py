@@ -59,7 +59,7 @@ def _parse_yaml(text: str) -> Any:
 
 
 def _load(path: str) -> Any:
-    parsers = {".toml": tomllib.loads, ".yaml": _parse_yaml, ".yml": _parse_yaml}
+    parsers: dict[str, Any] = {".toml": tomllib.loads, ".yaml": _parse_yaml, ".yml": _parse_yaml}
     if suffix(path) not in parsers:
         raise UsageError("a config file's name ends in .toml, .yaml or .yml")
     try:

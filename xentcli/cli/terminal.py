@@ -21,6 +21,7 @@ class Terminal(Observer):
         self.command, self.as_json = command, as_json
         self.shows_progress = not quiet and sys.stderr.isatty()
         self.bar: Any = None
+        self.task: Any = None
 
     def started(self, label: str, total_bytes: int, fraction: float) -> None:
         self.close()

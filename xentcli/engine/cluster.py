@@ -118,7 +118,8 @@ class Cluster:
                 self._staffed = now
             elif now - self._staffed > self.patience:
                 raise XentError(
-                    f"the Dask scheduler at {self.address} has had no workers for {self.patience:g} s; start some"
+                    f"the Dask scheduler at {self.address} has had no workers for {self.patience:g} s; "
+                    "start some"
                 )
         return self._threads
 

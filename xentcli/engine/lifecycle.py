@@ -162,7 +162,8 @@ class Attempt:
     def _begin_or_resume(self) -> None:
         job, earlier = self.job, self.earlier if self.settings.resume else None
         if earlier and earlier.get("done") and earlier["plan"] == digest(job.work.plan):
-            if all(s.adopt(earlier["job"], f"{earlier['job']}-{self.suffix}") for s in job.stagings):
+            attempt = f"{earlier['job']}-{self.suffix}"
+            if all(staging.adopt(earlier["job"], attempt) for staging in job.stagings):
                 self.job_id, self.owns_scratch, self.journaled = earlier["job"], True, earlier["done"]
                 self.ledger = Ledger(job.work.partial(earlier["partial"]), earlier["done"], earlier["counts"])
                 return

@@ -101,7 +101,8 @@ class LossJob(RowJob):
         if totals.unnormalised:
             name = self.inputs["labels"].name
             self.warn(
-                f"{name} has {counted(totals.unnormalised, 'row')} whose sum is not 1; check the labels and --axis"
+                f"{name} has {counted(totals.unnormalised, 'row')} whose sum is not 1; "
+                "check the labels and --axis"
             )
         if not weight and self.rows:
             self.warn("the rows' weights sum to 0, so there is no mean; check the labels, mask and weights")

@@ -24,7 +24,8 @@ def _stripped(container: Container, prefixes: Sequence[str]) -> dict[str, str]:
         short = min((name.removeprefix(prefix) for prefix in prefixes), key=len, default=name)
         if short in names:
             raise BadInputError(
-                f"{container.name}: {names[short]} and {name} are the same after --strip-prefix; use a longer prefix"
+                f"{container.name}: {names[short]} and {name} are the same after --strip-prefix; "
+                "use a longer prefix"
             )
         names[short] = name
     return names
@@ -72,7 +73,8 @@ def match(params: Container, update: Container, exclude: Sequence[str], prefixes
     alone = [short for short in wanted if short not in theirs]
     if extra := [short for short, name in theirs.items() if short not in ours and not excluded(short, name)]:
         raise BadInputError(
-            f"{update.name} has members that {params.name} lacks: {listing([theirs[short] for short in extra], 3)}; "
+            f"{update.name} has members that {params.name} lacks: "
+            f"{listing([theirs[short] for short in extra], 3)}; "
             f"{_prefix_hint(extra, alone)}leave them out with --exclude"
         )
     updates = {name: update.members[theirs[short]] for short, name in wanted.items() if short in theirs}

@@ -74,7 +74,7 @@ class Band(NamedTuple):
     @np.errstate(all="ignore")
     def weight_sum(self, class_weights: Array | None) -> float:
         """With sparse labels."""
-        live = self.live()
+        live: Array = self.live()
         weights = np.ones(1) if self.weights is None else to_host(self.weights)[live]
         if class_weights is not None:
             return float((weights * class_weights[to_host(self.labels)[live]]).sum())
@@ -176,9 +176,9 @@ class RowInputs(NamedTuple):
         box, along = own, len(own) - (2 if self.axis == len(own) - 1 else 1)
         if self.shift:
             box = replaced(own, along, (own[along][0], min(own[along][1] + 1, self.shape[along])))
-        labels = self.labels and self._labels(self.labels, box, own, space)
-        weights = self.sample_weights and self._weights(self.sample_weights, box, own, space)
-        mask = self.mask and self._read(self.mask, "mask", box, own, space) != 0
+        labels = self._labels(self.labels, box, own, space) if self.labels else None
+        weights = self._weights(self.sample_weights, box, own, space) if self.sample_weights else None
+        mask = self._read(self.mask, "mask", box, own, space) != 0 if self.mask else None
         module = array_module(labels, weights, mask)
 
         def following(values: Any, last: Any) -> Array:

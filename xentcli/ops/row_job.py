@@ -47,6 +47,7 @@ class RowJob(TensorJob):
     roles: ClassVar[tuple[str, ...]]
     logit_roles: ClassVar[int] = 1
     work: RowWork
+    axis: int
 
     @abstractmethod
     def wire(self, pairing: Pairing, shape: Shape) -> Wiring:
@@ -96,7 +97,8 @@ class RowJob(TensorJob):
         self.work.inline = self.module is not np
         if self.classes == 1:
             self.warn(
-                f"{self.logits[0].name} has one class on axis {self.axis}, so every probability is 1; check --axis"
+                f"{self.logits[0].name} has one class on axis {self.axis}, so every probability is 1; "
+                "check --axis"
             )
 
     def _checked_classes(self) -> int:
@@ -228,7 +230,8 @@ class RowJob(TensorJob):
         for bit, (role, parts) in enumerate(zip(self.roles, self.logits, strict=False)):
             if missing := ledger.counts[f"missing {role}"]:
                 self.warn(
-                    f"{parts.name} lacks {counted(missing, 'chunk')}, read as the fill value; check that it is complete"
+                    f"{parts.name} lacks {counted(missing, 'chunk')}, read as the fill value; "
+                    "check that it is complete"
                 )
             if tally.like_probabilities >> bit & 1:
                 self.warn(f"{parts.name} looks like probabilities, not logits; if it is, add --from-probs")

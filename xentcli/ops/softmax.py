@@ -19,7 +19,8 @@ class SoftmaxJob(RowJob):
         logits, top_k = pairing.sources["logits"], self.options.top_k
         if top_k and top_k > self.classes:
             raise BadInputError(
-                f"--top-k is {top_k}, but {logits.name} has {self.classes} classes on axis {self.axis}; lower it"
+                f"--top-k is {top_k}, but {logits.name} has {self.classes} classes on axis {self.axis}; "
+                "lower it"
             )
         output = self.sink(pairing, "output", self.output_dtype(logits.dtype), top_k or self.classes)
         wiring = Wiring({"logits": logits}, class_sink=self.sink(pairing, "indices", INT32, top_k))

@@ -98,7 +98,8 @@ class UpdateJob(TensorJob):
         self.kept = [key for key in params.chosen if key not in updates]
         if alone:
             self.warn(
-                f"{params.name} has {counted(len(alone), 'member')} that {update.name} lacks, kept unchanged: "
+                f"{params.name} has {counted(len(alone), 'member')} that {update.name} lacks, kept "
+                "unchanged: "
                 f"{listing(alone, 3)}; --exclude says that this is meant"
             )
         if o.in_place:

@@ -20,9 +20,11 @@ def extent(box: Box) -> Shape:
 
 def index(box: Box, within: Box | None = None) -> tuple[Any, ...]:
     """Selects the box from a tensor, or from an array that holds `within`. Rank 0 stays an array."""
-    if within is None:
-        return (*[slice(*span) for span in box], ...)
-    return (*[slice(a - origin, b - origin) for (a, b), (origin, _) in zip(box, within, strict=True)], ...)
+    return (*[slice(*span) for span in (box if within is None else relative(box, within))], ...)
+
+
+def relative(box: Box, within: Box) -> Box:
+    return tuple([(a - origin, b - origin) for (a, b), (origin, _) in zip(box, within, strict=True)])
 
 
 def overlap(first: Box, second: Box) -> Box:

@@ -25,7 +25,8 @@ def plan_output(
 ) -> Output:
     """Touches nothing. `origin` is the container whose members are written anew, if any."""
     from_folder = origin is not None and origin.selected is None and hasattr(origin, "shards")
-    path, output = absolute(name), None
+    path = absolute(name)
+    output: Output
     if is_url(name) and suffix(name) in (".npy", ".npz", ".safetensors"):
         raise UsageError(f"{name}: only Zarr is written to a URL; end the name in .zarr")
     if from_folder and (

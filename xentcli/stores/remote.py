@@ -16,7 +16,10 @@ VERSION_FIELDS = ("ETag", "etag", "LastModified", "last_modified", "mtime", "upd
 
 @cache
 def _filesystem(protocol: str) -> Any:
-    options = {"s3": {"config_kwargs": {"max_pool_connections": 256}}, "file": {"auto_mkdir": True}}
+    options: dict[str, Any] = {
+        "s3": {"config_kwargs": {"max_pool_connections": 256}},
+        "file": {"auto_mkdir": True},
+    }
     try:
         import fsspec
 

@@ -57,6 +57,7 @@ def new_group(zarr_format: int, attributes: Document) -> Node:
 class ArrayMetadata(Node):
     marker = ".zarray"
     chain: Chain
+    prefix: list[str]
     # With shards: their shape, the codecs of their index, and its place.
     shards: Shape | None = None
     index_chain: Chain

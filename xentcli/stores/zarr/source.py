@@ -1,5 +1,6 @@
 """Reading Zarr arrays and groups."""
 
+import os
 from collections.abc import Iterator
 from math import prod
 from typing import Any
@@ -8,8 +9,9 @@ import numpy as np
 
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
-from xentcli.stores.boxes import Box, cells, extent, index, overlap
+from xentcli.stores.boxes import Box, cells, extent, index, overlap, relative
 from xentcli.stores.durable import named_failure
+from xentcli.stores.flat import FlatSource
 from xentcli.stores.folders import Folder, Request, open_folder
 from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Buffers, Container, Source
@@ -18,6 +20,11 @@ from xentcli.stores.zarr.groups import below, is_consolidated, walk
 from xentcli.stores.zarr.metadata import INDEX_DTYPE, ArrayMetadata, Node, read_node
 
 ABSENT = 2**64 - 1
+LARGE_CHUNK_BYTES = 8 << 20
+
+
+def _damaged(name: str, cause: object) -> BadInputError:
+    return BadInputError(f"{name} is damaged ({cause}); copy or save it again")
 
 
 class ZarrSource(Source):
@@ -31,6 +38,32 @@ class ZarrSource(Source):
         copies = 0 if self.opaque else 1 if metadata.chain.plain else 2
         self.overhead = copies * prod(metadata.chunks) * self.dtype.itemsize
         self.overhead += 2 * metadata.index_bytes if metadata.shards else 0
+        if copies == 1 and not (self.remote or metadata.shards) and self.overhead > LARGE_CHUNK_BYTES:
+            # Such a chunk can be read in part, like a .npy file.
+            self.chunks, self.overhead, self.flat = None, FlatSource.overhead, True
+
+    def _large_chunk(self, cell: Box) -> FlatSource | None:
+        key = self.zarr.key(cell)
+        chunk = FlatSource(f"{self.name}/{key}", self.folder.path(key), 0, extent(cell), self.dtype)
+        if not os.path.exists(chunk.paths[0]):
+            return None
+        if (found := os.path.getsize(chunk.paths[0])) != chunk.nbytes:
+            raise _damaged(chunk.name, f"{chunk.nbytes} bytes expected, {found} found")
+        return chunk
+
+    def _read_large(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
+        absent = []
+        for cell in cells(box, self.zarr.chunks):
+            shared = overlap(cell, box)
+            part = out[index(shared, box)]
+            if (chunk := self._large_chunk(cell)) is None:
+                part[...] = self.zarr.fill
+                absent.append(cell)
+                continue
+            values = part if part.flags.c_contiguous else np.empty(part.shape, part.dtype)
+            chunk.read(relative(shared, cell), values, buffers, slot)
+            part[...] = values
+        return absent
 
     def _decode(self, chain: Chain, request: Request, data: Any, spare: Array) -> Array:
         try:
@@ -40,9 +73,7 @@ class ZarrSource(Source):
         except MemoryError:
             raise
         except Exception as error:  # Each codec has exceptions of its own.
-            raise BadInputError(
-                f"{self.name}/{request.key} is damaged ({error}); copy or save it again"
-            ) from None
+            raise _damaged(f"{self.name}/{request.key}", error) from None
 
     def _shard_indexes(self, shards: list[Box], memo: dict[str, Any]) -> dict[str, Array | None]:
         metadata, chain = self.zarr, self.zarr.index_chain
@@ -80,6 +111,9 @@ class ZarrSource(Source):
         if self.remote or metadata.shards or not metadata.chain.plain:
             return None
         cell = next(cells(box, metadata.chunks))
+        if self.flat:
+            chunk = self._large_chunk(cell) if overlap(cell, box) == box else None
+            return chunk and chunk.view(relative(box, cell))
         if overlap(cell, box) != box or cell[1:] != box[1:]:
             return None
         with named_failure(self.name):
@@ -87,6 +121,8 @@ class ZarrSource(Source):
         return None if data is None else self._decode(metadata.chain, request, data, None)[index(box, cell)]
 
     def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
+        if self.flat:
+            return self._read_large(box, out, buffers, slot)
         memo = buffers.memo.get(slot)
         if not isinstance(memo, dict) or memo["root"] != self.folder.root:
             memo = buffers.memo[slot] = {"root": self.folder.root, "indexes": {}, "cell": None}
