@@ -8,7 +8,7 @@ from xentcli.errors import XentError
 
 def _open_or_skip(name):
     try:
-        return open_backend(name)
+        return open_backend(name, 0)
     except XentError as error:
         pytest.skip(str(error))
 
