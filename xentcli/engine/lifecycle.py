@@ -177,7 +177,7 @@ class Attempt:
 
     def _execute(self, work: Work, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
         if self.cluster is None:
-            return run_on_threads(work, ledger, workers, tick)
+            return run_on_threads(work, ledger, workers, self.settings.budget.threads, tick)
         from xentcli.engine.cluster import Assignment
 
         places = [staging.output.place for staging in self.job.stagings]
@@ -190,7 +190,7 @@ class Attempt:
 
     def _work_and_publish(self) -> Summary:
         job, work = self.job, self.job.work
-        workers = self.settings.budget.workers(work.block_memory)
+        workers = self.settings.budget.workers(work.block_memory, work.waits)
         for staging in job.stagings:
             staging.check(self.settings.overwrite)
         with ExitStack() as connected:

@@ -15,6 +15,7 @@ RUN_BYTES = (64 << 10, 4 << 10, 0)
 # Smaller blocks than this do not hide Python's overhead, so small jobs are not cut further.
 LEAST_SHARED_BYTES = 1 << 20
 BLOCKS_PER_THREAD = 4
+BLOCKS_PER_WAITING_CORE = 3
 
 
 class Budget(NamedTuple):
@@ -25,7 +26,7 @@ class Budget(NamedTuple):
     def share(self) -> int:
         return self.memory // self.threads
 
-    def workers(self, block_memory: int) -> int:
+    def workers(self, block_memory: int, waits: bool = False) -> int:
         if block_memory > self.memory:
             needed = (
                 f"{-(-block_memory >> 20)}MiB" if block_memory > 1 << 20 else f"{-(-block_memory >> 10)}KiB"
@@ -34,7 +35,9 @@ class Budget(NamedTuple):
                 f"--memory is too small for the smallest block, which needs {needed}; "
                 f"use --memory {needed}, or smaller chunks"
             )
-        return min(self.threads, self.memory // max(1, block_memory))
+        return min(
+            self.threads * (BLOCKS_PER_WAITING_CORE if waits else 1), self.memory // max(1, block_memory)
+        )
 
     def block_bytes(self, preferred: int, total: int) -> int:
         """Fewer than preferred where that gives every thread a few blocks."""

@@ -1,7 +1,8 @@
 """Running blocks on this machine's cores."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from xentcli.engine.work import Ledger, Work
 
@@ -10,8 +11,11 @@ TICK_SECONDS = 0.1
 LEAD_PER_THREAD = 8
 
 
-def run_on_threads(work: Work, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
-    """Workers take blocks in order and merge their own outcomes; this thread only calls `tick`."""
+def run_on_threads(work: Work, ledger: Ledger, workers: int, cores: int, tick: Callable[[], None]) -> None:
+    """Workers take blocks in order and merge their own outcomes; this thread only calls `tick`.
+
+    No more than `cores` of them compute at once; any others are waiting for storage.
+    """
     if work.inline or work.blocks - ledger.done <= 1:
         space = work.workspace()
         for number in range(ledger.done, work.blocks):
@@ -21,6 +25,16 @@ def run_on_threads(work: Work, ledger: Ledger, workers: int, tick: Callable[[], 
 
     next_block, end = ledger.done, work.blocks
     failures: dict[int, BaseException] = {}
+
+    free_cores = threading.Semaphore(cores)
+
+    @contextmanager
+    def waiting() -> Iterator[None]:
+        free_cores.release()
+        try:
+            yield
+        finally:
+            free_cores.acquire()
 
     def stop() -> None:
         nonlocal end
@@ -33,6 +47,7 @@ def run_on_threads(work: Work, ledger: Ledger, workers: int, tick: Callable[[], 
         number = -1
         try:
             space = work.workspace()
+            space.waiting = waiting
             while True:
                 with ledger.changed:
                     while ledger.done + workers * LEAD_PER_THREAD <= next_block < end:
@@ -40,7 +55,8 @@ def run_on_threads(work: Work, ledger: Ledger, workers: int, tick: Callable[[], 
                     if next_block >= end:
                         return
                     number, next_block = next_block, next_block + 1
-                ledger.record(number, work.run(number, space))
+                with free_cores:
+                    ledger.record(number, work.run(number, space))
         except BaseException as error:
             failures[number] = error
             stop()

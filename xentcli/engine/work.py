@@ -54,7 +54,7 @@ class Workspace(Buffers):
             yield data
             self.counts["bytes_written"] += data.nbytes
         else:
-            yield (data := self.take(slot, extent(box), sink.dtype))
+            yield (data := self.take(slot, extent(box), sink.dtype, sink.phase(box)))
             self.write(sink, box, data)
 
 
@@ -76,6 +76,8 @@ class Work(ABC):
     plan: Any
     # On a GPU's arrays: threads would gain nothing, and lose the caller's stream and device.
     inline = False
+    # Blocks wait for a disk or a network, so more of them than cores should be under way.
+    waits = False
 
     @abstractmethod
     def workspace(self) -> Workspace: ...

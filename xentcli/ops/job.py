@@ -18,9 +18,10 @@ from xentcli.ops.options import Options, options_of
 from xentcli.ops.tally import Tally
 from xentcli.stores.arrays import ArraySink, new_array
 from xentcli.stores.outputs import check_distinct, plan_output
-from xentcli.stores.paths import absolute
+from xentcli.stores.paths import absolute, is_url
 from xentcli.stores.protocol import Container, Layout, Output, Sink, Source, Wanted
 from xentcli.stores.staging import open_staging
+from xentcli.stores.writing import LEAST_DIRECT_TENSOR
 
 DEFAULT_CHUNK_BYTES = 4 << 20
 
@@ -77,6 +78,9 @@ class TensorJob(Job):
         self.build()
         if options.scheduler and not all(isinstance(result, str | None) for result in self.results.values()):
             raise UsageError("with a scheduler every output must be a path, since the workers write it")
+        written = sum(sink.nbytes for staging in self.stagings for sink in staging.output.sinks.values())
+        paths = (*self.input_paths, *(staging.path for staging in self.stagings))
+        self.work.waits = written >= LEAST_DIRECT_TENSOR or any(map(is_url, paths))
         self.input_paths = list(dict.fromkeys(self.input_paths))
         replaced = [(staging.path, staging.output.name) for staging in self.stagings if not staging.in_place]
         check_distinct(replaced, self.input_paths)
@@ -194,11 +198,12 @@ class TensorJob(Job):
         for staging in self.stagings:
             staging.check(self.options.overwrite)
         work = self.work
-        threads = max(1, min(work.blocks, self.planned_for.workers(work.block_memory)))
+        workers = max(1, min(work.blocks, self.planned_for.workers(work.block_memory, work.waits)))
+        threads = min(workers, self.planned_for.threads)
         written = [
             {"name": sink.name, "shape": sink.shape, "dtype": dtype_name(sink.dtype), "chunks": sink.chunks}
             for staging in self.stagings
             for sink in staging.output.sinks.values()
         ]
-        plan = {"threads": threads, "memory": threads * work.block_memory, "input_bytes": work.input_bytes}
+        plan = {"threads": threads, "memory": workers * work.block_memory, "input_bytes": work.input_bytes}
         return self._common({}, 0) | {"plan": plan | {"tensors": written}}

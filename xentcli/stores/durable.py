@@ -36,6 +36,26 @@ def named_failure(name: str | None = None) -> Iterator[None]:
         raise XentError(f"{f'{subject}: ' if subject else ''}{error.strerror or error}; {remedy}") from error
 
 
+@contextmanager
+def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """A full disk then shows before the work, and direct writes need not take turns to allocate."""
+    # Not posix_fallocate, which writes to every block where the file system cannot do this.
+    if hasattr(_libc, "fallocate") and _libc.fallocate(
+        descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)
+    ):
+        code = ctypes.get_errno()
+        if code in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(code, os.strerror(code))
+
+
 def write_all(descriptor: int, data: Any, offset: int) -> None:
     rest = memoryview(data)
     while rest:

@@ -2,8 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from itertools import product
 from math import prod
 
@@ -12,23 +11,15 @@ import numpy as np
 from xentcli.dtypes import BYTE, Array, DType
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap, replaced
-from xentcli.stores.durable import named_failure, start_writeback, write_all
+from xentcli.stores.durable import named_failure, opened, reserve
 from xentcli.stores.protocol import Buffers, Place, Sink, Source, Tensor
+from xentcli.stores.writing import LEAST_DIRECT_TENSOR, write_runs
 
 # Below this a mapping costs more than the copy that it saves.
 LEAST_MAPPED = 256 << 10
 # Runs shorter than the first, and closer than the second, are read together with their gaps.
 SHORT_RUN, SHORT_STRIDE = 4 << 10, 32 << 10
 GATHER_BYTES = 256 << 10
-
-
-@contextmanager
-def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def as_bytes(array: Array) -> Array:
@@ -146,19 +137,21 @@ class FlatSink(_Flat, Sink):
         super().__init__(name, offset, shape, stored, fortran)
         self.place, self.file = place, file
 
+    def phase(self, box: Box) -> int:
+        return next(iter(self._offsets(box[::-1] if self.fortran else box, 0)))
+
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
         if self.fortran:
             box, data = box[::-1], data.T
         if self.fortran or not self.stored.isnative:
-            stored = buffers.take("transposed", data.shape, self.stored)
+            stored = buffers.take("transposed", data.shape, self.stored, next(iter(self._offsets(box, 0))))
             stored[...] = data
             data = stored
         path = os.path.join(self.place.root, self.file) if self.file else self.place.root
         axis, run = self._run(box)
         with named_failure(self.name), opened(path, os.O_WRONLY) as descriptor:
-            for offset, piece in zip(self._offsets(box, axis), as_bytes(data).reshape(-1, run), strict=True):
-                write_all(descriptor, piece, offset)
-                start_writeback(descriptor, offset, run)
+            runs = zip(self._offsets(box, axis), as_bytes(data).reshape(-1, run), strict=True)
+            write_runs(path, descriptor, runs, os.fstat(descriptor).st_size >= LEAST_DIRECT_TENSOR, buffers)
         buffers.dirty.add(path)
 
 
@@ -166,3 +159,4 @@ def create_file(path: str, header: bytes, data_bytes: int) -> None:
     with open(path, "wb") as file:
         file.write(header)
         file.truncate(len(header) + data_bytes)
+        reserve(file.fileno(), len(header) + data_bytes)

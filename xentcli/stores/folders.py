@@ -6,10 +6,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xentcli.dtypes import BYTE
-from xentcli.stores.durable import remove_file, replace_file, start_writeback, write_all
-from xentcli.stores.flat import LEAST_MAPPED, mapped, opened
+from xentcli.stores.durable import opened, remove_file, replace_file
+from xentcli.stores.flat import LEAST_MAPPED, mapped
 from xentcli.stores.paths import is_scratch, is_url
+from xentcli.stores.protocol import Buffers
+from xentcli.stores.writing import write_runs
 
 
 class Request(NamedTuple):
@@ -35,8 +39,8 @@ class Folder(ABC):
         """A buffer for each request, short if the file is; None for an absent file."""
 
     @abstractmethod
-    def put(self, files: Iterable[tuple[str, Any]], dirty: set[str]) -> None:
-        """Write each buffer, before asking for the next. Adds what needs a sync to `dirty`."""
+    def put(self, files: Iterable[tuple[str, Any]], buffers: Buffers, large: bool = False) -> None:
+        """Write each buffer, before asking for the next. `large` is true of the tensor."""
 
     @abstractmethod
     def replace(self, key: str, data: bytes, synced: bool = True) -> None:
@@ -75,16 +79,15 @@ class LocalFolder(Folder):
                 os.mkdir(self.path(key))
             dirty.add(self.path(os.path.dirname(key)))
 
-    def put(self, files: Iterable[tuple[str, Any]], dirty: set[str]) -> None:
+    def put(self, files: Iterable[tuple[str, Any]], buffers: Buffers, large: bool = False) -> None:
         for key, data in files:
-            self.make_folder(os.path.dirname(key), dirty)
+            self.make_folder(os.path.dirname(key), buffers.dirty)
             # No O_TRUNC: a repeated task must not empty a file that is already counted as done.
             with opened(self.path(key), os.O_WRONLY | os.O_CREAT) as descriptor:
-                write_all(descriptor, data, 0)
+                write_runs(self.path(key), descriptor, [(0, np.frombuffer(data, BYTE))], large, buffers)
                 if os.fstat(descriptor).st_size != len(data):
                     os.ftruncate(descriptor, len(data))
-                start_writeback(descriptor, 0, len(data))
-            dirty.update((self.path(key), self.path(os.path.dirname(key))))
+            buffers.dirty.update((self.path(key), self.path(os.path.dirname(key))))
 
     def replace(self, key: str, data: bytes, synced: bool = True) -> None:
         replace_file(self.path(key), data, synced)

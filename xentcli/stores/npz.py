@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box
-from xentcli.stores.flat import FlatSource, as_bytes, opened
+from xentcli.stores.durable import opened
+from xentcli.stores.flat import FlatSource, as_bytes
 from xentcli.stores.npy import Header, read_header
 from xentcli.stores.protocol import Buffers, Container, Source
 

@@ -3,8 +3,10 @@
 Sources and sinks are plain picklable values that hold no open file, and any thread may use them.
 """
 
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +19,7 @@ from xentcli.stores.boxes import Box, Shape
 if TYPE_CHECKING:
     from xentcli.stores.zarr.metadata import ArrayMetadata
 
+PAGE = mmap.PAGESIZE
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 53
 
@@ -37,18 +40,24 @@ class Buffers:
 
     def __init__(self, allocate: Callable[[int], Array] = lambda size: np.empty(size, BYTE)) -> None:
         self._allocate = allocate
-        self._slots: dict[str, Array] = {}
+        # Each with its address.
+        self._slots: dict[str, tuple[Array, int]] = {}
+        # Entered while this thread only waits for storage, so that another may use its core.
+        self.waiting: Callable[[], AbstractContextManager[None]] = nullcontext
         # What a source wants to find again when it is next read into the same slot.
         self.memo: dict[str, Any] = {}
         # Files and folders that were written and are not yet synced.
         self.dirty: set[str] = set()
 
-    def take(self, slot: str, shape: Shape, dtype: DType) -> Array:
-        size = prod(shape) * dtype.itemsize
-        if slot not in self._slots or len(self._slots[slot]) < size:
+    def take(self, slot: str, shape: Shape, dtype: DType, phase: int = 0) -> Array:
+        """The array starts as far into a page as that offset in a file does."""
+        size = prod(shape) * dtype.itemsize + PAGE
+        if slot not in self._slots or len(self._slots[slot][0]) < size:
             self._slots.pop(slot, None)
-            self._slots[slot] = self._allocate(size)
-        return np.ndarray(shape, dtype, self._slots[slot])
+            memory = self._allocate(size)
+            self._slots[slot] = memory, memory.ctypes.data
+        memory, address = self._slots[slot]
+        return np.ndarray(shape, dtype, memory, (phase - address) % PAGE)
 
 
 class Tensor:
@@ -91,6 +100,10 @@ class Source(Tensor, ABC):
 
 
 class Sink(Tensor, ABC):
+    def phase(self, box: Box) -> int:
+        """The box's offset in its file."""
+        return 0
+
     @abstractmethod
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
         """Write C-contiguous data, which covers whole chunks. Doing so twice is harmless."""

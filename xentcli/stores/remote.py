@@ -8,6 +8,7 @@ from typing import Any
 from xentcli.errors import XentError
 from xentcli.stores.folders import Folder, Request
 from xentcli.stores.paths import is_scratch
+from xentcli.stores.protocol import Buffers
 
 # Requests in flight for each thread.
 CONCURRENCY = 32
@@ -50,13 +51,13 @@ class RemoteFolder(Folder):
                 replies = [_data(reply) for reply in store.cat_ranges(paths, starts, ends, on_error="return")]
             yield from replies
 
-    def put(self, files: Iterable[tuple[str, Any]], dirty: set[str]) -> None:
+    def put(self, files: Iterable[tuple[str, Any]], buffers: Buffers, large: bool = False) -> None:
         contents = {self.path(key): bytes(data) for key, data in files}
-        with self._store() as store:
+        with self._store() as store, buffers.waiting():
             store.pipe(contents, **({"batch_size": CONCURRENCY} if store.async_impl else {}))
 
     def replace(self, key: str, data: bytes, synced: bool = True) -> None:
-        self.put([(key, data)], set())
+        self.put([(key, data)], Buffers())
 
     def remove(self, keys: list[str]) -> None:
         if keys:

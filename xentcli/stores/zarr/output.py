@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from xentcli.errors import BadInputError, UsageError, XentError
-from xentcli.stores.flat import opened
+from xentcli.stores.durable import opened
 from xentcli.stores.folders import Folder, LocalFolder, open_folder
 from xentcli.stores.paths import ancestors, is_url, suffix
-from xentcli.stores.protocol import Container, Layout, Output, Wanted
+from xentcli.stores.protocol import Buffers, Container, Layout, Output, Wanted
 from xentcli.stores.zarr.groups import below, consolidated, is_consolidated, walk
 from xentcli.stores.zarr.layout import new_metadata, retyped
 from xentcli.stores.zarr.metadata import (
@@ -139,7 +139,7 @@ class ZarrOutput(Output):
                 folder.make_folder(os.path.dirname(key), set())
                 shutil.copyfile(self.tree.folder.path(key), folder.path(key))
             else:
-                folder.put([(key, self.tree.folder.get(key))], set())
+                folder.put([(key, self.tree.folder.get(key))], Buffers())
 
     def seal(self) -> None:
         folder = open_folder(self.place.root)
@@ -151,7 +151,7 @@ class ZarrOutput(Output):
                 inside = {k.removeprefix(prefix): n for k, n in self.nodes.items() if k.startswith(prefix)}
                 files.update([consolidated(node, inside | {"": node})])
             for file, text in files.items():
-                folder.put([(below(key, file), text)], set())
+                folder.put([(below(key, file), text)], Buffers())
 
     def obstacle(self, path: str) -> str | None:
         folder = open_folder(path)

@@ -11,6 +11,7 @@ from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap
 from xentcli.stores.durable import named_failure
 from xentcli.stores.folders import open_folder
 from xentcli.stores.protocol import Buffers, Place, Sink
+from xentcli.stores.writing import LEAST_DIRECT_TENSOR
 from xentcli.stores.zarr.groups import below
 from xentcli.stores.zarr.metadata import INDEX_DTYPE, ArrayMetadata
 from xentcli.stores.zarr.source import ABSENT
@@ -60,4 +61,6 @@ class ZarrSink(Sink):
 
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
         with named_failure(self.name):
-            open_folder(self.place.root).put(self._files(box, data, buffers), buffers.dirty)
+            open_folder(self.place.root).put(
+                self._files(box, data, buffers), buffers, self.nbytes >= LEAST_DIRECT_TENSOR
+            )

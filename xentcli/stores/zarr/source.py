@@ -135,7 +135,11 @@ class ZarrSource(Source):
                     absent.append(cell)
                 else:
                     stored.append((cell, request))
-            for (cell, request), data in zip(stored, self.folder.fetch([r for _, r in stored]), strict=True):
+            replies = self.folder.fetch([request for _, request in stored])
+            if self.remote:
+                with buffers.waiting():
+                    replies = iter(list(replies))
+            for (cell, request), data in zip(stored, replies, strict=True):
                 if data is None:
                     absent.append(cell)
                     continue
