@@ -57,3 +57,12 @@ def given(request, chunked):
         return chunked(array, chunks)
 
     return split if request.param == "split" else lambda array, axis=-1: array
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    """Reports a missing backend in one line, in place of one for each test."""
+    report = yield
+    if report.skipped and call.when == "setup":
+        report.longrepr = (__file__, 1, report.longrepr[2])
+    return report

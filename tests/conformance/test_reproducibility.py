@@ -7,7 +7,7 @@ from conformance import samples
 
 SHAPES = pytest.mark.parametrize(
     ("shape", "axis", "chunks"),
-    [((30_011, 10), -1, (9000, 4)), ((301, 1031), -1, (90, 400)), ((2, 40, 4001), 1, (1, 16, 3000))],
+    [((30_011, 10), -1, (2000, 4)), ((301, 1031), -1, (30, 900)), ((2, 40, 4001), 1, (1, 16, 500))],
     ids=["short", "wide", "strided"],
 )
 
@@ -34,7 +34,7 @@ def test_budget_and_threads(xent, chunked, shape, axis, chunks, split):
     inputs = (chunked(x, chunks) if split else x, other, samples.labels(shape, axis))
     roomy = outputs(xent, *inputs, axis=axis, threads=1)
     tight = outputs(xent, *inputs, axis=axis, threads=3, memory="4MiB")
-    assert split or tight[0].blocks > roomy[0].blocks
+    assert tight[0].blocks > roomy[0].blocks
     assert_same(roomy, tight)
 
 
