@@ -98,9 +98,8 @@ class UpdateJob(TensorJob):
         self.kept = [key for key in params.chosen if key not in updates]
         if alone:
             self.warn(
-                f"{params.name} has {counted(len(alone), 'member')} that {update.name} lacks, kept "
-                "unchanged: "
-                f"{listing(alone, 3)}; --exclude says that this is meant"
+                f"{params.name} has {counted(len(alone), 'member')} that {update.name} lacks, "
+                f"kept unchanged: {listing(alone, 3)}; --exclude says that this is meant"
             )
         if o.in_place:
             # The file is replaced whole, with its other members.
@@ -109,13 +108,11 @@ class UpdateJob(TensorJob):
         self.input_paths += [params.path] if params.path else []
         wanted = {key: self._wanted(source, key in updates) for key, source in params.chosen.items()}
         for tensor in wanted.values():
-            if tensor.dtype.hasobject:
+            if tensor.dtype.hasobject or (
+                tensor.like.opaque and not (o.in_place or isinstance(o.output, str))
+            ):
                 require_numbers(tensor.like)
-        if (
-            o.chunks
-            and not any(len(tensor.shape) == len(o.chunks) for tensor in wanted.values())
-            and not lone
-        ):
+        if o.chunks and not lone and len(o.chunks) not in {len(tensor.shape) for tensor in wanted.values()}:
             raise UsageError(
                 f"--chunks has {len(o.chunks)} entries, but no member of {params.name} has that rank"
             )

@@ -81,6 +81,8 @@ def _open_existing(name: str) -> Container:
             raise BadInputError(
                 f"{name} holds pickled weights, which are never loaded; save it as safetensors"
             )
+        if suffix(name) == ".zarr":
+            raise BadInputError(f"{name} has no Zarr metadata; name an array inside it, or save it again")
         raise BadInputError(
             f"{name} is a folder with no Zarr metadata and no model.safetensors; name a tensor, "
             f"or a quoted pattern such as '{name}/*.npy'"
@@ -99,20 +101,22 @@ def _open_existing(name: str) -> Container:
     raise BadInputError(f"{name} is of no known format; use .npy, .npz, .safetensors or Zarr")
 
 
-def _split_member(name: str) -> tuple[str, str] | None:
-    """The file or model folder in a name that is no path, and the member that follows it."""
+def _split_member(name: str, in_zarr: bool) -> tuple[str, str] | None:
+    """The container in a name that is no path, and the member that follows it."""
     holder = name
     while holder and not os.path.exists(holder):
         holder = os.path.dirname(holder)
     if not holder or holder == name:
         return None
+    member = name[len(holder) :].strip("/")
     if os.path.isdir(holder):
         from xentcli.stores.model_folder import is_model_folder
 
-        # A model folder may hold tensor files too.
-        if not is_model_folder(holder) or suffix(name) in (*FILE_FORMATS, ".zarr"):
+        # Such a folder may hold tensor files too.
+        names_file = any(suffix(part) in (*FILE_FORMATS, ".zarr") for part in member.split("/"))
+        if names_file or not (is_model_folder(holder) or (in_zarr and is_zarr_folder(holder))):
             return None
-    return holder, name[len(holder) :].strip("/")
+    return holder, member
 
 
 def _exists(name: str) -> bool:
@@ -136,7 +140,7 @@ def open_container(given: Any, role: str) -> Container:
     with named_failure(name):
         if _exists(name):
             return _open_existing(name)
-        if (split := _split_member(name)) is None:
+        if (split := _split_member(name, in_zarr=True)) is None:
             raise BadInputError(f"{name} does not exist; check the path")
         container = _open_existing(split[0])
     if split[1] not in container.members:
@@ -162,7 +166,7 @@ def open_parts(given: Any, role: str) -> Parts:
     if not is_pattern(given):
         container = open_container(given, role)
         return Parts(container.name, [_lone(container)])
-    if split := _split_member(given):
+    if split := _split_member(given, in_zarr=False):
         with named_failure(split[0]):
             members, rule = _open_existing(split[0]).members, split[1]
         if rule in members:

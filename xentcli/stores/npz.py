@@ -6,27 +6,30 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box
-from xentcli.stores.durable import opened
+from xentcli.stores.durable import named_failure, opened
 from xentcli.stores.flat import FlatSource, as_bytes
 from xentcli.stores.npy import Header, read_header
 from xentcli.stores.protocol import Buffers, Container, Source
 
 STEP = 64 << 10
 # A restart point holds the inflater's window and some input: about 100 kB.
-RESTART_POINTS, LEAST_RESTART_GAP = 128, 1 << 20
-_checking = threading.Lock()
+RESTART_POINTS, KEPT_POINTS, LEAST_RESTART_GAP = 64, 512, 1 << 20
+MOST_DEFLATION = 1032
+DAMAGE = (
+    zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError, ValueError, OverflowError,
+)  # fmt: skip
 
 
 class _Entry(NamedTuple):
     name: str
     path: str
-    modified: int
+    # Of the file, which another of the same name may have replaced.
+    version: tuple[int, int]
     start: int
     stop: int
     size: int
@@ -63,20 +66,43 @@ class _Cursor:
                 raise self.entry.damaged()
 
 
-@lru_cache(maxsize=6)
+class _Check:
+    """One pass over an entry, which checks its CRC and notes where inflating can start again."""
+
+    def __init__(self, entry: _Entry) -> None:
+        self.entry, self.lock = entry, threading.Lock()
+        self.points: list[_Cursor] = []
+        self.gap = max(LEAST_RESTART_GAP, entry.size // RESTART_POINTS)
+        self.weight = 1 + entry.deflated * (entry.size // self.gap)
+
+    def run(self) -> list[_Cursor]:
+        entry = self.entry
+        cursor = _Cursor(entry, 0, entry.start, zlib.decompressobj(-zlib.MAX_WBITS))
+        points, crc = [cursor.copy()], 0
+        with named_failure(entry.name), opened(entry.path) as descriptor:
+            while cursor.position < entry.size:
+                crc = zlib.crc32(cursor.advance(descriptor, 4 * STEP), crc)
+                if entry.deflated and cursor.position >= points[-1].position + self.gap:
+                    points.append(cursor.copy())
+        if crc != entry.crc:
+            raise entry.damaged()
+        return points
+
+
+# The latest last. Not on the members: each Dask task brings its own copy of those.
+_checks: dict[_Entry, _Check] = {}
+_checks_lock = threading.Lock()
+
+
 def _restart_points(entry: _Entry) -> list[_Cursor]:
-    """One pass that checks the CRC and notes where inflating can start again."""
-    cursor = _Cursor(entry, 0, entry.start, zlib.decompressobj(-zlib.MAX_WBITS))
-    points, crc = [cursor.copy()], 0
-    gap = max(LEAST_RESTART_GAP, entry.size // RESTART_POINTS)
-    with opened(entry.path) as descriptor:
-        while cursor.position < entry.size:
-            crc = zlib.crc32(cursor.advance(descriptor, 4 * STEP), crc)
-            if entry.deflated and cursor.position >= points[-1].position + gap:
-                points.append(cursor.copy())
-    if crc != entry.crc:
-        raise entry.damaged()
-    return points
+    with _checks_lock:
+        known = _checks.pop(entry, None)
+        check = _checks[entry] = known or _Check(entry)
+        while not known and sum(each.weight for each in _checks.values()) > KEPT_POINTS:
+            del _checks[next(iter(_checks))]
+    with check.lock:
+        check.points = check.points or check.run()
+    return check.points
 
 
 class _Member(FlatSource):
@@ -85,16 +111,12 @@ class _Member(FlatSource):
         super().__init__(entry.name, entry.path, offset, header.shape, header.stored, header.fortran)
         self.entry = entry
 
-    def _checked(self) -> list[_Cursor]:
-        with _checking:
-            return _restart_points(self.entry)
-
     def view(self, box: Box) -> Array | None:
-        self._checked()
+        _restart_points(self.entry)
         return None if self.entry.deflated else super().view(box)
 
     def _read_runs(self, runs: Iterable[tuple[int, Array]], buffers: Buffers, slot: str) -> None:
-        points = self._checked()
+        points = _restart_points(self.entry)
         if not self.entry.deflated:
             return super()._read_runs(runs, buffers, slot)
         cursor = buffers.memo.pop(slot, None)
@@ -134,10 +156,14 @@ def open_npz(name: str, path: str) -> Container:
                 start = info.header_offset + 30 + sum(lengths)
                 sizes = (start, start + info.compress_size, info.file_size, info.CRC)
                 deflated = info.compress_type == zipfile.ZIP_DEFLATED
+                most = info.compress_size * (MOST_DEFLATION if deflated else 1)
+                if sizes[1] > status.st_size or info.file_size > most:
+                    raise ValueError
                 members[key] = _Member(
-                    _Entry(f"{name}/{key}", path, status.st_mtime_ns, *sizes, deflated), header
+                    _Entry(f"{name}/{key}", path, (status.st_ino, status.st_ctime_ns), *sizes, deflated),
+                    header,
                 )
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError):
+        except DAMAGE:
             raise BadInputError(
                 f"{name} is not a .npz archive, or is damaged; copy or save it again"
             ) from None

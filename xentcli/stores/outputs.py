@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 
 from xentcli.errors import UsageError, XentError
+from xentcli.stores.inputs import FILE_FORMATS, PICKLES, require_numbers
 from xentcli.stores.paths import absolute, ancestors, contains, is_url, is_zarr_folder, suffix
 from xentcli.stores.protocol import Container, Layout, Output, Wanted
 
@@ -11,7 +12,7 @@ from xentcli.stores.protocol import Container, Layout, Output, Wanted
 def _is_zarr(name: str, path: str) -> bool:
     if is_url(path) or suffix(name) == ".zarr" or is_zarr_folder(path):
         return True
-    if suffix(name) in (".npy", ".npz", ".safetensors"):
+    if suffix(name) in FILE_FORMATS:
         return False
     return any(suffix(folder) == ".zarr" or is_zarr_folder(folder) for folder in ancestors(path))
 
@@ -27,10 +28,10 @@ def plan_output(
     from_folder = origin is not None and origin.selected is None and hasattr(origin, "shards")
     path = absolute(name)
     output: Output
-    if is_url(name) and suffix(name) in (".npy", ".npz", ".safetensors"):
+    if is_url(name) and suffix(name) in FILE_FORMATS:
         raise UsageError(f"{name}: only Zarr is written to a URL; end the name in .zarr")
     if from_folder and (
-        layout.in_place or not (_is_zarr(name, path) or suffix(name) in (".npy", ".safetensors"))
+        layout.in_place or not (_is_zarr(name, path) or suffix(name) in (*FILE_FORMATS, *PICKLES))
     ):
         from xentcli.stores.model_folder import ModelFolder, ModelFolderOutput
 
@@ -48,7 +49,6 @@ def plan_output(
 
         output = SafetensorsOutput(name, wanted, role, getattr(origin, "metadata", None))
     elif suffix(name) == ".npy":
-        from xentcli.stores.inputs import require_numbers
         from xentcli.stores.npy import NpyOutput
 
         if len(wanted) != 1:

@@ -4,18 +4,20 @@ import json
 from abc import ABC, abstractmethod
 from functools import cache
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from xentcli.dtypes import BYTE, Array, DType
+from xentcli.dtypes import BYTE, Array, DType, is_bfloat16
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Shape
 from xentcli.stores.flat import as_bytes
 
 # A codec's configuration as numcodecs and Zarr v2 write it.
 Step: TypeAlias = dict[str, Any]
+Endian: TypeAlias = Literal["<", ">"]
 
+ENDIANS: dict[str, Endian] = {"little": "<", "big": ">"}
 COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "lz4", "bz2", "lzma")
 CHECKSUMS = ("crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3")
 FILTERS = (
@@ -33,8 +35,21 @@ BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
+def carrier(dtype: DType) -> DType:
+    """A type that codecs know, and that has a byte order."""
+    return np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
+
+
 def unknown_codec(name: str, codec: Any) -> BadInputError:
     return BadInputError(f"{name} needs the codec {codec}, which is unknown here; save it with zstd or Blosc")
+
+
+def require_codec(name: str, kind: Any) -> None:
+    from numcodecs.registry import codec_registry
+
+    # By name, because numcodecs would also unpickle.
+    if kind not in COMPRESSORS + CHECKSUMS + FILTERS or kind not in codec_registry:
+        raise unknown_codec(name, kind)
 
 
 @cache
@@ -90,23 +105,20 @@ def _zstd_size(data: Any) -> int | None:
 
 
 class DirectChain(Chain):
-    def __init__(self, name: str, shape: Shape, stored: DType, order: Shape, steps: list[Step]) -> None:
-        super().__init__(shape, stored.newbyteorder("="))
+    def __init__(
+        self, name: str, shape: Shape, dtype: DType, endian: Endian, order: Shape, steps: list[Step]
+    ) -> None:
+        super().__init__(shape, dtype)
         if sorted(order) != list(range(len(shape))):
             raise ValueError("the transpose order")
-        self.stored, self.order, self.steps = stored, order, steps
+        self.stored, self.order, self.steps = carrier(dtype).newbyteorder(endian), order, steps
         self._stored_shape = tuple(shape[axis] for axis in order)
         self._inverse = tuple(order.index(axis) for axis in range(len(order)))
         self._keys = [json.dumps(step) for step in steps]
-        self.plain = not steps and stored.isnative and order == tuple(sorted(order))
+        self.plain = not steps and self.stored.isnative and order == tuple(sorted(order))
         for step, key in zip(steps, self._keys, strict=True):
-            # By name, because numcodecs would also unpickle.
-            if step["id"] not in COMPRESSORS + CHECKSUMS + FILTERS:
-                raise unknown_codec(name, step["id"])
-            try:
-                _codec(key)
-            except (ValueError, ImportError):
-                raise unknown_codec(name, step["id"]) from None
+            require_codec(name, step["id"])
+            _codec(key)
 
     def decode(self, data: Any, spare: Array) -> Array:
         for position in reversed(range(len(self.steps))):
@@ -121,12 +133,14 @@ class DirectChain(Chain):
             data = _flat_bytes(codec.decode(data, as_bytes(spare)) if exact else codec.decode(data))
         if len(data) != self.nbytes:
             raise ValueError(f"{self.nbytes} bytes expected, {len(data)} found")
-        return np.ndarray(self._stored_shape, self.stored, data).transpose(self._inverse)
+        values = np.ndarray(self._stored_shape, self.stored, data).transpose(self._inverse)
+        if is_bfloat16(self.dtype):
+            return values.astype(np.uint16, copy=False).view(self.dtype)
+        return values
 
     def encode(self, chunk: Array) -> Any:
-        data = np.ascontiguousarray(chunk.transpose(self.order), self.stored).reshape(-1)
-        if data.dtype.kind == "V":
-            data = data.view(np.uint16)
+        values = chunk.view(carrier(self.dtype)).transpose(self.order)
+        data = np.ascontiguousarray(values, self.stored).reshape(-1)
         for key in self._keys:
             data = _codec(key).encode(data)
         return _flat_bytes(data)
@@ -142,7 +156,8 @@ def v2_chain(name: str, document: dict[str, Any], shape: Shape, stored: DType) -
         *([document["compressor"]] if document.get("compressor") else []),
     ]
     order = tuple(range(len(shape)))[:: {"C": 1, "F": -1}[document.get("order", "C")]]
-    return DirectChain(name, shape, stored, order, steps)
+    endian: Endian = ">" if stored.str[0] == ">" else "<"
+    return DirectChain(name, shape, stored.newbyteorder("="), endian, order, steps)
 
 
 def _step(kind: str, settings: dict[str, Any]) -> Step | None:
@@ -154,9 +169,13 @@ def _step(kind: str, settings: dict[str, Any]) -> Step | None:
     return settings | {"id": kind} if kind in (*COMPRESSORS, *CHECKSUMS, "shuffle") else None
 
 
+def name_and_settings(codec: Any) -> tuple[str, dict[str, Any]]:
+    return (codec, {}) if isinstance(codec, str) else (codec["name"], codec.get("configuration") or {})
+
+
 def open_chain(name: str, codecs: list[Any], shape: Shape, fill: Array) -> Chain:
     """For a v3 list of codecs."""
-    named = [(c, {}) if isinstance(c, str) else (c["name"], c.get("configuration") or {}) for c in codecs]
+    named = [name_and_settings(codec) for codec in codecs]
     steps = [step for kind, settings in named if (step := _step(kind, settings))]
     kinds = [kind for kind, _ in named[: len(named) - len(steps)]]
     if kinds != ["transpose"] * (len(kinds) - 1) + ["bytes"]:
@@ -166,5 +185,5 @@ def open_chain(name: str, codecs: list[Any], shape: Shape, fill: Array) -> Chain
     order = tuple(range(len(shape)))
     for _, settings in named[: len(kinds) - 1]:
         order = tuple(order[axis] for axis in settings["order"])
-    endian = {"little": "<", "big": ">"}[named[len(kinds) - 1][1].get("endian", "little")]
-    return DirectChain(name, shape, fill.dtype.newbyteorder(endian), order, steps)
+    endian = ENDIANS[named[len(kinds) - 1][1].get("endian", "little")]
+    return DirectChain(name, shape, fill.dtype, endian, order, steps)

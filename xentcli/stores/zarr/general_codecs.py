@@ -9,12 +9,21 @@ import zarr
 from zarr.core.buffer.cpu import Buffer
 from zarr.storage import MemoryStore
 
-from xentcli.dtypes import Array, is_bfloat16
+from xentcli.dtypes import Array
 from xentcli.stores.boxes import Shape
-from xentcli.stores.zarr.codecs import Chain, Step, check_blosc, unknown_codec
+from xentcli.stores.zarr.codecs import Chain, Step, carrier, check_blosc, name_and_settings, require_codec
 
 # zarr-python warns, for every chunk, that numcodecs' codecs are not in the specification.
 warnings.filterwarnings("ignore", category=zarr.errors.ZarrUserWarning, message="(Numcodecs|Combining)")
+
+
+def _require_codecs(name: str, codecs: list[Any]) -> None:
+    """zarr-python would miss a codec that is not installed until it met a chunk."""
+    for kind, settings in map(name_and_settings, codecs):
+        if kind == "sharding_indexed":
+            _require_codecs(name, [*settings["codecs"], *settings["index_codecs"]])
+        elif kind not in ("bytes", "transpose"):
+            require_codec(name, kind.removeprefix("numcodecs."))
 
 
 class GeneralChain(Chain):
@@ -23,7 +32,7 @@ class GeneralChain(Chain):
     def __init__(self, name: str, codecs: list[Any], shape: Shape, fill: Array, steps: list[Step]) -> None:
         super().__init__(shape, fill.dtype)
         self.steps = steps
-        self.carrier = np.dtype(np.uint16) if is_bfloat16(fill.dtype) else fill.dtype
+        self.carrier = carrier(fill.dtype)
         value = fill.view(self.carrier).item()
         self.key = "/".join(["c"] + ["0"] * len(shape))
         self.document = json.dumps(
@@ -38,11 +47,11 @@ class GeneralChain(Chain):
                 "codecs": codecs,
             }
         ).encode()
+        _require_codecs(name, codecs)
         try:
             self._open({})
-        except Exception:  # zarr-python has no one type for these.
-            names = (codec["name"] if isinstance(codec, dict) else codec for codec in codecs)
-            raise unknown_codec(name, " + ".join(map(str, names))) from None
+        except Exception as error:  # zarr-python has no one type for these.
+            raise ValueError(f"the codecs: {error}") from None
 
     def _open(self, files: dict[str, Any]) -> Any:
         files["zarr.json"] = Buffer.from_bytes(self.document)

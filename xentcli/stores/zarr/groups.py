@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from xentcli.stores.folders import Folder, open_folder
 from xentcli.stores.patterns import natural_order
-from xentcli.stores.zarr.metadata import ArrayMetadata, Node, encode_json, read_node
+from xentcli.stores.zarr.metadata import Node, encode_json, read_node
 
 
 def below(parent: str, key: str) -> str:
@@ -15,7 +15,7 @@ def below(parent: str, key: str) -> str:
 def walk(name: str, folder: Folder, node: Node, key: str = "") -> Iterator[tuple[str, Node]]:
     """The node and all below it, parents first."""
     yield key, node
-    if not isinstance(node, ArrayMetadata):
+    if not node.is_array:
         for child in sorted(folder.subfolders(), key=natural_order):
             inner = open_folder(folder.path(child))
             if (found := read_node(f"{name}/{child}", inner)) is not None:
@@ -39,7 +39,7 @@ def consolidated(group: Node, nodes: dict[str, Node]) -> tuple[str, bytes]:
         listed = {below(key, file): d for key, node in nodes.items() for file, d in node.documents().items()}
         return ".zmetadata", json.dumps({"metadata": listed, "zarr_consolidated_format": 1}).encode()
     members: dict[str, object] = {
-        key: node.document if isinstance(node, ArrayMetadata) else node.document | _inline({})
+        key: node.document if node.is_array else node.document | _inline({})
         for key, node in nodes.items()
         if key
     }

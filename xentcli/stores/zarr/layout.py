@@ -18,7 +18,10 @@ NAMED_COMPRESSORS: dict[str, Step | None] = {
     "lz4": {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0},
 }
 # xarray would decode another quantity by these, and so change its values.
-VALUE_ATTRIBUTES = ("_FillValue", "missing_value", "scale_factor", "add_offset", "valid_range", "coordinates")
+VALUE_ATTRIBUTES = (
+    "_FillValue", "missing_value", "scale_factor", "add_offset", "valid_range", "valid_min", "valid_max",
+    "coordinates",
+)  # fmt: skip
 LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 CRC32C = {"name": "crc32c"}
 # A shard is held whole, twice, by each thread.
@@ -30,14 +33,16 @@ def _compressor(steps: list[Step], zarr_format: int) -> Step | None:
     step = next((step for step in steps if step["id"] in COMPRESSORS), None)
     if step is None:
         return None
-    kind = step["id"]
+    kind, level = step["id"], step.get("level", 1)
+    if kind in ("gzip", "zlib") and level == -1:
+        level = 6  # zlib's default, which v3 and TensorStore want spelt out
     if kind == "blosc":
         return {key: step.get(key, default) for key, default in (NAMED_COMPRESSORS["lz4"] or {}).items()}
     if kind in ("zstd", "gzip") or (zarr_format == 2 and kind in ("zlib", "bz2")):
         checked = {"checksum": True} if zarr_format == 3 and step.get("checksum") else {}
-        return {"id": kind, "level": step.get("level", 1)} | checked
+        return {"id": kind, "level": level} | checked
     if kind == "zlib":
-        return {"id": "gzip", "level": step.get("level", 1)}
+        return {"id": "gzip", "level": level}
     return NAMED_COMPRESSORS["lz4" if kind == "lz4" else "zstd"]
 
 
@@ -82,14 +87,14 @@ def _grids(name: str, wanted: Wanted, layout: Layout) -> tuple[Shape, Shape | No
     return _followed(like.chunks, wanted), shards if fits else None
 
 
-def _dimension_names(wanted: Wanted) -> list[Any] | None:
-    if wanted.like.zarr is None:
-        # xarray opens no array without names, and wants one length for each name in a group.
-        return [f"dim_{axis}_{size}" for axis, size in zip(wanted.axes, wanted.shape, strict=True)]
-    if (names := wanted.like.zarr.dimension_names) is None:
-        return None
-    pairs = zip(wanted.axes, wanted.shape, strict=True)
-    return [names[axis] if size == wanted.like.shape[axis] else f"top_{size}" for axis, size in pairs]
+def _dimension_names(wanted: Wanted) -> list[str]:
+    """xarray opens no array without names, and wants one length for each name in a group."""
+    like = wanted.like
+    names = (like.zarr and like.zarr.dimension_names) or [None] * len(like.shape)
+    return [
+        f"top_{size}" if size != like.shape[axis] else names[axis] or f"dim_{axis}_{size}"
+        for axis, size in zip(wanted.axes, wanted.shape, strict=True)
+    ]
 
 
 def new_metadata(name: str, wanted: Wanted, layout: Layout, zarr_format: int) -> ArrayMetadata:
@@ -119,7 +124,7 @@ def new_metadata(name: str, wanted: Wanted, layout: Layout, zarr_format: int) ->
         separator = like.separator if like and like.format == 2 else "."
         document |= {"dtype": _v2_dtype(dtype), "chunks": chunks, "order": "C", "filters": None}
         document |= {"compressor": compressor, "dimension_separator": separator}
-        return ArrayMetadata(name, document, attributes | ({} if names is None else {V2_DIMENSIONS: names}))
+        return ArrayMetadata(name, document, attributes | {V2_DIMENSIONS: names})
     codecs: list[Any] = [LITTLE_ENDIAN, *([_v3_codec(compressor, dtype)] if compressor else [])]
     codecs += [CRC32C] if {"id": "crc32c"} in steps else []
     if shards:

@@ -3,6 +3,8 @@
 import base64
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 from typing import Any, TypeAlias
 
@@ -32,20 +34,23 @@ def encode_json(document: Any) -> bytes:
 class Node:
     """An array's or a group's document, and its attributes, which v2 keeps apart."""
 
-    marker = ".zgroup"
-
     def __init__(self, document: Document, attributes: Document | None = None) -> None:
         self.document = document
         self.format: int = document["zarr_format"]
         if self.format not in (2, 3):
             raise ValueError(f"zarr_format {self.format}")
         self.attributes = dict((document.get("attributes") if self.format == 3 else attributes) or {})
+        self.is_array = "shape" in document if self.format == 2 else document["node_type"] != "group"
 
     def documents(self) -> dict[str, Document]:
         """By file name, with the one that makes the node exist last."""
         if self.format == 3:
             return {"zarr.json": self.document}
         return ({".zattrs": self.attributes} if self.attributes else {}) | {self.marker: self.document}
+
+    @property
+    def marker(self) -> str:
+        return "zarr.json" if self.format == 3 else ".zarray" if self.is_array else ".zgroup"
 
 
 def new_group(zarr_format: int, attributes: Document) -> Node:
@@ -55,7 +60,6 @@ def new_group(zarr_format: int, attributes: Document) -> Node:
 
 
 class ArrayMetadata(Node):
-    marker = ".zarray"
     chain: Chain
     prefix: list[str]
     # With shards: their shape, the codecs of their index, and its place.
@@ -148,6 +152,20 @@ def _fill_value(value: Any, dtype: DType) -> Array:
     return np.array(value or 0, dtype).reshape(())
 
 
+@contextmanager
+def _parsing(file: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        cause = f"{'no ' if isinstance(error, KeyError) else ''}{error}".partition("\n")[0]
+        raise BadInputError(f"{file} is not valid Zarr metadata ({cause:.200}); save it again") from None
+
+
+def parse_array(name: str, node: Node) -> ArrayMetadata:
+    with _parsing(f"{name}/{node.marker}"):
+        return ArrayMetadata(name, node.document, node.attributes)
+
+
 def read_node(name: str, folder: Folder) -> Node | None:
     """The array or group at the folder's root, from its own files: consolidated copies go stale."""
     replies = folder.fetch([Request(key) for key in METADATA_KEYS])
@@ -157,13 +175,10 @@ def read_node(name: str, folder: Folder) -> Node | None:
         return None
     if max(map(len, texts.values())) > MAX_METADATA_BYTES:
         raise BadInputError(f"{name} has metadata past the limit of 32 MiB; store less in its attributes")
-    try:
-        document = json.loads(bytes(texts[marker]))
-        attributes = None if marker == "zarr.json" else json.loads(bytes(texts.get(".zattrs", b"{}")))
-        if document["zarr_format"] != (3 if marker == "zarr.json" else 2):
-            raise ValueError("zarr_format")
-        if marker == ".zgroup" or document.get("node_type") == "group":
-            return Node(document, attributes)
-        return ArrayMetadata(name, document, attributes)
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise BadInputError(f"{name}/{marker} is not valid Zarr metadata ({error}); save it again") from None
+    with _parsing(f"{name}/.zattrs"):
+        attributes = None if marker == "zarr.json" else dict(json.loads(bytes(texts.get(".zattrs", b"{}"))))
+    with _parsing(f"{name}/{marker}"):
+        node = Node(json.loads(bytes(texts[marker])), attributes)
+        if node.marker != marker:
+            raise ValueError("its format or shape")
+    return node

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from xentcli.dtypes import is_number
 from xentcli.errors import BadInputError, UsageError, XentError
 from xentcli.stores.durable import opened
 from xentcli.stores.folders import Folder, LocalFolder, open_folder
@@ -16,7 +17,6 @@ from xentcli.stores.zarr.layout import new_metadata, retyped
 from xentcli.stores.zarr.metadata import (
     CHUNK_KEY,
     METADATA_KEYS,
-    ArrayMetadata,
     Node,
     encode_json,
     new_group,
@@ -37,7 +37,7 @@ def _groups_above(name: str, path: str) -> dict[str, Node | None]:
             if not is_url(path) or suffix(folder) == ".zarr":
                 raise
             break
-        if isinstance(chain[folder], ArrayMetadata):
+        if (node := chain[folder]) and node.is_array:
             raise XentError(f"{name} would lie inside the Zarr array {folder}; write it somewhere else")
     while chain and chain[top := next(reversed(chain))] is None and not _named_as_group(top):
         del chain[top]
@@ -76,7 +76,7 @@ class ZarrOutput(Output):
         self.copied: set[str] = set()
         for key, tensor in wanted.items():
             like = tensor.like.zarr
-            if tensor.like.opaque or tensor.dtype.kind not in "biufcV" or tensor.dtype.names:
+            if tensor.like.opaque or not is_number(tensor.dtype):
                 if like is None or like.format != self.format:
                     raise BadInputError(
                         f"{tensor.like.name} has dtype {tensor.like.opaque or tensor.dtype}, which can be "
@@ -161,7 +161,7 @@ class ZarrOutput(Output):
         except BadInputError:
             # A damaged array may be replaced, so its files are judged by their names.
             nodes = {"": self.nodes[""]}
-        if nodes and not isinstance(nodes[""], ArrayMetadata) and isinstance(self.nodes[""], ArrayMetadata):
+        if nodes and not nodes[""].is_array and self.nodes[""].is_array:
             return "it is a Zarr group, not an array"
         carried = {key for key, _, _ in self.tree.folder.files()} if self.tree and self.tree.groups else set()
         stray = next((key for key in _strays(folder, nodes) if key not in carried), None)
@@ -182,12 +182,14 @@ class ZarrOutput(Output):
 def _strays(folder: Folder, nodes: dict[str, Node]) -> Iterator[str]:
     """Files that are neither metadata nor chunks."""
     # On an object store, chunks without metadata are what a killed job leaves.
-    arrays = {key for key, node in nodes.items() if isinstance(node, ArrayMetadata)}
+    arrays = {key for key, node in nodes.items() if node.is_array}
     if not nodes and is_url(folder.root):
         arrays = {""}
+    known = {*nodes, ""}
     for key, _, _ in folder.files():
         parts = key.split("/")
         splits = (("/".join(parts[:depth]), "/".join(parts[depth:])) for depth in range(len(parts)))
         is_chunk = any(node in arrays and CHUNK_KEY.fullmatch(rest) for node, rest in splits)
-        if not is_chunk and parts[-1] not in (*METADATA_KEYS, ".zmetadata", ".DS_Store"):
+        is_metadata = parts[-1] in (*METADATA_KEYS, ".zmetadata") and "/".join(parts[:-1]) in known
+        if not (is_chunk or is_metadata or parts[-1] == ".DS_Store"):
             yield key

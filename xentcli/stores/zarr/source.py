@@ -17,7 +17,7 @@ from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Buffers, Container, Source
 from xentcli.stores.zarr.codecs import Chain
 from xentcli.stores.zarr.groups import below, is_consolidated, walk
-from xentcli.stores.zarr.metadata import INDEX_DTYPE, ArrayMetadata, Node, read_node
+from xentcli.stores.zarr.metadata import INDEX_DTYPE, ArrayMetadata, Node, parse_array, read_node
 
 ABSENT = 2**64 - 1
 LARGE_CHUNK_BYTES = 8 << 20
@@ -171,8 +171,9 @@ class ZarrTree(Container):
         self.folder = folder
         self.groups: dict[str, Node] = {}
         for key, node in walk(name, folder, root):
-            if isinstance(node, ArrayMetadata):
-                self.members[key] = ZarrSource(below(name, key), open_folder(folder.path(key)), node)
+            if node.is_array:
+                label = below(name, key)
+                self.members[key] = ZarrSource(label, open_folder(folder.path(key)), parse_array(label, node))
             else:
                 self.groups[key] = node
 
