@@ -24,6 +24,11 @@ def _times(weight: Array, value: Array) -> Array:
     return np.where(weight == 0, 0, weight * value)
 
 
+def _widened(sums: Array, start: int) -> Array:
+    """Over thousands of tiles, running sums in float64 would drift past its accuracy bound."""
+    return sums.astype(np.longdouble, copy=False) if start else sums
+
+
 class _Distribution:
     """Each row's largest logit, and the sum of the *other* exponentials relative to it."""
 
@@ -32,7 +37,7 @@ class _Distribution:
         self.peak = np.full(count, -np.inf)  # as stored, which softcap cannot tie
         self.top = np.full(count, -1)
         self.shift = np.full(count, -np.inf)  # the peak's logit, before temperature
-        self.rest = np.zeros(count)
+        self.running_rest = np.zeros(count)
         self.label_logit = np.zeros(count)
 
     def logits(self, stored: Array) -> Array:
@@ -58,11 +63,16 @@ class _Distribution:
         terms = np.exp(centred)
         terms[row[rises], top[rises]] = 0
         displaced = rises & (old_shift != -np.inf)
-        self.rest = (self.rest + displaced) * np.exp(-rise) + terms.sum(axis=1)
+        decay = np.exp(-_widened(rise, start))
+        self.running_rest = (self.running_rest + displaced) * decay + terms.sum(axis=1)
         if labels is not None:
             here = (labels >= start) & (labels < start + z.shape[1])
             self.label_logit[here] = z[row[here], labels[here] - start]
         return centred, rise
+
+    @property
+    def rest(self) -> Array:
+        return self.running_rest.astype(FLOAT64, copy=False)
 
     @property
     def finite(self) -> Array:
@@ -117,6 +127,7 @@ class _NumpyRows(TiledRows):
             self.second.reduce(_as_rows(tile.other), tile.start, self.rows.labels)
         elif self.math.op == "loss":
             y, w, t = self._targets(tile)
+            self.mass, self.gap = _widened(self.mass, tile.start), _widened(self.gap, tile.start)
             self.gap += _times(self.mass, rise) - _times(t, centred).sum(axis=1)
             self.mass += t.sum(axis=1)
             if tile.other is not None:
@@ -156,7 +167,7 @@ class _NumpyRows(TiledRows):
     def _gradient(self, tile: Tile, stored: Array, p: Array) -> Array:
         math, first = self.math, self.first
         t = self._targets(tile)[2]
-        mass, rest = self.mass[:, None], first.rest[:, None]
+        mass, rest = self.mass.astype(FLOAT64)[:, None], first.rest[:, None]
         z_term = _times(np.float64(2 * math.z_loss), first.lse)[:, None]
         # At the maximum p - 1 is -rest / (1 + rest), which does not cancel.
         at_top = np.arange(tile.start, tile.start + t.shape[1]) == first.top[:, None]
@@ -171,7 +182,7 @@ class _NumpyRows(TiledRows):
         math, rows, first, second, live = self.math, self.rows, self.first, self.second, self.live
         if math.op == "loss":
             z_term = _times(np.float64(math.z_loss), first.lse**2)
-            values = self.weights * (self.mass * first.log_sum + self.gap + z_term)
+            values = self.weights * (self.mass * first.log_sum + self.gap + z_term).astype(FLOAT64)
         else:
             values = np.where(first.finite & (math.op == "softmax" or second.finite), self.kl, np.nan)
         values = np.where(live, values, 0)

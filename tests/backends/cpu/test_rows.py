@@ -111,9 +111,8 @@ def test_top_k(core, dtype, tiles):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("rise", [0, 0.01, 30])
-def test_rounding_does_not_compound_over_tiles(core, dtype, rise):
-    x = np.linspace(0, rise, 5000, dtype=dtype).reshape(1, -1, 1)
+def test_rounding_does_not_compound_over_tiles(core, dtype):
+    x = np.stack([np.linspace(0, rise, 5000, dtype=dtype) for rise in (0, 0.01, 1, 30)])[..., None]
     x[0, 0] = 0.3
-    y = np.full_like(x, 1 / x.size)
+    y = np.full_like(x, 1 / 5000)
     check_loss(run(core, "loss", x, y, tile=1, emit_tile=0), oracle.loss(x, y, axis=1))
