@@ -1,0 +1,95 @@
+import os
+
+import numpy as np
+import pytest
+
+import xentcli
+from xentcli.errors import UsageError
+
+LOSS = '[[steps]]\ncommand = "loss"\nlogits = "logits.npy"\nlabels = "labels.npy"\n'
+SOFTMAX = '[[steps]]\ncommand = "softmax"\nlogits = "logits.npy"\noutput = "p.npy"\n'
+YAML_LOSS = "steps:\n  - command: loss\n    logits: logits.npy\n    labels: labels.npy\n"
+
+
+def run(folder, text, name="job.toml", **options):
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return xentcli.run(folder / name, **options).steps
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("job.toml", LOSS + "z-loss = 1e-4\nignore_index = 3"),
+        ("job.TOML", LOSS + 'z_loss = "1e-4"\nignore-index = "3"'),
+        ("job.toml", "[defaults]\nz_loss = 1e-4\nignore_index = 1\ntop_k = 2\n" + LOSS + "ignore_index = 3"),
+        ("job.yaml", YAML_LOSS + "    z-loss: 1e-4\n    ignore_index: 3\n    shift: no\n    mask: null\n"),
+        ("job.yml", "defaults: &all {z_loss: 1e-4}\n" + YAML_LOSS + "    <<: *all\n    ignore_index: 3\n"),
+    ],
+)
+@pytest.mark.parametrize("windows", [False, True])
+def test_spellings_mean_the_same(folder, name, text, windows):
+    saved = text.replace("\n", "\r\n").encode("utf-8-sig") if windows else text
+    expected = xentcli.loss("logits.npy", "labels.npy", z_loss=1e-4, ignore_index=3)
+    assert run(folder, saved, name)[0]["loss_mean"] == expected.loss_mean
+
+
+def test_paths_start_at_the_file_and_may_come_from_windows_or_the_environment(folder, monkeypatch):
+    monkeypatch.setenv("NAME", "loss")
+    text = "[[steps]]\ncommand = 'loss'\nlogits = '..\\logits.npy'\nlabels = '../labels.npy'\n"
+    run(folder, text + "output = 'out\\${NAME}.npy'", "configs/job.toml")
+    assert np.load(folder / "configs/out/loss.npy").shape == (50,)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("job.toml", SOFTMAX + LOSS + "temprature = 2", "step 2.*did you mean temperature"),
+        ("job.toml", SOFTMAX + LOSS + "name = 'score'\nthreads = 0", r"step 2 \(score\).*--threads must be"),
+        ("job.toml", SOFTMAX + LOSS + "output = '${XENT_UNSET}/l.npy'", "XENT_UNSET.* is not set"),
+        ("job.toml", SOFTMAX + LOSS + "output = true", "output must be a path"),
+        ("job.toml", SOFTMAX + LOSS + "z_loss = 1\nz-loss = 2", "given twice"),
+        ("job.toml", SOFTMAX + LOSS.replace('"loss"', '"los"'), "did you mean loss"),
+        ("job.toml", SOFTMAX + LOSS.replace('labels = "labels.npy"', ""), "needs LABELS"),
+        ("job.toml", "[defaults]\nmemroy = 1\n" + SOFTMAX, "defaults.*did you mean memory"),
+        ("job.toml", "[defaults]\nfail_if = 'kl_mean>1'\n" + SOFTMAX, "kl_mean"),
+        ("job.toml", SOFTMAX.replace("steps", "step"), "did you mean steps"),
+        ("job.toml", SOFTMAX + 'indices = "C:\\Users\\x.npy"', "single quotes"),
+        ("job.toml", SOFTMAX.encode("utf-16"), "save it as UTF-8"),
+        ("job.toml", "", "no list of steps"),
+        ("job.toml", "#" * (1 << 21), "limit"),
+        ("job.yaml", YAML_LOSS + "    labels: other.npy\n", "given twice"),
+        ("job.yaml", YAML_LOSS + "\tshift: true\n", "line 5"),
+        ("job.yaml", "- 1\n", "table"),
+        ("job.json", "{}", r"\.toml"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_faults_are_found_before_the_first_step(folder, name, text, message):
+    with pytest.raises(UsageError, match=message):
+        run(folder, text, name)
+    assert not os.path.exists("p.npy")
+
+
+def test_given_options_override_the_file(folder):
+    steps = run(
+        folder, SOFTMAX + "dtype = 'float16'\nbackend = 'cpu'\n" + LOSS, dtype="float64", backend="numpy"
+    )
+    assert np.load("p.npy").dtype == np.float64
+    assert [step["backend"] for step in steps] == ["numpy", "numpy"]
+
+
+def test_a_shared_condition_applies_to_the_steps_that_have_its_key(folder, xent):
+    (folder / "job.toml").write_text(SOFTMAX + LOSS + SOFTMAX.replace("p.npy", "q.npy"))
+    done = xent("run", "job.toml", "--fail-if", "loss_mean>0.1", status=3)
+    assert "mean loss" in done.stdout
+    assert os.path.exists("p.npy")
+    assert not os.path.exists("q.npy")
+
+
+def test_dry_run_accepts_a_step_that_reads_an_earlier_output(folder):
+    steps = run(folder, SOFTMAX + LOSS.replace("logits.npy", "p.npy"), dry_run=True)
+    assert len(steps) == 2
+    assert sorted(os.listdir(folder)) == ["job.toml", "labels.npy", "logits.npy"]
+    with pytest.raises(xentcli.XentError, match=r"step 2.*absent\.npy"):
+        run(folder, SOFTMAX + LOSS.replace("logits.npy", "absent.npy"), dry_run=True)
