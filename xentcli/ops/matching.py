@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from xentcli.errors import BadInputError
+from xentcli.stores.boxes import Shape
 from xentcli.stores.inputs import listing
 from xentcli.stores.protocol import Container, Source
 
@@ -31,26 +32,29 @@ def _stripped(container: Container, prefixes: Sequence[str]) -> dict[str, str]:
     return names
 
 
-def _prefix_hint(extra: list[str], unmatched: list[str]) -> str:
-    """The prefixes whose removal would pair the most names."""
+def _prefix_hint(extra: dict[str, Shape], unmatched: dict[str, Shape], matched: int) -> str:
+    """The prefixes whose removal would pair the most members, if that is more than are paired now."""
     candidates: set[tuple[str, str]] = set()
-    for name in extra[:: max(1, len(extra) // 8)]:
+    for name in list(extra)[:: max(1, len(extra) // 8)]:
         # Each ending that starts at a component, such as `weight` and `wte.weight`.
         for start in (0, *(found.end() for found in re.finditer(r"[./](?=.)", name))):
             ending = name[start:]
-            candidates |= {
-                (name[:start], other.removesuffix(ending)) for other in unmatched if other.endswith(ending)
-            }
+            heads = (other.removesuffix(ending) for other in unmatched if other.endswith(ending))
+            candidates |= {(name[:start], head) for head in heads if not head[-1:].isalnum()}
 
-    def paired(prefixes: tuple[str, str]) -> tuple[int, int]:
+    def paired(prefixes: tuple[str, str]) -> int:
         ours, theirs = (
-            {n.removeprefix(p) for n in names} for p, names in zip(prefixes, (extra, unmatched), strict=True)
+            {(name.removeprefix(prefix), shape) for name, shape in members.items()}
+            for prefix, members in zip(prefixes, (extra, unmatched), strict=True)
         )
-        return len(ours & theirs), -len("".join(prefixes))
+        return len(ours & theirs)
 
-    best = max(sorted(candidates, key=lambda pair: (len("".join(pair)), pair))[:32], key=paired, default=())
-    flags = " ".join(f"--strip-prefix {prefix}" for prefix in best if prefix)
-    return f"try {flags}, or " if flags else ""
+    shortest = sorted(candidates, key=lambda pair: (len("".join(pair)), pair))[:32]
+    best = max(shortest, key=paired, default=None)
+    # Two models' different heads also have a `weight` and a `bias` each, but do not belong together.
+    if best is None or paired(best) <= matched:
+        return ""
+    return f"try {' '.join(f'--strip-prefix {prefix}' for prefix in best if prefix)}, or "
 
 
 def match(params: Container, update: Container, exclude: Sequence[str], prefixes: Sequence[str]) -> Matches:
@@ -72,10 +76,14 @@ def match(params: Container, update: Container, exclude: Sequence[str], prefixes
     wanted = {short: name for short, name in ours.items() if not excluded(short, name, theirs.get(short, ""))}
     alone = [short for short in wanted if short not in theirs]
     if extra := [short for short, name in theirs.items() if short not in ours and not excluded(short, name)]:
+        hint = _prefix_hint(
+            {short: update.members[theirs[short]].shape for short in extra},
+            {short: params.members[ours[short]].shape for short in alone},
+            len(wanted) - len(alone),
+        )
         raise BadInputError(
             f"{update.name} has members that {params.name} lacks: "
-            f"{listing([theirs[short] for short in extra], 3)}; "
-            f"{_prefix_hint(extra, alone)}leave them out with --exclude"
+            f"{listing([theirs[short] for short in extra], 3)}; {hint}leave them out with --exclude"
         )
     updates = {name: update.members[theirs[short]] for short, name in wanted.items() if short in theirs}
     return Matches(updates, [ours[short] for short in alone])

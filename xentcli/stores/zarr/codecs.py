@@ -109,8 +109,6 @@ class DirectChain(Chain):
         self, name: str, shape: Shape, dtype: DType, endian: Endian, order: Shape, steps: list[Step]
     ) -> None:
         super().__init__(shape, dtype)
-        if sorted(order) != list(range(len(shape))):
-            raise ValueError("the transpose order")
         self.stored, self.order, self.steps = carrier(dtype).newbyteorder(endian), order, steps
         self._stored_shape = tuple(shape[axis] for axis in order)
         self._inverse = tuple(order.index(axis) for axis in range(len(order)))
@@ -173,6 +171,16 @@ def name_and_settings(codec: Any) -> tuple[str, dict[str, Any]]:
     return (codec, {}) if isinstance(codec, str) else (codec["name"], codec.get("configuration") or {})
 
 
+def axis_order(transposes: list[dict[str, Any]], rank: int) -> Shape:
+    """What these transposes come to, one after another."""
+    order = tuple(range(rank))
+    for settings in transposes:
+        if sorted(settings["order"]) != list(range(rank)):
+            raise ValueError("the transpose order")
+        order = tuple(order[axis] for axis in settings["order"])
+    return order
+
+
 def open_chain(name: str, codecs: list[Any], shape: Shape, fill: Array) -> Chain:
     """For a v3 list of codecs."""
     named = [name_and_settings(codec) for codec in codecs]
@@ -182,8 +190,6 @@ def open_chain(name: str, codecs: list[Any], shape: Shape, fill: Array) -> Chain
         from xentcli.stores.zarr.general_codecs import GeneralChain
 
         return GeneralChain(name, codecs, shape, fill, steps)
-    order = tuple(range(len(shape)))
-    for _, settings in named[: len(kinds) - 1]:
-        order = tuple(order[axis] for axis in settings["order"])
+    order = axis_order([settings for _, settings in named[: len(kinds) - 1]], len(shape))
     endian = ENDIANS[named[len(kinds) - 1][1].get("endian", "little")]
     return DirectChain(name, shape, fill.dtype, endian, order, steps)

@@ -12,11 +12,8 @@ from xentcli.stores.zarr.codecs import BLOSC_SHUFFLES, COMPRESSORS, Step
 from xentcli.stores.zarr.metadata import V2_DIMENSIONS, ArrayMetadata, Document
 
 # Plain LZ4 is written as Blosc, since TensorStore rejects it.
-NAMED_COMPRESSORS: dict[str, Step | None] = {
-    "none": None,
-    "zstd": {"id": "zstd", "level": 1},
-    "lz4": {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0},
-}
+BLOSC: Step = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0}
+NAMED_COMPRESSORS: dict[str, Step | None] = {"none": None, "zstd": {"id": "zstd", "level": 1}, "lz4": BLOSC}
 # xarray would decode another quantity by these, and so change its values.
 VALUE_ATTRIBUTES = (
     "_FillValue", "missing_value", "scale_factor", "add_offset", "valid_range", "valid_min", "valid_max",
@@ -37,7 +34,9 @@ def _compressor(steps: list[Step], zarr_format: int) -> Step | None:
     if kind in ("gzip", "zlib") and level == -1:
         level = 6  # zlib's default, which v3 and TensorStore want spelt out
     if kind == "blosc":
-        return {key: step.get(key, default) for key, default in (NAMED_COMPRESSORS["lz4"] or {}).items()}
+        return {
+            key: step[key] if type(step.get(key)) is type(usual) else usual for key, usual in BLOSC.items()
+        }
     if kind in ("zstd", "gzip") or (zarr_format == 2 and kind in ("zlib", "bz2")):
         checked = {"checksum": True} if zarr_format == 3 and step.get("checksum") else {}
         return {"id": kind, "level": level} | checked
@@ -49,7 +48,7 @@ def _compressor(steps: list[Step], zarr_format: int) -> Step | None:
 def _v3_codec(step: Step, dtype: DType) -> Document:
     settings = {key: value for key, value in step.items() if key != "id"}
     if step["id"] == "blosc":
-        shuffle = BLOSC_SHUFFLES[step["shuffle"]] if step["shuffle"] >= 0 else "shuffle"
+        shuffle = dict(enumerate(BLOSC_SHUFFLES)).get(step["shuffle"], "shuffle")
         settings |= {"shuffle": shuffle, "typesize": dtype.itemsize}
     elif step["id"] == "zstd":
         settings.setdefault("checksum", False)

@@ -15,7 +15,7 @@ from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape
 from xentcli.stores.folders import Folder, Request
 from xentcli.stores.protocol import checked_shape
-from xentcli.stores.zarr.codecs import Chain, open_chain, v2_chain
+from xentcli.stores.zarr.codecs import Chain, axis_order, name_and_settings, open_chain, v2_chain
 
 Document: TypeAlias = dict[str, Any]
 METADATA_KEYS = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
@@ -71,10 +71,13 @@ class ArrayMetadata(Node):
         super().__init__(document, attributes)
         self.shape = checked_shape(document["shape"], name)
         declared = document["dtype" if self.format == 2 else "data_type"]
+        declared = declared["name"] if isinstance(declared, dict) else declared
+        if not declared:
+            raise ValueError("no data type")
         stored = _number_type(declared, self.format)
         self.opaque = None
         if stored is None:
-            self.opaque = str(declared["name"] if isinstance(declared, dict) else declared)
+            self.opaque = str(declared)
             self.dtype, self.chunks = BYTE, tuple(max(1, size) for size in self.shape)
             return
         self.dtype = stored.newbyteorder("=")
@@ -104,18 +107,24 @@ class ArrayMetadata(Node):
         self.prefix, separator = {"default": (["c"], "/"), "v2": ([], ".")}[keys["name"]]
         self.separator = keys.get("configuration", {}).get("separator", separator)
         self.chunks = self._grid(grid["configuration"]["chunk_shape"], name)
-        if len(codecs) == 1 and isinstance(codecs[0], dict) and codecs[0]["name"] == "sharding_indexed":
-            sharding = codecs[0]["configuration"]
-            self.shards, self.chunks = self.chunks, self._grid(sharding["chunk_shape"], name)
-            if any(outer % inner for outer, inner in zip(self.shards, self.chunks, strict=True)):
-                raise ValueError("the shard shape")
-            counts = tuple(outer // inner for outer, inner in zip(self.shards, self.chunks, strict=True))
-            empty = np.zeros((), INDEX_DTYPE)
-            self.index_chain = open_chain(name, sharding["index_codecs"], (*counts, 2), empty)
-            self.index_bytes = self.index_chain.fixed_size()
-            self.index_at_end = sharding.get("index_location", "end") == "end"
-            codecs = sharding["codecs"]
+        *before, (last, settings) = map(name_and_settings, codecs)
+        if last == "sharding_indexed" and all(kind == "transpose" for kind, _ in before):
+            order = axis_order([settings for _, settings in before], len(self.shape))
+            codecs = self._parse_shards(name, settings, order)
         self.chain = open_chain(name, codecs, self.chunks, self.fill)
+
+    def _parse_shards(self, name: str, sharding: Document, order: Shape) -> list[Any]:
+        """Returns the codecs of a chunk. To transpose a shard is to transpose its chunks and index."""
+        inner = [size for _, size in sorted(zip(order, sharding["chunk_shape"], strict=True))]
+        self.shards, self.chunks = self.chunks, self._grid(inner, name)
+        if any(outer % inner for outer, inner in zip(self.shards, self.chunks, strict=True)):
+            raise ValueError("the shard shape")
+        counts = tuple(outer // inner for outer, inner in zip(self.shards, self.chunks, strict=True))
+        index_codecs = [*_transposes((*order, len(order))), *sharding["index_codecs"]]
+        self.index_chain = open_chain(name, index_codecs, (*counts, 2), np.zeros((), INDEX_DTYPE))
+        self.index_bytes = self.index_chain.fixed_size()
+        self.index_at_end = {"start": False, "end": True}[sharding.get("index_location", "end")]
+        return [*_transposes(order), *sharding["codecs"]]
 
     @property
     def dimension_names(self) -> list[str | None] | None:
@@ -128,9 +137,11 @@ class ArrayMetadata(Node):
         return str(self.separator.join(self.prefix + numbers) or "0")
 
 
+def _transposes(order: Shape) -> list[Document]:
+    return [] if order == tuple(sorted(order)) else [{"name": "transpose", "configuration": {"order": order}}]
+
+
 def _number_type(declared: Any, zarr_format: int) -> "DType | None":
-    if isinstance(declared, dict):
-        declared = declared["name"]
     if declared in ("bfloat16", "<V2", "|V2"):
         return BFLOAT16
     rule = NUMBER_NAME if zarr_format == 3 else r"[<>|](b1|[iu][1248]|f[248]|c8|c16)"

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from xentcli.dtypes import Array
+from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap
 from xentcli.stores.durable import named_failure
 from xentcli.stores.folders import open_folder
@@ -39,7 +40,14 @@ class ZarrSink(Sink):
                 padded[...] = self.metadata.fill
             padded[index(shared, cell)] = values
             values = padded
-        return self.metadata.chain.encode(values)
+        try:
+            return self.metadata.chain.encode(values)
+        except MemoryError:
+            raise
+        except Exception as error:  # Settings that an input's decoder ignores may be wrong.
+            raise BadInputError(
+                f"{self.name} cannot be encoded as its input is ({error}); use -o with --compression"
+            ) from None
 
     def _shard(self, shard: Box, box: Box, data: Array, buffers: Buffers) -> bytearray:
         metadata = self.metadata
