@@ -42,7 +42,7 @@ except XentError as error:
 def test_a_missing_package_names_the_extra(backend, package, extra):
     detail = detail_of(backend, f"sys.modules['{package}'] = None")
     assert detail.startswith("unavailable:")
-    assert f"pip install 'xentcli[{extra}]'" in detail
+    assert f"pip install '.[{extra}]'" in detail
     assert detail.count("\n") == 1
 
 

@@ -73,7 +73,7 @@ class CpuBackend(Backend):
         except ImportError as error:
             raise CoreMissingError(
                 "the compiled core was not built; install a C++ compiler and the Python headers, "
-                "then reinstall xentcli, or use --backend numpy"
+                "then reinstall xent, or use --backend numpy"
             ) from error
         self.usable: tuple[str, ...] = self.core.instruction_sets()
         self.device = os.environ.get("XENT_CPU_PATH") or self.usable[0]

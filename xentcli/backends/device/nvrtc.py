@@ -17,7 +17,7 @@ WARP = 32
 MAX_THREADS = 512
 # Contraction would differ between variants, and with it the results' bits.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
-INSTALL = "run: pip install 'xentcli[cuda13]', or 'xentcli[cuda12]' for a driver older than 580"
+INSTALL = "in xent's folder run pip install '.[cuda13]', or '.[cuda12]' for a driver older than 580"
 
 
 class Build(NamedTuple):
@@ -42,7 +42,7 @@ def target_for(capability: int) -> str:
     if capability < min(known):
         raise XentError(
             f"this NVRTC cannot build for a GPU of compute capability {capability / 10}; "
-            "install 'xentcli[cuda12]' in place of cuda13, or use another --device"
+            "install the cuda12 extra in place of cuda13, or use another --device"
         )
     return f"sm_{capability}" if capability in known else f"compute_{max(a for a in known if a < capability)}"
 

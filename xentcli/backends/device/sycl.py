@@ -49,7 +49,9 @@ def _dpctl() -> Any:
         import dpctl.memory
         import dpctl.program
     except ImportError as error:
-        raise XentError(f"the sycl backend needs dpctl ({error}); run: pip install 'xentcli[sycl]'") from None
+        raise XentError(
+            f"the sycl backend needs dpctl ({error}); in xent's folder run pip install '.[sycl]'"
+        ) from None
     return dpctl
 
 

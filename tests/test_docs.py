@@ -1,0 +1,56 @@
+"""The manual agrees with the program, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from xentcli.cli.commands import build
+from xentcli.ops.options import NUMERIC_KEYS
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = (ROOT / "docs" / "commands.md").read_text()
+FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]+")
+
+
+def help_of(command):
+    return CliRunner().invoke(build(), [command, "--help"]).output
+
+
+@pytest.mark.parametrize("command", ["softmax", "loss", "update", "compare", "run"])
+def test_manual_lists_exactly_the_options_in_the_help(command):
+    documented = set()
+    for section in MANUAL.split("\n## "):
+        title, *lines = section.splitlines()
+        if title == command or (title.startswith("Options") and (command in title or "every job" in title)):
+            documented |= {
+                flag for line in lines if line[:1] == "|" for flag in FLAG.findall(line.split(" | ")[0])
+            }
+    listed = re.findall(r"^  (?:-\w, )?(--[a-z-]+)", help_of(command), re.MULTILINE)
+    assert documented == set(listed) - {"--help"}
+
+
+def test_manual_lists_the_summary_keys():
+    assert {key for keys in NUMERIC_KEYS.values() for key in keys} <= set(re.findall(r"`(\w+)`", MANUAL))
+
+
+@pytest.mark.parametrize("command", build().commands)
+def test_help_has_an_example_that_parses(command):
+    examples = re.findall(r"^ +xent (.*)", help_of(command).split("Example:")[1], re.MULTILINE)
+    assert examples
+    for name, *arguments in map(shlex.split, examples):
+        assert name == command
+        build().commands[name].make_context(name, arguments)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
