@@ -29,6 +29,8 @@ from measure import (
 from reference import for_every_row, relative_errors
 
 LOSS_BOUND, PERPLEXITY_BOUND, GRADIENT_BOUND = 2e-6, 1e-5, 1e-5
+# PyTorch's own perplexity is off by about 1e-5, by how much depending on the processor.
+AGREEMENT_BOUND = 1e-4
 KL_BOUND, KL_SLACK = 1e-3, 1e-9
 BUDGET_MIB = 128
 
@@ -59,8 +61,8 @@ def perplexity(losses: np.ndarray) -> float:
     return float(np.exp(losses.mean(dtype=np.float64)))
 
 
-def report_losses(data: Path, out: Path) -> tuple[float, float]:
-    """The worst error of any row on any backend, and of any perplexity against PyTorch's."""
+def report_losses(data: Path, out: Path) -> tuple[float, float, float]:
+    """Over all backends, the worst error of a row, of the perplexity, and its distance from PyTorch's."""
     paths = (data / "logits.npy", data / "labels.npy")
     arrays = tuple(map(load, paths))
     exact = for_every_row(reference.losses, *arrays)
@@ -86,6 +88,7 @@ def report_losses(data: Path, out: Path) -> tuple[float, float]:
     theirs = results[versions("torch")][1]
     return (
         np.max([results[name][0] for name in runs]),
+        np.max([abs(results[name][1] / perplexity(exact) - 1) for name in runs]),
         np.max([abs(results[name][1] / theirs - 1) for name in runs]),
     )
 
@@ -116,13 +119,14 @@ def main() -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     print(f"{describe_machine()}.")
     with scratch_folder() as out:
-        loss_error, perplexity_error = report_losses(data, out)
+        loss_error, perplexity_error, disagreement = report_losses(data, out)
         gradient_error, peak = measure_backprop(data, out)
         divergence_error = measure_divergence(data, out)
     allowed = BUDGET_MIB + MEMORY_ALLOWANCE_MIB
     figures = (
         ("worst relative error of a row's loss", loss_error, LOSS_BOUND, ".1e"),
-        ("relative difference from PyTorch's perplexity", perplexity_error, PERPLEXITY_BOUND, ".1e"),
+        ("relative error of the perplexity", perplexity_error, PERPLEXITY_BOUND, ".1e"),
+        ("relative difference from PyTorch's perplexity", disagreement, AGREEMENT_BOUND, ".1e"),
         ("worst relative error of a gradient value", gradient_error, GRADIENT_BOUND, ".1e"),
         ("worst relative error of a row's KL to int8 weights", divergence_error, KL_BOUND, ".1e"),
         (f"peak resident MiB of `--backprop` under `--memory {BUDGET_MIB}MiB`", peak, allowed, ".0f"),

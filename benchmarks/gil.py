@@ -27,8 +27,9 @@ from measure import (
 )
 
 ROWS = tuple(name for name in all_jobs(Path(), Path()) if name != "start-up")
-SAMPLES_PER_SECOND = 500
-CONTROL_SECONDS, JOB_SECONDS = 1, 5
+# Each sample stops the process, so a much higher rate distorts what it measures.
+SAMPLES_PER_SECOND = 100
+CONTROL_SECONDS, JOB_SECONDS = 2, 8
 SAMPLED_PROGRAM = "import sys, gil; gil.repeat_job(*sys.argv[1:])"
 
 
