@@ -29,7 +29,7 @@ def sample(shape, dtype="float32", seed=0):
 
 def typed(array):
     """bfloat16 under the type by which other libraries know it."""
-    return array.view(ml_dtypes.bfloat16) if array.dtype.kind == "V" else array
+    return array.view(ml_dtypes.bfloat16) if array.dtype == oracle.BFLOAT16 else array
 
 
 def transpose(order):

@@ -78,7 +78,8 @@ class NpyOutput(Output):
         text = f"{{'descr': '{descr}', 'fortran_order': {fortran}, 'shape': {wanted.shape}, }}"
         text += " " * (-(len(text) + 11) % ALIGNMENT) + "\n"
         self.header = MAGIC + b"\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
-        self.sinks = {"": FlatSink(name, self.place, "", len(self.header), wanted.shape, stored, fortran)}
+        self.sink = FlatSink(name, self.place, "", len(self.header), wanted.shape, stored, fortran)
+        self.sinks = {"": self.sink}
 
     def create(self) -> None:
-        create_file(self.place.root, self.header, self.sinks[""].nbytes)
+        create_file(self.place.root, self.header, self.sink.nbytes)
