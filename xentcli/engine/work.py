@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from math import prod
 from typing import Any, NamedTuple, Protocol, Self
 
-from xentcli.dtypes import Array
+from xentcli.dtypes import Array, to_host
 from xentcli.stores.boxes import Box, extent, starts_in
 from xentcli.stores.protocol import Buffers, Sink, Source
 
@@ -44,7 +44,7 @@ class Workspace(Buffers):
         return data
 
     def write(self, sink: Sink, box: Box, data: Array) -> None:
-        sink.write(box, data, self)
+        sink.write(box, data if sink.on_device else to_host(data), self)
         self.counts["bytes_written"] += data.nbytes
 
     @contextmanager
@@ -54,7 +54,7 @@ class Workspace(Buffers):
             yield data
             self.counts["bytes_written"] += data.nbytes
         else:
-            yield (data := self.take(slot, extent(box), sink.dtype, sink.phase(box)))
+            yield (data := sink.buffer(box, self, slot))
             self.write(sink, box, data)
 
 

@@ -9,14 +9,13 @@ import numpy as np
 from xentcli.backends.protocol import RowMath
 from xentcli.dtypes import FLOAT32, FLOAT64, DType, dtype_name, is_float
 from xentcli.engine.lifecycle import Summary
-from xentcli.engine.plan import Budget
 from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError
 from xentcli.ops.job import TensorJob, counted, finite
 from xentcli.ops.options import MAX_CLASSES
 from xentcli.ops.pairing import Pairing, pair
 from xentcli.ops.row_inputs import RowInputs, is_per_row, mismatch, place_of, require_real
-from xentcli.ops.row_plan import RowPlanner
+from xentcli.ops.row_plan import RowPlanner, RowTensors
 from xentcli.ops.row_statistics import Statistics
 from xentcli.ops.row_work import Piece, RowWork
 from xentcli.ops.tally import Tally
@@ -27,9 +26,6 @@ from xentcli.stores.protocol import Sink, Source, Wanted
 # A per-row chunk makes one task of its rows, so it covers only a few wide chunks.
 WIDE_CHUNKS_PER_ROW_CHUNK, MOST_ROW_CHUNK = 16, 1 << 16
 MOST_POSITIONS = 2048
-# On a GPU's own arrays there are no buffers to bound.
-RESIDENT = Budget(1 << 60, 1)
-RESIDENT_BAND_BYTES = 1 << 60
 
 
 class Wiring(NamedTuple):
@@ -135,42 +131,10 @@ class RowJob(TensorJob):
             inputs = RowInputs(joined, axis, wiring.labels, per_row[0], per_row[1], o.ignore_index, o.shift)
         math = self.math._replace(strided=prod(shape[axis + 1 :]) > 1)
         wide, sinks = list(wiring.wide.values()), [sink for sink in wiring[3:] if sink]
-        budget, preferred = self._band_size(wide, wiring.wide_sink, math)
-        planner = RowPlanner(
-            shape,
-            axis,
-            math,
-            self.backend,
-            budget,
-            wide,
-            wiring.wide_sink,
-            inputs.sources,
-            sinks,
-            self.top_k,
-            preferred,
-        )
-        plan = planner.plan()._replace(**({"memory": 0} if budget is RESIDENT else {}))  # type: ignore[arg-type]
-        return Piece(shape, axis, pairing.start, math, plan, wiring.wide, inputs, *wiring[2:])
-
-    def _band_size(self, wide: list[Source], sink: Sink | None, math: RowMath) -> tuple[Budget, int]:
-        tensors = [*wide, *filter(None, [sink])]
-        if self.module is not np and all(
-            isinstance(getattr(t, "array", None), self.module.ndarray) for t in tensors
-        ):
-            return RESIDENT, RESIDENT_BAND_BYTES
-        preferred = self.backend.block_bytes
-        if any(tensor.remote for tensor in tensors):
-            preferred *= 8  # many requests in flight
-        elif any(source.chunks for source in wide):
-            preferred //= 2  # decoded chunks stay in the cache
-        elif (
-            not any(t.fortran for t in tensors)
-            and not (sink and (sink.flat or sink.chunks))
-            and not math.strided
-        ):
-            preferred *= 4  # nothing is copied, so the cache does not matter
+        tensors = RowTensors(wide, wiring.wide_sink, inputs.sources, sinks)
         total = sum(source.nbytes for source in self.logits[0].sources)
-        return self.planned_for, self.planned_for.block_bytes(preferred, total)
+        plan = RowPlanner(shape, axis, math, self.top_k, tensors, self.backend, self.planned_for).plan(total)
+        return Piece(shape, axis, pairing.start, math, plan, wiring.wide, inputs, *wiring[2:])
 
     def sink(self, pairing: Pairing, option: str, dtype: DType, classes: int | None) -> Sink | None:
         """An output with that many entries on the class axis, or without the axis."""

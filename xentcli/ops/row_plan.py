@@ -4,6 +4,7 @@ A *block* is one task and holds whole chunks of every output. It is done in *ban
 in *tiles* of classes. The wide output is written in *spans* of classes.
 """
 
+from functools import partial
 from math import lcm, prod
 from typing import NamedTuple
 
@@ -53,24 +54,31 @@ def tile_width(shape: Shape, axis: int, wide: list[Source]) -> int:
     return min(classes, width * max(1, min(-(-group // width), MOST_TILE_BYTES // max(1, width * column))))
 
 
-class RowPlanner(NamedTuple):
-    shape: Shape
-    axis: int
-    math: RowMath
-    backend: Backend
-    budget: Budget
+class RowTensors(NamedTuple):
     # The logits, then dense labels or a candidate.
     wide: list[Source]
     wide_sink: Sink | None
+    # Those with one value, or the top k, for each row.
     narrow: list[Source]
     narrow_sinks: list[Sink]
-    top_k: int
-    # Bytes of logits in a band, where the budget allows.
-    preferred: int
 
-    @property
-    def frame(self) -> Shape:
-        return replaced(self.shape, self.axis, 1)
+
+class RowPlanner:
+    def __init__(
+        self,
+        shape: Shape,
+        axis: int,
+        math: RowMath,
+        top_k: int,
+        tensors: RowTensors,
+        backend: Backend,
+        budget: Budget,
+    ) -> None:
+        self.shape, self.axis, self.math, self.top_k = shape, axis, math, top_k
+        self.wide, self.wide_sink, self.narrow, self.narrow_sinks = tensors
+        self.backend, self.budget = backend, budget
+        self.frame = replaced(shape, axis, 1)
+        self.wide_tensors: list[Tensor] = [*self.wide, *filter(None, [self.wide_sink])]
 
     def _framed(self, tensor: Tensor, step: Shape | None) -> Shape | None:
         """One of the tensor's grids, over the rows."""
@@ -109,7 +117,7 @@ class RowPlanner(NamedTuple):
     def _candidates(self, width: int) -> list[tuple[Shape, int]]:
         """Smallest bands, each with its span, best first."""
         classes, sink = self.math.classes, self.wide_sink
-        tensors: list[Tensor] = [*self.wide, *filter(None, [sink]), *self.narrow_sinks]
+        tensors = [*self.wide_tensors, *self.narrow_sinks]
         runs, spans = [], []
         for run_bytes in plan.RUN_BYTES:
             each = [self._framed(tensor, plan.long_run(tensor, run_bytes)) or () for tensor in tensors]
@@ -122,24 +130,31 @@ class RowPlanner(NamedTuple):
         step = sink.chunks[self.axis] if sink and sink.chunks else 1
         return list(zip(units, [*spans, spans[-1], min(classes, -(-width // step) * step)], strict=True))
 
-    def plan(self) -> RowPlan:
+    def _preferred_bytes(self) -> int:
+        """Of logits in a band."""
+        sink, usual = self.wide_sink, self.backend.block_bytes
+        if any(tensor.remote for tensor in self.wide_tensors):
+            return usual * 8  # many requests in flight
+        if any(source.chunks for source in self.wide):
+            return usual // 2  # decoded chunks stay in the cache
+        copied = any(t.fortran for t in self.wide_tensors) or (sink and (sink.flat or sink.chunks))
+        # What is only mapped need not fit a cache.
+        return usual if copied or self.math.strided else usual * 4
+
+    def plan(self, job_bytes: int) -> RowPlan:
         lead, classes = self.wide[0], self.math.classes
         width = tile_width(self.shape, self.axis, self.wide)
+        if all(tensor.on_device for tensor in self.wide_tensors):
+            # A GPU's own arrays need no buffers, and it is fastest on all rows at once.
+            everything = plan.common_unit(self.frame, [self.frame])
+            return RowPlan(everything, everything, width, width, hold=False, memory=0)
         candidates = self._candidates(width)
         costs = [self._cost(unit, unit, width, span) for unit, span in candidates]
         unit, span = candidates[plan.first_fitting(costs, self.budget)]
-        rows = self.preferred // (span * lead.dtype.itemsize)
-        rows = rows if self.preferred > self.budget.memory // 2 else min(MOST_BAND_ROWS, rows)
-        band = plan.grown_to_fit(
-            unit,
-            self.frame,
-            rows,
-            lambda step: self._cost(step, unit, width, span),
-            self.budget,
-            lead.fortran,
-        )
-        memory = self._cost(band, unit, width, span)
+        cost = partial(self._cost, unit=unit, width=width, span=span)
+        rows = self.budget.block_bytes(self._preferred_bytes(), job_bytes) // (span * lead.dtype.itemsize)
+        band = plan.grown_to_fit(unit, self.frame, min(MOST_BAND_ROWS, rows), cost, self.budget, lead.fortran)
         held = prod(band) * (classes - width) * sum(source.dtype.itemsize for source in self.wide)
         twice = self.wide_sink is not None or self.math.op == "compare"
-        hold = twice and held > 0 and lead.chunks is not None and memory + held <= self.budget.share
-        return RowPlan(self._block(band, unit), band, width, span, hold, memory + held * hold)
+        hold = twice and held > 0 and lead.chunks is not None and cost(band) + held <= self.budget.share
+        return RowPlan(self._block(band, unit), band, width, span, hold, cost(band) + held * hold)

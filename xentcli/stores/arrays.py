@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xentcli.dtypes import BFLOAT16, Array, DType, array_module, is_bfloat16, on_device
-from xentcli.stores.boxes import Box, Shape, index
+from xentcli.stores.boxes import Box, Shape, extent, index
 from xentcli.stores.protocol import Buffers, Sink, Source, Tensor
 
 
@@ -19,7 +19,7 @@ def new_array(shape: Shape, dtype: DType, module: Any) -> Array:
 
 class _InMemory(Tensor):
     def __init__(self, name: str, array: Array) -> None:
-        self.name, self.shape = name, array.shape
+        self.name, self.shape, self.on_device = name, array.shape, on_device(array)
         self.dtype = BFLOAT16 if is_bfloat16(array.dtype) else array.dtype.newbyteorder("=")
         self.array = array.view(BFLOAT16) if is_bfloat16(array.dtype) and not on_device(array) else array
 
@@ -40,6 +40,11 @@ class ArraySource(_InMemory, Source):
 
 
 class ArraySink(_InMemory, Sink):
+    def buffer(self, box: Box, buffers: Buffers, slot: str) -> Array:
+        if self.on_device:
+            return array_module(self.array).empty(extent(box), self.array.dtype)
+        return super().buffer(box, buffers, slot)
+
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
         if on_device(self.array):
             data = array_module(self.array).asarray(data.view(self.array.dtype))

@@ -137,8 +137,9 @@ class FlatSink(_Flat, Sink):
         super().__init__(name, offset, shape, stored, fortran)
         self.place, self.file = place, file
 
-    def phase(self, box: Box) -> int:
-        return next(iter(self._offsets(box[::-1] if self.fortran else box, 0)))
+    def buffer(self, box: Box, buffers: Buffers, slot: str) -> Array:
+        offset = 0 if self.fortran else next(iter(self._offsets(box, 0)))
+        return buffers.take(slot, extent(box), self.dtype, offset)
 
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
         if self.fortran:

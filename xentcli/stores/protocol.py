@@ -14,7 +14,7 @@ import numpy as np
 
 from xentcli.dtypes import BYTE, Array, DType
 from xentcli.errors import BadInputError
-from xentcli.stores.boxes import Box, Shape
+from xentcli.stores.boxes import Box, Shape, extent
 
 if TYPE_CHECKING:
     from xentcli.stores.zarr.metadata import ArrayMetadata
@@ -75,6 +75,8 @@ class Tensor:
     flat = False
     # On an object store: all the chunks of a box are in flight at once.
     remote = False
+    # An array in a GPU's memory.
+    on_device = False
     # Bytes that a read or write takes beside the box itself.
     overhead = 0
 
@@ -100,9 +102,9 @@ class Source(Tensor, ABC):
 
 
 class Sink(Tensor, ABC):
-    def phase(self, box: Box) -> int:
-        """The box's offset in its file."""
-        return 0
+    def buffer(self, box: Box, buffers: Buffers, slot: str) -> Array:
+        """The memory from which the box is best written."""
+        return buffers.take(slot, extent(box), self.dtype)
 
     @abstractmethod
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
@@ -163,6 +165,8 @@ class Output(ABC):
     """One file or folder in some format."""
 
     is_folder = False
+    # Its version, where it has several.
+    format = 0
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -1,9 +1,11 @@
 """CuPy arrays are used where they lie. These tests need a GPU."""
 
 import numpy as np
+import oracle
 import pytest
 from backends.device.blocks import assert_same_bits, random_block, run
 
+import xentcli
 from xentcli.dtypes import BFLOAT16, FLOAT32, FLOAT64
 
 
@@ -58,3 +60,16 @@ def test_block_buffers_are_pinned(gpu, cupy):
     buffer = gpu.allocate(1000)
     assert buffer.shape == (1000,)
     assert cupy.cuda.runtime.pointerGetAttributes(buffer.ctypes.data).type == cupy.cuda.runtime.memoryTypeHost
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((300, 1031), 1), ((3, 1500, 5), 1), ((2, 300_000), 1)], ids=str)
+def test_python_calls_keep_arrays_on_the_gpu(cupy, shape, axis, tmp_path):
+    random = np.random.default_rng(0)
+    logits = random.normal(size=shape).astype(FLOAT32)
+    labels = random.integers(0, shape[axis], shape[:axis] + shape[axis + 1 :])
+    options = {"axis": axis, "backend": "cuda", "output": True, "backprop": True, "reduction": "mean"}
+    result = xentcli.loss(cupy.asarray(logits), cupy.asarray(labels), worst=2, **options)
+    result.output, result.backprop = result.output.get(), result.backprop.get()
+    oracle.assert_loss(result, oracle.loss(logits, labels, axis=axis, reduction="mean"))
+    xentcli.update(logits, cupy.asarray(logits), op="assign", output=tmp_path / "copy.npy", backend="cuda")
+    np.testing.assert_array_equal(np.load(tmp_path / "copy.npy"), logits)
