@@ -29,11 +29,10 @@ def as_bytes(array: Array) -> Array:
 def mapped(descriptor: int, offset: int, shape: Shape, dtype: DType) -> Array:
     """Mapped pages count as resident, so a mapping covers one block and ends with the array."""
     skip = offset % mmap.ALLOCATIONGRANULARITY
-    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
     size = skip + prod(shape) * dtype.itemsize
-    return np.ndarray(
-        shape, dtype, mmap.mmap(descriptor, size, flags, mmap.PROT_READ, offset=offset - skip), skip
-    )
+    # No MAP_POPULATE: it would hold the GIL, and the kernel's own faults cost no more.
+    pages = mmap.mmap(descriptor, size, mmap.MAP_SHARED, mmap.PROT_READ, offset=offset - skip)
+    return np.ndarray(shape, dtype, pages, skip)
 
 
 def read_all(descriptor: int, out: Array, offset: int, name: str) -> None:
