@@ -9,8 +9,11 @@ from typing import Any, NoReturn
 
 from xentcli.errors import Stopped, XentError
 
+_received: list[int] = []
+
 
 def _stop(number: int, frame: Any) -> NoReturn:
+    _received.append(number)
     # A second signal ends the process at once, which is as safe as kill -9.
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, lambda again, _: os._exit(128 + again))
@@ -19,6 +22,14 @@ def _stop(number: int, frame: Any) -> NoReturn:
 
 def _report(message: str, error: BaseException) -> None:
     print(". ".join([message, *getattr(error, "__notes__", [])]), file=sys.stderr)
+
+
+def _unraisable(details: Any) -> None:
+    # Raised within a finaliser, it would be lost, and the job would go on.
+    if isinstance(stopped := details.exc_value, Stopped):
+        print(f"stopped by {signal.Signals(stopped.number).name}", file=sys.stderr, flush=True)
+        os._exit(128 + stopped.number)
+    sys.__unraisablehook__(details)
 
 
 def _run() -> int:
@@ -38,18 +49,23 @@ def _run() -> int:
 
 
 def main() -> NoReturn:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
+    sys.unraisablehook = _unraisable
     # xent calls no BLAS, whose idle threads would spin on the cores that it needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, _stop)
         status = _run()
-    except XentError as error:
-        _report(f"error: {error}", error)
-        status = error.exit_status
-    except Stopped as error:
-        _report(f"stopped by {signal.Signals(error.number).name}", error)
-        status = 128 + error.number
+    except BaseException as error:
+        # Not by its type: an import that a signal interrupts may raise an error of its own.
+        if _received:
+            _report(f"stopped by {signal.Signals(_received[0]).name}", error)
+            status = 128 + _received[0]
+        elif isinstance(error, XentError):
+            _report(f"error: {error}", error)
+            status = error.exit_status
+        else:
+            raise
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

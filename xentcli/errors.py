@@ -17,6 +17,13 @@ class BadInputError(XentError):
     """The data is refused, so no `--resume` could finish the job and its scratch files go."""
 
 
+class ChangedError(XentError):
+    """`--resume` is refused, because what the journal tells of is other work."""
+
+    # The path of that journal.
+    journal: str
+
+
 class ThresholdError(XentError):
     """A `--fail-if` condition held; the outputs are published all the same."""
 

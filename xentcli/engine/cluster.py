@@ -7,17 +7,18 @@ import queue
 import threading
 import time
 import warnings
+from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from xentcli.engine.threads import TICK_SECONDS
 from xentcli.engine.work import Ledger, Outcome, Work, Workspace
-from xentcli.errors import Stopped, XentError
+from xentcli.errors import XentError
 from xentcli.stores.durable import named_failure, sync
 from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Place
+from xentcli.stores.remote_staging import check_claim
 
 # A task is a run of blocks: long enough to hide the scheduler, short enough to share out evenly.
 TASK_BYTES, MOST_BLOCKS_PER_TASK, TASKS_PER_THREAD = 256 << 20, 256, 8
@@ -25,6 +26,8 @@ IN_FLIGHT_PER_THREAD = 4
 # A larger assignment is sent once, and not with every task.
 INLINE_BYTES = 64 << 10
 POLL_SECONDS = 1.0
+# Jobs whose buffers a worker keeps, so that two may share a cluster.
+MOST_LOADED = 2
 
 
 class Assignment(NamedTuple):
@@ -36,45 +39,55 @@ class Assignment(NamedTuple):
 
 
 _loading = threading.Lock()
+# In a worker, by a name of their own: buffers remember chunks, which may since have been rewritten.
+_loaded: dict[str, tuple[Assignment, "queue.LifoQueue[Workspace]"]] = {}
 
 
-@lru_cache(maxsize=2)
-def _load(pickled: bytes) -> tuple[Assignment, "queue.LifoQueue[Workspace]"]:
-    assignment: Assignment = pickle.loads(pickled)
-    for path in assignment.inputs:
-        # Unseen Zarr chunks would otherwise be read as the fill value.
-        if not is_url(path) and not os.path.exists(path):
-            raise XentError(f"a worker cannot see {path}; mount the storage at the same path everywhere")
-    spaces: queue.LifoQueue[Workspace] = queue.LifoQueue()
-    for _ in range(assignment.workers):
-        spaces.put(assignment.work.workspace())
-    return assignment, spaces
-
-
-def _check_current(place: Place) -> None:
-    """A task can outlive its client. A local attempt's folder is then gone; a remote one must ask."""
-    if place.attempt is not None:
-        from xentcli.stores.remote_staging import claimed_by
-
-        if claimed_by(place.root) != place.attempt:
-            raise XentError(f"{place.root} was taken over by another job; run one at a time")
-
-
-def run_task(pickled: bytes, start: int, stop: int) -> list[Outcome]:
+def _load(name: str, pickled: bytes) -> tuple[Assignment, "queue.LifoQueue[Workspace]"]:
     with _loading:
-        assignment, spaces = _load(pickled)
+        if name not in _loaded:
+            assignment: Assignment = pickle.loads(pickled)
+            for path in assignment.inputs:
+                # Unseen Zarr chunks would otherwise be read as the fill value.
+                if not is_url(path) and not os.path.exists(path):
+                    raise XentError(
+                        f"a worker cannot see {path}; mount the storage at the same path everywhere"
+                    )
+            spaces: queue.LifoQueue[Workspace] = queue.LifoQueue()
+            for _ in range(assignment.workers):
+                spaces.put(assignment.work.workspace())
+            # A killed client never calls `forget`.
+            if len(_loaded) >= MOST_LOADED:
+                forget(next(iter(_loaded.copy())))
+            _loaded[name] = assignment, spaces
+        return _loaded[name]
+
+
+def forget(name: str) -> None:
+    """Frees the buffers. Dask runs this on the worker's event loop, so it waits for no lock."""
+    _loaded.pop(name, None)
+
+
+def run_task(name: str, pickled: bytes, start: int, stop: int) -> list[Outcome]:
+    assignment, spaces = _load(name, pickled)
+    # A task can outlive its client. A local attempt's folder is then gone; a remote one must ask.
+    remote = [place for place in assignment.places if place.attempt is not None]
     space, outcomes = spaces.get(), []
-    try:
-        for number in range(start, stop):
-            for place in assignment.places:
-                _check_current(place)
-            outcomes.append(assignment.work.run(number, space))
-    finally:
-        spaces.put(space)
-    # Only this machine can flush what it wrote.
     with named_failure():
+        try:
+            for number in range(start, stop):
+                for place in remote:
+                    check_claim(place)
+                outcomes.append(assignment.work.run(number, space))
+        finally:
+            spaces.put(space)
+        # Only this machine can flush what it wrote.
         sync(set().union(*(outcome.dirty for outcome in outcomes)))
     return [outcome._replace(dirty=set()) for outcome in outcomes]
+
+
+def _drop(record: logging.LogRecord) -> bool:
+    return False
 
 
 class Cluster:
@@ -88,22 +101,26 @@ class Cluster:
             ) from error
         self.address = address
         self.patience = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-        self._logger = logging.getLogger("distributed")
-        self._level = self._logger.level
         # Its tracebacks would bury our one message.
-        self._logger.setLevel(logging.CRITICAL)
+        self._handlers = [h for name in ("distributed", "tornado") for h in logging.getLogger(name).handlers]
+        for handler in self._handlers:
+            handler.addFilter(_drop)
         try:
             with warnings.catch_warnings(action="ignore"):
                 self.client: Any = distributed.Client(address, timeout=self.patience, set_as_default=False)
         except Exception as error:  # Dask has no one type for a bad address.
-            self._logger.setLevel(self._level)
+            self._unmute()
             raise XentError(f"no Dask scheduler answers at {address} ({error}); check the address") from error
         self._threads, self._polled, self._staffed = 0, -POLL_SECONDS, time.monotonic()
 
     def close(self) -> None:
         with suppress(Exception):
             self.client.close(timeout=5)
-        self._logger.setLevel(self._level)
+        self._unmute()
+
+    def _unmute(self) -> None:
+        for handler in self._handlers:
+            handler.removeFilter(_drop)
 
     def _thread_count(self) -> int:
         """Without workers, Dask would let tasks wait for ever."""
@@ -123,49 +140,70 @@ class Cluster:
                 )
         return self._threads
 
-    def _outcomes(self, future: Any) -> list[Outcome]:
+    def _failure(self, future: Any) -> XentError:
+        error = future.exception(self.patience) if future.status == "error" else None
+        if isinstance(error, XentError):
+            return error
+        if error is None:
+            return XentError(f"the Dask scheduler at {self.address} has gone or restarted; start it again")
+        return XentError(
+            f"a task on {self.address} failed ({type(error).__name__}: {error}); check that the "
+            "workers are alive, have enough memory and run this version of xent"
+        )
+
+    def _gather(self, futures: list[Any]) -> list[list[Outcome]] | None:
+        """In one round trip. None if a worker died holding a result, which Dask then computes again."""
         try:
-            outcomes: list[Outcome] = future.result(self.patience)
-        except XentError:
-            raise
-        except BaseException as error:
-            if isinstance(error, KeyboardInterrupt | Stopped):
-                raise
-            raise XentError(
-                f"a task on {self.address} failed ({type(error).__name__}: {error}); check that the "
-                "workers are alive, have enough memory and run this version of xent"
-            ) from error
-        return outcomes
+            gathered: list[list[Outcome]] = self.client.sync(
+                lambda: self.client.gather(futures, asynchronous=True), callback_timeout=self.patience
+            )
+        except (Exception, CancelledError) as error:
+            if isinstance(error, TimeoutError) or any(future.status != "finished" for future in futures):
+                return None
+            raise XentError(f"results cannot be fetched from {self.address} ({error}); check it") from error
+        return gathered
 
     def run(self, assignment: Assignment, ledger: Ledger, tick: Callable[[], None]) -> None:
-        work, pickled = assignment.work, pickle.dumps(assignment)
+        work, pickled, name = assignment.work, pickle.dumps(assignment), os.urandom(8).hex()
         with warnings.catch_warnings(action="ignore"):
             payload = (
                 pickled if len(pickled) <= INLINE_BYTES else self.client.submit(bytes, pickled, pure=False)
             )
-        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        woken = threading.Event()
         running: dict[Any, int] = {}
+        failures: dict[int, XentError] = {}
         following = ledger.done
         longest = min(MOST_BLOCKS_PER_TASK, TASK_BYTES * work.blocks // max(1, work.input_bytes))
         self._staffed = time.monotonic()
-        while ledger.done < work.blocks:
+        # After a failure the others may end, or they would write into what is being discarded.
+        while running or (following < work.blocks and not failures):
             threads = self._thread_count()
             length = max(1, min(longest, work.blocks // (max(1, threads) * TASKS_PER_THREAD)))
-            most = threads * IN_FLIGHT_PER_THREAD
+            most = 0 if failures else threads * IN_FLIGHT_PER_THREAD
             # The second bound is on outcomes that wait behind one slow task.
             while len(running) < most and following < min(work.blocks, ledger.done + 8 * most * length):
                 stop = min(work.blocks, following + length)
-                future = self.client.submit(run_task, payload, following, stop, pure=False)
-                future.add_done_callback(finished.put)
+                future = self._submit(name, payload, following, stop)
+                future.add_done_callback(lambda _: woken.set())
                 running[future], following = following, stop
-            with suppress(queue.Empty):
-                future = finished.get(timeout=TICK_SECONDS)
-                if future.status in ("lost", "pending"):
-                    # Its worker died holding the result, so Dask is running it again.
-                    time.sleep(TICK_SECONDS)
-                    finished.put(future)
-                else:
-                    for number, outcome in enumerate(self._outcomes(future), running.pop(future)):
-                        ledger.record(number, outcome)
-                    future.release()
+            woken.wait(TICK_SECONDS)
+            woken.clear()
+            for future in [future for future in running if future.status in ("error", "cancelled")]:
+                failures[running.pop(future)] = self._failure(future)
+            finished = [future for future in running if future.status == "finished"]
+            for future, outcomes in zip(finished, (finished and self._gather(finished)) or [], strict=False):
+                for number, outcome in enumerate(outcomes, running.pop(future)):
+                    ledger.record(number, outcome)
+                future.release()
             tick()
+        with suppress(Exception):
+            self.client.run(forget, name, on_error="ignore", callback_timeout=self.patience)
+        if failures:
+            # The earliest, so that the message does not depend on timing.
+            raise failures[min(failures)]
+
+    def _submit(self, *task: Any) -> Any:
+        try:
+            return self.client.submit(run_task, *task, pure=False)
+        except Exception as error:
+            raise XentError(f"the Dask scheduler at {self.address} has gone; start it again") from error

@@ -1,11 +1,15 @@
 """The small JSON file from which `--resume` continues. docs/batch-jobs.md describes it."""
 
+import fcntl
 import json
 import os
 import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeAlias
 
 from xentcli.errors import XentError
+from xentcli.stores.durable import named_failure, opened
 from xentcli.stores.folders import open_folder
 from xentcli.stores.paths import beside, is_url
 
@@ -32,24 +36,53 @@ class Journal:
         return cls(os.path.join(os.path.abspath(home), "xent", f"{digest(identity)}.json"))
 
     def read(self, strictly: bool = True) -> Record | None:
+        """Strictly, one that cannot be used is an error: it may have told of an applied update."""
         try:
-            record = json.loads(self.folder.get(self.key) or b"")
-        except (ValueError, PermissionError):
+            text = self.folder.get(self.key) or b""
             # Absent, or cut by a power failure before it had anything to say.
-            return None
-        if isinstance(record, dict) and record.get("format") == FORMAT:
-            return record
+            if not text.strip(b"\0"):
+                return None
+            record: Record = json.loads(text)
+            if record["format"] == FORMAT:
+                return record
+            problem = "is from another version of xent; resume with that one"
+        except PermissionError:
+            problem = "may not be read; check the permissions"
+        except (ValueError, TypeError, KeyError):
+            problem = "is damaged; restore it"
         if strictly:
-            raise XentError(f"{self.path} is from a newer xent; resume with that one, or drop --resume")
+            raise XentError(f"cannot resume: {self.path} {problem}, or drop --resume to start again")
         return None
 
     def write(self, record: Record, synced: bool = True) -> None:
-        if not is_url(self.path):
-            os.makedirs(self.folder.root, exist_ok=True)
-        self.folder.replace(self.key, json.dumps({"format": FORMAT} | record).encode(), synced)
+        with named_failure(self.path):
+            if not is_url(self.path):
+                os.makedirs(self.folder.root, exist_ok=True)
+            self.folder.replace(self.key, json.dumps({"format": FORMAT} | record).encode(), synced)
 
     def remove(self) -> None:
-        self.folder.remove([f".{self.key.lstrip('.')}.draft", self.key])
+        drafts = [] if is_url(self.path) else [f".{self.key.lstrip('.')}.draft"]
+        self.folder.remove([*drafts, self.key])
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not is_url(self.path):
+                with suppress(OSError):
+                    fcntl.flock(stack.enter_context(opened(self.path, os.O_RDWR)), fcntl.LOCK_EX)
+            yield
+
+    def end(self, locks: ExitStack) -> None:
+        """The journal goes last of all: while it exists, an update in place is known to be applied."""
+        with self._held():
+            locks.close()
+            with suppress(OSError, XentError):
+                self.remove()
+
+    def wait(self) -> None:
+        """For the locks' next holder, who must not take an ending job for an interrupted one."""
+        with self._held():
+            pass
 
 
 def digest(value: Any) -> str:

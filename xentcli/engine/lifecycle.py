@@ -12,7 +12,7 @@ from xentcli.engine.journal import Journal, Record, as_stored, digest, first_cha
 from xentcli.engine.plan import Budget
 from xentcli.engine.threads import run_on_threads
 from xentcli.engine.work import Ledger, Work
-from xentcli.errors import BadInputError, XentError
+from xentcli.errors import BadInputError, ChangedError, XentError
 from xentcli.stores.durable import named_failure, sync
 from xentcli.stores.paths import contains, is_url
 from xentcli.stores.scratch import scratch_folder
@@ -21,6 +21,8 @@ from xentcli.stores.stamps import stamp
 
 Summary: TypeAlias = dict[str, Any]
 FIRST_CHECKPOINT_SECONDS, CHECKPOINT_SECONDS = 0.25, 1.0
+# A long journal, as of a large --worst, is written less often: for this share of the time.
+CHECKPOINT_SHARE = 0.02
 ALREADY_APPLIED = "an interrupted job had already applied this update, so it was not applied again"
 
 
@@ -75,6 +77,7 @@ class Attempt:
         self.cluster: Any = None
         self.begun = time.monotonic()
         self.interval = FIRST_CHECKPOINT_SECONDS
+        self.stamps: dict[str, str] = {}
         self.due = self.begun + self.interval
         # Blocks that the journal counts; None once it may say no more of them.
         self.journaled: int | None = 0
@@ -82,8 +85,11 @@ class Attempt:
         self.owns_scratch = self.created_is_synced = self.publishing = False
 
     @cached_property
-    def stamps(self) -> dict[str, str]:
-        return {path: stamp(path) for path in self.job.input_paths}
+    def plan(self) -> str:
+        """Finished blocks are good for one cut into blocks, written in one layout."""
+        outputs = [staging.output for staging in self.job.stagings]
+        layouts = [[output.format, [sink.chunks for sink in output.sinks.values()]] for output in outputs]
+        return digest([self.job.work.plan, layouts])
 
     @property
     def name(self) -> str:
@@ -91,7 +97,7 @@ class Attempt:
 
     def _record(self, **state: Any) -> Record:
         job = self.job
-        plan = {"budget": job.planned_for, "plan": digest(job.work.plan)}
+        plan = {"budget": job.planned_for, "plan": self.plan}
         return {"job": self.job_id, "options": job.identity, "inputs": self.stamps} | plan | state
 
     def run(self) -> Summary:
@@ -105,18 +111,21 @@ class Attempt:
                     staging.lock()
             try:
                 with named_failure():
+                    if stagings:
+                        self.job.journal.wait()
+                    if stagings or self.job.identity:
+                        self.stamps = {path: stamp(path) for path in self.job.input_paths}
                     summary = self._finish_publishing() or self._work_and_publish()
                     summary["seconds"] = time.monotonic() - self.begun
                     for staging in stagings:
                         staging.discard(published=True)
                     receipt = {"job": self.job_id, "journal": self.job.journal.path}
-                    self.observer.published(summary, receipt | {"inputs": self.stamps if stagings else {}})
+                    self.observer.published(summary, receipt | {"inputs": self.stamps})
             except BaseException as error:
                 self._fail(error)
                 raise
-        # Last of all: while it exists, an update in place is known to have been applied.
-        with suppress(OSError):
-            self.job.journal.remove()
+            if stagings or self.job.identity:
+                self.job.journal.end(held)
         return summary
 
     @cached_property
@@ -144,7 +153,9 @@ class Attempt:
         waiting = [s for s in stagings if s.path not in marks or not s.is_published(marks[s.path])]
         change = self._change_since(earlier, [s.path for s in stagings if s.in_place and s not in waiting])
         if change and self.settings.resume:
-            raise XentError(f"cannot resume: {change}; restore it, or drop --resume to start again")
+            refusal = ChangedError(f"cannot resume: {change}; restore it, or drop --resume to start again")
+            refusal.journal = self.job.journal.path
+            raise refusal
         if change or not marks or (waiting and not self.settings.resume):
             return None
         for staging in waiting:
@@ -161,16 +172,19 @@ class Attempt:
 
     def _begin_or_resume(self) -> None:
         job, earlier = self.job, self.earlier if self.settings.resume else None
-        if earlier and earlier.get("done") and earlier["plan"] == digest(job.work.plan):
+        if earlier and earlier.get("done") and earlier["plan"] == self.plan:
             attempt = f"{earlier['job']}-{self.suffix}"
             if all(staging.adopt(earlier["job"], attempt) for staging in job.stagings):
                 self.job_id, self.owns_scratch, self.journaled = earlier["job"], True, earlier["done"]
                 self.ledger = Ledger(job.work.partial(earlier["partial"]), earlier["done"], earlier["counts"])
                 return
         if job.stagings:
-            self.owns_scratch = True
             # Not synced: with no block done, its loss loses nothing.
             job.journal.write(self._record(done=0), synced=False)
+            self.owns_scratch = True
+        elif job.identity:
+            with suppress(OSError):
+                job.journal.remove()
         for staging in job.stagings:
             with named_failure(staging.output.name):
                 staging.begin(self.name)
@@ -190,6 +204,12 @@ class Attempt:
 
     def _work_and_publish(self) -> Summary:
         job, work = self.job, self.job.work
+        if job.planned_for != self.settings.budget and work.block_memory > self.settings.budget.memory:
+            needed = -(-work.block_memory >> 20)
+            raise XentError(
+                f"cannot resume: the interrupted job's blocks need --memory {needed}MiB; "
+                "give that, or drop --resume to start again"
+            )
         workers = self.settings.budget.workers(work.block_memory, work.waits)
         for staging in job.stagings:
             staging.check(self.settings.overwrite)
@@ -210,7 +230,10 @@ class Attempt:
                 raise BadInputError(f"{path} changed while it was being read; run again when it is complete")
             # A failed sync may have dropped data, and would succeed if it were tried again.
             self.journaled, journaled = None, self.journaled
-            marks = {staging.path: staging.seal() for staging in job.stagings}
+            marks = {}
+            for staging in job.stagings:
+                with named_failure(staging.output.name):
+                    marks[staging.path] = staging.seal()
             self.journaled = journaled
             for staging in job.stagings:
                 staging.check(self.settings.overwrite)
@@ -224,14 +247,16 @@ class Attempt:
             with named_failure(staging.output.name):
                 staging.publish()
         for staging in self.job.stagings:
-            staging.output.update_parents()
+            with named_failure(staging.output.name):
+                staging.settle()
 
     def _tick(self) -> None:
         self.observer.advanced(self.ledger.done / self.job.work.blocks)
         if time.monotonic() >= self.due and self.ledger.done < self.job.work.blocks:
+            before = time.thread_time()
             self._checkpoint()
             self.interval = min(CHECKPOINT_SECONDS, 2 * self.interval)
-            self.due = time.monotonic() + self.interval
+            self.due = time.monotonic() + max(self.interval, (time.thread_time() - before) / CHECKPOINT_SHARE)
 
     def _checkpoint(self) -> None:
         job = self.job
@@ -239,13 +264,14 @@ class Attempt:
             return
         state = self.ledger.snapshot(self.unsynced)
         try:
-            for staging in [] if self.created_is_synced else job.stagings:
-                staging.sync_all()
-            sync(self.unsynced)
+            with named_failure(job.stagings[0].output.name if job.stagings else None):
+                for staging in [] if self.created_is_synced else job.stagings:
+                    staging.sync_all()
+                sync(self.unsynced)
             self.unsynced, self.created_is_synced = set(), True
             job.journal.write(self._record(**state), synced=bool(job.stagings))
             self.journaled, self.owns_scratch = state["done"], True
-        except OSError:
+        except XentError:
             self.journaled = None
             # A read-only home folder must not fail a job that writes nothing.
             if job.stagings:

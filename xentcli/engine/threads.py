@@ -1,8 +1,9 @@
 """Running blocks on this machine's cores."""
 
+import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from xentcli.engine.work import Ledger, Work
 
@@ -27,6 +28,8 @@ def run_on_threads(work: Work, ledger: Ledger, workers: int, cores: int, tick: C
     failures: dict[int, BaseException] = {}
 
     free_cores = threading.Semaphore(cores)
+    # Waited for in place of `join`, which takes a thread for ended once a signal has interrupted it.
+    ended: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     @contextmanager
     def waiting() -> Iterator[None]:
@@ -60,15 +63,19 @@ def run_on_threads(work: Work, ledger: Ledger, workers: int, cores: int, tick: C
         except BaseException as error:
             failures[number] = error
             stop()
+        finally:
+            ended.put(None)
 
     threads = [threading.Thread(target=serve, daemon=True) for _ in range(min(workers, end - next_block))]
     try:
         for thread in threads:
             thread.start()
-        for thread in threads:
-            while thread.is_alive():
-                thread.join(TICK_SECONDS)
-                tick()
+        running = len(threads)
+        while running:
+            with suppress(queue.Empty):
+                ended.get(timeout=TICK_SECONDS)
+                running -= 1
+            tick()
     finally:
         stop()
         for thread in threads:

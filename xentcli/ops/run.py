@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from xentcli.engine.journal import Journal, Record, as_stored, digest, first_change
 from xentcli.engine.lifecycle import Observer, Summary
-from xentcli.errors import ThresholdError, XentError
+from xentcli.errors import ChangedError, ThresholdError, XentError
 from xentcli.ops.options import Options, options_of
 from xentcli.ops.perform import check_thresholds, perform
 from xentcli.stores.durable import named_failure
-from xentcli.stores.paths import absolute, ancestors, contains, is_url
+from xentcli.stores.model_folder import is_model_folder
+from xentcli.stores.paths import absolute, ancestors, contains, is_url, suffix
+from xentcli.stores.scratch import Lock
 from xentcli.stores.stamps import stamp
 
 
@@ -32,12 +34,17 @@ class Step(NamedTuple):
         return self._paths("argument", "input")
 
     @property
+    def in_place(self) -> bool:
+        return getattr(self.options, "in_place", False)
+
+    @property
     def writes(self) -> list[str]:
-        return (
-            [absolute(self.options.params)]
-            if getattr(self.options, "in_place", False)
-            else self._paths("output")
-        )
+        if not self.in_place:
+            return self._paths("output")
+        params = absolute(self.options.params)
+        # A model folder is replaced whole, also for the sake of one member.
+        is_member = suffix(params) not in (".npy", ".safetensors", ".zarr") and not os.path.lexists(params)
+        return [folder if is_member and is_model_folder(folder := os.path.dirname(params)) else params]
 
     @property
     def identity(self) -> Record:
@@ -63,17 +70,23 @@ class Run(Observer):
     def __init__(self, config: Config, observer: Observer) -> None:
         self.steps, self.observer, self.path = config.steps, observer, absolute(config.path)
         self.finished: list[Record] = []
+        self.resume = any(step.options.resume for step in self.steps)
+        self.written = [
+            path for step in sorted(self.steps, key=lambda s: not s.in_place) for path in step.writes
+        ]
         self.journal = self._find_journal()
+        self.locks = ExitStack()
 
     def _find_journal(self) -> Journal:
-        """Beside the first local output, but outside anything that a step replaces."""
-        written = [path for step in self.steps for path in step.writes]
-        local = next((path for path in written if not is_url(path)), None)
+        """Beside the first local output, but outside anything that a step replaces.
+
+        Params that are updated in place come first, so that it is found even if other outputs move.
+        """
+        local = next((path for path in self.written if not is_url(path)), None)
         if local is None:
-            return Journal.of_user([self.path, written])
-        outermost = [p for p in (local, *ancestors(local)) if p in written or "*" in p or os.path.isfile(p)][
-            -1
-        ]
+            return Journal.of_user([self.path, self.written])
+        chain = (local, *ancestors(local))
+        *_, outermost = (p for p in chain if p in self.written or "*" in p or os.path.isfile(p))
         name = f".{os.path.basename(self.path)}.{digest(self.path)}.xent-run"
         return Journal(os.path.join(os.path.dirname(outermost), name))
 
@@ -85,14 +98,13 @@ class Run(Observer):
 
     def published(self, summary: Summary, receipt: Record) -> None:
         step = self.steps[len(self.finished)]
-        written = [path for other in self.steps for path in other.writes]
-        inputs = {p: v for p, v in receipt["inputs"].items() if not any(_touches(p, w) for w in written)}
+        inputs = {p: v for p, v in receipt["inputs"].items() if not any(_touches(p, w) for w in self.written)}
         entry = receipt | {"options": step.identity, "inputs": inputs, "summary": self._named(step, summary)}
         try:
             self.journal.write({"steps": [*self.finished, entry]})
-        except OSError:
+        except XentError:
             # A run that writes nothing loses nothing by being repeated.
-            if written:
+            if self.written:
                 raise
         self.finished.append(entry)
 
@@ -109,21 +121,32 @@ class Run(Observer):
                 if not (is_url(path) or os.path.exists(path)) or stamp(path) != before:
                     yield path
 
+    def _lock(self) -> None:
+        """Between two steps no output is locked, and a second run would repeat the next."""
+        if all(map(is_url, self.written)):
+            return
+        lock = Lock(self.journal.path)
+        self.locks.callback(lock.remove_empty_parents)
+        self.locks.callback(lock.release)
+        if not lock.acquire():
+            raise XentError(f"{self.path} is being run by another job; wait for it")
+        self.journal.wait()
+
     def _recall(self) -> None:
-        resume = any(step.options.resume for step in self.steps)
+        resume = self.resume
         entries = (self.journal.read(strictly=resume) or {}).get("steps", [])
         if resume and (change := next(self._changes(entries), None)):
             raise XentError(
                 f"cannot resume: {change} has changed since the interrupted run; restore it, "
                 "or drop --resume to start again"
             )
-        if entries:
+        for entry in entries:
             # A kill can fall between a step's entry here and the removal of its own journal.
-            own = Journal(entries[-1]["journal"])
-            if (own.read(strictly=False) or {}).get("job") == entries[-1]["job"]:
+            own = Journal(entry["journal"])
+            if (own.read(strictly=False) or {}).get("job") == entry["job"]:
                 own.remove()
-            if not resume:
-                self.journal.remove()
+        if entries and not resume:
+            self.journal.remove()
         for entry in entries if resume else ():
             entry["summary"]["blocks_resumed"] = entry["summary"]["blocks"]
             self.finished.append(entry)
@@ -131,8 +154,7 @@ class Run(Observer):
     def _plan(self, number: int) -> Summary:
         step = self.steps[number]
         for earlier in self.steps[:number]:
-            replaces = getattr(earlier.options, "in_place", False)
-            if not replaces and any(
+            if not earlier.in_place and any(
                 _touches(read, written) for read in step.reads for written in earlier.writes
             ):
                 return {"command": step.options.command, "warnings": [], "plan": {"after": earlier.label}}
@@ -140,10 +162,16 @@ class Run(Observer):
 
     def perform(self) -> Summary:
         dry = any(step.options.dry_run for step in self.steps)
+        with self.locks:
+            if not dry:
+                with named_failure():
+                    self._lock()
+                    self._recall()
+            return self._perform_steps(dry)
+
+    def _perform_steps(self, dry: bool) -> Summary:
         summaries: list[Summary] = []
-        if not dry:
-            with named_failure():
-                self._recall()
+        interrupted = len(self.finished)
         try:
             for number, step in enumerate(self.steps):
                 step.options.dry_run = dry
@@ -151,6 +179,8 @@ class Run(Observer):
                     summaries.append(self._named(step, self._plan(number)))
                     continue
                 if number == len(self.finished):
+                    # What a later step has left is from an older run, whose earlier steps gave other inputs.
+                    step.options.resume = self.resume and number == interrupted
                     perform(step.options, self)
                 summaries.append(self.finished[number]["summary"])
                 check_thresholds(step.options, summaries[-1])
@@ -159,7 +189,9 @@ class Run(Observer):
                 error.args = (f"{step.label}: {error}",)
             if isinstance(error, ThresholdError):
                 self._end(summaries, complete=len(summaries) == len(self.steps))
-            if self.finished and len(summaries) < len(self.steps):
+            if self.finished and isinstance(error, ChangedError):
+                error.add_note(f"To start this step alone again, remove {error.journal}")
+            elif self.finished and len(summaries) < len(self.steps):
                 error.add_note(f"{self.journal.path} lists the finished steps, which --resume will skip")
             raise
         return self._end(summaries, complete=not dry)
@@ -168,6 +200,5 @@ class Run(Observer):
         summary = {"command": "run", "steps": summaries}
         self.observer.published(summary, {})
         if complete:
-            with suppress(OSError):
-                self.journal.remove()
+            self.journal.end(self.locks)
         return summary

@@ -14,6 +14,7 @@ AT_FDCWD, RENAME_EXCHANGE, SYNC_FILE_RANGE_WRITE = -100, 2, 2
 LEAST_WRITEBACK = 128 << 10
 # Past this many files one syncfs is much quicker, though it flushes other programs' data too.
 MOST_FSYNCS = 16
+HAS_SYNCFS = hasattr(_libc, "syncfs")
 
 REMEDIES = {
     errno.ENOSPC: "free some space",
@@ -53,6 +54,8 @@ def reserve(descriptor: int, size: int) -> None:
     ):
         code = ctypes.get_errno()
         if code in (errno.ENOSPC, errno.EDQUOT):
+            # It keeps what it got, which is all that the disk had.
+            os.ftruncate(descriptor, 0)
             raise OSError(code, os.strerror(code))
 
 
@@ -71,7 +74,7 @@ def start_writeback(descriptor: int, offset: int, size: int) -> None:
 
 def sync(paths: Collection[str]) -> None:
     """Flush these files and folders."""
-    at_once = len(paths) > MOST_FSYNCS and hasattr(_libc, "syncfs")
+    at_once = len(paths) > MOST_FSYNCS and HAS_SYNCFS
     if at_once:
         folders = {os.path.dirname(path) for path in paths}
         paths = {os.stat(folder).st_dev: folder for folder in folders}.values()

@@ -13,6 +13,7 @@ from xentcli.stores.durable import opened, remove_file, replace_file
 from xentcli.stores.flat import LEAST_MAPPED, mapped
 from xentcli.stores.paths import is_scratch, is_url
 from xentcli.stores.protocol import Buffers
+from xentcli.stores.scratch import restore_members
 from xentcli.stores.writing import write_runs
 
 
@@ -97,6 +98,7 @@ class LocalFolder(Folder):
             remove_file(self.path(key))
 
     def subfolders(self) -> list[str]:
+        restore_members(self.root)
         with os.scandir(self.root) as entries:
             return [entry.name for entry in entries if entry.is_dir() and not is_scratch(entry.name)]
 

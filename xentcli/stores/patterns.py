@@ -10,6 +10,7 @@ from itertools import accumulate
 from xentcli.dtypes import Array
 from xentcli.stores.boxes import Box, moved, replaced
 from xentcli.stores.protocol import Buffers, Source
+from xentcli.stores.scratch import restore_members
 
 WILDCARD = re.compile(r"(\*|\?|\[[^\]/]+\])")
 
@@ -40,6 +41,8 @@ def expand(pattern: str) -> dict[str, tuple[str, ...]]:
     root = "".join(part + "/" for part in parts[:first])
     middle = "/".join(part for part in parts[first : last + 1] if part)
     tail = "".join("/" + part for part in parts[last + 1 :])
+    for folder in glob.glob(os.path.dirname(middle), root_dir=root or None) or ["."]:
+        restore_members(root + folder)
     names = (
         name for name in glob.glob(middle, root_dir=root or None) if os.path.basename(name) != "zarr.json"
     )

@@ -18,7 +18,8 @@ VERSION_FIELDS = ("ETag", "etag", "LastModified", "last_modified", "mtime", "upd
 @cache
 def _filesystem(protocol: str) -> Any:
     options: dict[str, Any] = {
-        "s3": {"config_kwargs": {"max_pool_connections": 256}},
+        # To split a download, s3fs would first ask for the size of every chunk.
+        "s3": {"config_kwargs": {"max_pool_connections": 256}, "max_concurrency": 1},
         "file": {"auto_mkdir": True},
     }
     try:

@@ -1,8 +1,9 @@
 """Object stores cannot rename, so chunks go to their final keys and the metadata comes last."""
 
+from xentcli.errors import XentError
 from xentcli.stores.folders import open_folder
 from xentcli.stores.paths import ZARR_MARKERS
-from xentcli.stores.protocol import Output
+from xentcli.stores.protocol import Output, Place
 from xentcli.stores.staging import Staging
 from xentcli.stores.zarr.metadata import METADATA_KEYS
 
@@ -12,6 +13,11 @@ CLAIM = ".xent-job"
 
 def claimed_by(root: str) -> str:
     return (open_folder(root).get(CLAIM) or b"").decode()
+
+
+def check_claim(place: Place) -> None:
+    if claimed_by(place.root) != place.attempt:
+        raise XentError(f"{place.root} was taken over by another job; run one at a time")
 
 
 class RemoteStaging(Staging):
@@ -30,8 +36,11 @@ class RemoteStaging(Staging):
     def _clear(self) -> None:
         keys = [key for key, _, _ in self.folder.files()]
         described = {key for key in keys if key.rpartition("/")[2] in (*METADATA_KEYS, ".zmetadata")}
-        for batch in (described & set(ZARR_MARKERS), described - set(ZARR_MARKERS), set(keys) - described):
-            self.folder.remove(sorted(batch))
+        # Chunks go last, since a reader with metadata would take a missing one for the fill value.
+        self.folder.remove(sorted(described & set(ZARR_MARKERS)))
+        self.folder.remove(sorted(described - set(ZARR_MARKERS)))
+        self.output.update_parents(present=False)
+        self.folder.remove([key for key in keys if key not in described])
 
     def _claim(self, attempt: str) -> None:
         self.folder.replace(CLAIM, attempt.encode())
@@ -40,18 +49,18 @@ class RemoteStaging(Staging):
     def begin(self, attempt: str) -> None:
         self._claim(attempt)
         self._clear()
-        self.output.update_parents(present=False)
         self.output.create()
 
-    def adopt(self, job: str, attempt: str, mark: int | None = None) -> bool:
+    def adopt(self, job: str, attempt: str, mark: str | None = None) -> bool:
         if ours := claimed_by(self.path).startswith(f"{job}-"):
             self._claim(attempt)
         return ours
 
-    def seal(self) -> int:
-        return 0
+    def seal(self) -> str:
+        check_claim(self.output.place)
+        return ""
 
-    def is_published(self, mark: int) -> bool:
+    def is_published(self, mark: str) -> bool:
         return self._holds_tensor()
 
     def publish(self) -> None:
@@ -59,5 +68,8 @@ class RemoteStaging(Staging):
 
     def discard(self, published: bool) -> None:
         if not published:
+            # Before `begin`, or after another job's, what lies there is not ours.
+            if claimed_by(self.path) != self.output.place.attempt:
+                return
             self._clear()
         self.folder.remove([CLAIM])

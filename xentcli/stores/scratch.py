@@ -4,9 +4,10 @@ import errno
 import fcntl
 import os
 import shutil
+from contextlib import suppress
 
 from xentcli.stores.durable import remove_file
-from xentcli.stores.paths import ancestors, beside
+from xentcli.stores.paths import absolute, ancestors, beside
 
 
 def scratch_folder(path: str) -> str:
@@ -24,8 +25,13 @@ class Lock:
     def __init__(self, path: str) -> None:
         self.path = beside(path, "xent-lock")
         self.descriptor: int | None = None
+        # Nearest first.
+        self.made_parents: list[str] = []
 
     def acquire(self) -> bool:
+        self.made_parents = [folder for folder in ancestors(self.path) if not os.path.lexists(folder)]
+        if self.made_parents:
+            os.makedirs(self.made_parents[0], exist_ok=True)
         while self.descriptor is None:
             descriptor = _open_lock(self.path)
             try:
@@ -47,6 +53,11 @@ class Lock:
             remove_file(self.path)
             os.close(self.descriptor)
             self.descriptor = None
+
+    def remove_empty_parents(self) -> None:
+        for folder in self.made_parents:
+            with suppress(OSError):
+                os.rmdir(folder)
 
 
 def _open_lock(path: str) -> int:
@@ -78,6 +89,16 @@ def restore_displaced(path: str) -> bool:
             finally:
                 lock.release()
     return os.path.exists(path)
+
+
+def restore_members(folder: str) -> None:
+    """The same for a reader that lists a folder, and would quietly go without the displaced member."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for name in os.listdir(folder):
+            if name.startswith(".") and name.endswith(".xent"):
+                path = absolute(os.path.join(folder, name[1:].removesuffix(".xent")))
+                if not os.path.lexists(path):
+                    restore_displaced(path)
 
 
 def clear_scratch(path: str) -> None:

@@ -1,17 +1,18 @@
 """Where an output is written until it is whole, and how it then takes its place."""
 
 import os
-import shutil
+import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
 from xentcli.errors import XentError
-from xentcli.stores.durable import MOST_FSYNCS, exchange, sync
-from xentcli.stores.paths import ancestors, is_url
+from xentcli.stores.durable import HAS_SYNCFS, MOST_FSYNCS, exchange, sync
+from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Output
 from xentcli.stores.scratch import Lock, clear_scratch, displaced, move_back, scratch_folder
+from xentcli.stores.stamps import stamp
 
 
 class Staging(ABC):
@@ -57,18 +58,22 @@ class Staging(ABC):
         """Discard any leftovers and create the output anew."""
 
     @abstractmethod
-    def adopt(self, job: str, attempt: str, mark: int | None = None) -> bool:
+    def adopt(self, job: str, attempt: str, mark: str | None = None) -> bool:
         """Take over what an earlier attempt at the job has written, or sealed, if it is still there."""
 
     @abstractmethod
-    def seal(self) -> int:
+    def seal(self) -> str:
         """Complete the staged output, durably. Returns the mark by which `is_published` knows it."""
 
     @abstractmethod
-    def is_published(self, mark: int) -> bool: ...
+    def is_published(self, mark: str) -> bool: ...
 
     @abstractmethod
     def publish(self) -> None: ...
+
+    def settle(self) -> None:
+        """What follows `publish`, which an attempt that was killed just then may not have done."""
+        self.output.update_parents()
 
     @abstractmethod
     def discard(self, published: bool) -> None: ...
@@ -78,7 +83,6 @@ class LocalStaging(Staging):
     def __init__(self, path: str, output: Output, in_place: bool = False) -> None:
         super().__init__(path, output, in_place)
         self.scratch, self._lock = scratch_folder(path), Lock(path)
-        self._made: list[str] = []
 
     def _occupied(self) -> bool:
         return os.path.lexists(self.path)
@@ -95,9 +99,6 @@ class LocalStaging(Staging):
         return super()._obstacle() if os.listdir(self.path) else None
 
     def lock(self) -> None:
-        self._made = [folder for folder in ancestors(self.path) if not os.path.lexists(folder)]
-        if self._made:
-            os.makedirs(self._made[0], exist_ok=True)
         if not self._lock.acquire():
             raise XentError(
                 f"{self.output.name} is being written by another job; wait for it, or choose another path"
@@ -108,9 +109,7 @@ class LocalStaging(Staging):
         self._lock.release()
 
     def remove_empty_parents(self) -> None:
-        for folder in self._made:
-            with suppress(OSError):
-                os.rmdir(folder)
+        self._lock.remove_empty_parents()
 
     def _place(self, attempt: str) -> str:
         self.output.place.root = os.path.join(self.scratch, attempt)
@@ -123,14 +122,27 @@ class LocalStaging(Staging):
         self._place(attempt)
         self.output.create()
 
-    def adopt(self, job: str, attempt: str, mark: int | None = None) -> bool:
+    def adopt(self, job: str, attempt: str, mark: str | None = None) -> bool:
         names = os.listdir(self.scratch) if os.path.isdir(self.scratch) else []
         found = next((name for name in names if name.startswith(f"{job}-")), None)
-        if found:
-            # Dask tasks that outlived their client then find their folder gone.
-            os.rename(os.path.join(self.scratch, found), self._place(attempt))
-        # After an exchange it is the old content that has the staged name.
-        return bool(found) and (mark is None or mark == os.lstat(self._place(attempt)).st_ino)
+        if found is None:
+            return False
+        # Dask tasks that outlived their client then find their folder gone.
+        os.rename(os.path.join(self.scratch, found), staged := self._place(attempt))
+        if mark is not None:
+            # After an exchange it is the old content that has the staged name.
+            return mark == self._mark(staged)
+        if self.in_place:
+            # An unfinished `seal` may have made it as read-only as the params are.
+            for entry in self._entries():
+                if not (mode := os.stat(entry).st_mode) & stat.S_IWUSR:
+                    os.chmod(entry, mode | stat.S_IWUSR)
+        return True
+
+    def _mark(self, path: str) -> str:
+        """Params that were restored from a backup often get the inode that they had, but not the time."""
+        inode = f"inode {os.lstat(path).st_ino}"
+        return f"{inode}, {stamp(path)}" if self.in_place else inode
 
     def _entries(self) -> Iterator[str]:
         """Children before their folders."""
@@ -141,24 +153,20 @@ class LocalStaging(Staging):
 
     def sync_all(self) -> None:
         # A longer list would make no difference: the whole file system is then synced.
-        some = list(islice(self._entries(), MOST_FSYNCS + 1))
-        sync({*some, self.scratch, *map(os.path.dirname, (self.path, *self._made))})
+        some = islice(self._entries(), MOST_FSYNCS + 1 if HAS_SYNCFS else None)
+        sync({*some, self.scratch, *map(os.path.dirname, (self.path, *self._lock.made_parents))})
 
-    def seal(self) -> int:
+    def seal(self) -> str:
         self.output.seal()
         if self.in_place:
             for entry in self._entries():
-                old = self.path + entry.removeprefix(self.output.place.root)
                 with suppress(FileNotFoundError):
-                    status = os.stat(old)
-                    with suppress(PermissionError):
-                        os.chown(entry, status.st_uid, status.st_gid)
-                    shutil.copymode(old, entry)
+                    _copy_permissions(self.path + entry.removeprefix(self.output.place.root), entry)
         self.sync_all()
-        return os.lstat(self.output.place.root).st_ino
+        return self._mark(self.output.place.root)
 
-    def is_published(self, mark: int) -> bool:
-        return os.path.lexists(self.path) and os.lstat(self.path).st_ino == mark
+    def is_published(self, mark: str) -> bool:
+        return os.path.exists(self.path) and self._mark(self.path) == mark
 
     def publish(self) -> None:
         staged = self.output.place.root
@@ -170,10 +178,22 @@ class LocalStaging(Staging):
                 os.rename(staged, self.path)
             finally:
                 move_back(self.path)
+
+    def settle(self) -> None:
         sync([os.path.dirname(self.path)])
+        super().settle()
 
     def discard(self, published: bool) -> None:
         clear_scratch(self.path)
+
+
+def _copy_permissions(old: str, new: str) -> None:
+    status = os.stat(old)
+    # Apart, since a user who may not give a file away may still set its group.
+    for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(new, *owner)
+    os.chmod(new, stat.S_IMODE(status.st_mode))
 
 
 def open_staging(path: str, output: Output, in_place: bool = False) -> Staging:

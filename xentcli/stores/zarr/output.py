@@ -150,7 +150,7 @@ class ZarrOutput(Output):
                 prefix = f"{key}/" if key else ""
                 inside = {k.removeprefix(prefix): n for k, n in self.nodes.items() if k.startswith(prefix)}
                 files.update([consolidated(node, inside | {"": node})])
-            for file, text in files.items():
+            for file, text in sorted(files.items(), key=lambda item: item[0] == node.marker):
                 folder.put([(below(key, file), text)], Buffers())
 
     def obstacle(self, path: str) -> str | None:
