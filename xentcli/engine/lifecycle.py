@@ -204,12 +204,6 @@ class Attempt:
 
     def _work_and_publish(self) -> Summary:
         job, work = self.job, self.job.work
-        if job.planned_for != self.settings.budget and work.block_memory > self.settings.budget.memory:
-            needed = -(-work.block_memory >> 20)
-            raise XentError(
-                f"cannot resume: the interrupted job's blocks need --memory {needed}MiB; "
-                "give that, or drop --resume to start again"
-            )
         workers = self.settings.budget.workers(work.block_memory, work.waits)
         for staging in job.stagings:
             staging.check(self.settings.overwrite)

@@ -1,0 +1,146 @@
+"""Running xent through the launcher, and looking at what it leaves."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import zarr
+
+KILLED = -9
+# Three blocks of the small inputs.
+SMALL = "--threads 1"
+VARYING = ("seconds", "blocks_resumed")
+
+
+class Ended(NamedTuple):
+    pid: int
+    status: int | str
+    stdout: str
+    stderr: str
+    steps: list[list[str]]
+
+    @property
+    def summary(self):
+        assert self.status == 0, self.stderr
+        return json.loads(self.stdout)
+
+    def refused(self, *phrases, status=1):
+        assert self.status == status, self.stderr
+        assert len(self.stderr.splitlines()) == 1, self.stderr
+        assert all(phrase in self.stderr for phrase in phrases), self.stderr
+
+
+class Launcher:
+    def __init__(self, logs):
+        script = Path(__file__).with_name("launcher.py")
+        self.process = subprocess.Popen(
+            [sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        self.logs, self.count = logs, 0
+
+    def close(self):
+        self.process.communicate()
+
+    def kill(self, pid):
+        print(json.dumps({"kill": pid}), file=self.process.stdin, flush=True)
+        self.process.stdout.readline()
+
+    def run(self, line, folder, environment, **mishap):
+        self.count += 1
+        log = self.logs / str(self.count)
+        request = {"arguments": [*line.split(), "--json"], "environment": environment, "log": str(log)}
+        print(json.dumps(request | {"folder": str(folder)} | mishap), file=self.process.stdin, flush=True)
+        pid, status = (json.loads(self.process.stdout.readline()) for _ in range(2))
+        files = (log.with_suffix(suffix) for suffix in (".stdout", ".stderr", ".steps"))
+        stdout, stderr, steps = (file.read_text() if file.exists() else "" for file in files)
+        return Ended(pid, status, stdout, stderr, [json.loads(step) for step in steps.splitlines()])
+
+
+class Workplace:
+    """A folder of inputs, in which xent runs. The user's state folder is in it too."""
+
+    def __init__(self, launcher, inputs, folder):
+        self.launcher, self.inputs, self.folder = launcher, inputs, folder
+        self.environment, self.preload = {"XDG_STATE_HOME": str(folder / "state")}, []
+        self.reset()
+
+    def __truediv__(self, name):
+        return self.folder / name
+
+    def __call__(self, line, **mishap):
+        return self.launcher.run(line, self.folder, self.environment, preload=self.preload, **mishap)
+
+    def kill(self, stopped):
+        """Ends a job that was left stopped, and waits until its locks are free."""
+        assert stopped.status == "stopped", stopped.stderr
+        self.launcher.kill(stopped.pid)
+
+    def reset(self, only=""):
+        """`only` mentions the inputs that are needed, since copying the others takes time."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir()
+        for path in self.inputs.iterdir():
+            if not only or path.name in only.replace("/", " ").split():
+                (shutil.copytree if path.is_dir() else shutil.copy2)(path, self / path.name)
+
+    def contents(self, name):
+        """All the bytes of a file or folder; None if it is absent."""
+        path = self / name
+        if not path.is_dir():
+            return path.read_bytes() if path.exists() else None
+        return {str(file.relative_to(path)): file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+    def scratch(self):
+        hidden = [path for path in self.folder.rglob(".*") if not path.name.startswith(".z")]
+        return [str(path.relative_to(self.folder)) for path in (*hidden, *self.folder.glob("state/*/*"))]
+
+    def unbroken(self, line, *outputs):
+        """The summary and outputs of a job that nothing happens to."""
+        summary, contents = facts(self(line).summary), [self.contents(name) for name in outputs]
+        self.reset()
+        return summary, contents
+
+
+def facts(summary):
+    if "steps" in summary:
+        return [facts(step) for step in summary["steps"]]
+    return {key: value for key, value in summary.items() if key not in VARYING}
+
+
+def assert_close(summary, expected):
+    """Under another plan, totals are added in another order."""
+    for key in expected.keys() - {"blocks", "outputs", *VARYING}:
+        exact = not isinstance(expected[key], float)
+        assert summary[key] == (expected[key] if exact else pytest.approx(expected[key], rel=1e-12)), key
+
+
+def write_inputs(folder):
+    random = np.random.default_rng(5)
+    logits = random.normal(size=(96, 32)).astype(np.float32)
+    arrays = {"x": logits, "y": random.integers(32, size=96), "p": logits[::-1].copy(), "u": logits**2}
+    for name, array in arrays.items():
+        np.save(folder / f"{name}.npy", array)
+    for name in "xp":
+        zarr.create_array(folder / f"{name}.zarr", data=arrays[name], chunks=(32, 32), compressors=None)
+    zarr.create_array(folder / "u.zarr", data=arrays["u"], chunks=(96, 32), compressors=None)
+    wide = random.normal(size=(2048, 32)).astype(np.float32)
+    zarr.create_array(folder / "long.zarr", data=wide, chunks=(128, 32), compressors=None)
+    np.save(folder / "long.npy", wide)
+    np.save(folder / "ids.npy", random.integers(32, size=2048))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def touch(path):
+    os.utime(path, ns=(0, path.stat().st_mtime_ns + 10**9))

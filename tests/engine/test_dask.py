@@ -1,0 +1,154 @@
+"""Jobs on a real scheduler and worker processes, all on 127.0.0.1."""
+
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import zarr
+
+from engine.harness import KILLED, facts, free_port
+from engine.idle import Idle
+from xentcli.engine.cluster import IN_FLIGHT_PER_THREAD, Assignment, Cluster
+from xentcli.engine.work import Ledger
+
+distributed = pytest.importorskip("distributed")
+
+LOSS = "loss long.zarr ids.npy -o loss.npy --backprop grad.zarr --reduction mean --worst 4 --threads 4"
+OUTPUTS = ("loss.npy", "grad.zarr")
+IMPATIENT = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "1s"}
+LOCAL = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+
+
+class Dask:
+    def __init__(self, folder):
+        self.folder, self.processes, port = folder, [], free_port()
+        self.address = f"tcp://127.0.0.1:{port}"
+        self.scheduler = self._start("scheduler", "--port", str(port))
+
+    def _start(self, role, *arguments):
+        command = [sys.executable, "-m", f"distributed.cli.dask_{role}", *arguments, *LOCAL]
+        tests = os.path.dirname(os.path.dirname(__file__))
+        path = os.pathsep.join(filter(None, [tests, os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": path, "DASK_TEMPORARY_DIRECTORY": str(self.folder)}
+        self.processes.append(
+            subprocess.Popen(command, cwd=self.folder, env=environment, stderr=subprocess.DEVNULL)
+        )
+        return self.processes[-1]
+
+    def start_worker(self):
+        return self._start("worker", self.address, "--nthreads", "1", "--no-nanny")
+
+    def connect(self):
+        return distributed.Client(self.address, timeout=120, set_as_default=False)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    cluster = Dask(tmp_path_factory.mktemp("dask"))
+    try:
+        cluster.workers = [cluster.start_worker(), cluster.start_worker()]
+        with cluster.connect() as cluster.client:
+            yield cluster
+    finally:
+        cluster.close()
+
+
+@pytest.fixture
+def dask(started, xent):
+    started.workers = [w if w.poll() is None else started.start_worker() for w in started.workers]
+    started.client.wait_for_workers(2, timeout=120)
+    xent.preload = ["distributed"]
+    started.option = f"--scheduler {started.address}"
+    return started
+
+
+@pytest.mark.parametrize(
+    ("line", "outputs"),
+    [
+        (LOSS, OUTPUTS),
+        ("update long.zarr long.npy --op lerp --scale 0.3 --in-place --threads 4", ["long.zarr"]),
+        ("compare x.zarr p.zarr --labels y.npy --worst 3 -o kl.npy --backend numpy", ["kl.npy"]),
+    ],
+)
+def test_same_bits_and_summary_as_a_local_job(xent, dask, line, outputs):
+    expected = xent.unbroken(line, *outputs)
+    ended = xent(f"{line} {dask.option}", at_step=-1)
+    assert (facts(ended.summary), [xent.contents(name) for name in outputs]) == expected
+    assert (ended.stderr, xent.scratch()) == ("", [])
+    assert not [step for step in ended.steps if step[0] == "write" and not step[1].endswith("zarr.json")]
+
+
+def test_the_client_is_killed_and_resumed(xent, dask):
+    expected = xent.unbroken(LOSS, *OUTPUTS)
+    assert xent(f"{LOSS} {dask.option}", after_blocks=1).status == KILLED
+    summary = xent(f"{LOSS} {dask.option} --resume").summary
+    assert summary["blocks_resumed"] >= 1
+    assert (facts(summary), [xent.contents(name) for name in OUTPUTS]) == expected
+    assert not xent.scratch()
+
+
+def test_bad_input_on_a_worker_is_the_same_message(xent, dask):
+    np.load(xent / "ids.npy", mmap_mode="r+")[[700, 900]] = 32
+    line = LOSS.replace("mean", "sum")
+    ended = xent(f"{line} {dask.option}")
+    ended.refused("ids.npy", "700")
+    assert (ended.stderr, xent.scratch()) == (xent(line).stderr, [])
+
+
+def test_workers_remember_no_chunk_from_an_earlier_job(xent, dask):
+    logits = zarr.create_array(xent / "s.zarr", data=np.load(xent / "x.npy"), chunks=(100, 32))
+    line = "loss s.zarr y.npy"
+    for _ in range(3):
+        assert facts(xent(f"{line} {dask.option}").summary) == facts(xent(line).summary)
+        logits[:] = logits[:] * 2
+
+
+def test_tasks_in_flight_are_bounded(dask):
+    work, held = Idle(30_000), []
+    cluster, ledger = Cluster(dask.address), Ledger(work.partial())
+    try:
+        cluster.run(Assignment(work, 1, [], []), ledger, lambda: held.append(len(cluster.client.futures)))
+    finally:
+        cluster.close()
+    assert ledger.partial.total == sum(range(work.blocks))
+    # Released futures are forgotten a moment later.
+    assert 0 < max(held) <= 3 * 2 * IN_FLIGHT_PER_THREAD
+
+
+def test_a_worker_is_killed_in_the_middle_of_a_job(xent, dask):
+    def die_after_the_next_write():
+        write = os.pwrite
+        os.pwrite = lambda file, data, offset: (write(file, data[:9], offset), os.kill(os.getpid(), 9))
+
+    expected = xent.unbroken(LOSS, *OUTPUTS)
+    dask.client.run(die_after_the_next_write, workers=[next(iter(dask.client.nthreads()))])
+    summary = xent(f"{LOSS} {dask.option}").summary
+    assert (facts(summary), [xent.contents(name) for name in OUTPUTS]) == expected
+    while all(worker.poll() is None for worker in dask.workers):
+        assert len(dask.client.nthreads()) == 1
+        time.sleep(0.01)
+
+
+def test_no_scheduler(xent):
+    xent.environment |= IMPATIENT
+    xent.preload, address = ["distributed"], f"tcp://127.0.0.1:{free_port()}"
+    xent(f"{LOSS} --scheduler {address}").refused(f"no Dask scheduler answers at {address}")
+    assert not xent.scratch()
+
+
+def test_no_workers(xent, started):
+    for worker in started.workers:
+        worker.kill()
+        worker.wait()
+    xent.environment |= {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "3s"}
+    xent.preload = ["distributed"]
+    xent(f"{LOSS} --scheduler {started.address}").refused(started.address, "no workers", "--resume")
+    assert xent.contents("loss.npy") is None

@@ -1,0 +1,214 @@
+"""What `--resume` continues, and what it refuses."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+
+from engine.harness import KILLED, SMALL, facts, touch
+
+LOSS = "loss long.zarr ids.npy -o loss.npy --backprop grad.zarr --reduction mean --worst 4"
+OUTPUTS = ("loss.npy", "grad.zarr")
+BUDGET = "--threads 2"
+SOFTMAX = f"softmax long.zarr -o out.npy {BUDGET}"
+UPDATE = f"update p.npy x.zarr --op add --in-place {SMALL}"
+JOURNAL = ".out.npy.xent-journal"
+
+
+def interrupt(xent, line, blocks=3):
+    assert xent(line, after_blocks=blocks).status == KILLED
+
+
+def step_of(xent, line, kind, ending, **mishap):
+    """The number of the last such step of an unbroken job."""
+    steps = xent(line, at_step=-1, **mishap).steps
+    xent.reset()
+    return max(n for n, step in enumerate(steps) if step[0] == kind and step[-1].endswith(ending))
+
+
+@pytest.mark.parametrize("budget", ["--memory 1MiB --threads 1", "--memory 1GiB --threads 5"])
+def test_another_budget_gives_the_same_bits_and_summary(xent, budget):
+    summary, outputs = xent.unbroken(f"{LOSS} {BUDGET}", *OUTPUTS)
+    interrupt(xent, f"{LOSS} {BUDGET}", 1)
+    resumed = xent(f"{LOSS} {budget} --resume").summary
+    assert resumed["blocks_resumed"] == 1
+    assert (facts(resumed), [xent.contents(name) for name in OUTPUTS]) == (summary, outputs)
+
+
+def test_finished_blocks_are_not_run_again(xent):
+    line = f"compare long.zarr long.npy --labels ids.npy --temperature 2 --worst 2 -o kl.npy {BUDGET}"
+    summary, _ = xent.unbroken(line)
+    interrupt(xent, line, 1)
+    (staged,) = (xent / ".kl.npy.xent").iterdir()
+    np.load(staged, mmap_mode="r+")[0] = 7
+    assert facts(xent(f"{line} --resume").summary) == summary
+    assert np.load(xent / "kl.npy")[0] == 7
+
+
+def test_too_little_memory_names_what_is_needed(xent):
+    interrupt(xent, SOFTMAX)
+    ended = xent(f"{SOFTMAX} --resume --memory 40KiB")
+    ended.refused("--memory is too small")
+    needed = re.search(r"use (--memory \w+)", ended.stderr)[1]
+    assert xent(f"{SOFTMAX} --resume {needed}").summary["blocks_resumed"] == 3
+
+
+@pytest.mark.parametrize("option", ["--temperature 2", "--dtype float16", "--log", "--backend numpy"])
+def test_a_changed_option_is_refused_and_nothing_lost(xent, option):
+    interrupt(xent, SOFTMAX)
+    xent(f"{SOFTMAX} --resume {option}").refused("cannot resume", option.split()[0])
+    assert xent(f"{SOFTMAX} --resume").summary["blocks_resumed"] == 3
+
+
+@pytest.mark.parametrize("line", [LOSS, "loss long.zarr ids.npy"])
+@pytest.mark.parametrize("file", ["ids.npy", "long.zarr/c/9/0"])
+def test_a_changed_input_is_refused(xent, line, file):
+    interrupt(xent, f"{line} {BUDGET}", 1)
+    touch(xent / file)
+    xent(f"{line} {BUDGET} --resume").refused("cannot resume", f"{file.split('/')[0]} has changed")
+    assert xent(f"{line} {BUDGET}").summary["blocks_resumed"] == 0
+    assert not xent.scratch()
+
+
+def test_lost_scratch_files_start_it_again(xent):
+    _, outputs = xent.unbroken(f"{LOSS} {BUDGET}", *OUTPUTS)
+    interrupt(xent, f"{LOSS} {BUDGET}", 1)
+    shutil.rmtree(xent / ".grad.zarr.xent")
+    assert xent(f"{LOSS} {BUDGET} --resume").summary["blocks_resumed"] == 0
+    assert [xent.contents(name) for name in OUTPUTS] == outputs
+
+
+def test_a_group_of_another_format_starts_it_again(xent):
+    line = f"softmax long.zarr -o group/out.zarr {BUDGET}"
+    interrupt(xent, line)
+    zarr.open_group(xent / "group", mode="a", zarr_format=2)
+    assert xent(f"{line} --resume").summary["blocks_resumed"] == 0
+    np.testing.assert_allclose(zarr.open_array(xent / "group/out.zarr")[:].sum(axis=1), 1, rtol=1e-5)
+
+
+def test_after_a_finished_job_it_is_a_new_one(xent):
+    params, update = np.load(xent / "p.npy"), np.load(xent / "x.npy")
+    for _ in range(2):
+        assert xent(f"{UPDATE} --resume").summary["blocks_resumed"] == 0
+    np.testing.assert_array_equal(np.load(xent / "p.npy"), params + update + update)
+
+
+def test_an_applied_update_is_not_repeated_even_without_resume(xent):
+    _, once = xent.unbroken(UPDATE, "p.npy")
+    assert xent(UPDATE, at_step=step_of(xent, UPDATE, "remove", "journal")).status == KILLED
+    assert "already applied" in xent(UPDATE).summary["warnings"][0]
+    assert [xent.contents("p.npy")] == once
+
+
+def test_restored_params_are_not_taken_for_updated_ones(xent):
+    _, once = xent.unbroken(UPDATE, "p.npy")
+    old = xent.contents("p.npy")
+    assert xent(UPDATE, at_step=step_of(xent, UPDATE, "remove", "journal")).status == KILLED
+    (xent / "p.npy").write_bytes(old)
+    touch(xent / "p.npy")
+    xent(f"{UPDATE} --resume").refused("p.npy has changed")
+    assert xent(UPDATE).summary["warnings"] == []
+    assert [xent.contents("p.npy")] == once
+
+
+def test_an_update_whose_summary_cannot_be_printed_is_not_repeated(xent):
+    _, once = xent.unbroken(UPDATE, "p.npy")
+    xent(UPDATE, stdout="/dev/full").refused("--resume")
+    assert xent(f"{UPDATE} --resume").status == 0
+    assert [xent.contents("p.npy")] == once
+
+
+def test_read_only_params_resume_after_their_permissions_were_copied(xent):
+    _, once = xent.unbroken(UPDATE, "p.npy")
+    step = step_of(xent, UPDATE, "chmod", "") + 1
+    (xent / "p.npy").chmod(0o440)
+    assert xent(UPDATE, at_step=step, unprivileged=True).status == KILLED
+    summary = xent(f"{UPDATE} --resume", unprivileged=True).summary
+    assert 0 < summary["blocks_resumed"] < summary["blocks"]
+    assert ([xent.contents("p.npy")], (xent / "p.npy").stat().st_mode & 0o777) == (once, 0o440)
+
+
+@pytest.mark.parametrize("output", ["long.npy", "out.zarr"])
+def test_a_limit_on_file_size(xent, output):
+    line = f"softmax long.zarr -o {output} --overwrite {BUDGET}"
+    old, (_, new) = xent.contents(output), xent.unbroken(line, output)
+    xent(line, file_size=8000).refused(f"{output}: File too large", f".{output}.xent", "--resume will")
+    assert xent.contents(output) == old
+    assert xent(f"{line} --resume").status == 0
+    assert [xent.contents(output)] == new
+    assert not xent.scratch()
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143)])
+def test_a_signal_among_threads(xent, name, status):
+    _, outputs = xent.unbroken(SOFTMAX, "out.npy")
+    xent(SOFTMAX, after_blocks=3, signal=name).refused(name, ".out.npy.xent", "--resume will", status=status)
+    assert xent(f"{SOFTMAX} --resume").summary["blocks_resumed"] >= 3
+    assert [xent.contents("out.npy")] == outputs
+
+
+def test_bad_input_late_in_a_job_leaves_nothing(xent):
+    np.load(xent / "ids.npy", mmap_mode="r+")[-1] = 32
+    before = sorted(os.listdir(xent.folder))
+    ended = xent(f"loss long.zarr ids.npy -o a/b/loss.npy --backprop c.zarr/grad {BUDGET}", at_step=-1)
+    ended.refused("ids.npy", "2047")
+    assert "--resume" not in ended.stderr
+    assert sorted(os.listdir(xent.folder)) == before
+
+
+def test_a_second_writer_is_refused(xent):
+    first = xent(SOFTMAX, after_blocks=3, signal="SIGSTOP")
+    try:
+        for more in ("", "--overwrite", "--resume"):
+            xent(f"{SOFTMAX} {more}").refused("out.npy is being written by another job")
+    finally:
+        xent.kill(first)
+    assert xent(f"{SOFTMAX} --resume").summary["blocks_resumed"] == 3
+
+
+@pytest.mark.parametrize("reader", ["info g.zarr/a", "info g.zarr", "softmax g.zarr/* -o out.npy"])
+def test_any_reader_restores_a_displaced_folder(xent, reader):
+    line = "update g.zarr/a u.npy --op add --in-place"
+
+    def make_group():
+        xent.reset()
+        for name in "ab":
+            assert xent(f"update p.npy p.npy --op assign -o g.zarr/{name}").status == 0
+
+    make_group()
+    old, expected = xent.contents("g.zarr/a"), facts(xent(reader).summary)
+    step = step_of(xent, line, "rename", "displaced", without_exchange=True) + 1
+    make_group()
+    assert xent(line, at_step=step, without_exchange=True).status == KILLED
+    assert xent.contents("g.zarr/a") is None
+    assert facts(xent(reader).summary) == expected
+    assert xent.contents("g.zarr/a") == old
+
+
+def test_a_stored_version_1_journal_resumes(xent):
+    """If this fails, the format has changed: raise journal.FORMAT, and rewrite its section of the docs."""
+    line = f"compare x.zarr p.zarr --labels y.npy --worst 2 -o out.npy {SMALL}"
+    summary, _ = xent.unbroken(line)
+    interrupt(xent, line, 1)
+    text = Path(__file__).with_name("journal_v1.json").read_text().replace("FOLDER", str(xent.folder))
+    stored, fresh = json.loads(text), json.loads((xent / JOURNAL).read_text())
+    assert (stored.keys(), stored["inputs"].keys()) == (fresh.keys(), fresh["inputs"].keys())
+    (xent / JOURNAL).write_text(json.dumps(stored | {key: fresh[key] for key in ("job", "inputs")}))
+    resumed = xent(f"{line} --resume").summary
+    assert resumed["blocks_resumed"] == 1
+    for key in ("bytes_read", "kl_mean", "kl_stderr", "kl_p99", "top1_agreement", "reference_perplexity"):
+        assert resumed[key] == pytest.approx(summary[key], rel=1e-4)
+    assert [row["index"] for row in resumed["worst"]] == [row["index"] for row in summary["worst"]]
+
+
+@pytest.mark.parametrize(("text", "cause"), [('{"format": 2}', "another version"), ('{"form', "damaged")])
+def test_a_journal_that_cannot_be_used(xent, text, cause):
+    (xent / JOURNAL).write_text(text)
+    xent(f"{SOFTMAX} --resume").refused(JOURNAL, cause)
+    assert xent(SOFTMAX).status == 0
+    assert not xent.scratch()

@@ -1,0 +1,158 @@
+"""Zarr on an object store: moto's S3 server on 127.0.0.1."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+
+from engine.harness import KILLED, SMALL, facts
+
+pytest.importorskip("moto")
+pytest.importorskip("s3fs")
+boto3 = pytest.importorskip("boto3")
+
+CREDENTIALS = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing"}
+
+
+class Bucket:
+    def __init__(self, client, log, xent):
+        self.client, self.log, self.xent, self.name = client, log, xent, f"b{os.urandom(4).hex()}"
+        self.url = f"s3://{self.name}"
+        client.create_bucket(Bucket=self.name)
+
+    def upload(self, name):
+        for key, data in self.xent.contents(name).items():
+            self.client.put_object(Bucket=self.name, Key=f"{name}/{key}", Body=data)
+
+    def keys(self, prefix=""):
+        listed = self.client.list_objects_v2(Bucket=self.name, Prefix=prefix).get("Contents", [])
+        return [entry["Key"] for entry in listed]
+
+    def contents(self, name):
+        bodies = {key: self.client.get_object(Bucket=self.name, Key=key) for key in self.keys(f"{name}/")}
+        return {key.removeprefix(f"{name}/"): reply["Body"].read() for key, reply in bodies.items()}
+
+    def requests(self, method, name):
+        start = f"{method} /{self.name}/{name}/"
+        lines = self.log.read_text().splitlines()
+        return [line.removeprefix(start) for line in lines if line.startswith(start)]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    log = tmp_path_factory.mktemp("s3") / "requests"
+    command = [sys.executable, Path(__file__).with_name("s3_server.py"), log]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(name)
+        settings = {name.upper(): value for name, value in CREDENTIALS.items()}
+        settings |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
+        settings |= {"AWS_CONFIG_FILE": os.devnull, "no_proxy": "127.0.0.1"}
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                endpoint = f"http://127.0.0.1:{int(process.stdout.readline())}"
+                settings |= {"AWS_ENDPOINT_URL": endpoint, "AWS_ENDPOINT_URL_S3": endpoint}
+                yield boto3.client("s3", endpoint_url=endpoint, **CREDENTIALS), log, settings
+            finally:
+                process.kill()
+
+
+@pytest.fixture
+def s3(server, xent):
+    client, log, settings = server
+    xent.environment |= settings
+    xent.preload = ["s3fs", "xentcli.stores.remote"]
+    return Bucket(client, log, xent)
+
+
+def local(xent, line):
+    """What the line writes to the local disk, in the place of OUT."""
+    assert xent(f"{line.replace('OUT', 'local.zarr')} --overwrite").status == 0
+    return xent.contents("local.zarr")
+
+
+def test_shards_are_read_and_written_and_absent_chunks_counted(xent, s3):
+    logits = np.load(xent / "x.npy")
+    logits[16:32] = 0
+    zarr.create_array(xent / "s.zarr", data=logits, chunks=(16, 32), shards=(48, 32))
+    s3.upload("s.zarr")
+    summary = xent(f"softmax {s3.url}/s.zarr -o {s3.url}/out.zarr").summary
+    assert summary["missing_chunks"] == 1
+    assert s3.contents("out.zarr") == local(xent, "softmax s.zarr -o OUT")
+    assert s3.requests("PUT", "out.zarr")[-1] == "zarr.json"
+    assert not [key for key in s3.keys() if "xent" in key]
+
+
+def test_one_thread_has_several_requests_in_flight(xent, s3):
+    url = f"{s3.url}/paired.zarr"
+    assert xent(f"update p.npy u.zarr --op assign -o {url} --chunks 48,-1 --threads 1").status == 0
+    assert xent(f"update u.zarr {url} --op assign -o back.zarr --threads 1").status == 0
+    np.testing.assert_array_equal(zarr.open_array(xent / "back.zarr")[:], np.load(xent / "u.npy"))
+    assert sorted(key for key in s3.requests("GET", "paired.zarr") if key[0] == "c") == ["c/0/0", "c/1/0"]
+    assert "c/0/0" not in s3.requests("HEAD", "paired.zarr")
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_group_is_published_by_its_last_object(xent, s3):
+    group = zarr.open_group(xent / "g.zarr", mode="w", zarr_format=2, attributes={"step": 3})
+    for name in ("a", "deep/b"):
+        group.create_array(name, data=np.arange(6.0))
+    zarr.consolidate_metadata(xent / "g.zarr")
+    s3.upload("g.zarr")
+    assert xent(f"update {s3.url}/g.zarr g.zarr --op add -o {s3.url}/sum.zarr").summary["tensors"] == 2
+    assert s3.contents("sum.zarr") == local(xent, "update g.zarr g.zarr --op add -o OUT")
+    assert s3.requests("PUT", "sum.zarr")[-1] == ".zgroup"
+
+
+def test_overwriting_removes_the_metadata_first(xent, s3):
+    line = f"softmax u.zarr -o {s3.url}/g.zarr/a"
+    assert xent(f"{line} --chunks 32,-1").status == 0
+    assert "g.zarr/zarr.json" in s3.keys()
+    xent(line).refused("--overwrite")
+    assert xent(f"{line} --overwrite", at_put="remove c/0/0").status == KILLED
+    assert "g.zarr/a/zarr.json" not in s3.keys()
+    assert xent(f"{line} --resume").status == 0
+    assert s3.contents("g.zarr/a") == local(xent, "softmax u.zarr -o OUT")
+
+
+@pytest.mark.parametrize("mishap", [{"after_blocks": 1}, {"at_put": "put zarr.json"}])
+def test_a_killed_job_has_no_metadata_and_resumes(xent, s3, mishap):
+    # A remote block is several local ones, but no more than its share of the memory.
+    line = f"update x.zarr x.zarr --op add {SMALL} --memory 48KiB -o OUT"
+    remote = line.replace("OUT", f"{s3.url}/out.zarr")
+    assert xent(remote, **mishap).status == KILLED
+    assert "out.zarr/zarr.json" not in s3.keys()
+    assert xent(f"{remote} --resume").summary["blocks_resumed"] >= 1
+    assert s3.requests("PUT", "out.zarr").count("c/0/0") == 1
+    assert s3.contents("out.zarr") == local(xent, line)
+    assert not [key for key in s3.keys() if "xent" in key]
+
+
+def test_a_changed_object_is_not_resumed(xent, s3):
+    s3.upload("x.zarr")
+    line = f"update x.zarr {s3.url}/x.zarr --op add {SMALL} --memory 48KiB -o out.zarr"
+    assert xent(line, after_blocks=1).status == KILLED
+    s3.client.put_object(Bucket=s3.name, Key="x.zarr/c/0/0", Body=xent.contents("p.zarr/c/0/0"))
+    xent(f"{line} --resume").refused(f"{s3.url}/x.zarr has changed")
+    assert facts(xent(line).summary)["elements"] == 96 * 32
+
+
+def test_refusals(xent, s3):
+    s3.upload("u.zarr")
+    s3.client.put_object(Bucket=s3.name, Key="notes/today.txt", Body=b"mine")
+    before = s3.keys()
+    xent(f"update {s3.url}/u.zarr u.zarr --op add --in-place").refused("--in-place", status=2)
+    xent(f"softmax x.zarr -o {s3.url}/notes --overwrite").refused("today.txt")
+    xent("softmax s3://absent/x.zarr -o out.npy").refused("s3://absent/x.zarr", "bucket")
+    ended = xent("softmax x.zarr -o s3://absent/out.zarr")
+    ended.refused("s3://absent", "bucket")
+    assert "--resume" not in ended.stderr
+    np.load(xent / "y.npy", mmap_mode="r+")[-1] = 32
+    xent(f"loss x.zarr y.npy --backprop {s3.url}/grad.zarr").refused("y.npy")
+    assert s3.keys() == before
