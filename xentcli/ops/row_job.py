@@ -87,6 +87,7 @@ class RowJob(TensorJob):
         )
         self.math = self.math._replace(softcap=o.softcap or 0.0, **self.constants())
         self.top_k = getattr(o, "top_k", None) or 0
+        self.logit_bytes = sum(source.nbytes for source in self.logits[0].sources)
         pieces = [self._piece(pairing) for pairing in self.pairings]
         self.rows = sum(prod(without(piece.shape, self.axis)) for piece in pieces)
         self.work = RowWork(self.backend_name, o.device, pieces, self._with_picture(pieces), self.top_k)
@@ -132,8 +133,8 @@ class RowJob(TensorJob):
         math = self.math._replace(strided=prod(shape[axis + 1 :]) > 1)
         wide, sinks = list(wiring.wide.values()), [sink for sink in wiring[3:] if sink]
         tensors = RowTensors(wide, wiring.wide_sink, inputs.sources, sinks)
-        total = sum(source.nbytes for source in self.logits[0].sources)
-        plan = RowPlanner(shape, axis, math, self.top_k, tensors, self.backend, self.planned_for).plan(total)
+        planner = RowPlanner(shape, axis, math, self.top_k, tensors, self.backend, self.planned_for)
+        plan = planner.plan(self.logit_bytes)
         return Piece(shape, axis, pairing.start, math, plan, wiring.wide, inputs, *wiring[2:])
 
     def sink(self, pairing: Pairing, option: str, dtype: DType, classes: int | None) -> Sink | None:
