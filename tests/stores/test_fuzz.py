@@ -23,8 +23,9 @@ ARRAY = sample((4, 6))
 PAIR = {"x": ARRAY, "y": ARRAY}
 # fmt: off
 ODD_VALUES = [
-    None, True, -1, 0, 1, 3, 2**31, 2**63, 10**400, 1.5, float("inf"), "", "x", "a\nb", "\0", "\ud800", "../x",
-    "|O", "<U0", "<V2", "|V9", "<f16", ">c8", "(2,)f4", "BF16", "F8_E4M3", "string", "0x", "=", "bytes", "shuffle",
+    None, True, -1, 0, 1, 3, 2**31, 2**63, 10**400, 1.5, float("inf"),
+    "", "x", "a\nb", "\0", "\ud800", "../x", "0x", "=", "bytes", "shuffle",
+    "|O", "<U0", "<V2", "|V9", "<f16", ">c8", "(2,)f4", "BF16", "F8_E4M3", "string",
     [], [0], [0, 0], [1, 1], [-1, 2], [2**40, 1], [[]], [["a", "<f4"]], [1] * 40, {}, {"id": "delta"},
     {"name": "zstd"}, {"name": "numcodecs.delta"}, {"name": "sharding_indexed"}, {"id": "lzma", "format": 3},
 ]

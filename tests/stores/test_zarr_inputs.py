@@ -148,6 +148,18 @@ def test_absent_chunks_are_counted_once_and_warned_of(layout):
         xentcli.softmax("x.zarr", output="strict.npy", strict=True)
 
 
+def test_absent_chunks_in_transposed_shards():
+    logits = sample((4, 40))
+    logits[:2, 20:] = 0
+    forms.write_v3("x.zarr", logits, (4, 40), [transpose((1, 0)), sharded((20, 2), [BYTES], [BYTES])])
+    # The third of the index's four entries, which are in the transposed order.
+    data = (shard := Path("x.zarr/c/0/0")).read_bytes()
+    shard.write_bytes(data[:-32] + b"\xff" * 16 + data[-16:])
+    result = xentcli.softmax("x.zarr", output=True)
+    assert result.missing_chunks == 1
+    oracle.assert_close(result.output, oracle.softmax(logits))
+
+
 def test_absent_chunks_are_normal_in_labels_and_params():
     labels = holed("labels.zarr", np.ones((9, 37), int))
     logits = sample((9, 37, 2))
