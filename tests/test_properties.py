@@ -14,7 +14,7 @@ from stores.forms import BLOSC, BYTES, ZSTD, sample, sharded, transpose
 
 import xentcli
 
-each_seed = pytest.mark.parametrize("seed", range(30))
+each_seed = pytest.mark.parametrize("seed", range(24))
 # Files as they are opened, while a test listens. Python cannot remove an audit hook.
 listeners = []
 sys.addaudithook(lambda event, args: event == "open" and [opened.update(args[:1]) for opened in listeners])

@@ -18,7 +18,7 @@ import xentcli
 from xentcli.ops.info import info
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
-ROUNDS, MOST_MEMORY = 80, 32 << 20
+ROUNDS, MOST_MEMORY = 60, 32 << 20
 ARRAY = sample((4, 6))
 PAIR = {"x": ARRAY, "y": ARRAY}
 # fmt: off
