@@ -42,7 +42,9 @@ def watch_steps(step):
         original = getattr(owner, name)
 
         def wrapped(first, *rest):
-            step(kind, *([os.readlink(f"/proc/self/fd/{first}")] if isinstance(first, int) else [first, *rest]))
+            step(
+                kind, *([os.readlink(f"/proc/self/fd/{first}")] if isinstance(first, int) else [first, *rest])
+            )
             return original(first, *rest)
 
         setattr(owner, name, wrapped)
@@ -180,7 +182,9 @@ def serve():
             os._exit(99)
         print(pid, flush=True)
         _, status = os.waitpid(pid, os.WUNTRACED)
-        print(json.dumps("stopped" if os.WIFSTOPPED(status) else os.waitstatus_to_exitcode(status)), flush=True)
+        print(
+            json.dumps("stopped" if os.WIFSTOPPED(status) else os.waitstatus_to_exitcode(status)), flush=True
+        )
 
 
 if __name__ == "__main__":

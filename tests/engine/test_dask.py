@@ -8,9 +8,9 @@ import time
 import numpy as np
 import pytest
 import zarr
-
 from engine.harness import KILLED, facts, free_port
 from engine.idle import Idle
+
 from xentcli.engine.cluster import IN_FLIGHT_PER_THREAD, Assignment, Cluster
 from xentcli.engine.work import Ledger
 

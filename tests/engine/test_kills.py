@@ -6,7 +6,6 @@ import time
 from typing import NamedTuple
 
 import pytest
-
 from engine.harness import KILLED, SMALL, facts
 
 NEVER = -1

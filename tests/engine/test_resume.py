@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-
 from engine.harness import KILLED, SMALL, facts, touch
 
 LOSS = "loss long.zarr ids.npy -o loss.npy --backprop grad.zarr --reduction mean --worst 4"

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-
 from engine.harness import KILLED, touch
 
 CONFIG = """
@@ -76,7 +75,7 @@ def test_a_changed_step_can_start_again_alone(xent, applied):
 
 
 def test_moved_outputs_do_not_hide_an_applied_update(xent, applied):
-    first = '[[steps]]\ncommand = "softmax"\nlogits = "x.npy"\noutput = "${DAY}/x.npy"\n'
+    first = '[[steps]]\ncommand = "softmax"\nlogits = "u.zarr"\noutput = "${DAY}/x.npy"\n'
     (xent / "c.toml").write_text(first + CONFIG)
     xent.environment["DAY"] = "monday"
     assert xent("run c.toml", after_blocks=1).status == KILLED

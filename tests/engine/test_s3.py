@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-
 from engine.harness import KILLED, SMALL, facts
 
 pytest.importorskip("moto")

@@ -119,8 +119,9 @@ class Attempt:
                     summary["seconds"] = time.monotonic() - self.begun
                     for staging in stagings:
                         staging.discard(published=True)
-                    receipt = {"job": self.job_id, "journal": self.job.journal.path}
-                    self.observer.published(summary, receipt | {"inputs": self.stamps})
+                    receipt: Record = {"job": self.job_id, "journal": self.job.journal.path}
+                    receipt |= {"inputs": self.stamps, "outputs": [staging.path for staging in stagings]}
+                    self.observer.published(summary, receipt)
             except BaseException as error:
                 self._fail(error)
                 raise

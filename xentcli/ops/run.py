@@ -141,7 +141,10 @@ class Run(Observer):
                 "or drop --resume to start again"
             )
         for entry in entries:
-            # A kill can fall between a step's entry here and the removal of its own journal.
+            # A kill can fall between a step's entry here and the removal of its own locks and journal.
+            for path in entry["outputs"]:
+                if os.path.lexists((stale := Lock(path)).path) and stale.acquire():
+                    stale.release()
             own = Journal(entry["journal"])
             if (own.read(strictly=False) or {}).get("job") == entry["job"]:
                 own.remove()
