@@ -34,6 +34,16 @@ def _build(options: Options, budget: Budget) -> TensorJob:
     return job
 
 
+def _require_room(job: TensorJob, budget: Budget) -> None:
+    """Default chunks grow with the budget, so the size that the error names is planned for first."""
+    needed = budget.memory
+    while job.work.block_memory > needed:
+        unit = 1 << (20 if job.work.block_memory > 1 << 20 else 10)
+        needed = -(-job.work.block_memory // unit) * unit
+        job = _build(job.options, budget._replace(memory=needed))
+    budget.workers(needed)
+
+
 def perform(options: Options, observer: Observer) -> tuple[Summary, dict[str, Any]]:
     """The summary, and the outputs by option."""
     budget = Budget(options.memory, options.threads or usable_cores())
@@ -41,11 +51,14 @@ def perform(options: Options, observer: Observer) -> tuple[Summary, dict[str, An
         with named_failure():
             job = _build(options, budget)
             if options.dry_run:
+                _require_room(job, budget)
                 return job.describe_plan(), job.results
             earlier = job.journal.read() if options.resume and job.identity else None
-            if earlier and Budget(*earlier["budget"]) != budget:
+            if earlier and earlier.get("done") != 0 and Budget(*earlier["budget"]) != budget:
                 # The journal counts the blocks of the first plan; today's budget says how many run at once.
                 job = _build(options, Budget(*earlier["budget"]))
+            else:
+                _require_room(job, budget)
         settings = Settings(budget, options.overwrite, options.resume, options.scheduler)
         return Attempt(job, settings, observer).run(), job.results
     except MemoryError as error:
