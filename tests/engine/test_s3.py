@@ -27,12 +27,12 @@ class Bucket:
         for key, data in self.xent.contents(name).items():
             self.client.put_object(Bucket=self.name, Key=f"{name}/{key}", Body=data)
 
-    def keys(self, prefix=""):
+    def objects(self, prefix=""):
         listed = self.client.list_objects_v2(Bucket=self.name, Prefix=prefix).get("Contents", [])
         return [entry["Key"] for entry in listed]
 
     def contents(self, name):
-        bodies = {key: self.client.get_object(Bucket=self.name, Key=key) for key in self.keys(f"{name}/")}
+        bodies = {key: self.client.get_object(Bucket=self.name, Key=key) for key in self.objects(f"{name}/")}
         return {key.removeprefix(f"{name}/"): reply["Body"].read() for key, reply in bodies.items()}
 
     def requests(self, method, name):
@@ -85,7 +85,7 @@ def test_shards_are_read_and_written_and_absent_chunks_counted(xent, s3):
     assert summary["missing_chunks"] == 1
     assert s3.contents("out.zarr") == local(xent, "softmax s.zarr -o OUT")
     assert s3.requests("PUT", "out.zarr")[-1] == "zarr.json"
-    assert not [key for key in s3.keys() if "xent" in key]
+    assert not [key for key in s3.objects() if "xent" in key]
 
 
 def test_one_thread_has_several_requests_in_flight(xent, s3):
@@ -112,10 +112,10 @@ def test_a_group_is_published_by_its_last_object(xent, s3):
 def test_overwriting_removes_the_metadata_first(xent, s3):
     line = f"softmax u.zarr -o {s3.url}/g.zarr/a"
     assert xent(f"{line} --chunks 32,-1").status == 0
-    assert "g.zarr/zarr.json" in s3.keys()
+    assert "g.zarr/zarr.json" in s3.objects()
     xent(line).refused("--overwrite")
     assert xent(f"{line} --overwrite", at_put="remove c/0/0").status == KILLED
-    assert "g.zarr/a/zarr.json" not in s3.keys()
+    assert "g.zarr/a/zarr.json" not in s3.objects()
     assert xent(f"{line} --resume").status == 0
     assert s3.contents("g.zarr/a") == local(xent, "softmax u.zarr -o OUT")
 
@@ -126,11 +126,11 @@ def test_a_killed_job_has_no_metadata_and_resumes(xent, s3, mishap):
     line = f"update x.zarr x.zarr --op add {SMALL} --memory 48KiB -o OUT"
     remote = line.replace("OUT", f"{s3.url}/out.zarr")
     assert xent(remote, **mishap).status == KILLED
-    assert "out.zarr/zarr.json" not in s3.keys()
+    assert "out.zarr/zarr.json" not in s3.objects()
     assert xent(f"{remote} --resume").summary["blocks_resumed"] >= 1
     assert s3.requests("PUT", "out.zarr").count("c/0/0") == 1
     assert s3.contents("out.zarr") == local(xent, line)
-    assert not [key for key in s3.keys() if "xent" in key]
+    assert not [key for key in s3.objects() if "xent" in key]
 
 
 def test_a_changed_object_is_not_resumed(xent, s3):
@@ -145,7 +145,7 @@ def test_a_changed_object_is_not_resumed(xent, s3):
 def test_refusals(xent, s3):
     s3.upload("u.zarr")
     s3.client.put_object(Bucket=s3.name, Key="notes/today.txt", Body=b"mine")
-    before = s3.keys()
+    before = s3.objects()
     xent(f"update {s3.url}/u.zarr u.zarr --op add --in-place").refused("--in-place", status=2)
     xent(f"softmax x.zarr -o {s3.url}/notes --overwrite").refused("today.txt")
     xent("softmax s3://absent/x.zarr -o out.npy").refused("s3://absent/x.zarr", "bucket")
@@ -154,4 +154,4 @@ def test_refusals(xent, s3):
     assert "--resume" not in ended.stderr
     np.load(xent / "y.npy", mmap_mode="r+")[-1] = 32
     xent(f"loss x.zarr y.npy --backprop {s3.url}/grad.zarr").refused("y.npy")
-    assert s3.keys() == before
+    assert s3.objects() == before
