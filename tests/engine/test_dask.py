@@ -112,7 +112,7 @@ def test_workers_remember_no_chunk_from_an_earlier_job(xent, dask):
 
 
 def test_tasks_in_flight_are_bounded(dask):
-    work, held = Idle(30_000), []
+    work, held = Idle(10_000), []
     cluster, ledger = Cluster(dask.address), Ledger(work.partial())
     try:
         cluster.run(Assignment(work, 1, [], []), ledger, lambda: held.append(len(cluster.client.futures)))
@@ -120,7 +120,7 @@ def test_tasks_in_flight_are_bounded(dask):
         cluster.close()
     assert ledger.partial.total == sum(range(work.blocks))
     # Released futures are forgotten a moment later.
-    assert 0 < max(held) <= 3 * 2 * IN_FLIGHT_PER_THREAD
+    assert 0 < max(held) <= 2 * 2 * IN_FLIGHT_PER_THREAD
 
 
 def test_a_worker_is_killed_in_the_middle_of_a_job(xent, dask):

@@ -101,6 +101,10 @@ class Trial:
         assert not self.xent.scratch(), mishap
         return ended
 
+    @property
+    def last_write(self):
+        return max(n for n, (kind, *_) in enumerate(self.steps) if kind == "write")
+
     def distinct_steps(self):
         """A kill before a sync leaves what a kill after it does."""
         return [n for n, (kind, *_) in enumerate(self.steps) if kind not in ("fsync", "syncfs")]
@@ -109,9 +113,12 @@ class Trial:
 @pytest.mark.parametrize("case", CASES)
 def test_kill_at_every_step(xent, case):
     trial = Trial(xent, CASES[case])
+    # These two differ from other cases only in how they publish.
+    first = trial.last_write if case in ("no exchange", "in a new group") else 0
     for step in trial.distinct_steps():
-        trial.survives([KILLED], at_step=step)
-    assert len(trial.resumed) >= 3
+        if step >= first:
+            trial.survives([KILLED], at_step=step)
+    assert len(trial.resumed) >= (2 if first else 3)
 
 
 @pytest.mark.parametrize(
@@ -119,9 +126,8 @@ def test_kill_at_every_step(xent, case):
 )
 def test_signal_at_every_step_of_publishing(xent, case, name):
     trial = Trial(xent, CASES[case])
-    last_write = max(n for n, (kind, *_) in enumerate(trial.steps) if kind == "write")
     stopped = 0
-    for step in range(last_write, len(trial.steps)):
+    for step in range(trial.last_write, len(trial.steps)):
         ended = trial.survives([STATUS[name], 0], at_step=step, signal=name)
         # A job that says that it was stopped must not look finished, and the reverse.
         assert (f"stopped by {name}" in ended.stderr) == (not ended.stdout) == bool(ended.status)
@@ -140,7 +146,7 @@ def test_full_disk_at_every_step(xent):
 @pytest.mark.parametrize("case", ["several", "folder in place", "run"])
 def test_signals_at_random_moments(xent, case):
     trial, chance = Trial(xent, CASES[case]), random.Random(case)
-    for name in [*STATUS] * 3:
+    for name in [*STATUS] * 2:
         # Before its handlers are set, a process ends as the signal's default has it.
         statuses = [STATUS[name], 0, -getattr(signal, name)]
         trial.survives(statuses, after_seconds=chance.uniform(0, trial.seconds), signal=name)

@@ -1,5 +1,6 @@
 """What `--resume` continues, and what it refuses."""
 
+import fcntl
 import json
 import os
 import re
@@ -170,6 +171,17 @@ def test_a_second_writer_is_refused(xent):
     assert xent(f"{SOFTMAX} --resume").summary["blocks_resumed"] == 3
 
 
+def test_an_ending_job_holds_its_journal_once_its_lock_is_gone(xent):
+    """Or the next job would read it, and take its own update for applied."""
+    first = xent(UPDATE, at_step=step_of(xent, UPDATE, "remove", "journal"), signal="SIGSTOP")
+    try:
+        assert xent.scratch() == [".p.npy.xent-journal"]
+        with (xent / ".p.npy.xent-journal").open() as file, pytest.raises(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    finally:
+        xent.kill(first)
+
+
 @pytest.mark.parametrize("reader", ["info g.zarr/a", "info g.zarr", "softmax g.zarr/* -o out.npy"])
 def test_any_reader_restores_a_displaced_folder(xent, reader):
     line = "update g.zarr/a u.npy --op add --in-place"
@@ -190,7 +202,7 @@ def test_any_reader_restores_a_displaced_folder(xent, reader):
 
 
 def test_a_stored_version_1_journal_resumes(xent):
-    """If this fails, the format has changed: raise journal.FORMAT, and rewrite its section of the docs."""
+    """It fails if journals of this version would no longer resume. A new format needs a new number."""
     line = f"compare x.zarr p.zarr --labels y.npy --worst 2 -o out.npy {SMALL}"
     summary, _ = xent.unbroken(line)
     interrupt(xent, line, 1)
