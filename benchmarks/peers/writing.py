@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-PAGE = mmap.PAGESIZE
+PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
 HAS_DIRECT = hasattr(os, "O_DIRECT")
 _held = threading.local()
 
@@ -29,9 +29,10 @@ def page_aligned(data: np.ndarray) -> np.ndarray:
     """The data itself, or a copy in this thread's buffer."""
     if data.ctypes.data % PAGE == 0:
         return data
-    if len(getattr(_held, "buffer", ())) < len(data) + PAGE:
-        _held.buffer = np.empty(len(data) + 4 * PAGE, np.uint8)
-    aligned = _held.buffer[-_held.buffer.ctypes.data % PAGE :][: len(data)]
+    if len(getattr(_held, "buffer", ())) < len(data) + HUGE_PAGE:
+        # At this size NumPy asks for huge pages, which a disk takes much faster.
+        _held.buffer = np.empty(len(data) + 2 * HUGE_PAGE, np.uint8)
+    aligned = _held.buffer[-_held.buffer.ctypes.data % HUGE_PAGE :][: len(data)]
     aligned[:] = data
     return aligned
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xentcli.errors import XentError
 from xentcli.stores.boxes import Box, Shape, grown
-from xentcli.stores.protocol import Tensor
+from xentcli.stores.protocol import HUGE_PAGE, LEAST_ON_HUGE_PAGES, Sink, Tensor
 
 # Runs to aim for in a flat file, best first: each costs a system call.
 RUN_BYTES = (64 << 10, 4 << 10, 0)
@@ -132,4 +132,6 @@ def grown_to_fit(
 def box_bytes(tensor: Tensor, elements: int) -> int:
     """What one thread needs to move a box of that many elements."""
     copies = 2 if tensor.fortran or tensor.remote else 1
-    return copies * elements * tensor.dtype.itemsize + tensor.overhead
+    size = elements * tensor.dtype.itemsize
+    rounding = HUGE_PAGE if isinstance(tensor, Sink) and size >= LEAST_ON_HUGE_PAGES else 0
+    return copies * (size + rounding) + tensor.overhead

@@ -19,7 +19,8 @@ from xentcli.stores.boxes import Box, Shape, extent
 if TYPE_CHECKING:
     from xentcli.stores.zarr.metadata import ArrayMetadata
 
-PAGE = mmap.PAGESIZE
+PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
+LEAST_ON_HUGE_PAGES = 1 << 20
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 53
 
@@ -49,15 +50,17 @@ class Buffers:
         # Files and folders that were written and are not yet synced.
         self.dirty: set[str] = set()
 
-    def take(self, slot: str, shape: Shape, dtype: DType, phase: int = 0) -> Array:
-        """The array starts as far into a page as that offset in a file does."""
-        size = prod(shape) * dtype.itemsize + PAGE
-        if slot not in self._slots or len(self._slots[slot][0]) < size:
+    def take(self, slot: str, shape: Shape, dtype: DType, offset: int | None = None) -> Array:
+        """With the offset in a file that it is bound for, the array is placed for a direct write."""
+        size = prod(shape) * dtype.itemsize
+        # A disk takes huge pages three times as fast. NumPy asks for them when it allocates 4 MiB.
+        boundary = HUGE_PAGE if offset is not None and size >= LEAST_ON_HUGE_PAGES else PAGE
+        if slot not in self._slots or len(self._slots[slot][0]) < size + 2 * boundary:
             self._slots.pop(slot, None)
-            memory = self._allocate(size)
+            memory = self._allocate(size + 2 * boundary)
             self._slots[slot] = memory, memory.ctypes.data
         memory, address = self._slots[slot]
-        return np.ndarray(shape, dtype, memory, (phase - address) % PAGE)
+        return np.ndarray(shape, dtype, memory, -address % boundary + (offset or 0) % PAGE)
 
 
 class Tensor:
@@ -104,7 +107,7 @@ class Source(Tensor, ABC):
 class Sink(Tensor, ABC):
     def buffer(self, box: Box, buffers: Buffers, slot: str) -> Array:
         """The memory from which the box is best written."""
-        return buffers.take(slot, extent(box), self.dtype)
+        return buffers.take(slot, extent(box), self.dtype, offset=0)
 
     @abstractmethod
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
