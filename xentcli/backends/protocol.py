@@ -139,8 +139,8 @@ class Backend(ABC):
     device: str
     # False if blocks should be read into `allocate`d memory in place of being mapped.
     reads_mapped = True
-    # Bytes of input in a block, where the budget allows.
-    block_bytes = 4 << 20
+    # Bytes of input in a block, where the budget allows: enough to hide Python and any launch.
+    block_bytes = 16 << 20
 
     def allocate(self, nbytes: int) -> Array:
         """Host memory for block buffers, as a flat uint8 array."""

@@ -20,7 +20,7 @@ WIDEST_ROW = 1 << 18
 WIDEST_STRIDED_ROW, STRIDED_TILE = 1024, 512
 SHORT_ROW_BYTES, LEAST_TILE, MOST_TILE_BYTES = 64, 16, 16 << 20
 # The labels and results of more rows than this fall out of the cache between NumPy's passes.
-MOST_BAND_ROWS = 1 << 18
+MOST_BAND_ROWS = 1 << 20
 MOST_BLOCK_ROWS = 1 << 22
 # Per row: a stored input with its widened and shifted copies; a result with its statistics.
 ROW_INPUT_BYTES, ROW_RESULT_BYTES = 40, 48
@@ -134,7 +134,7 @@ class RowPlanner:
         """Of logits in a band."""
         sink, usual = self.wide_sink, self.backend.block_bytes
         if any(tensor.remote for tensor in self.wide_tensors):
-            return usual * 8  # many requests in flight
+            return usual * 2  # many requests in flight
         if any(source.chunks for source in self.wide):
             return usual // 2  # decoded chunks stay in the cache
         copied = any(t.fortran for t in self.wide_tensors) or (sink and (sink.flat or sink.chunks))

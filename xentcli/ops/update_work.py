@@ -50,7 +50,7 @@ class UpdateWork(BackendWork):
             prod(m.sink.shape) * s.dtype.itemsize for m in members for s in self._sources(m)
         )
         preferred = self.backend.block_bytes * (
-            8 if any(m.sink.remote or m.params.remote for m in members) else 1
+            2 if any(m.sink.remote or m.params.remote for m in members) else 1
         )
         planned = [
             self._plan(member, budget, budget.block_bytes(preferred, self.input_bytes)) for member in members

@@ -18,9 +18,6 @@ class DeviceBackend(Backend):
     def __init__(self, device: Device) -> None:
         self._device, self._workspaces = device, Workspaces(device)
         self.device = device.name
-        if not device.shares_host_memory:
-            # A block must outweigh the latency of its copies and launches.
-            self.block_bytes = 16 << 20
 
     def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:
         tiles = 2 if math.op != "loss" else 3

@@ -145,8 +145,10 @@ class ZarrSource(Source):
                     continue
                 part = out[index(overlap(cell, box), box)]
                 if part.shape == extent(cell) and part.flags.c_contiguous:
-                    # Decoded where it is wanted; NumPy skips a copy onto itself.
-                    part[...] = self._decode(self.zarr.chain, request, data, part)
+                    values = self._decode(self.zarr.chain, request, data, part)
+                    # Most often it was decoded right where it is wanted.
+                    if values.__array_interface__ != part.__array_interface__:
+                        part[...] = values
                 else:
                     # The next box often needs the rest of this chunk.
                     spare = buffers.take(f"{slot} chunk", extent(cell), self.dtype)
