@@ -7,7 +7,7 @@ ARGS ?=
 CORE := pyproject.toml CMakeLists.txt $(wildcard xentcli/backends/cpu/core/*)
 GPU_VENV := .venv-$(GPU_EXTRA)
 TEST_EXTRAS := sycl,dask,s3,plot
-BENCHMARKS := bench-speed bench-accuracy bench-conditions bench-gil bench-scale
+BENCHMARKS := bench-speed bench-accuracy bench-conditions bench-gil bench-scale bench-journal bench-kills
 
 .PHONY: demo test lint bench $(BENCHMARKS) gpu clean
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import signal
 import sys
 from contextlib import suppress
@@ -48,10 +49,19 @@ def _run() -> int:
         return error.exit_code
 
 
-def main() -> NoReturn:
+def _prepare_process() -> None:
     sys.unraisablehook = _unraisable
     # xent calls no BLAS, whose idle threads would spin on the cores that it needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Python has None for a stream that was closed, as by `>&-`.
+    sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
+    # Each output's lock, and each mapped block, holds a descriptor.
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def main() -> NoReturn:
+    _prepare_process()
     try:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, _stop)

@@ -138,3 +138,15 @@ def test_progress_bar_on_a_terminal(folder, quiet):
                 shown += data
     assert job.returncode == 0
     assert shown == b"" if quiet else all(part in shown for part in (b"softmax", b"%", b"B/s", b"0:00:"))
+
+
+def test_closed_streams_do_not_fail_a_finished_update(folder):
+    before = np.load("logits.npy")
+    line = '"$0" -m xentcli update logits.npy logits.npy --op add --in-place >&- 2>&-'
+    subprocess.run(["sh", "-c", line, sys.executable], check=True)
+    np.testing.assert_array_equal(np.load("logits.npy"), 2 * before)
+
+
+def test_info_describes_a_pattern_whose_parts_do_not_join(xent):
+    tensors = json.loads(xent("info", "l*.npy", "--json").stdout)["tensors"]
+    assert [tensor["name"] for tensor in tensors] == ["labels.npy", "logits.npy"]

@@ -93,3 +93,11 @@ def test_dry_run_accepts_a_step_that_reads_an_earlier_output(folder):
     assert sorted(os.listdir(folder)) == ["job.toml", "labels.npy", "logits.npy"]
     with pytest.raises(xentcli.XentError, match=r"step 2.*absent\.npy"):
         run(folder, SOFTMAX + LOSS.replace("logits.npy", "absent.npy"), dry_run=True)
+
+
+def test_a_failed_run_still_warns_of_its_finished_steps(folder, xent):
+    np.save("logits.npy", np.full((50, 7), np.nan))
+    (folder / "job.toml").write_text(SOFTMAX + LOSS.replace("labels.npy", "absent.npy"))
+    warning, error = xent("run", "job.toml", status=1).stderr.splitlines()
+    assert "non-finite" in warning
+    assert "step 2" in error

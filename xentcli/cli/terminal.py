@@ -11,6 +11,7 @@ import click
 from xentcli.cli.report import render
 from xentcli.engine.journal import Record
 from xentcli.engine.lifecycle import Observer, Summary
+from xentcli.stores.durable import named_failure
 
 # A job that ends sooner is not slowed by importing rich.
 BAR_AFTER_SECONDS = 0.09
@@ -58,9 +59,16 @@ class Terminal(Observer):
             signal.signal(number, signal.SIG_IGN)
         self.show(summary)
 
-    def show(self, summary: Summary) -> None:
+    def abandoned(self, steps: list[Summary]) -> None:
+        self._warn(steps)
+
+    def _warn(self, steps: list[Summary]) -> None:
         self.close()
-        for step in summary.get("steps", [summary]):
+        for step in steps:
             for warning in step.get("warnings", ()):
                 click.echo(f"warning: {warning}", err=True)
-        click.echo(json.dumps(summary, allow_nan=False) if self.as_json else render(summary))
+
+    def show(self, summary: Summary) -> None:
+        self._warn(summary.get("steps", [summary]))
+        with named_failure("standard output"):
+            click.echo(json.dumps(summary, allow_nan=False) if self.as_json else render(summary))

@@ -19,6 +19,7 @@ from xentcli.stores.durable import named_failure, sync
 from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Place
 from xentcli.stores.remote_staging import check_claim
+from xentcli.stores.writing import write_ends
 
 # A task is a run of blocks: long enough to hide the scheduler, short enough to share out evenly.
 TASK_BYTES, MOST_BLOCKS_PER_TASK, TASKS_PER_THREAD = 256 << 20, 256, 8
@@ -82,8 +83,9 @@ def run_task(name: str, pickled: bytes, start: int, stop: int) -> list[Outcome]:
         finally:
             spaces.put(space)
         # Only this machine can flush what it wrote.
+        write_ends(end for outcome in outcomes for end in outcome.ends)
         sync(set().union(*(outcome.dirty for outcome in outcomes)))
-    return [outcome._replace(dirty=set()) for outcome in outcomes]
+    return [outcome._replace(dirty=set(), ends=[]) for outcome in outcomes]
 
 
 def _drop(record: logging.LogRecord) -> bool:

@@ -65,6 +65,9 @@ class Observer:
     def advanced(self, fraction: float) -> None:
         pass
 
+    def abandoned(self, steps: list[Summary]) -> None:
+        """A run has failed after these steps."""
+
     def published(self, summary: Summary, receipt: Record) -> None:
         """The journal is still there: whatever interrupts this, `--resume` repeats nothing."""
 
@@ -192,7 +195,8 @@ class Attempt:
 
     def _execute(self, work: Work, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
         if self.cluster is None:
-            return run_on_threads(work, ledger, workers, self.settings.budget.threads, tick)
+            run_on_threads(work, ledger, workers, self.settings.budget.threads, tick)
+            return ledger.flush()
         from xentcli.engine.cluster import Assignment
 
         places = [staging.output.place for staging in self.job.stagings]

@@ -14,6 +14,7 @@ from xentcli.stores.protocol import HUGE_PAGE, LEAST_ON_HUGE_PAGES, Sink, Tensor
 RUN_BYTES = (64 << 10, 4 << 10, 0)
 # Smaller blocks than this do not hide Python's overhead, so small jobs are not cut further.
 LEAST_SHARED_BYTES = 1 << 20
+LEAST_GROWTH_BYTES = 1 << 20
 BLOCKS_PER_THREAD = 4
 BLOCKS_PER_WAITING_CORE = 3
 
@@ -109,12 +110,8 @@ def candidate_units(
 
 def first_fitting(costs: list[int], budget: Budget) -> int:
     """Of `candidate_units`, the best that lets all threads work; but alignment is worth threads."""
-    aligned, misaligned = range(len(costs) - 1), [len(costs) - 1]
-    for numbers, limit in (
-        (aligned, budget.share),
-        (aligned[::-1], budget.memory),
-        (misaligned, budget.memory),
-    ):
+    aligned = range(len(RUN_BYTES))
+    for numbers, limit in ((aligned, budget.share), (range(aligned[-1], len(costs)), budget.memory)):
         for number in numbers:
             if costs[number] <= limit:
                 return number
@@ -124,7 +121,9 @@ def first_fitting(costs: list[int], budget: Budget) -> int:
 def grown_to_fit(
     unit: Shape, shape: Shape, elements: int, cost: Callable[[Shape], int], budget: Budget, fortran: bool
 ) -> Shape:
-    while (step := grown(unit, shape, elements, fortran)) != unit and cost(step) > budget.share:
+    # Fewer threads do better than blocks of next to nothing.
+    limit = max(budget.share, min(budget.memory, cost(unit) + LEAST_GROWTH_BYTES))
+    while (step := grown(unit, shape, elements, fortran)) != unit and cost(step) > limit:
         elements = min(elements, prod(step)) * 3 // 4
     return step
 

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from xentcli.dtypes import Array, to_host
 from xentcli.stores.boxes import Box, extent, starts_in
-from xentcli.stores.protocol import Buffers, Sink, Source
+from xentcli.stores.protocol import Buffers, End, Sink, Source
+from xentcli.stores.writing import write_ends
+
+MOST_ENDS = 512
 
 
 class Partial(Protocol):
@@ -63,6 +66,8 @@ class Outcome(NamedTuple):
     counts: Counter[str]
     # Not yet synced.
     dirty: set[str]
+    # Not yet written.
+    ends: list[End]
 
 
 class Work(ABC):
@@ -90,8 +95,8 @@ class Work(ABC):
         """From what `to_json` gave, or else the partial of no blocks."""
 
     def run(self, number: int, space: Workspace) -> Outcome:
-        space.counts, space.dirty = Counter(), set()
-        return Outcome(self.compute(number, space), space.counts, space.dirty)
+        space.counts, space.dirty, space.ends = Counter(), set(), []
+        return Outcome(self.compute(number, space), space.counts, space.dirty, space.ends)
 
 
 class Ledger:
@@ -102,20 +107,31 @@ class Ledger:
         self.changed = threading.Condition()
         self._early: dict[int, Outcome] = {}
         self._dirty: set[str] = set()
+        self._ends: list[End] = []
 
     def record(self, number: int, outcome: Outcome) -> None:
         with self.changed:
             self._early[number] = outcome
             while (ready := self._early.pop(self.done, None)) is not None:
                 self._dirty |= ready.dirty
+                self._ends += ready.ends
                 # One statement, so that an interrupt cannot leave a block half counted.
                 merged = self.partial.plus(ready.partial), self.counts + ready.counts, self.done + 1
                 self.partial, self.counts, self.done = merged
             self.changed.notify_all()
+            if len(self._ends) >= MOST_ENDS:
+                self.flush()
+
+    def flush(self) -> None:
+        """Write what the recorded blocks have left."""
+        with self.changed:
+            write_ends(self._ends)
+            self._ends = []
 
     def snapshot(self, dirty: set[str]) -> dict[str, Any]:
         """True once `dirty`, which this adds to, has been synced."""
         with self.changed:
+            self.flush()
             dirty |= self._dirty
             self._dirty = set()
             done, partial, counts = self.done, self.partial, self.counts

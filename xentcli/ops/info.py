@@ -5,13 +5,21 @@ from collections.abc import Sequence
 from xentcli.backends import describe_backends
 from xentcli.dtypes import dtype_name
 from xentcli.engine.lifecycle import Summary
+from xentcli.errors import BadInputError
 from xentcli.stores.inputs import is_pattern, open_container, open_parts, require_numbers
+from xentcli.stores.patterns import expand
 from xentcli.stores.protocol import Source
 
 
 def _sources(name: str) -> list[tuple[str, Source]]:
     if is_pattern(name):
-        parts = open_parts(name, "tensor")
+        try:
+            parts = open_parts(name, "tensor")
+        except BadInputError:
+            # Containers, or parts that do not go together, are described one by one.
+            if not (matches := expand(name)):
+                raise
+            return [entry for match in matches for entry in _sources(match)]
         apart = parts.ragged or not parts.sources[0].shape
         return [(source.name, source) for source in parts.sources] if apart else [(name, parts.joined())]
     container = open_container(name, "tensor")

@@ -73,6 +73,9 @@ class TensorJob(Job):
         self.arrays = [
             v for name, v in self.tensors.items() if name not in self.results and not isinstance(v, str)
         ]
+        for name, value in self.tensors.items():
+            if on_device(value) and not type(value).__module__.startswith("cupy"):
+                raise UsageError(f"{name} is on a GPU but is no CuPy array; wrap it with cupy.asarray")
         self.module = array_module(*self.tensors.values())
         self._open_backend()
         self.build()

@@ -17,12 +17,18 @@ class Pairing(NamedTuple):
     start: int = 0
 
 
+def refuse_patterns(lead: str, outputs: list[Any]) -> None:
+    for name in outputs:
+        if isinstance(name, str) and "*" in name and not os.path.exists(name):
+            raise UsageError(f"{name} is a pattern, but {lead} is not; give a plain name")
+
+
 def pair(inputs: dict[str, Parts], outputs: dict[str, Any]) -> list[Pairing]:
     """The first input leads. Parts are joined where they can be, and else taken file by file."""
     lead_role, lead = next(iter(inputs.items()))
     starred = [name for name in outputs.values() if isinstance(name, str) and "*" in name]
-    if starred and lead.stems is None and not all(map(os.path.exists, starred)):
-        raise UsageError(f"{starred[0]} is a pattern, but {lead.name} is not; give a plain name")
+    if lead.stems is None:
+        refuse_patterns(lead.name, starred)
     ragged = lead.ragged
     if not ragged and not (starred and lead.stems):
         joined = {role: parts.joined() for role, parts in inputs.items()}

@@ -15,7 +15,7 @@ from xentcli.stores.boxes import Box, Shape, extent, replaced, without
 from xentcli.stores.patterns import Joined
 from xentcli.stores.protocol import Source
 
-ONE_HOT_ELEMENTS = 1 << 18
+ONE_HOT_ELEMENTS = 1 << 15
 
 
 def is_per_row(shape: Shape, logits: Shape, axis: int) -> bool:

@@ -97,6 +97,10 @@ class RowPlanner:
         aligned = plan.common_unit(self.frame, [unit, written])
         return plan.rounded_up(band, aligned if prod(aligned) <= MOST_BLOCK_ROWS else written, self.frame)
 
+    def _copy_bytes(self, source: Source) -> int:
+        """For each value of dense labels that are converted or broadcast."""
+        return 8 * (not is_float(source.dtype) or prod(source.shape) < prod(self.shape))
+
     def _cost(self, band: Shape, unit: Shape, width: int, span: int) -> int:
         rows, math = prod(band), self.math
         cost = self.backend.scratch_bytes(math, rows, width, width < math.classes or self.top_k > 0)
@@ -104,8 +108,7 @@ class RowPlanner:
         cost += sum(source.overhead for source in self.narrow)
         for source in self.wide:
             cost += plan.box_bytes(source, rows * width)
-            if not is_float(source.dtype) or source.nbytes < prod(self.shape) * source.dtype.itemsize:
-                cost += rows * width * 8  # converted or broadcast
+            cost += rows * width * self._copy_bytes(source)
         if self.wide_sink:
             cost += plan.box_bytes(self.wide_sink, rows * span)
             cost += rows * width * self.wide_sink.dtype.itemsize * (span != width)
@@ -117,15 +120,19 @@ class RowPlanner:
     def _candidates(self, width: int) -> list[tuple[Shape, int]]:
         """Smallest bands, each with its span, best first."""
         classes, sink = self.math.classes, self.wide_sink
-        tensors = [*self.wide_tensors, *self.narrow_sinks]
+        # A long run of per-row results is not worth more rows than a band would have anyway.
+        most_rows = self._preferred_bytes() // (classes * self.wide[0].dtype.itemsize)
         runs, spans = [], []
         for run_bytes in plan.RUN_BYTES:
-            each = [self._framed(tensor, plan.long_run(tensor, run_bytes)) or () for tensor in tensors]
+            wanted = [(tensor, run_bytes) for tensor in self.wide_tensors]
+            wanted += [(t, min(run_bytes, most_rows * t.dtype.itemsize)) for t in self.narrow_sinks]
+            each = [self._framed(tensor, plan.long_run(tensor, size)) or () for tensor, size in wanted]
             runs.append(tuple(map(max, zip(*each, strict=True))))
             least = plan.long_run(sink, run_bytes)[self.axis] if sink else 1
             unit = lcm(width, sink.chunks[self.axis]) if sink and sink.chunks else width
             spans.append(min(classes, -(-least // unit) * unit))
-        lead, written = self._unit([self.wide[0]]), self._unit(list(filter(None, [sink])))
+        coarsest = max(self.wide, key=lambda source: prod(source.chunks or ()))
+        lead, written = self._unit([coarsest]), self._unit(list(filter(None, [sink])))
         units = plan.candidate_units(self.frame, lead, self._unit(list(self.wide)), written, runs)
         step = sink.chunks[self.axis] if sink and sink.chunks else 1
         return list(zip(units, [*spans, spans[-1], min(classes, -(-width // step) * step)], strict=True))
@@ -154,7 +161,8 @@ class RowPlanner:
         cost = partial(self._cost, unit=unit, width=width, span=span)
         rows = self.budget.block_bytes(self._preferred_bytes(), job_bytes) // (span * lead.dtype.itemsize)
         band = plan.grown_to_fit(unit, self.frame, min(MOST_BAND_ROWS, rows), cost, self.budget, lead.fortran)
-        held = prod(band) * (classes - width) * sum(source.dtype.itemsize for source in self.wide)
+        held = prod(band) * (classes - width) * sum(s.dtype.itemsize + self._copy_bytes(s) for s in self.wide)
         twice = self.wide_sink is not None or self.math.op == "compare"
-        hold = twice and held > 0 and lead.chunks is not None and cost(band) + held <= self.budget.share
+        costly = lead.remote or (lead.zarr is not None and not lead.zarr.chain.plain)
+        hold = twice and costly and held > 0 and cost(band) + held <= self.budget.share
         return RowPlan(self._block(band, unit), band, width, span, hold, cost(band) + held * hold)

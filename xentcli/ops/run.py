@@ -192,6 +192,8 @@ class Run(Observer):
                 error.args = (f"{step.label}: {error}",)
             if isinstance(error, ThresholdError):
                 self._end(summaries, complete=len(summaries) == len(self.steps))
+            else:
+                self.observer.abandoned(summaries)
             if self.finished and isinstance(error, ChangedError):
                 error.add_note(f"To start this step alone again, remove {error.journal}")
             elif self.finished and len(summaries) < len(self.steps):

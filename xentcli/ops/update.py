@@ -10,7 +10,7 @@ from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.job import TensorJob, counted
 from xentcli.ops.matching import match
-from xentcli.ops.pairing import pair
+from xentcli.ops.pairing import pair, refuse_patterns
 from xentcli.ops.update_work import Member, UpdateWork
 from xentcli.stores.arrays import ArraySink
 from xentcli.stores.boxes import grown, whole
@@ -82,6 +82,7 @@ class UpdateJob(TensorJob):
     def _from_container(self) -> list[Member]:
         o = self.options
         params = open_container(o.params, "params")
+        refuse_patterns(params.name, [o.output])
         if is_pattern(o.update):
             update = Container(o.update, {"": open_parts(o.update, "update").joined()})
         else:

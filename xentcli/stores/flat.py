@@ -151,7 +151,8 @@ class FlatSink(_Flat, Sink):
         axis, run = self._run(box)
         with named_failure(self.name), opened(path, os.O_WRONLY) as descriptor:
             runs = zip(self._offsets(box, axis), as_bytes(data).reshape(-1, run), strict=True)
-            write_runs(path, descriptor, runs, os.fstat(descriptor).st_size >= LEAST_DIRECT_TENSOR, buffers)
+            large = os.fstat(descriptor).st_size >= LEAST_DIRECT_TENSOR
+            buffers.ends += write_runs(path, descriptor, runs, large, buffers)
         buffers.dirty.add(path)
 
 

@@ -14,7 +14,7 @@ from xentcli.stores.flat import LEAST_MAPPED, mapped
 from xentcli.stores.paths import is_scratch, is_url
 from xentcli.stores.protocol import Buffers
 from xentcli.stores.scratch import restore_members
-from xentcli.stores.writing import write_runs
+from xentcli.stores.writing import write_ends, write_runs
 
 
 class Request(NamedTuple):
@@ -85,7 +85,8 @@ class LocalFolder(Folder):
             self.make_folder(os.path.dirname(key), buffers.dirty)
             # No O_TRUNC: a repeated task must not empty a file that is already counted as done.
             with opened(self.path(key), os.O_WRONLY | os.O_CREAT) as descriptor:
-                write_runs(self.path(key), descriptor, [(0, np.frombuffer(data, BYTE))], large, buffers)
+                runs = [(0, np.frombuffer(data, BYTE))]
+                write_ends(write_runs(self.path(key), descriptor, runs, large, buffers))
                 if os.fstat(descriptor).st_size != len(data):
                     os.ftruncate(descriptor, len(data))
             buffers.dirty.update((self.path(key), self.path(os.path.dirname(key))))

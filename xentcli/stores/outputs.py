@@ -87,8 +87,8 @@ def check_distinct(outputs: list[tuple[str, str]], inputs: Iterable[str]) -> Non
             holders |= dict.fromkeys(ancestors(identity), "another output")
 
 
-def check_rewritable(container: Container) -> str:
-    """The path that `--in-place` replaces."""
+def check_rewritable(container: Container) -> None:
+    """Refuse what `--in-place` cannot replace."""
     name, path = container.name, container.path
     assert path is not None
     if is_url(path):
@@ -99,4 +99,3 @@ def check_rewritable(container: Container) -> str:
     if link := next(filter(os.path.islink, (path, *inside)), None):
         shown = name + link.removeprefix(path) if contains(path, link) else link
         raise UsageError(f"{shown} is a symbolic link, which --in-place does not replace or follow; use -o")
-    return path

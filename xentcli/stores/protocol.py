@@ -36,6 +36,14 @@ def checked_shape(shape: Any, name: str) -> Shape:
     return tuple(shape)
 
 
+class End(NamedTuple):
+    """The part of a page at either end of a direct write."""
+
+    path: str
+    offset: int
+    data: bytes
+
+
 class Buffers:
     """One thread's memory, reused from block to block under slot names."""
 
@@ -49,6 +57,8 @@ class Buffers:
         self.memo: dict[str, Any] = {}
         # Files and folders that were written and are not yet synced.
         self.dirty: set[str] = set()
+        # To be written before those are synced.
+        self.ends: list[End] = []
 
     def take(self, slot: str, shape: Shape, dtype: DType, offset: int | None = None) -> Array:
         """With the offset in a file that it is bound for, the array is placed for a direct write."""

@@ -1,0 +1,31 @@
+"""Plans that would be right but ruinously slow."""
+
+import numpy as np
+import zarr
+from numpy.lib.format import open_memmap
+
+import xentcli
+
+
+def sparse_file(path, shape):
+    open_memmap(path, "w+", np.float32, shape)
+    return path
+
+
+def test_many_threads_on_a_small_budget_still_get_real_blocks(tmp_path):
+    params = sparse_file(tmp_path / "params.npy", (10**7,))
+    options = {"memory": "32MiB", "threads": 64, "dry_run": True}
+    assert xentcli.update(params, params, op="add", output=tmp_path / "new.npy", **options).blocks < 200
+
+
+def test_a_per_row_output_leaves_blocks_for_every_thread(tmp_path):
+    logits = sparse_file(tmp_path / "logits.npy", (1000, 50257))
+    options = {"output": tmp_path / "loss.npy", "threads": 2, "dry_run": True}
+    assert xentcli.loss(logits, np.zeros(1000, int), **options).blocks >= 3
+
+
+def test_blocks_follow_the_chunks_of_a_second_input(tmp_path):
+    reference = sparse_file(tmp_path / "reference.npy", (1600, 4000))
+    zarr.create_array(tmp_path / "candidate.zarr", shape=(1600, 4000), dtype="f4", chunks=(1600, 500))
+    options = {"memory": "32MiB", "threads": 8, "dry_run": True}
+    assert xentcli.compare(reference, tmp_path / "candidate.zarr", **options).blocks == 1
