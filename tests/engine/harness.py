@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 import zarr
 
+from xentcli.stores.writing import LEAST_DIRECT_TENSOR
+
 KILLED = -9
 # Three blocks of the small inputs.
 SMALL = "--threads 1"
@@ -134,6 +136,13 @@ def write_inputs(folder):
     zarr.create_array(folder / "long.zarr", data=wide, chunks=(128, 32), compressors=None)
     np.save(folder / "long.npy", wide)
     np.save(folder / "ids.npy", random.integers(32, size=2048))
+
+
+def large_update(xent):
+    """A job whose output bypasses the page cache, in blocks that end inside pages; and its right result."""
+    values = np.random.default_rng(6).normal(size=(LEAST_DIRECT_TENSOR // 4000 + 1, 1001)).astype(np.float32)
+    np.save(xent / "large.npy", values)
+    return "update large.npy large.npy --op add -o out.npy --threads 2", 2 * values
 
 
 def free_port():

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 import zarr
-from engine.harness import KILLED, facts, free_port
+from engine.harness import KILLED, facts, free_port, large_update
 from engine.idle import Idle
 
 from xentcli.engine.cluster import IN_FLIGHT_PER_THREAD, Assignment, Cluster
@@ -84,6 +84,12 @@ def test_same_bits_and_summary_as_a_local_job(xent, dask, line, outputs):
     assert (facts(ended.summary), [xent.contents(name) for name in outputs]) == expected
     assert (ended.stderr, xent.scratch()) == ("", [])
     assert not [step for step in ended.steps if step[0] == "write" and not step[1].endswith("zarr.json")]
+
+
+def test_workers_write_a_large_output_whole(xent, dask):
+    line, expected = large_update(xent)
+    assert xent(f"{line} {dask.option}").summary["blocks"] > 2
+    np.testing.assert_array_equal(np.load(xent / "out.npy"), expected)
 
 
 def test_the_client_is_killed_and_resumed(xent, dask):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from engine.harness import KILLED, SMALL, facts, touch
+from engine.harness import KILLED, SMALL, facts, large_update, touch
 
 LOSS = "loss long.zarr ids.npy -o loss.npy --backprop grad.zarr --reduction mean --worst 4"
 OUTPUTS = ("loss.npy", "grad.zarr")
@@ -48,6 +48,13 @@ def test_finished_blocks_are_not_run_again(xent):
     np.load(staged, mmap_mode="r+")[0] = 7
     assert facts(xent(f"{line} --resume").summary) == summary
     assert np.load(xent / "kl.npy")[0] == 7
+
+
+def test_finished_blocks_of_a_large_output_are_whole(xent):
+    line, expected = large_update(xent)
+    interrupt(xent, line)
+    assert xent(f"{line} --resume").summary["blocks_resumed"] == 3
+    np.testing.assert_array_equal(np.load(xent / "out.npy"), expected)
 
 
 def test_too_little_memory_names_what_is_needed(xent):
