@@ -1,18 +1,17 @@
 """The time per block that a job holds the GIL, which bounds how many cores it can keep busy.
 
-py-spy samples a process that repeats the job on one thread. Planning and publishing are counted too,
-so on larger inputs the bound is higher. The table goes to stdout, as Markdown.
+gil_clock.c times every hold, in a process that repeats the job with --threads 1. Blocks run on worker
+threads; planning and publishing run on the main one. The table goes to stdout, as Markdown.
 """
 
+import ctypes
 import json
-import os
-import shutil
-import subprocess
 import sys
-import sysconfig
 import time
-from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 from jobs import all_jobs
 from measure import (
@@ -20,6 +19,7 @@ from measure import (
     argument_parser,
     describe_machine,
     existing_data,
+    output_of,
     print_table,
     scratch_folder,
     select,
@@ -27,95 +27,62 @@ from measure import (
 )
 
 ROWS = tuple(name for name in all_jobs(Path(), Path()) if name != "start-up")
-# Each sample stops the process, so a much higher rate distorts what it measures.
-SAMPLES_PER_SECOND = 100
-CONTROL_SECONDS, JOB_SECONDS = 2, 8
-SAMPLED_PROGRAM = "import sys, gil; gil.repeat_job(*sys.argv[1:])"
+CONTROL_SECONDS = 0.2
+CLOCKED_PROGRAM = "import sys, gil; gil.repeat_job(*sys.argv[1:])"
 
 
-def hold_the_gil() -> float:
-    """A known time, which turns counts of samples into seconds even where the sampler falls behind."""
-    start, end = time.process_time(), time.perf_counter() + CONTROL_SECONDS
+def spin(seconds: float) -> None:
+    end = time.perf_counter() + seconds
     while time.perf_counter() < end:
         pass
-    return time.process_time() - start
 
 
-def repeat_job(name: str, data: str, out: str) -> None:
+def repeat_job(name: str, data: str, out: str, repeats: str) -> None:
     import xentcli
 
+    clock = ctypes.CDLL(None)
+    clock.seconds_held.restype = ctypes.c_double
+    clock.start_clock()
+
+    def clocked(work: Callable[[], object]) -> list[float]:
+        """Processor time, and the time with the GIL on worker threads and on this one."""
+        before = time.process_time(), clock.seconds_held(0), clock.seconds_held(1)
+        work()
+        after = time.process_time(), clock.seconds_held(0), clock.seconds_held(1)
+        return [end - start for start, end in zip(before, after, strict=True)]
+
+    spinning, sleeping = (clocked(partial(work, CONTROL_SECONDS))[2] for work in (spin, time.sleep))
+    if spinning < CONTROL_SECONDS or sleeping > CONTROL_SECONDS / 100:
+        sys.exit("gil_clock.c does not see this interpreter's GIL")
     job = all_jobs(Path(data), Path(out))[name]
-    call = getattr(xentcli, job.command)
-
-    def run_job() -> int:
-        return call(*job.inputs, **job.keywords, threads=1, overwrite=True).blocks
-
-    # The first run's samples cannot be told from the others, so its blocks count; its imports do not.
-    first = run_job()
-    control = hold_the_gil()
-    start, runs = time.process_time(), 0
-    while time.process_time() < start + JOB_SECONDS:
-        run_job()
-        runs += 1
-    totals = {"blocks": first, "runs": runs + 1, "seconds": (time.process_time() - start) / runs}
-    Path(out, "totals.json").write_text(json.dumps(totals | {"control": control}))
+    run_job = partial(getattr(xentcli, job.command), *job.inputs, **job.keywords, threads=1, overwrite=True)
+    # The first run pays for imports.
+    blocks = run_job().blocks
+    runs = [clocked(run_job) for _ in range(int(repeats))]
+    print(json.dumps([blocks, *map(median, zip(*runs, strict=True))]))
 
 
-def count_samples(profile: Path) -> tuple[int, Counter[str]]:
-    """Those of the control, and those of the job by innermost function."""
-    control, functions = 0, Counter[str]()
-    for line in profile.read_text().splitlines():
-        stack, _, count = line.rpartition(" ")
-        if "hold_the_gil" in stack:
-            control += int(count)
-        elif "xentcli/" in stack and "importlib._bootstrap" not in stack:
-            functions[stack.rpartition(";")[2].partition(" (")[0]] += int(count)
-    return control, functions
-
-
-def measure_row(sampler: str, name: str, data: Path, out: Path) -> tuple[object, ...]:
-    job, profile, totals_path = all_jobs(data, out)[name], out / "profile.txt", out / "totals.json"
-    warm(*job.inputs)
-    options = ("--gil", "--format=raw", "--full-filenames", f"--rate={SAMPLES_PER_SECOND}", "-o", profile)
-    command = (sampler, "record", *options, "--", sys.executable, "-c", SAMPLED_PROGRAM, name, data, out)
-    done = subprocess.run(command, cwd=ROOT / "benchmarks", capture_output=True, text=True)
-    # py-spy's exit status says nothing about its child's.
-    if not (totals_path.exists() and profile.exists()):
-        sys.exit(f"sampling {name} failed:\n{done.stderr}")
-    totals = json.loads(totals_path.read_text())
-    control, functions = count_samples(profile)
-    if not control or not functions:
-        sys.exit(f"py-spy never saw the GIL held in {name}")
-    held = functions.total() / control * totals["control"] / totals["runs"]
-    top, count = functions.most_common(1)[0]
-    return (
-        job.title,
-        f"{totals['blocks']:,}",
-        f"{1e6 * totals['seconds'] / totals['blocks']:,.0f}",
-        f"{1e6 * held / totals['blocks']:,.0f}",
-        f"{totals['seconds'] / held:.0f}",
-        functions.total(),
-        f"`{top}`, {count / functions.total():.0%}",
-    )
+def measure_row(library: Path, name: str, data: Path, repeats: int) -> tuple[object, ...]:
+    with scratch_folder() as out:
+        job = all_jobs(data, out)[name]
+        warm(*job.inputs)
+        command = (sys.executable, "-c", CLOCKED_PROGRAM, name, data, out, repeats)
+        blocks, busy, in_blocks, outside = json.loads(output_of(*command, LD_PRELOAD=str(library)))
+    per_block = (f"{1e6 * seconds / blocks:,.0f}" for seconds in (busy, in_blocks))
+    return job.title, blocks, *per_block, f"{busy / in_blocks:.0f}", f"{1000 * outside:.1f}"
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, rows=ROWS)
+    parser = argument_parser(__doc__, repeats=5, rows=ROWS)
     options = parser.parse_args()
     names, data = select(parser, options.rows, ROWS), existing_data(options.small)
-    sampler = shutil.which(
-        "py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    )
-    if not sampler:
-        sys.exit("this needs py-spy: pip install --group bench")
     print(f"{describe_machine()}.")
-
-    def line(name: str) -> tuple[object, ...]:
-        with scratch_folder() as out:
-            return measure_row(sampler, name, data, out)
-
-    header = ("Work", "Blocks", "CPU µs per block", "With the GIL", "Cores it allows", "Samples", "Most in")
-    print_table(header, map(line, names))
+    with scratch_folder() as build:
+        library = build / "gil_clock.so"
+        output_of("cc", "-O2", "-shared", "-fPIC", ROOT / "benchmarks" / "gil_clock.c", "-o", library, "-ldl")
+        lines = [measure_row(library, name, data, options.repeats) for name in names]
+    header = ("Work", "Blocks", "CPU µs per block", "With the GIL", "Cores it allows", "Outside blocks, ms")
+    print_table(header, lines)
 
 
 if __name__ == "__main__":
