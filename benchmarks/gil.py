@@ -1,7 +1,8 @@
 """The time per block that a job holds the GIL, which bounds how many cores it can keep busy.
 
 gil_clock.c times every hold, in a process that repeats the job with --threads 1. Blocks run on worker
-threads; planning and publishing run on the main one. The table goes to stdout, as Markdown.
+threads; planning and publishing run on the main one. Each job runs with its usual blocks, and with the
+larger ones of a 64-core machine. The table goes to stdout, as Markdown.
 """
 
 import ctypes
@@ -28,6 +29,7 @@ from measure import (
 
 ROWS = tuple(name for name in all_jobs(Path(), Path()) if name != "start-up")
 CONTROL_SECONDS = 0.2
+MANY_THREADS, MEMORY_PER_THREAD = 64, "512MiB"
 CLOCKED_PROGRAM = "import sys, gil; gil.repeat_job(*sys.argv[1:])"
 
 
@@ -37,9 +39,12 @@ def spin(seconds: float) -> None:
         pass
 
 
-def repeat_job(name: str, data: str, out: str, repeats: str) -> None:
+def repeat_job(name: str, data: str, out: str, repeats: str, threads: str) -> None:
     import xentcli
+    from xentcli.engine import plan
 
+    # One thread then plans blocks as that many would.
+    plan.THREADS_AT_PREFERRED_SIZE /= int(threads)
     clock = ctypes.CDLL(None)
     clock.seconds_held.restype = ctypes.c_double
     clock.start_clock()
@@ -55,7 +60,8 @@ def repeat_job(name: str, data: str, out: str, repeats: str) -> None:
     if spinning < CONTROL_SECONDS or sleeping > CONTROL_SECONDS / 100:
         sys.exit("gil_clock.c does not see this interpreter's GIL")
     job = all_jobs(Path(data), Path(out))[name]
-    run_job = partial(getattr(xentcli, job.command), *job.inputs, **job.keywords, threads=1, overwrite=True)
+    options = {"threads": 1, "memory": MEMORY_PER_THREAD, "overwrite": True}
+    run_job = partial(getattr(xentcli, job.command), *job.inputs, **job.keywords, **options)
     # The first run pays for imports.
     blocks = run_job().blocks
     runs = [clocked(run_job) for _ in range(int(repeats))]
@@ -66,10 +72,12 @@ def measure_row(library: Path, name: str, data: Path, repeats: int) -> tuple[obj
     with scratch_folder() as out:
         job = all_jobs(data, out)[name]
         warm(*job.inputs)
-        command = (sys.executable, "-c", CLOCKED_PROGRAM, name, data, out, repeats)
-        blocks, busy, in_blocks, outside = json.loads(output_of(*command, LD_PRELOAD=str(library)))
-    per_block = (f"{1e6 * seconds / blocks:,.0f}" for seconds in (busy, in_blocks))
-    return job.title, blocks, *per_block, f"{busy / in_blocks:.0f}", f"{1000 * outside:.1f}"
+        cells = [job.title]
+        for threads in (1, MANY_THREADS):
+            command = (sys.executable, "-c", CLOCKED_PROGRAM, name, data, out, repeats, threads)
+            blocks, busy, held, outside = json.loads(output_of(*command, LD_PRELOAD=str(library)))
+            cells += [f"{1000 * held / blocks:.1f} of {1000 * busy / blocks:.0f}", f"{busy / held:.0f}"]
+    return *cells, f"{1000 * outside:.0f}"
 
 
 def main() -> None:
@@ -81,8 +89,8 @@ def main() -> None:
         library = build / "gil_clock.so"
         output_of("cc", "-O2", "-shared", "-fPIC", ROOT / "benchmarks" / "gil_clock.c", "-o", library, "-ldl")
         lines = [measure_row(library, name, data, options.repeats) for name in names]
-    header = ("Work", "Blocks", "CPU µs per block", "With the GIL", "Cores it allows", "Outside blocks, ms")
-    print_table(header, lines)
+    usual = ("Usual block, ms with the GIL", "Cores it allows")
+    print_table(("Work", *usual, f"Block for {MANY_THREADS} threads", usual[1], "Outside blocks, ms"), lines)
 
 
 if __name__ == "__main__":

@@ -29,3 +29,15 @@ def test_blocks_follow_the_chunks_of_a_second_input(tmp_path):
     zarr.create_array(tmp_path / "candidate.zarr", shape=(1600, 4000), dtype="f4", chunks=(1600, 500))
     options = {"memory": "32MiB", "threads": 8, "dry_run": True}
     assert xentcli.compare(reference, tmp_path / "candidate.zarr", **options).blocks == 1
+
+
+def test_many_threads_get_larger_blocks_within_the_budget(tmp_path):
+    logits = sparse_file(tmp_path / "logits.npy", (100_000, 50257))
+
+    def planned(threads, memory):
+        return xentcli.softmax(
+            logits, output=tmp_path / "p.npy", threads=threads, memory=memory, dry_run=True
+        )
+
+    assert planned(32, "16GiB").blocks < planned(2, "16GiB").blocks / 4
+    assert planned(32, "1GiB").plan["memory"] <= 1 << 30

@@ -17,6 +17,7 @@ LEAST_SHARED_BYTES = 1 << 20
 LEAST_GROWTH_BYTES = 1 << 20
 BLOCKS_PER_THREAD = 4
 BLOCKS_PER_WAITING_CORE = 3
+THREADS_AT_PREFERRED_SIZE = 6
 
 
 class Budget(NamedTuple):
@@ -40,9 +41,14 @@ class Budget(NamedTuple):
             self.threads * (BLOCKS_PER_WAITING_CORE if waits else 1), self.memory // max(1, block_memory)
         )
 
+    def scaled(self, size: int) -> int:
+        """Large and small blocks hold the GIL about equally long, so many threads need large ones."""
+        return int(size * max(1, self.threads / THREADS_AT_PREFERRED_SIZE))
+
     def block_bytes(self, preferred: int, total: int) -> int:
         """Fewer than preferred where that gives every thread a few blocks."""
-        return min(preferred, max(LEAST_SHARED_BYTES, total // (self.threads * BLOCKS_PER_THREAD)))
+        shared = max(LEAST_SHARED_BYTES, total // (self.threads * BLOCKS_PER_THREAD))
+        return min(self.scaled(preferred), shared)
 
 
 class Grid(NamedTuple):

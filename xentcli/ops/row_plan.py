@@ -160,7 +160,8 @@ class RowPlanner:
         unit, span = candidates[plan.first_fitting(costs, self.budget)]
         cost = partial(self._cost, unit=unit, width=width, span=span)
         rows = self.budget.block_bytes(self._preferred_bytes(), job_bytes) // (span * lead.dtype.itemsize)
-        band = plan.grown_to_fit(unit, self.frame, min(MOST_BAND_ROWS, rows), cost, self.budget, lead.fortran)
+        rows = min(rows, self.budget.scaled(MOST_BAND_ROWS))
+        band = plan.grown_to_fit(unit, self.frame, rows, cost, self.budget, lead.fortran)
         held = prod(band) * (classes - width) * sum(s.dtype.itemsize + self._copy_bytes(s) for s in self.wide)
         twice = self.wide_sink is not None or self.math.op == "compare"
         costly = lead.remote or (lead.zarr is not None and not lead.zarr.chain.plain)
