@@ -1,7 +1,7 @@
 """What the journal costs: jobs with their checkpoints against the same jobs without, in alternation.
 
-The target is under 5 %. A disk's noise can exceed that, so the processor time of the checkpoints
-themselves is given too.
+The target is under 5 %. A disk's noise can exceed that, so the time spent in checkpoints is given too:
+blocks go on meanwhile, so the cost is less. The last runs are long ones, and need 40 GB of disk.
 """
 
 import statistics
@@ -47,9 +47,9 @@ def main() -> None:
     checkpoint, spent, rows = Attempt._checkpoint, [], []
 
     def timed_checkpoint(attempt: Attempt) -> None:
-        before = time.thread_time()
+        before = time.monotonic()
         checkpoint(attempt)
-        spent.append(time.thread_time() - before)
+        spent.append(time.monotonic() - before)
 
     with scratch_folder() as inputs, scratch_folder() as out:
         write_inputs(inputs, *((20, 256) if arguments.small else (600, PART_ROWS)))
@@ -65,9 +65,15 @@ def main() -> None:
             cost, own = with_it / without - 1, sum(spent) / sum(seconds[True])
             times = (f"{without:.2f}", f"{with_it:.2f}", f"{len(spent) / arguments.repeats:.0f}")
             rows.append([name, *times, f"{cost:+.1%}", f"{own:.1%}", verdict(cost < TARGET)])
-    print_table(
-        ["Job", "without (s)", "with (s)", "checkpoints", "cost", "their processor time", "5 %"], rows
-    )
+        Attempt._checkpoint = timed_checkpoint
+        for suffix in ("npy", "zarr"):
+            empty(out)
+            spent.clear()
+            whole, _ = timed(partial(xentcli.softmax, inputs / "x_*.npy", output=out / f"p.{suffix}"))
+            own = sum(spent) / whole
+            cells = ("", f"{whole:.2f}", str(len(spent)), "", f"{own:.1%}", verdict(own < TARGET))
+            rows.append([f"ten times the softmax, to .{suffix}", *cells])
+    print_table(["Job", "without (s)", "with (s)", "checkpoints", "cost", "time in them", "5 %"], rows)
 
 
 if __name__ == "__main__":

@@ -21,8 +21,9 @@ from xentcli.stores.stamps import stamp
 
 Summary: TypeAlias = dict[str, Any]
 FIRST_CHECKPOINT_SECONDS, CHECKPOINT_SECONDS = 0.25, 1.0
-# A long journal, as of a large --worst, is written less often: for this share of the time.
-CHECKPOINT_SHARE = 0.02
+# Slow checkpoints come less often, to take this share of the time: a long journal, as of a large --worst,
+# takes a core, and a slow sync stalls the disk's other writes.
+CHECKPOINT_SHARE, MOST_CHECKPOINT_SECONDS = 0.025, 60.0
 ALREADY_APPLIED = "an interrupted job had already applied this update, so it was not applied again"
 
 
@@ -252,10 +253,11 @@ class Attempt:
     def _tick(self) -> None:
         self.observer.advanced(self.ledger.done / self.job.work.blocks)
         if time.monotonic() >= self.due and self.ledger.done < self.job.work.blocks:
-            before = time.thread_time()
+            before = time.monotonic()
             self._checkpoint()
             self.interval = min(CHECKPOINT_SECONDS, 2 * self.interval)
-            self.due = time.monotonic() + max(self.interval, (time.thread_time() - before) / CHECKPOINT_SHARE)
+            earned = (time.monotonic() - before) / CHECKPOINT_SHARE
+            self.due = time.monotonic() + max(self.interval, min(earned, MOST_CHECKPOINT_SECONDS))
 
     def _checkpoint(self) -> None:
         job = self.job
