@@ -1,7 +1,7 @@
 """What the journal costs: jobs with their checkpoints against the same jobs without, in alternation.
 
 The target is under 5 %. A disk's noise can exceed that, so the time spent in checkpoints is given too:
-blocks go on meanwhile, so the cost is less. The last runs are long ones, and need 40 GB of disk.
+blocks go on meanwhile, so not all of it is lost. The last runs are long ones, and need 40 GB of disk.
 """
 
 import statistics
