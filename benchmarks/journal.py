@@ -14,7 +14,7 @@ import numpy as np
 from measure import argument_parser, describe_machine, empty, print_table, scratch_folder, timed, verdict
 
 import xentcli
-from xentcli.engine.lifecycle import Attempt
+from xentcli.engine.attempt import Attempt
 
 TARGET = 0.05
 CLASSES, PART_ROWS = 1000, 16_384

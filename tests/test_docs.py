@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from xentcli.cli.commands import build
-from xentcli.ops.options import NUMERIC_KEYS
+from xentcli.options.declared import NUMERIC_KEYS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -3,7 +3,7 @@ import oracle
 import pytest
 from backends.cpu.calls import run
 
-from xentcli.backends.numpy_backend import NumpyBackend
+from xentcli.backends.numpy import NumpyBackend
 
 
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="this platform has no extended precision")

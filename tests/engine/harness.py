@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import zarr
 
-from xentcli.stores.writing import LEAST_DIRECT_TENSOR
+from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
 
 KILLED = -9
 # Three blocks of the small inputs.

@@ -17,13 +17,15 @@ from importlib import import_module
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 from xentcli import __main__ as command
-from xentcli.engine import journal, lifecycle, plan, threads, work
-from xentcli.stores import durable, staging
+from xentcli.engine import attempt, journal, plan, work
+from xentcli.engine.executors import threads
+from xentcli.stores.io import durable
+from xentcli.stores.publish import staging
 
 PRELOADED = (
     "xentcli.backends.cpu xentcli.cli.commands xentcli.cli.config xentcli.ops.compare xentcli.ops.loss "
-    "xentcli.ops.softmax xentcli.ops.update xentcli.stores.npy xentcli.stores.zarr.output "
-    "xentcli.stores.remote_staging xentcli.engine.cluster"
+    "xentcli.ops.softmax xentcli.ops.update xentcli.stores.formats.npy xentcli.stores.formats.zarr.output "
+    "xentcli.stores.publish.remote_staging xentcli.engine.executors.cluster"
 )
 CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod")
 CAPABILITY_HEADER = 0x20080522, 0
@@ -63,7 +65,7 @@ def in_lockstep():
         blocks.inline = True
         threads.run_on_threads(blocks, ledger, workers, cores, tick)
 
-    lifecycle.run_on_threads = run
+    attempt.run_on_threads = run
 
 
 def after_blocks(count, act):
@@ -101,7 +103,7 @@ def child(request):
         os.kill(os.getpid(), getattr(signal, request.get("signal", "SIGKILL")))
 
     if request.keys() & {"at_step", "after_blocks", "after_seconds"}:
-        lifecycle.FIRST_CHECKPOINT_SECONDS, lifecycle.CHECKPOINT_SHARE = 0, float("inf")
+        attempt.FIRST_CHECKPOINT_SECONDS, attempt.CHECKPOINT_SHARE = 0, float("inf")
     if request.get("without_exchange"):
         staging.exchange = lambda *paths: False
     if "file_size" in request:
@@ -138,7 +140,7 @@ def at_step(request, act):
 
 def at_put(name, act):
     """Acts before an object of that name is written to, or removed from, an object store."""
-    from xentcli.stores.remote import RemoteFolder
+    from xentcli.stores.io.remote import RemoteFolder
 
     put, remove = RemoteFolder.put, RemoteFolder.remove
 

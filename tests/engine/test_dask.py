@@ -11,7 +11,7 @@ import zarr
 from engine.harness import KILLED, facts, free_port, large_update
 from engine.idle import Idle
 
-from xentcli.engine.cluster import IN_FLIGHT_PER_THREAD, Assignment, Cluster
+from xentcli.engine.executors.cluster import IN_FLIGHT_PER_THREAD, Assignment, Cluster
 from xentcli.engine.work import Ledger
 
 distributed = pytest.importorskip("distributed")

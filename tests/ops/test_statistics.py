@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 import xentcli
-from xentcli.ops.tally import Spread, Tally, Worst
+from xentcli.ops.statistics.tally import Spread, Tally, Worst
 
 SMALL = {"memory": "128KiB", "threads": 2}
 random = np.random.default_rng(0)

@@ -1,6 +1,6 @@
 import pytest
 
-from xentcli.ops import values
+from xentcli.options import values
 
 
 @pytest.mark.parametrize(

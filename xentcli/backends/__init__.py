@@ -8,7 +8,7 @@ from xentcli.errors import XentError
 
 MODULES = {
     "cpu": "xentcli.backends.cpu",
-    "numpy": "xentcli.backends.numpy_backend",
+    "numpy": "xentcli.backends.numpy",
     "cuda": "xentcli.backends.device.cuda",
     "sycl": "xentcli.backends.device.sycl",
 }

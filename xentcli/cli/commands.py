@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from xentcli.cli.terminal import Terminal
-from xentcli.ops.options import JOBS, Option, options_of, parse_options
+from xentcli.options.declared import JOBS, Option, options_of, parse_options
 
 SHORT = {"output": "-o", "quiet": "-q"}
 HELP = {

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from xentcli.errors import UsageError
-from xentcli.ops import values
-from xentcli.ops.options import (
+from xentcli.ops.run import Config, Step
+from xentcli.options import values
+from xentcli.options.declared import (
     JOBS,
     LAYOUT_OPTIONS,
     NUMERIC_KEYS,
@@ -19,7 +20,6 @@ from xentcli.ops.options import (
     parse_values,
     unknown,
 )
-from xentcli.ops.run import Config, Step
 from xentcli.stores.paths import is_url, suffix
 
 MAX_BYTES = 1 << 20

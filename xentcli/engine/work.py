@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from xentcli.dtypes import Array, to_host
 from xentcli.stores.boxes import Box, extent, starts_in
+from xentcli.stores.io.writing import write_ends
 from xentcli.stores.protocol import Buffers, End, Sink, Source
-from xentcli.stores.writing import write_ends
 
 MOST_ENDS = 512
 

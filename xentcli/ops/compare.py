@@ -3,17 +3,17 @@
 from math import sqrt
 
 from xentcli.dtypes import dtype_name
-from xentcli.engine.lifecycle import Summary
+from xentcli.engine.attempt import Summary
 from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError
 from xentcli.ops.job import finite
 from xentcli.ops.loss import perplexity
-from xentcli.ops.options import KL_KEYS
-from xentcli.ops.pairing import Pairing
-from xentcli.ops.row_inputs import is_per_row, mismatch, require_real
-from xentcli.ops.row_job import RowJob, Wiring
-from xentcli.ops.row_statistics import Statistics
-from xentcli.ops.tally import Tally
+from xentcli.ops.rows.inputs import is_per_row, mismatch, require_real
+from xentcli.ops.rows.job import RowJob, Wiring
+from xentcli.ops.rows.pairing import Pairing
+from xentcli.ops.statistics.band import Statistics
+from xentcli.ops.statistics.tally import Tally
+from xentcli.options.declared import KL_KEYS
 from xentcli.stores.boxes import Shape, without
 from xentcli.stores.protocol import Source
 

@@ -10,18 +10,18 @@ import numpy as np
 from xentcli.backends import open_backend
 from xentcli.backends.protocol import Backend
 from xentcli.dtypes import FLOATS, Array, DType, array_module, dtype_name, is_bfloat16, on_device
-from xentcli.engine.lifecycle import Job, Summary
+from xentcli.engine.attempt import Job, Summary
 from xentcli.engine.plan import Budget
 from xentcli.engine.work import Ledger, Work, Workspace
 from xentcli.errors import BadInputError, UsageError
-from xentcli.ops.options import Options, options_of
-from xentcli.ops.tally import Tally
-from xentcli.stores.arrays import ArraySink, new_array
+from xentcli.ops.statistics.tally import Tally
+from xentcli.options.declared import Options, options_of
+from xentcli.stores.formats.arrays import ArraySink, new_array
+from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
 from xentcli.stores.outputs import check_distinct, plan_output
 from xentcli.stores.paths import absolute, is_url
 from xentcli.stores.protocol import Container, Layout, Output, Sink, Source, Wanted
-from xentcli.stores.staging import open_staging
-from xentcli.stores.writing import LEAST_DIRECT_TENSOR
+from xentcli.stores.publish.staging import open_staging
 
 DEFAULT_CHUNK_BYTES = 4 << 20
 

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from xentcli.dtypes import FLOAT64, Array, to_host, widen
-from xentcli.engine.lifecycle import Summary
+from xentcli.engine.attempt import Summary
 from xentcli.engine.work import Ledger, Work, Workspace
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.job import counted, finite
-from xentcli.ops.pairing import Pairing
-from xentcli.ops.row_inputs import is_dense, is_per_row, mismatch, read_dense, require_real
-from xentcli.ops.row_job import RowJob, Wiring
-from xentcli.ops.row_statistics import Statistics
-from xentcli.ops.row_work import Piece
-from xentcli.ops.tally import Tally
-from xentcli.ops.total_weight import TotalWeight
+from xentcli.ops.rows.inputs import is_dense, is_per_row, mismatch, read_dense, require_real
+from xentcli.ops.rows.job import RowJob, Wiring
+from xentcli.ops.rows.pairing import Pairing
+from xentcli.ops.rows.total_weight import TotalWeight
+from xentcli.ops.rows.work import Piece
+from xentcli.ops.statistics.band import Statistics
+from xentcli.ops.statistics.tally import Tally
 from xentcli.stores.boxes import Shape, replaced, whole
 from xentcli.stores.inputs import open_parts
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from xentcli.dtypes import INT32
 from xentcli.errors import BadInputError
-from xentcli.ops.pairing import Pairing
-from xentcli.ops.row_job import RowJob, Wiring
+from xentcli.ops.rows.job import RowJob, Wiring
+from xentcli.ops.rows.pairing import Pairing
 from xentcli.stores.boxes import Shape
 
 

@@ -5,15 +5,15 @@ from math import prod
 import numpy as np
 
 from xentcli.dtypes import dtype_name, is_float, on_device
-from xentcli.engine.lifecycle import Summary
+from xentcli.engine.attempt import Summary
 from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.job import TensorJob, counted
-from xentcli.ops.matching import match
-from xentcli.ops.pairing import pair, refuse_patterns
-from xentcli.ops.update_work import Member, UpdateWork
-from xentcli.stores.arrays import ArraySink
+from xentcli.ops.members.matching import match
+from xentcli.ops.members.work import Member, UpdateWork
+from xentcli.ops.rows.pairing import pair, refuse_patterns
 from xentcli.stores.boxes import grown, whole
+from xentcli.stores.formats.arrays import ArraySink
 from xentcli.stores.inputs import is_pattern, listing, open_container, open_parts, require_numbers
 from xentcli.stores.outputs import check_rewritable
 from xentcli.stores.protocol import Buffers, Container, Sink, Source, Wanted

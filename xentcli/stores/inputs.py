@@ -9,18 +9,18 @@ import numpy as np
 
 from xentcli.dtypes import dtype_name, is_number, on_device
 from xentcli.errors import BadInputError, UsageError
-from xentcli.stores.arrays import ArraySource
-from xentcli.stores.durable import named_failure
+from xentcli.stores.formats.arrays import ArraySource
+from xentcli.stores.io.durable import named_failure
 from xentcli.stores.paths import absolute, is_url, is_zarr_folder, suffix
 from xentcli.stores.patterns import WILDCARD, Joined, expand, matching
 from xentcli.stores.protocol import Container, Source
-from xentcli.stores.scratch import restore_displaced
+from xentcli.stores.publish.scratch import restore_displaced
 
 # Suffix: the module and the callable that open such a file, imported on use.
 FILE_FORMATS = {
-    ".npy": ("xentcli.stores.npy", "open_npy"),
-    ".npz": ("xentcli.stores.npz", "open_npz"),
-    ".safetensors": ("xentcli.stores.safetensors", "SafetensorsFile"),
+    ".npy": ("xentcli.stores.formats.npy", "open_npy"),
+    ".npz": ("xentcli.stores.formats.npz", "open_npz"),
+    ".safetensors": ("xentcli.stores.formats.safetensors", "SafetensorsFile"),
 }
 PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
 
@@ -69,11 +69,11 @@ def require_numbers(source: Source) -> Source:
 def _open_existing(name: str) -> Container:
     path = absolute(name)
     if is_url(name) or is_zarr_folder(path):
-        from xentcli.stores.zarr.source import open_zarr
+        from xentcli.stores.formats.zarr.source import open_zarr
 
         return open_zarr(name, path)
     if os.path.isdir(path):
-        from xentcli.stores.model_folder import ModelFolder, is_model_folder
+        from xentcli.stores.formats.model_folder import ModelFolder, is_model_folder
 
         if is_model_folder(path):
             return ModelFolder(name, path)
@@ -110,7 +110,7 @@ def _split_member(name: str, in_zarr: bool) -> tuple[str, str] | None:
         return None
     member = name[len(holder) :].strip("/")
     if os.path.isdir(holder):
-        from xentcli.stores.model_folder import is_model_folder
+        from xentcli.stores.formats.model_folder import is_model_folder
 
         # Such a folder may hold tensor files too.
         names_file = any(suffix(part) in (*FILE_FORMATS, ".zarr") for part in member.split("/"))

@@ -33,23 +33,23 @@ def plan_output(
     if from_folder and (
         layout.in_place or not (_is_zarr(name, path) or suffix(name) in (*FILE_FORMATS, *PICKLES))
     ):
-        from xentcli.stores.model_folder import ModelFolder, ModelFolderOutput
+        from xentcli.stores.formats.model_folder import ModelFolder, ModelFolderOutput
 
         assert isinstance(origin, ModelFolder)
         output = ModelFolderOutput(name, wanted, origin)
     elif _is_zarr(name, path):
-        from xentcli.stores.zarr.output import ZarrOutput
+        from xentcli.stores.formats.zarr.output import ZarrOutput
 
         whole = origin if origin is not None and origin.selected is None else None
         output = ZarrOutput(
             name, path, wanted if getattr(whole, "groups", None) else _unwrapped(wanted), whole, layout
         )
     elif suffix(name) == ".safetensors":
-        from xentcli.stores.safetensors import SafetensorsOutput
+        from xentcli.stores.formats.safetensors import SafetensorsOutput
 
         output = SafetensorsOutput(name, wanted, role, getattr(origin, "metadata", None))
     elif suffix(name) == ".npy":
-        from xentcli.stores.npy import NpyOutput
+        from xentcli.stores.formats.npy import NpyOutput
 
         if len(wanted) != 1:
             raise UsageError(f"{name} can hold one array, not {len(wanted)}; write .safetensors or .zarr")

@@ -10,7 +10,7 @@ from itertools import accumulate
 from xentcli.dtypes import Array
 from xentcli.stores.boxes import Box, moved, replaced
 from xentcli.stores.protocol import Buffers, Source
-from xentcli.stores.scratch import restore_members
+from xentcli.stores.publish.scratch import restore_members
 
 WILDCARD = re.compile(r"(\*|\?|\[[^\]/]+\])")
 

@@ -17,7 +17,7 @@ from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape, extent
 
 if TYPE_CHECKING:
-    from xentcli.stores.zarr.metadata import ArrayMetadata
+    from xentcli.stores.formats.zarr.metadata import ArrayMetadata
 
 PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
 LEAST_ON_HUGE_PAGES = 1 << 20

@@ -7,7 +7,7 @@ import oracle
 import pytest
 from backends.cpu.calls import DTYPES, WIDTHS, Guarded, random_labels, random_logits, run
 
-from xentcli.backends.numpy_backend import NumpyBackend
+from xentcli.backends.numpy import NumpyBackend
 
 each_short_type = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 each_real = pytest.mark.parametrize("real", ["float32", "float64"])

@@ -12,7 +12,7 @@ from backends.device.blocks import assert_close, random_block, run
 from xentcli.backends import open_backend
 from xentcli.backends.device import sycl
 from xentcli.backends.device.backend import DeviceBackend
-from xentcli.backends.device.workspace import Buffers
+from xentcli.backends.device.channel import DeviceBuffers
 from xentcli.dtypes import FLOAT32, FLOAT64
 from xentcli.errors import XentError
 
@@ -86,7 +86,7 @@ def test_running_out_of_device_memory(device_backend):
         pytest.raises(XentError, match=r"no room for a buffer of 1,073,741,824\.0 MiB; lower --memory"),
         device.current(),
     ):
-        Buffers(device).get("logits", 1 << 50)
+        DeviceBuffers(device).get("logits", 1 << 50)
 
 
 class TestWithoutFloat64:

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from xentcli.backends.device import nvrtc
-from xentcli.backends.device.job import Job, pack
+from xentcli.backends.device.call import Call, pack
 from xentcli.backends.device.variants import Variant, all_variants
 from xentcli.dtypes import FLOAT32, FLOAT64
 from xentcli.errors import XentError
@@ -36,7 +36,7 @@ def test_builds_and_float32_stays_in_registers(compiler, variant, target):
 @pytest.mark.parametrize("real", [FLOAT32, FLOAT64], ids=str)
 def test_the_kernel_argument_is_as_long_as_the_host_packs_it(real):
     ptx = nvrtc.compile_variant(Variant("totals", real), "compute_80").image.decode()
-    assert f"totals_param_0[{len(pack(Job(), real))}]" in ptx
+    assert f"totals_param_0[{len(pack(Call(), real))}]" in ptx
 
 
 def test_a_gpu_newer_than_the_compiler_gets_ptx(compiler):

@@ -102,7 +102,7 @@ class CpuBackend(Backend):
         self, op: UpdateOp, scale: float, real: DType, params: Array | None, update: Array, output: Array
     ) -> Totals:
         if output.dtype not in TYPES:
-            from xentcli.backends.numpy_backend import update_integers
+            from xentcli.backends.numpy import update_integers
 
             return update_integers(op, params, update, output)
         arrays = (*_typed(params), *_typed(update), *_typed(output))

@@ -19,7 +19,7 @@ class Buffer(NamedTuple):
     owner: Any
 
 
-class Grid(NamedTuple):
+class Launch(NamedTuple):
     groups: int
     threads: int
     shared_bytes: int = 0
@@ -35,7 +35,7 @@ class Queue(ABC):
     def download(self, target: Array, source: Buffer) -> None: ...
 
     @abstractmethod
-    def launch(self, kernel: Any, grid: Grid, argument: bytes) -> None: ...
+    def launch(self, kernel: Any, grid: Launch, argument: bytes) -> None: ...
 
     @abstractmethod
     def wait(self) -> None: ...

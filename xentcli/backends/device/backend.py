@@ -1,10 +1,10 @@
 """The backend protocol on any device."""
 
-from xentcli.backends.device.adapter import Device, Grid
-from xentcli.backends.device.job import CHUNK, UPDATE_OPS, Job, type_code
+from xentcli.backends.device.adapter import Device, Launch
+from xentcli.backends.device.call import CHUNK, UPDATE_OPS, Call, type_code
+from xentcli.backends.device.channel import Channels, require_float64
 from xentcli.backends.device.rows import STATE_FIELDS, DeviceRows
 from xentcli.backends.device.variants import Variant
-from xentcli.backends.device.workspace import Workspaces, require_float64
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals, UpdateOp
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, is_float
 
@@ -16,7 +16,7 @@ ROW_BYTES = 48
 
 class DeviceBackend(Backend):
     def __init__(self, device: Device) -> None:
-        self._device, self._workspaces = device, Workspaces(device)
+        self._device, self._channels = device, Channels(device)
         self.device = device.name
 
     def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:
@@ -28,32 +28,32 @@ class DeviceBackend(Backend):
         return rows * row_bytes + (0 if math.class_weights is None else math.class_weights.nbytes)
 
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
-        return DeviceRows(self._workspaces, math, rows)
+        return DeviceRows(self._channels, math, rows)
 
     def whole(self, math: RowMath, rows: Rows, tile: Tile) -> Totals:
-        return DeviceRows(self._workspaces, math, rows).whole(tile)
+        return DeviceRows(self._channels, math, rows).whole(tile)
 
     def update(
         self, op: UpdateOp, scale: float, real: DType, params: Array | None, update: Array, output: Array
     ) -> Totals:
         threads = min(UPDATE_THREADS, self._device.max_threads)
-        job = Job(rows=len(output), width=threads * UPDATE_CHUNKS_PER_THREAD * CHUNK, scale=scale)
-        job.update_op = UPDATE_OPS.index(op)
+        call = Call(rows=len(output), width=threads * UPDATE_CHUNKS_PER_THREAD * CHUNK, scale=scale)
+        call.update_op = UPDATE_OPS.index(op)
         if is_float(output.dtype):
             arrays = (update if params is None else params, update, output)
             if any(array.dtype == FLOAT64 for array in arrays):
                 require_float64(self._device)
-            job.params_type, job.update_type, job.output_type = map(type_code, arrays)
+            call.params_type, call.update_type, call.output_type = map(type_code, arrays)
             variant = Variant("update_floats", real)
         else:
-            job.integer_bytes = output.itemsize
+            call.integer_bytes = output.itemsize
             variant = Variant("update_integers", FLOAT32)
-        with self._workspaces.lend() as work:
+        with self._channels.lend() as work:
             # The roles of a row job, whose buffers are then reused.
-            job.params = work.send(work.buffers, "logits", params)
-            job.update = work.send(work.buffers, "other", update)
-            job.output = work.reserve("output", output)
-            work.start_totals(job)
-            work.launch(variant, Grid(-(-job.rows // job.width), threads), job)
+            call.params = work.send(work.buffers, "logits", params)
+            call.update = work.send(work.buffers, "other", update)
+            call.output = work.reserve("output", output)
+            work.start_totals(call)
+            work.launch(variant, Launch(-(-call.rows // call.width), threads), call)
             work.receive("output", output)
-            return work.totals(job, real)
+            return work.totals(call, real)

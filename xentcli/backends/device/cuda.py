@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xentcli.backends.device import nvrtc
-from xentcli.backends.device.adapter import Buffer, Device, Grid, Queue, no_such_device, numbered
+from xentcli.backends.device.adapter import Buffer, Device, Launch, Queue, no_such_device, numbered
 from xentcli.backends.device.backend import DeviceBackend
 from xentcli.backends.device.variants import Variant
 from xentcli.backends.protocol import Backend
@@ -43,7 +43,7 @@ class CudaQueue(Queue):
         kind = runtime.memcpyDeviceToHost
         runtime.memcpyAsync(target.ctypes.data, source.address, target.nbytes, kind, self._stream.ptr)
 
-    def launch(self, kernel: Any, grid: Grid, argument: bytes) -> None:
+    def launch(self, kernel: Any, grid: Launch, argument: bytes) -> None:
         # CuPy passes a NumPy array of one element by value.
         by_value = np.frombuffer(argument, f"V{len(argument)}")
         kernel(

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from xentcli.backends.device.adapter import Device, Grid
-from xentcli.backends.device.job import CHUNK, Job
+from xentcli.backends.device.adapter import Device, Launch
+from xentcli.backends.device.call import CHUNK, Call
 from xentcli.dtypes import DType
 
 MIN_THREADS = 128
@@ -35,28 +35,28 @@ def max_launch_width(device: Device, strided: bool) -> int:
     return _max_lanes(device, strided) * MAX_CHUNKS_PER_LANE * CHUNK
 
 
-def deal_rows(device: Device, job: Job, real: DType, traffic: Traffic | None = None) -> Grid:
-    """Sets the job's lanes and, given its traffic, stages what gains from shared memory and fits."""
-    wanted = -(-job.width // (STRIDED_CLASSES_PER_LANE if job.strided else CLASSES_PER_LANE))
-    job.lanes = min(1 << (wanted - 1).bit_length(), _max_lanes(device, bool(job.strided)))
-    job.lane_bits = job.lanes.bit_length() - 1
-    threads = max(min(MIN_THREADS, device.max_threads), job.lanes * (STRIDED_ROWS if job.strided else 1))
-    rows = threads // job.lanes
+def deal_rows(device: Device, call: Call, real: DType, traffic: Traffic | None = None) -> Launch:
+    """Sets the call's lanes and, given its traffic, stages what gains from shared memory and fits."""
+    wanted = -(-call.width // (STRIDED_CLASSES_PER_LANE if call.strided else CLASSES_PER_LANE))
+    call.lanes = min(1 << (wanted - 1).bit_length(), _max_lanes(device, bool(call.strided)))
+    call.lane_bits = call.lanes.bit_length() - 1
+    threads = max(min(MIN_THREADS, device.max_threads), call.lanes * (STRIDED_ROWS if call.strided else 1))
+    rows = threads // call.lanes
     used = threads * (real.itemsize + 4)  # for lanes to exchange a value and a class
 
     def room(itemsize: int) -> int:
         nonlocal used
         # A copy is as misaligned as its original.
-        size = -(-rows * job.width * itemsize // 16) * 16 + 16
+        size = -(-rows * call.width * itemsize // 16) * 16 + 16
         if not itemsize or used + size > device.max_shared_bytes:
             return 0
         used += size
         return used - size
 
-    job.logits_room = job.other_room = job.output_room = 0
-    short = job.lanes <= SHORT_ROW_LANES
-    if traffic and not job.strided and job.width == job.tile_width and (short or traffic.passes > 1):
-        job.logits_room = room(traffic.logits)
-        job.other_room = room(traffic.other) if job.logits_room else 0
-        job.output_room = room(traffic.output) if short else 0
-    return Grid(-(-job.rows // rows), threads, used)
+    call.logits_room = call.other_room = call.output_room = 0
+    short = call.lanes <= SHORT_ROW_LANES
+    if traffic and not call.strided and call.width == call.tile_width and (short or traffic.passes > 1):
+        call.logits_room = room(traffic.logits)
+        call.other_room = room(traffic.other) if call.logits_room else 0
+        call.output_room = room(traffic.output) if short else 0
+    return Launch(-(-call.rows // rows), threads, used)

@@ -5,10 +5,10 @@ from math import e, log2
 
 import numpy as np
 
+from xentcli.backends.device.call import TYPES, Call, Phase, type_code
+from xentcli.backends.device.channel import Channel, Channels, DeviceBuffers, require_float64
 from xentcli.backends.device.geometry import Traffic, deal_rows, max_launch_width
-from xentcli.backends.device.job import TYPES, Job, Step, type_code
 from xentcli.backends.device.variants import HOT_TYPES, Variant
-from xentcli.backends.device.workspace import Buffers, Workspace, Workspaces, require_float64
 from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals
 from xentcli.dtypes import FLOAT32, FLOAT64, INT32, Array, DType, on_device
 
@@ -23,10 +23,10 @@ def _within_range(factor: float, real: DType) -> float:
 
 
 class DeviceRows(TiledRows):
-    def __init__(self, workspaces: Workspaces, math: RowMath, rows: Rows) -> None:
-        self._workspaces, self._device = workspaces, workspaces.device
+    def __init__(self, channels: Channels, math: RowMath, rows: Rows) -> None:
+        self._channels, self._device = channels, channels.device
         self._math, self._rows = math, rows
-        self._job = Job(
+        self._call = Call(
             rows=rows.outer * rows.inner,
             inner=rows.inner,
             strided=math.strided or rows.inner > 1,
@@ -41,26 +41,26 @@ class DeviceRows(TiledRows):
             gradient_scale=math.gradient_scale / math.temperature,
             top_k=0 if rows.top_logits is None else rows.top_logits.shape[1],
         )
-        # What must outlast a call, which a workspace's buffers do not.
-        self._kept = Buffers(self._device)
+        # What must outlast a call, which a channel's buffers do not.
+        self._kept = DeviceBuffers(self._device)
         self._variant = Variant("rows", math.real, math.op)
-        self._resume = Step(0)
+        self._resume = Phase(0)
         self._top_lists = ["even", "odd"]  # each launch merges one into the other
         self._emitted = Totals()
 
     def whole(self, tile: Tile) -> Totals:
         """One launch for all steps, where one covers the width."""
         emits = tile.output is not None or self._math.op == "compare"
-        with self._workspaces.lend() as work:
-            fused = tile.logits.shape[1] <= max_launch_width(self._device, bool(self._job.strided))
+        with self._channels.lend() as work:
+            fused = tile.logits.shape[1] <= max_launch_width(self._device, bool(self._call.strided))
             self._send_rows(work, work.buffers)
             self._send_tile(work, tile)
             self._reserve_results(work)
             if fused:
-                self._run(work, tile, Step.REDUCE | Step.FINISH | (Step.EMIT if emits else 0))
+                self._run(work, tile, Phase.REDUCE | Phase.FINISH | (Phase.EMIT if emits else 0))
             else:
                 self._reserve_state(work.buffers)
-                self._run(work, tile, Step.REDUCE | Step.SAVE_STATE)
+                self._run(work, tile, Phase.REDUCE | Phase.SAVE_STATE)
                 if emits:
                     self._run(work, tile, self._emit_steps)
                 self._run_finish(work)
@@ -68,25 +68,25 @@ class DeviceRows(TiledRows):
             return self._receive_results(work)
 
     def reduce(self, tile: Tile) -> None:
-        with self._workspaces.lend() as work:
-            if not self._job.state:
+        with self._channels.lend() as work:
+            if not self._call.state:
                 self._send_rows(work, self._kept)
                 self._reserve_state(self._kept)
             self._send_tile(work, tile._replace(output=None))
-            self._run(work, tile, Step.REDUCE | Step.SAVE_STATE)
-            if self._job.top_k:
+            self._run(work, tile, Phase.REDUCE | Phase.SAVE_STATE)
+            if self._call.top_k:
                 self._select(work, tile)
 
     def emit(self, tile: Tile) -> None:
-        with self._workspaces.lend() as work:
+        with self._channels.lend() as work:
             self._send_tile(work, tile)
-            work.start_totals(self._job)
+            work.start_totals(self._call)
             self._run(work, tile, self._emit_steps)
             work.receive("output", tile.output)
-            self._emitted = self._emitted.plus(work.totals(self._job, self._math.real))
+            self._emitted = self._emitted.plus(work.totals(self._call, self._math.real))
 
     def finish(self) -> Totals:
-        with self._workspaces.lend() as work:
+        with self._channels.lend() as work:
             self._reserve_results(work)
             self._run_finish(work)
             if self._rows.top_indices is not None:
@@ -94,8 +94,8 @@ class DeviceRows(TiledRows):
             return self._emitted.plus(self._receive_results(work))
 
     @property
-    def _emit_steps(self) -> Step:
-        return Step.EMIT | Step.SAVE_STATE if self._math.op == "compare" else Step.EMIT
+    def _emit_steps(self) -> Phase:
+        return Phase.EMIT | Phase.SAVE_STATE if self._math.op == "compare" else Phase.EMIT
 
     def _fitted(self, values: Array | None) -> Array | None:
         """Labels and weights need no more precision than the arithmetic has."""
@@ -104,29 +104,29 @@ class DeviceRows(TiledRows):
         with np.errstate(over="ignore"):
             return values.astype(FLOAT32)
 
-    def _send_rows(self, work: Workspace, buffers: Buffers) -> None:
-        job = self._job
-        job.labels = work.send(buffers, "labels", self._rows.labels)
-        job.weights = work.send(buffers, "weights", self._fitted(self._rows.weights))
-        job.class_weights = work.send(buffers, "class_weights", self._math.class_weights)
+    def _send_rows(self, work: Channel, buffers: DeviceBuffers) -> None:
+        call = self._call
+        call.labels = work.send(buffers, "labels", self._rows.labels)
+        call.weights = work.send(buffers, "weights", self._fitted(self._rows.weights))
+        call.class_weights = work.send(buffers, "class_weights", self._math.class_weights)
 
-    def _reserve_state(self, buffers: Buffers) -> None:
-        nbytes = STATE_FIELDS[self._math.op] * self._job.rows * self._math.real.itemsize
-        self._job.state = buffers.get("state", nbytes).address
+    def _reserve_state(self, buffers: DeviceBuffers) -> None:
+        nbytes = STATE_FIELDS[self._math.op] * self._call.rows * self._math.real.itemsize
+        self._call.state = buffers.get("state", nbytes).address
 
-    def _send_tile(self, work: Workspace, tile: Tile) -> None:
-        job, math = self._job, self._math
+    def _send_tile(self, work: Channel, tile: Tile) -> None:
+        call, math = self._call, self._math
         other = self._fitted(tile.other) if math.op == "loss" else tile.other
-        job.logits_type, job.other_type, job.output_type = (
+        call.logits_type, call.other_type, call.output_type = (
             type_code(tile.logits if array is None else array) for array in (tile.logits, other, tile.output)
         )
-        dtypes = {TYPES[code] for code in (job.logits_type, job.other_type, job.output_type)}
+        dtypes = {TYPES[code] for code in (call.logits_type, call.other_type, call.output_type)}
         if "float64" in dtypes:
             require_float64(self._device)
-        job.logits = work.send(work.buffers, "logits", tile.logits)
-        job.other = work.send(work.buffers, "other", other)
-        job.output = work.reserve("output", tile.output)
-        job.label_tolerance = tile.label_tolerance
+        call.logits = work.send(work.buffers, "logits", tile.logits)
+        call.other = work.send(work.buffers, "other", other)
+        call.output = work.reserve("output", tile.output)
+        call.label_tolerance = tile.label_tolerance
         plain = (
             not (math.softcap or math.from_probs or math.smoothing or self._dense) and math.real == FLOAT32
         )
@@ -138,74 +138,74 @@ class DeviceRows(TiledRows):
         return self._math.op == "loss" and self._rows.labels is None
 
     def _launches(self, tile: Tile) -> Iterator[None]:
-        """Points the job at each part of the tile in turn."""
-        job = self._job
-        job.tile_width, limit = tile.logits.shape[1], max_launch_width(self._device, bool(job.strided))
-        for offset in range(0, job.tile_width, limit):
-            job.tile_offset, job.start = offset, tile.start + offset
-            job.width = min(limit, job.tile_width - offset)
+        """Points the call at each part of the tile in turn."""
+        call = self._call
+        call.tile_width, limit = tile.logits.shape[1], max_launch_width(self._device, bool(call.strided))
+        for offset in range(0, call.tile_width, limit):
+            call.tile_offset, call.start = offset, tile.start + offset
+            call.width = min(limit, call.tile_width - offset)
             yield
 
-    def _run(self, work: Workspace, tile: Tile, steps: int) -> None:
-        job = self._job
+    def _run(self, work: Channel, tile: Tile, steps: int) -> None:
+        call = self._call
         traffic = Traffic(
             logits=tile.logits.itemsize,
             other=0 if tile.other is None else tile.other.itemsize,
-            output=tile.output.itemsize if tile.output is not None and steps & Step.EMIT else 0,
-            passes=(steps & (Step.REDUCE | Step.EMIT)).bit_count(),
+            output=tile.output.itemsize if tile.output is not None and steps & Phase.EMIT else 0,
+            passes=(steps & (Phase.REDUCE | Phase.EMIT)).bit_count(),
         )
         for _ in self._launches(tile):
-            job.steps = steps | self._resume
-            work.launch(self._variant, deal_rows(self._device, job, self._math.real, traffic), job)
-            self._resume = Step.LOAD_STATE
+            call.steps = steps | self._resume
+            work.launch(self._variant, deal_rows(self._device, call, self._math.real, traffic), call)
+            self._resume = Phase.LOAD_STATE
 
-    def _run_finish(self, work: Workspace) -> None:
-        job = self._job
-        job.steps, job.width = Step.LOAD_STATE | Step.FINISH, 1
-        work.launch(self._variant, deal_rows(self._device, job, self._math.real), job)
+    def _run_finish(self, work: Channel) -> None:
+        call = self._call
+        call.steps, call.width = Phase.LOAD_STATE | Phase.FINISH, 1
+        work.launch(self._variant, deal_rows(self._device, call, self._math.real), call)
 
-    def _select(self, work: Workspace, tile: Tile) -> None:
-        job, rows, real = self._job, self._rows, self._math.real
+    def _select(self, work: Channel, tile: Tile) -> None:
+        call, rows, real = self._call, self._rows, self._math.real
         for _ in self._launches(tile):
             self._top_lists.reverse()
-            job.earlier_logits, job.earlier_indices = job.top_logits, job.top_indices
-            last = job.start + job.width == self._math.classes
-            job.top_logits = self._reserve_top(
+            call.earlier_logits, call.earlier_indices = call.top_logits, call.top_indices
+            last = call.start + call.width == self._math.classes
+            call.top_logits = self._reserve_top(
                 work, "logits", real.itemsize, rows.top_logits if last else None
             )
-            job.top_indices = self._reserve_top(
+            call.top_indices = self._reserve_top(
                 work, "indices", INT32.itemsize, rows.top_indices if last else None
             )
-            work.launch(Variant("top_k", real), deal_rows(self._device, job, real), job)
+            work.launch(Variant("top_k", real), deal_rows(self._device, call, real), call)
             if last:
                 self._receive_top(work, "logits", rows.top_logits)
 
-    def _reserve_top(self, work: Workspace, part: str, itemsize: int, final: Array | None) -> int:
+    def _reserve_top(self, work: Channel, part: str, itemsize: int, final: Array | None) -> int:
         if on_device(final):
             return work.queue.adopt(final)
-        nbytes = self._job.rows * self._job.top_k * itemsize
+        nbytes = self._call.rows * self._call.top_k * itemsize
         return self._kept.get(f"{self._top_lists[0]} {part}", nbytes).address
 
-    def _receive_top(self, work: Workspace, part: str, array: Array) -> None:
+    def _receive_top(self, work: Channel, part: str, array: Array) -> None:
         if not on_device(array):
             work.queue.download(array, self._kept.get(f"{self._top_lists[0]} {part}", array.nbytes))
 
-    def _reserve_results(self, work: Workspace) -> None:
-        job, rows, op = self._job, self._rows, self._math.op
+    def _reserve_results(self, work: Channel) -> None:
+        call, rows, op = self._call, self._rows, self._math.op
 
         def terms(role: str, wanted: bool) -> int:
-            return work.buffers.get(role, job.rows * self._math.real.itemsize).address if wanted else 0
+            return work.buffers.get(role, call.rows * self._math.real.itemsize).address if wanted else 0
 
-        job.values = work.reserve("values", rows.values) or terms("values", op != "softmax")
-        job.dense_weight = terms("dense_weight", self._dense)
-        job.nll = terms("nll", rows.labels is not None)
-        job.other_nll = terms("other_nll", rows.labels is not None and op == "compare")
-        job.predicted = work.reserve("predicted", rows.predicted)
-        job.other_predicted = work.reserve("other_predicted", rows.other_predicted)
-        work.start_totals(job)
+        call.values = work.reserve("values", rows.values) or terms("values", op != "softmax")
+        call.dense_weight = terms("dense_weight", self._dense)
+        call.nll = terms("nll", rows.labels is not None)
+        call.other_nll = terms("other_nll", rows.labels is not None and op == "compare")
+        call.predicted = work.reserve("predicted", rows.predicted)
+        call.other_predicted = work.reserve("other_predicted", rows.other_predicted)
+        work.start_totals(call)
 
-    def _receive_results(self, work: Workspace) -> Totals:
+    def _receive_results(self, work: Channel) -> Totals:
         work.receive("values", self._rows.values)
         work.receive("predicted", self._rows.predicted)
         work.receive("other_predicted", self._rows.other_predicted)
-        return work.totals(self._job, self._math.real)
+        return work.totals(self._call, self._math.real)

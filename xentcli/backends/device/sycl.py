@@ -8,7 +8,7 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-from xentcli.backends.device.adapter import Buffer, Device, Grid, Queue, no_such_device, numbered
+from xentcli.backends.device.adapter import Buffer, Device, Launch, Queue, no_such_device, numbered
 from xentcli.backends.device.backend import DeviceBackend
 from xentcli.backends.device.variants import Variant, source_of
 from xentcli.backends.protocol import Backend
@@ -85,7 +85,7 @@ class SyclQueue(Queue):
     def download(self, target: Array, source: Buffer) -> None:
         self._queue.memcpy_async(_as_bytes(target), source.owner, target.nbytes)
 
-    def launch(self, kernel: Any, grid: Grid, argument: bytes) -> None:
+    def launch(self, kernel: Any, grid: Launch, argument: bytes) -> None:
         dpctl = _dpctl()
         arguments = [
             dpctl.RawKernelArg(argument),

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from xentcli.backends.device.job import OPS, TYPES, declarations
+from xentcli.backends.device.call import OPS, TYPES, declarations
 from xentcli.dtypes import FLOAT32, FLOAT64, DType
 
 SOURCES = Path(__file__).parent / "kernels"
@@ -48,7 +48,7 @@ def source_of(variant: Variant, prelude: str, warp: int, max_threads: int, has_f
         "widest": "double" if has_float64 else "float",
         "OP": variant.op.upper(),
         "GENERAL": int(not variant.dtype),
-        "TYPE_OF(tile)": TYPES.index(variant.dtype) if variant.dtype else "job.tile##_type",
+        "TYPE_OF(tile)": TYPES.index(variant.dtype) if variant.dtype else "call.tile##_type",
         "WARP": warp,
         "MAX_THREADS": max_threads,
         "MIN_GROUPS": 2 if variant.dtype and variant.op != "compare" else 1,

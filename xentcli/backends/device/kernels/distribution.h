@@ -44,78 +44,78 @@ OUTLINED real transformed(real stored, int from_probs, real cap) {
     return cap == 0 || isinf(x) ? x : cap * tanh(x / cap);
 }
 
-DEVICE bool transforms(Job job) { return GENERAL && (job.from_probs || job.softcap != 0); }
+DEVICE bool transforms(Call call) { return GENERAL && (call.from_probs || call.softcap != 0); }
 
 // The peak gets `shift` itself: a compiler may use two versions of tanh, and the difference must be 0.
-DEVICE real logit(Job job, Distribution row, real stored) {
-    if (!transforms(job)) return stored;
-    return stored == row.peak.value ? row.shift : transformed(stored, job.from_probs, job.softcap);
+DEVICE real logit(Call call, Distribution row, real stored) {
+    if (!transforms(call)) return stored;
+    return stored == row.peak.value ? row.shift : transformed(stored, call.from_probs, call.softcap);
 }
 
-DEVICE void load_logits(Job job, Distribution row, Span span, int first, real *stored, real *z) {
+DEVICE void load_logits(Call call, Distribution row, Span span, int first, real *stored, real *z) {
     load_chunk(span, first, stored);
     pad_chunk(span, first, -INFINITY, stored);
     EACH(j) z[j] = stored[j];
-    if (transforms(job)) {
-        EACH(j) z[j] = logit(job, row, stored[j]);
+    if (transforms(call)) {
+        EACH(j) z[j] = logit(call, row, stored[j]);
         pad_chunk(span, first, -INFINITY, z);
     }
 }
 
 // Nothing but -inf so far must not make NaN.
 DEVICE real centre(real shift) { return shift == -INFINITY ? 0 : shift; }
-DEVICE real exponential(Job job, real difference) { return power_of_two(difference * job.exponent_scale); }
+DEVICE real exponential(Call call, real difference) { return power_of_two(difference * call.exponent_scale); }
 DEVICE real rise_between(real old_shift, real shift) { return old_shift == -INFINITY ? 0 : shift - old_shift; }
 
-DEVICE void follow_shift(Job job, Distribution *row) {
-    if ((row->shift - row->base) * job.exponent_scale > BASE_SLACK) {
-        real factor = exponential(job, row->base - row->shift);
+DEVICE void follow_shift(Call call, Distribution *row) {
+    if ((row->shift - row->base) * call.exponent_scale > BASE_SLACK) {
+        real factor = exponential(call, row->base - row->shift);
         row->rest.rough *= factor, row->rest.lost *= factor;
         row->base = row->shift;
     }
 }
 
 // A lane adds few enough chunks for a plain sum.
-DEVICE void add_chunk(Job job, Distribution *lane, int first_class, const real *stored, const real *z) {
+DEVICE void add_chunk(Call call, Distribution *lane, int first_class, const real *stored, const real *z) {
     real largest = stored[0], terms[CHUNK];
     EACH(j) largest = fmax(largest, stored[j]), terms[j] = z[j];
     if (largest > lane->peak.value) {
         int top = 0;
         real shift = largest;
         UNROLL for (int j = CHUNK - 1; j >= 0; j--) top = stored[j] == largest ? j : top;
-        if (transforms(job)) EACH(j) shift = j == top ? z[j] : shift;
+        if (transforms(call)) EACH(j) shift = j == top ? z[j] : shift;
         // The old peak joins the sum in place of the new one.
         EACH(j) terms[j] = j == top ? lane->shift : z[j];
         lane->peak = peak_of(largest, first_class + top);
         lane->shift = shift;
-        follow_shift(job, lane);
+        follow_shift(call, lane);
     }
     real base = centre(lane->base);
-    EACH(j) terms[j] = exponential(job, terms[j] - base);
+    EACH(j) terms[j] = exponential(call, terms[j] - base);
     lane->rest.rough += chunk_sum(terms);
 }
 
-DEVICE Distribution team_distribution(Job job, Team team, Distribution lane) {
-    if (job.lanes == 1) return lane;
+DEVICE Distribution team_distribution(Call call, Team team, Distribution lane) {
+    if (call.lanes == 1) return lane;
     Distribution row = empty_distribution();
     Peak peak = team_peak(team, lane.peak);
-    row.base = row.shift = logit(job, row, peak.value);
+    row.base = row.shift = logit(call, row, peak.value);
     row.peak = peak;
-    real rest = lane.rest.rough * exponential(job, lane.base - centre(row.base));
-    if (lane.peak.index != peak.index) rest += exponential(job, lane.shift - centre(row.base));
+    real rest = lane.rest.rough * exponential(call, lane.base - centre(row.base));
+    if (lane.peak.index != peak.index) rest += exponential(call, lane.shift - centre(row.base));
     row.rest = sum_of(team_sum(team, rest));
     return row;
 }
 
-DEVICE void merge_tile(Job job, Distribution *row, Distribution tile) {
+DEVICE void merge_tile(Call call, Distribution *row, Distribution tile) {
     real lower = tile.shift;
     if (tile.peak.value > row->peak.value) {
         lower = row->shift;
         row->peak = tile.peak, row->shift = tile.shift;
-        follow_shift(job, row);
+        follow_shift(call, row);
     }
     real base = centre(row->base);
-    row->rest = plus(row->rest, tile.rest.rough * exponential(job, tile.base - base) + exponential(job, lower - base));
+    row->rest = plus(row->rest, tile.rest.rough * exponential(call, tile.base - base) + exponential(call, lower - base));
 }
 
 // What follows once all of a row's classes are merged; `rest` is NaN in a non-finite row.
@@ -124,16 +124,16 @@ typedef struct {
     int predicted;
 } Normaliser;
 
-DEVICE Normaliser normaliser_of(Job job, Distribution row) {
-    real rest = total(row.rest) * exponential(job, row.base - row.shift);
+DEVICE Normaliser normaliser_of(Call call, Distribution row) {
+    real rest = total(row.rest) * exponential(call, row.base - row.shift);
     bool finite = isfinite(row.shift) && isfinite(rest);
     rest = finite ? rest : NAN;
     Normaliser normaliser = {rest, log1p(rest), 1 / (1 + rest), finite ? row.peak.index : -1};
     return normaliser;
 }
 
-DEVICE real label_gap(Job job, Distribution row) { return row.shift - logit(job, row, row.at_label); }
+DEVICE real label_gap(Call call, Distribution row) { return row.shift - logit(call, row, row.at_label); }
 
-DEVICE real negative_log_likelihood(Job job, Distribution row, Normaliser normaliser) {
-    return normaliser.log_sum + label_gap(job, row) * job.inverse_temperature;
+DEVICE real negative_log_likelihood(Call call, Distribution row, Normaliser normaliser) {
+    return normaliser.log_sum + label_gap(call, row) * call.inverse_temperature;
 }

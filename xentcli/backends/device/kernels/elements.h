@@ -163,5 +163,5 @@ DEVICE void store_chunk(Span span, int first, const real *values) {
 DEVICE int lead_of(Span span) { return span.step == size_of(span.type) ? misalignment(span.start) / size_of(span.type) : 0; }
 
 // Adds to one of the call's counters. Groups take turns among slots, so that few contend and none wraps.
-#define COUNT(job, counter, amount) \
-    if (amount) atomic_increase(job.counters + 4 * (counter * SLOTS + (group_index() & (SLOTS - 1))), (u32)(amount))
+#define COUNT(call, counter, amount) \
+    if (amount) atomic_increase(call.counters + 4 * (counter * SLOTS + (group_index() & (SLOTS - 1))), (u32)(amount))

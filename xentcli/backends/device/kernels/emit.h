@@ -1,4 +1,4 @@
-// Step 3: a value for each class, from the finished statistics of its row.
+// Phase 3: a value for each class, from the finished statistics of its row.
 
 // Below this, no output type overflows.
 #define SAFE_MAGNITUDE 65504
@@ -23,13 +23,13 @@ DEVICE real gradient_at_top(Gradient gradient, Normaliser normaliser, real t) {
 }
 
 // Turns exp(z - max) into the gradient.
-DEVICE void gradient_chunk(Job job, Row row, Normaliser normaliser, Gradient gradient, int first, const real *stored,
+DEVICE void gradient_chunk(Call call, Row row, Normaliser normaliser, Gradient gradient, int first, const real *stored,
                            real *values) {
     real pull = (gradient.mass + gradient.z_term) * normaliser.top_probability;
-    int top = normaliser.predicted - job.start - first, label = row.label - job.start - first;
-    if (soft(job)) {
+    int top = normaliser.predicted - call.start - first, label = row.label - call.start - first;
+    if (soft(call)) {
         real y[CHUNK], weighted[CHUNK], t[CHUNK];
-        load_targets(job, row, first, y, weighted, t);
+        load_targets(call, row, first, y, weighted, t);
         EACH(j) values[j] = j == top ? gradient_at_top(gradient, normaliser, t[j]) : values[j] * pull - t[j];
     } else {
         EACH(j) values[j] *= pull;
@@ -38,7 +38,7 @@ DEVICE void gradient_chunk(Job job, Row row, Normaliser normaliser, Gradient gra
             EACH(j) values[j] = j != label ? values[j] : j == top ? at_top : values[j] - gradient.mass;
         }
     }
-    if (GENERAL && job.softcap != 0) EACH(j) values[j] *= softcap_slope(stored[j], job.softcap);
+    if (GENERAL && call.softcap != 0) EACH(j) values[j] *= softcap_slope(stored[j], call.softcap);
     EACH(j) values[j] = row.live ? values[j] * gradient.scale : 0;
 }
 
@@ -59,26 +59,26 @@ DEVICE void count_rounding(Span output, int first, const real *z, const real *va
 }
 
 // No sum runs over these values, so chunks may follow the output's alignment.
-DEVICE void emit_values(Job job, Row row, Distribution distribution, Normaliser normaliser, Gradient gradient) {
+DEVICE void emit_values(Call call, Row row, Distribution distribution, Normaliser normaliser, Gradient gradient) {
     Rounding rounding = {0, 0, 0};
-    int lead = job.output_room || !row.team.active ? 0 : lead_of(row.output);
-    for (int first = row.team.lane * CHUNK - lead; first < row.output.width; first += job.lanes * CHUNK) {
+    int lead = call.output_room || !row.team.active ? 0 : lead_of(row.output);
+    for (int first = row.team.lane * CHUNK - lead; first < row.output.width; first += call.lanes * CHUNK) {
         real stored[CHUNK], z[CHUNK], values[CHUNK];
-        load_logits(job, distribution, row.logits, first, stored, z);
+        load_logits(call, distribution, row.logits, first, stored, z);
         EACH(j) values[j] = z[j] - distribution.shift;
-        if (OP == SOFTMAX && job.log) {
-            EACH(j) values[j] = values[j] * job.inverse_temperature - normaliser.log_sum;
+        if (OP == SOFTMAX && call.log) {
+            EACH(j) values[j] = values[j] * call.inverse_temperature - normaliser.log_sum;
         } else {
-            EACH(j) values[j] = exponential(job, values[j]);
+            EACH(j) values[j] = exponential(call, values[j]);
             if (OP == SOFTMAX) EACH(j) values[j] *= normaliser.top_probability;
-            else gradient_chunk(job, row, normaliser, gradient, first, stored, values);
+            else gradient_chunk(call, row, normaliser, gradient, first, stored, values);
         }
-        if (OP == LOSS || job.log) count_rounding(row.output, first, z, values, &rounding);
+        if (OP == LOSS || call.log) count_rounding(row.output, first, z, values, &rounding);
         store_chunk(row.output, first, values);
     }
-    COUNT(job, OVERFLOWED, rounding.overflowed);
-    COUNT(job, NONZERO, rounding.nonzero);
-    COUNT(job, ROUNDED_AWAY, rounding.rounded_away);
+    COUNT(call, OVERFLOWED, rounding.overflowed);
+    COUNT(call, NONZERO, rounding.nonzero);
+    COUNT(call, ROUNDED_AWAY, rounding.rounded_away);
 }
 
 // exp(-u) - 1 + u = u^2 / 2 * (1 - u / 3 * (1 - u / 4 * ...)), for |u| < 1/4.
@@ -89,18 +89,18 @@ DEVICE real exponential_excess(real u) {
 }
 
 // This lane's terms p * u - p + q with u = log(p / q): they sum to the KL, and none is negative.
-DEVICE real kl_terms(Job job, Row row, Statistics all, Normaliser reference, Normaliser candidate) {
+DEVICE real kl_terms(Call call, Row row, Statistics all, Normaliser reference, Normaliser candidate) {
     real kl = 0, log_ratio = reference.log_sum - candidate.log_sum;
-    for (int first = row.team.lane * CHUNK; first < row.logits.width; first += job.lanes * CHUNK) {
+    for (int first = row.team.lane * CHUNK; first < row.logits.width; first += call.lanes * CHUNK) {
         real stored[CHUNK], z[CHUNK], other_z[CHUNK], terms[CHUNK];
-        load_logits(job, all.first, row.logits, first, stored, z);
-        load_logits(job, all.second, row.other, first, stored, other_z);
+        load_logits(call, all.first, row.logits, first, stored, z);
+        load_logits(call, all.second, row.other, first, stored, other_z);
         EACH(j) {
             // Between close models u is no larger than the rounding of these differences.
             Sum d = plus(sum_of(z[j]), -all.first.shift), other_d = plus(sum_of(other_z[j]), -all.second.shift);
-            real u = ((d.rough - other_d.rough) + (d.lost - other_d.lost)) * job.inverse_temperature - log_ratio;
-            real p = exponential(job, d.rough) * reference.top_probability;
-            real q = exponential(job, other_d.rough) * candidate.top_probability;
+            real u = ((d.rough - other_d.rough) + (d.lost - other_d.lost)) * call.inverse_temperature - log_ratio;
+            real p = exponential(call, d.rough) * reference.top_probability;
+            real q = exponential(call, other_d.rough) * candidate.top_probability;
             real term = 4 * fabs(u) < 1 ? p * exponential_excess(u) : times(p, u - 1) + q;
             terms[j] = d.rough == -INFINITY ? q : other_d.rough == -INFINITY ? INFINITY : term;
         }

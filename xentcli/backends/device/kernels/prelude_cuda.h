@@ -12,7 +12,7 @@ typedef long long i64;
 #define DEVICE static __device__ __forceinline__
 // For long, rare functions that would otherwise be copied into every unrolled step.
 #define OUTLINED static __device__ __noinline__
-#define KERNEL(name) extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_GROUPS) name(const Job job)
+#define KERNEL(name) extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_GROUPS) name(const Call call)
 
 extern __shared__ uint4 shared_words[];
 #define SHARED_MEMORY ((u8 *)shared_words)

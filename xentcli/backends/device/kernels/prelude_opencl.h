@@ -25,7 +25,7 @@ typedef long i64;
 #define EXECUTION vec_type_hint(float8)
 #define shuffle_xor(value, mask) (value)
 #endif
-#define KERNEL(name) kernel __attribute__((EXECUTION)) void name(const Job job, local u8 *local_bytes)
+#define KERNEL(name) kernel __attribute__((EXECUTION)) void name(const Call call, local u8 *local_bytes)
 
 // A local argument is only as aligned as its element type; the adapter adds room for this.
 #define SHARED_MEMORY ((u8 *)(local_bytes + (-(size_t)local_bytes & 15)))

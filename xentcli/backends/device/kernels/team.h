@@ -1,4 +1,4 @@
-// A team is the `job.lanes` threads that share a row; a group holds one team or many.
+// A team is the `call.lanes` threads that share a row; a group holds one team or many.
 // Every thread of a group must reach each call here, also those past the last row.
 
 #define NO_CLASS 0x7FFFFFFF
@@ -15,40 +15,40 @@ typedef struct {
     int *shared_classes;
 } Team;
 
-DEVICE int rows_in_group(Job job) { return thread_count() >> job.lane_bits; }
+DEVICE int rows_in_group(Call call) { return thread_count() >> call.lane_bits; }
 
 // Adjacent threads take adjacent memory: the next classes, or the next rows where those are strided.
-DEVICE Team join_team(Job job, u8 *shared) {
+DEVICE Team join_team(Call call, u8 *shared) {
     Team team;
-    int thread = thread_index(), rows = rows_in_group(job), member;
-    if (job.strided) {
+    int thread = thread_index(), rows = rows_in_group(call), member;
+    if (call.strided) {
         member = thread & (rows - 1);
         team.lane = thread / rows;
-        team.neighbours = 1, team.parts = job.lanes;
+        team.neighbours = 1, team.parts = call.lanes;
         team.first_part = member, team.part_spacing = rows;
     } else {
-        member = thread >> job.lane_bits;
-        team.lane = thread & (job.lanes - 1);
-        team.neighbours = min(job.lanes, WARP), team.parts = job.lanes / WARP;
+        member = thread >> call.lane_bits;
+        team.lane = thread & (call.lanes - 1);
+        team.neighbours = min(call.lanes, WARP), team.parts = call.lanes / WARP;
         team.first_part = thread - team.lane, team.part_spacing = WARP;
     }
     i64 row = group_index() * rows + member;
-    team.active = row < job.rows;
-    team.row = team.active ? row : job.rows - 1;
-    team.outer = job.inner > 1 ? team.row / job.inner : team.row;
-    team.inner = team.row - team.outer * job.inner;
+    team.active = row < call.rows;
+    team.row = team.active ? row : call.rows - 1;
+    team.outer = call.inner > 1 ? team.row / call.inner : team.row;
+    team.inner = team.row - team.outer * call.inner;
     team.shared_values = (real *)shared;
     team.shared_classes = (int *)(team.shared_values + thread_count());
     return team;
 }
 
 // Where the team's row starts in an `(outer, width, inner)` array.
-DEVICE i64 row_offset(Job job, Team team, i64 width) { return team.outer * width * job.inner + team.inner; }
+DEVICE i64 row_offset(Call call, Team team, i64 width) { return team.outer * width * call.inner + team.inner; }
 
 // The classes of the team's row that this launch covers.
-DEVICE Span row_span(Job job, Team team, u64 address, int type) {
-    i64 offset = row_offset(job, team, job.tile_width) + job.tile_offset * job.inner;
-    return span_at(address, type, offset, job.inner, team.active ? job.width : 0);
+DEVICE Span row_span(Call call, Team team, u64 address, int type) {
+    i64 offset = row_offset(call, team, call.tile_width) + call.tile_offset * call.inner;
+    return span_at(address, type, offset, call.inner, team.active ? call.width : 0);
 }
 
 // Every lane gets the same bits.
@@ -104,9 +104,9 @@ typedef struct {
     int bytes;
 } Stage;
 
-DEVICE Stage stage_of(Job job, u64 address, int type, u8 *room) {
-    i64 first_row = group_index() * rows_in_group(job);
-    int row_bytes = job.width * size_of(type), rows = (int)min((i64)rows_in_group(job), job.rows - first_row);
+DEVICE Stage stage_of(Call call, u64 address, int type, u8 *room) {
+    i64 first_row = group_index() * rows_in_group(call);
+    int row_bytes = call.width * size_of(type), rows = (int)min((i64)rows_in_group(call), call.rows - first_row);
     u8 *original = POINTER(u8, address) + first_row * row_bytes;
     Stage stage = {original, room + misalignment(original), rows * row_bytes};
     return stage;

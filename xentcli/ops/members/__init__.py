@@ -1,0 +1,1 @@
+"""What update and merge share: they work on the members of checkpoints."""

@@ -1,0 +1,1 @@
+"""What softmax, loss and compare share: they all work on rows of logits."""

@@ -1,0 +1,1 @@
+"""Figures over many rows, each computed band by band and merged."""

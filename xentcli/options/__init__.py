@@ -1,0 +1,1 @@
+"""Every argument and option, declared once for the command line, config files and Python."""

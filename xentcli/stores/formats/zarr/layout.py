@@ -1,0 +1,161 @@
+"""The metadata of a new Zarr array, from the options and the input that it follows."""
+
+import json
+from math import prod
+from typing import Any
+
+from xentcli.dtypes import DType, dtype_name, is_bfloat16
+from xentcli.errors import UsageError
+from xentcli.stores.boxes import Shape
+from xentcli.stores.formats.zarr.codecs import BLOSC_SHUFFLES, COMPRESSORS, Codec
+from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata, Document
+from xentcli.stores.protocol import Layout, Wanted
+
+# Plain LZ4 is written as Blosc, since TensorStore rejects it.
+BLOSC: Codec = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0}
+NAMED_COMPRESSORS: dict[str, Codec | None] = {"none": None, "zstd": {"id": "zstd", "level": 1}, "lz4": BLOSC}
+# xarray would decode another quantity by these, and so change its values.
+VALUE_ATTRIBUTES = (
+    "_FillValue", "missing_value", "scale_factor", "add_offset", "valid_range", "valid_min", "valid_max",
+    "coordinates",
+)  # fmt: skip
+LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+CRC32C = {"name": "crc32c"}
+# A shard is held whole, twice, by each thread.
+SHARDS_IN_BUDGET = 8
+
+
+def _compressor(steps: list[Codec], zarr_format: int) -> Codec | None:
+    """The input's, or the nearest that every reader of this format knows."""
+    step = next((step for step in steps if step["id"] in COMPRESSORS), None)
+    if step is None:
+        return None
+    kind, level = step["id"], step.get("level", 1)
+    if kind in ("gzip", "zlib") and level == -1:
+        level = 6  # zlib's default, which v3 and TensorStore want spelt out
+    if kind == "blosc":
+        return {
+            key: step[key] if type(step.get(key)) is type(usual) else usual for key, usual in BLOSC.items()
+        }
+    if kind in ("zstd", "gzip") or (zarr_format == 2 and kind in ("zlib", "bz2")):
+        checked = {"checksum": True} if zarr_format == 3 and step.get("checksum") else {}
+        return {"id": kind, "level": level} | checked
+    if kind == "zlib":
+        return {"id": "gzip", "level": level}
+    return NAMED_COMPRESSORS["lz4" if kind == "lz4" else "zstd"]
+
+
+def _v3_codec(step: Codec, dtype: DType) -> Document:
+    settings = {key: value for key, value in step.items() if key != "id"}
+    if step["id"] == "blosc":
+        shuffle = dict(enumerate(BLOSC_SHUFFLES)).get(step["shuffle"], "shuffle")
+        settings |= {"shuffle": shuffle, "typesize": dtype.itemsize}
+    elif step["id"] == "zstd":
+        settings.setdefault("checksum", False)
+    return {"name": step["id"], "configuration": settings}
+
+
+def _v2_dtype(dtype: DType, order: str = "<") -> str:
+    return "bfloat16" if is_bfloat16(dtype) else dtype.newbyteorder(">" if order == ">" else "<").str
+
+
+def _followed(step: Shape, wanted: Wanted) -> Shape:
+    """An input's grid on the output's axes. An axis of another length, as in top-k, is whole."""
+    pairs = zip(wanted.axes, wanted.shape, strict=True)
+    return tuple(step[axis] if size == wanted.like.shape[axis] else size for axis, size in pairs)
+
+
+def _grids(name: str, wanted: Wanted, layout: Layout) -> tuple[Shape, Shape | None]:
+    """Chunks and shards."""
+    like, given = wanted.like.zarr, layout.chunks
+    if given is not None and len(given) == len(wanted.like.shape):
+        given = tuple(given[axis] for axis in wanted.axes)
+    if given is not None and len(given) == len(wanted.shape):
+        return tuple(
+            max(1, n if c == -1 else min(c, n)) for c, n in zip(given, wanted.shape, strict=True)
+        ), None
+    if given is not None and not layout.mixed_ranks:
+        raise UsageError(
+            f"--chunks has {len(given)} entries, but {wanted.like.name} has {len(wanted.like.shape)} axes; "
+            f"give one for each to write {name}"
+        )
+    if like is None:
+        return wanted.default_chunks, None
+    shards = like.shards and _followed(like.shards, wanted)
+    fits = shards and prod(shards) * wanted.dtype.itemsize * SHARDS_IN_BUDGET <= layout.memory
+    return _followed(like.chunks, wanted), shards if fits else None
+
+
+def _dimension_names(wanted: Wanted) -> list[str]:
+    """xarray opens no array without names, and wants one length for each name in a group."""
+    like = wanted.like
+    names = (like.zarr and like.zarr.dimension_names) or [None] * len(like.shape)
+    return [
+        f"top_{size}" if size != like.shape[axis] else names[axis] or f"dim_{axis}_{size}"
+        for axis, size in zip(wanted.axes, wanted.shape, strict=True)
+    ]
+
+
+def new_metadata(name: str, wanted: Wanted, layout: Layout, zarr_format: int) -> ArrayMetadata:
+    like, dtype = wanted.like.zarr, wanted.dtype
+    steps = like.chain.steps if like else []
+    chunks, shards = _grids(name, wanted, layout)
+    compressor = (
+        NAMED_COMPRESSORS[layout.compression] if layout.compression else _compressor(steps, zarr_format)
+    )
+    same = like is not None and wanted.same_quantity and like.format == zarr_format
+    dropped = (
+        V2_DIMENSIONS,
+        *(() if same else ("_FillValue",) if wanted.same_quantity else VALUE_ATTRIBUTES),
+    )
+    attributes = {
+        key: value for key, value in (like.attributes if like else {}).items() if key not in dropped
+    }
+    names = _dimension_names(wanted)
+    # xarray reads a v2 array's fill value as missing, so a zero there would hide every zero.
+    fill: Any = (
+        None if zarr_format == 2 else {"b": False, "c": [0.0, 0.0], "i": 0, "u": 0}.get(dtype.kind, 0.0)
+    )
+    if like and same and like.dtype == dtype and like.document.get("dtype") not in ("<V2", "|V2"):
+        fill = like.document.get("fill_value")
+    document: Document = {"zarr_format": zarr_format, "shape": wanted.shape, "fill_value": fill}
+    if zarr_format == 2:
+        separator = like.separator if like and like.format == 2 else "."
+        document |= {"dtype": _v2_dtype(dtype), "chunks": chunks, "order": "C", "filters": None}
+        document |= {"compressor": compressor, "dimension_separator": separator}
+        return ArrayMetadata(name, document, attributes | {V2_DIMENSIONS: names})
+    codecs: list[Any] = [LITTLE_ENDIAN, *([_v3_codec(compressor, dtype)] if compressor else [])]
+    codecs += [CRC32C] if {"id": "crc32c"} in steps else []
+    if shards:
+        inner = {"chunk_shape": chunks, "codecs": codecs, "index_codecs": [LITTLE_ENDIAN, CRC32C]}
+        codecs = [{"name": "sharding_indexed", "configuration": inner | {"index_location": "end"}}]
+    document |= {
+        "node_type": "array",
+        "data_type": dtype_name(dtype),
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shards or chunks}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "codecs": codecs,
+        "attributes": attributes,
+    }
+    return ArrayMetadata(name, document | ({"dimension_names": names} if names else {}))
+
+
+def retyped(name: str, metadata: ArrayMetadata, dtype: DType) -> ArrayMetadata:
+    """The same layout for another float dtype, for an update in place."""
+    if dtype == metadata.dtype:
+        return metadata
+    if metadata.document.get("filters") or "numcodecs." in json.dumps(metadata.document.get("codecs")):
+        raise UsageError(f"{name} has filters that depend on its dtype; drop --dtype, or use -o")
+
+    def resized(part: Document) -> Document:
+        return part | {"typesize": dtype.itemsize} if "typesize" in part else part
+
+    document = metadata.document.copy()
+    if isinstance(fill := document.get("fill_value"), str) and (fill.startswith("0x") or fill.endswith("=")):
+        document["fill_value"] = 0.0
+    if metadata.format == 2:
+        document["dtype"] = _v2_dtype(dtype, document["dtype"][0])
+    else:
+        document["data_type"] = dtype_name(dtype)
+        document["codecs"] = json.loads(json.dumps(document["codecs"]), object_hook=resized)
+    return ArrayMetadata(name, document, metadata.attributes)

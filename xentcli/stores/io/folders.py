@@ -1,0 +1,123 @@
+"""A tree of files under string keys, on a local disk or an object store."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xentcli.dtypes import BYTE
+from xentcli.stores.formats.flat import LEAST_MAPPED, mapped
+from xentcli.stores.io.durable import opened, remove_file, replace_file
+from xentcli.stores.io.writing import write_ends, write_runs
+from xentcli.stores.paths import is_scratch, is_url
+from xentcli.stores.protocol import Buffers
+from xentcli.stores.publish.scratch import restore_members
+
+
+class Request(NamedTuple):
+    key: str
+    # Negative counts from the end.
+    start: int = 0
+    size: int | None = None
+
+
+class Folder(ABC):
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def path(self, key: str) -> str:
+        return f"{self.root}/{key}" if key else self.root
+
+    def get(self, key: str) -> bytes | None:
+        (data,) = self.fetch([Request(key)])
+        return None if data is None else bytes(data)
+
+    @abstractmethod
+    def fetch(self, requests: list[Request]) -> Iterator[Any]:
+        """A buffer for each request, short if the file is; None for an absent file."""
+
+    @abstractmethod
+    def put(self, files: Iterable[tuple[str, Any]], buffers: Buffers, large: bool = False) -> None:
+        """Write each buffer, before asking for the next. `large` is true of the tensor."""
+
+    @abstractmethod
+    def replace(self, key: str, data: bytes, synced: bool = True) -> None:
+        """Write a small file whole or not at all."""
+
+    @abstractmethod
+    def remove(self, keys: list[str]) -> None: ...
+
+    @abstractmethod
+    def subfolders(self) -> list[str]: ...
+
+    @abstractmethod
+    def files(self) -> Iterator[tuple[str, int, str]]:
+        """The key, size and version of every file below, but for scratch files."""
+
+
+class LocalFolder(Folder):
+    def fetch(self, requests: list[Request]) -> Iterator[Any]:
+        return map(self._read, requests)
+
+    def _read(self, request: Request) -> Any:
+        with suppress(FileNotFoundError, NotADirectoryError), opened(self.path(request.key)) as descriptor:
+            length = os.fstat(descriptor).st_size
+            start = max(0, length + request.start) if request.start < 0 else min(length, request.start)
+            size = length - start if request.size is None else min(request.size, length - start)
+            if size >= LEAST_MAPPED:
+                return mapped(descriptor, start, (size,), BYTE)
+            return os.pread(descriptor, size, start)
+        return None
+
+    def make_folder(self, key: str, dirty: set[str]) -> None:
+        """Never the root: a task of an abandoned attempt must fail, not bring its folder back."""
+        if key and not os.path.isdir(self.path(key)):
+            self.make_folder(os.path.dirname(key), dirty)
+            with suppress(FileExistsError):
+                os.mkdir(self.path(key))
+            dirty.add(self.path(os.path.dirname(key)))
+
+    def put(self, files: Iterable[tuple[str, Any]], buffers: Buffers, large: bool = False) -> None:
+        for key, data in files:
+            self.make_folder(os.path.dirname(key), buffers.dirty)
+            # No O_TRUNC: a repeated task must not empty a file that is already counted as done.
+            with opened(self.path(key), os.O_WRONLY | os.O_CREAT) as descriptor:
+                runs = [(0, np.frombuffer(data, BYTE))]
+                write_ends(write_runs(self.path(key), descriptor, runs, large, buffers))
+                if os.fstat(descriptor).st_size != len(data):
+                    os.ftruncate(descriptor, len(data))
+            buffers.dirty.update((self.path(key), self.path(os.path.dirname(key))))
+
+    def replace(self, key: str, data: bytes, synced: bool = True) -> None:
+        replace_file(self.path(key), data, synced)
+
+    def remove(self, keys: list[str]) -> None:
+        for key in keys:
+            remove_file(self.path(key))
+
+    def subfolders(self) -> list[str]:
+        restore_members(self.root)
+        with os.scandir(self.root) as entries:
+            return [entry.name for entry in entries if entry.is_dir() and not is_scratch(entry.name)]
+
+    def files(self, prefix: str = "") -> Iterator[tuple[str, int, str]]:
+        with os.scandir(self.path(prefix)) as entries:
+            for entry in entries:
+                if is_scratch(entry.name):
+                    continue
+                if entry.is_dir():
+                    yield from self.files(f"{prefix}{entry.name}/")
+                else:
+                    status = entry.stat()
+                    yield prefix + entry.name, status.st_size, str(status.st_mtime_ns)
+
+
+def open_folder(root: str) -> Folder:
+    if is_url(root):
+        from xentcli.stores.io.remote import RemoteFolder
+
+        return RemoteFolder(root)
+    return LocalFolder(root)

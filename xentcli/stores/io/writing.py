@@ -1,0 +1,57 @@
+"""Writing bulk data at the disk's own speed.
+
+Long runs bypass the page cache: that saves a copy, evicts no input, and leaves the final sync
+nothing to wait for. O_DIRECT takes whole pages from page-aligned memory, so the ends of a run go
+through the cache, and buffers are placed at the same offset in a page as their bytes in the file.
+"""
+
+import errno
+import os
+from collections.abc import Iterable
+
+from xentcli.dtypes import Array
+from xentcli.stores.io.durable import named_failure, opened, start_writeback, write_all
+from xentcli.stores.protocol import PAGE, Buffers, End
+
+LEAST_DIRECT_RUN = 512 << 10
+# A smaller tensor may as well stay in the cache, for the next job to read.
+LEAST_DIRECT_TENSOR = 32 << 20
+
+
+def _write_direct(path: str, data: Array, offset: int, buffers: Buffers) -> bool:
+    """False where the system or the file system cannot."""
+    if not hasattr(os, "O_DIRECT"):
+        return False
+    try:
+        with opened(path, os.O_WRONLY | os.O_DIRECT) as descriptor, buffers.waiting():
+            write_all(descriptor, data, offset)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return False
+    return True
+
+
+def write_runs(
+    path: str, descriptor: int, runs: Iterable[tuple[int, Array]], large: bool, buffers: Buffers
+) -> list[End]:
+    """Each run is an offset and its bytes; `large` is true of the tensor. Returns what is left to write."""
+    ends = []
+    for offset, data in runs:
+        if large and len(data) >= LEAST_DIRECT_RUN and (data.ctypes.data - offset) % PAGE == 0:
+            head = -offset % PAGE
+            tail = len(data) - (len(data) - head) % PAGE
+            if _write_direct(path, data[head:tail], offset + head, buffers):
+                pieces = ((offset, data[:head]), (offset + tail, data[tail:]))
+                ends += [End(path, start, piece.tobytes()) for start, piece in pieces if len(piece)]
+                continue
+        write_all(descriptor, data, offset)
+        start_writeback(descriptor, offset, len(data))
+    return ends
+
+
+def write_ends(ends: Iterable[End]) -> None:
+    """Best done for many blocks at once: a cached write stalls all direct writes to its file."""
+    for end in ends:
+        with named_failure(end.path), opened(end.path, os.O_WRONLY) as descriptor:
+            write_all(descriptor, end.data, end.offset)

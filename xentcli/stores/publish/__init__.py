@@ -1,0 +1,1 @@
+"""How a finished output takes its place in one step."""
