@@ -17,7 +17,7 @@ __all__ = ["XentError", "compare", "loss", "run", "softmax", "update"]
 
 def _call(command: str, given: dict[str, Any]) -> "Result":
     # Imported here, so that the command can set up its process before NumPy loads.
-    from xentcli.engine.attempt import Observer
+    from xentcli.engine.job import Observer
     from xentcli.ops.perform import Result, check_thresholds, perform
     from xentcli.options.declared import parse_options
 
@@ -67,7 +67,7 @@ def compare(reference: Any, candidate: Any, **options: Any) -> "Result":
 def run(config: Any, **options: Any) -> "Result":
     """The steps of a TOML or YAML file; `steps` lists their summaries. Options override the file."""
     from xentcli.cli.config import read_config
-    from xentcli.engine.attempt import Observer
+    from xentcli.engine.job import Observer
     from xentcli.ops.perform import Result
     from xentcli.ops.run import Run
 

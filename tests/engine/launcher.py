@@ -20,12 +20,12 @@ from xentcli import __main__ as command
 from xentcli.engine import attempt, journal, plan, work
 from xentcli.engine.executors import threads
 from xentcli.stores.io import durable
-from xentcli.stores.publish import staging
+from xentcli.stores.publish import local as staging
 
 PRELOADED = (
     "xentcli.backends.cpu xentcli.cli.commands xentcli.cli.config xentcli.ops.compare xentcli.ops.loss "
     "xentcli.ops.softmax xentcli.ops.update xentcli.stores.formats.npy xentcli.stores.formats.zarr.output "
-    "xentcli.stores.publish.remote_staging xentcli.engine.executors.cluster"
+    "xentcli.stores.publish.remote xentcli.engine.executors.cluster"
 )
 CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod")
 CAPABILITY_HEADER = 0x20080522, 0
@@ -140,7 +140,7 @@ def at_step(request, act):
 
 def at_put(name, act):
     """Acts before an object of that name is written to, or removed from, an object store."""
-    from xentcli.stores.io.remote import RemoteFolder
+    from xentcli.stores.io.folders.remote import RemoteFolder
 
     put, remove = RemoteFolder.put, RemoteFolder.remove
 

@@ -66,7 +66,7 @@ def server(tmp_path_factory):
 def s3(server, xent):
     client, log, settings = server
     xent.environment |= settings
-    xent.preload = ["s3fs", "xentcli.stores.io.remote"]
+    xent.preload = ["s3fs", "xentcli.stores.io.folders.remote"]
     return Bucket(client, log, xent)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from xentcli.engine.attempt import Summary
+from xentcli.engine.job import Summary
 
 LABELS = {
     "rows": "rows",

@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from xentcli.cli.report import render
-from xentcli.engine.attempt import Observer, Summary
+from xentcli.engine.job import Observer, Summary
 from xentcli.engine.journal import Record
-from xentcli.stores.io.durable import named_failure
+from xentcli.stores.io.failures import named_failure
 
 # A job that ends sooner is not slowed by importing rich.
 BAR_AFTER_SECONDS = 0.09

@@ -2,75 +2,28 @@
 
 import os
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 from xentcli.engine.executors.threads import run_on_threads
-from xentcli.engine.journal import Journal, Record, as_stored, digest, first_change
-from xentcli.engine.plan import Budget
+from xentcli.engine.job import Job, Observer, Settings, Summary
+from xentcli.engine.journal import Record, as_stored, digest, first_change
 from xentcli.engine.work import Ledger, Work
 from xentcli.errors import BadInputError, ChangedError, XentError
-from xentcli.stores.io.durable import named_failure, sync
+from xentcli.stores.io.durable import sync
+from xentcli.stores.io.failures import named_failure
+from xentcli.stores.io.scratch import scratch_folder
 from xentcli.stores.io.stamps import stamp
 from xentcli.stores.paths import contains, is_url
-from xentcli.stores.publish.scratch import scratch_folder
 from xentcli.stores.publish.staging import Staging
 
-Summary: TypeAlias = dict[str, Any]
 FIRST_CHECKPOINT_SECONDS, CHECKPOINT_SECONDS = 0.25, 1.0
 # Slow checkpoints come less often, to take this share of the time: a long journal, as of a large --worst,
 # takes a core, and a slow sync stalls the disk's other writes.
 CHECKPOINT_SHARE, MOST_CHECKPOINT_SECONDS = 0.025, 60.0
 ALREADY_APPLIED = "an interrupted job had already applied this update, so it was not applied again"
-
-
-class Job(ABC):
-    work: Work
-    stagings: list[Staging]
-    # Absolute, of everything that is read.
-    input_paths: list[str]
-    # The options that affect the result; None if arrays in memory make resuming meaningless.
-    identity: Record | None
-    planned_for: Budget
-
-    def prepare(self, run: Callable[[Work], Any]) -> None:  # noqa: B027
-        """Any pass that must come before the blocks; `run` returns its merged partial."""
-
-    @abstractmethod
-    def summarise(self, ledger: Ledger, resumed: int) -> Summary:
-        """Called before anything is published, so an error here publishes nothing."""
-
-    @cached_property
-    def journal(self) -> Journal:
-        if not self.stagings:
-            return Journal.of_user(self.identity)
-        return Journal.of_output(min((staging.path for staging in self.stagings), key=is_url))
-
-
-class Settings(NamedTuple):
-    budget: Budget
-    overwrite: bool
-    resume: bool
-    scheduler: str | None
-
-
-class Observer:
-    """Hears of a job's progress, on the calling thread."""
-
-    def started(self, label: str, total_bytes: int, fraction: float) -> None:
-        pass
-
-    def advanced(self, fraction: float) -> None:
-        pass
-
-    def abandoned(self, steps: list[Summary]) -> None:
-        """A run has failed after these steps."""
-
-    def published(self, summary: Summary, receipt: Record) -> None:
-        """The journal is still there: whatever interrupts this, `--resume` repeats nothing."""
 
 
 class Attempt:

@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeAlias
 
 from xentcli.errors import XentError
-from xentcli.stores.io.durable import named_failure, opened
+from xentcli.stores.io.durable import opened
+from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import open_folder
 from xentcli.stores.paths import beside, is_url
 

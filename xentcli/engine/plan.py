@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from xentcli.errors import XentError
 from xentcli.stores.boxes import Box, Shape, grown
-from xentcli.stores.protocol import HUGE_PAGE, LEAST_ON_HUGE_PAGES, Sink, Tensor
+from xentcli.stores.buffers import HUGE_PAGE, LEAST_ON_HUGE_PAGES
+from xentcli.stores.protocol import Sink, Tensor
 
 # Runs to aim for in a flat file, best first: each costs a system call.
 RUN_BYTES = (64 << 10, 4 << 10, 0)

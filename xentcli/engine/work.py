@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from xentcli.dtypes import Array, to_host
 from xentcli.stores.boxes import Box, extent, starts_in
+from xentcli.stores.buffers import Buffers, End
 from xentcli.stores.io.writing import write_ends
-from xentcli.stores.protocol import Buffers, End, Sink, Source
+from xentcli.stores.protocol import Sink, Source
 
 MOST_ENDS = 512
 

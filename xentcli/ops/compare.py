@@ -3,7 +3,7 @@
 from math import sqrt
 
 from xentcli.dtypes import dtype_name
-from xentcli.engine.attempt import Summary
+from xentcli.engine.job import Summary
 from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError
 from xentcli.ops.job import finite

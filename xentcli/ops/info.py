@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xentcli.backends import describe_backends
 from xentcli.dtypes import dtype_name
-from xentcli.engine.attempt import Summary
+from xentcli.engine.job import Summary
 from xentcli.errors import BadInputError
 from xentcli.stores.inputs import is_pattern, open_container, open_parts, require_numbers
 from xentcli.stores.patterns import expand

@@ -10,7 +10,7 @@ import numpy as np
 from xentcli.backends import open_backend
 from xentcli.backends.protocol import Backend
 from xentcli.dtypes import FLOATS, Array, DType, array_module, dtype_name, is_bfloat16, on_device
-from xentcli.engine.attempt import Job, Summary
+from xentcli.engine.job import Job, Summary
 from xentcli.engine.plan import Budget
 from xentcli.engine.work import Ledger, Work, Workspace
 from xentcli.errors import BadInputError, UsageError
@@ -21,7 +21,7 @@ from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
 from xentcli.stores.outputs import check_distinct, plan_output
 from xentcli.stores.paths import absolute, is_url
 from xentcli.stores.protocol import Container, Layout, Output, Sink, Source, Wanted
-from xentcli.stores.publish.staging import open_staging
+from xentcli.stores.publish import open_staging
 
 DEFAULT_CHUNK_BYTES = 4 << 20
 

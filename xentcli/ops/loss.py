@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xentcli.dtypes import FLOAT64, Array, to_host, widen
-from xentcli.engine.attempt import Summary
+from xentcli.engine.job import Summary
 from xentcli.engine.work import Ledger, Work, Workspace
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.job import counted, finite

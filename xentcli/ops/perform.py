@@ -5,12 +5,13 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from xentcli.engine.attempt import Attempt, Observer, Settings, Summary
+from xentcli.engine.attempt import Attempt
+from xentcli.engine.job import Observer, Settings, Summary
 from xentcli.engine.plan import Budget
 from xentcli.errors import ThresholdError, XentError
 from xentcli.ops.job import TensorJob
 from xentcli.options.declared import Options
-from xentcli.stores.io.durable import named_failure
+from xentcli.stores.io.failures import named_failure
 
 
 class Result(SimpleNamespace):

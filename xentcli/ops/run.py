@@ -6,16 +6,16 @@ from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from xentcli.engine.attempt import Observer, Summary
+from xentcli.engine.job import Observer, Summary
 from xentcli.engine.journal import Journal, Record, as_stored, digest, first_change
 from xentcli.errors import ChangedError, ThresholdError, XentError
 from xentcli.ops.perform import check_thresholds, perform
 from xentcli.options.declared import Options, options_of
 from xentcli.stores.formats.model_folder import is_model_folder
-from xentcli.stores.io.durable import named_failure
+from xentcli.stores.io.failures import named_failure
+from xentcli.stores.io.locks import Lock
 from xentcli.stores.io.stamps import stamp
 from xentcli.stores.paths import absolute, ancestors, contains, is_url, suffix
-from xentcli.stores.publish.scratch import Lock
 
 
 class Step(NamedTuple):

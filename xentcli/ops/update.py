@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from xentcli.dtypes import dtype_name, is_float, on_device
-from xentcli.engine.attempt import Summary
+from xentcli.engine.job import Summary
 from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.job import TensorJob, counted
@@ -13,10 +13,11 @@ from xentcli.ops.members.matching import match
 from xentcli.ops.members.work import Member, UpdateWork
 from xentcli.ops.rows.pairing import pair, refuse_patterns
 from xentcli.stores.boxes import grown, whole
+from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.arrays import ArraySink
 from xentcli.stores.inputs import is_pattern, listing, open_container, open_parts, require_numbers
 from xentcli.stores.outputs import check_rewritable
-from xentcli.stores.protocol import Buffers, Container, Sink, Source, Wanted
+from xentcli.stores.protocol import Container, Sink, Source, Wanted
 
 
 class UpdateJob(TensorJob):

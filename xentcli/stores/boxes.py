@@ -5,9 +5,25 @@ from itertools import product
 from math import prod
 from typing import Any, TypeAlias, TypeVar
 
+from xentcli.errors import BadInputError
+
 Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[tuple[int, int], ...]
 T = TypeVar("T")
+
+MAX_RANK = 32
+MAX_ELEMENTS = 1 << 53
+
+
+def checked_shape(shape: Any, name: str) -> Shape:
+    """A shape from a file's header."""
+    if not isinstance(shape, list | tuple) or any(type(size) is not int or size < 0 for size in shape):
+        raise BadInputError(f"{name}: its header has no valid shape; the file is damaged, so save it again")
+    if len(shape) > MAX_RANK:
+        raise BadInputError(f"{name} has rank {len(shape)}, past the limit of {MAX_RANK}; reshape it")
+    if prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+        raise BadInputError(f"{name} claims over 2^53 elements, the limit; its header is probably damaged")
+    return tuple(shape)
 
 
 def whole(shape: Shape) -> Box:

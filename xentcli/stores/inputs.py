@@ -10,11 +10,11 @@ import numpy as np
 from xentcli.dtypes import dtype_name, is_number, on_device
 from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.formats.arrays import ArraySource
-from xentcli.stores.io.durable import named_failure
+from xentcli.stores.io.failures import named_failure
+from xentcli.stores.io.scratch import restore_displaced
 from xentcli.stores.paths import absolute, is_url, is_zarr_folder, suffix
 from xentcli.stores.patterns import WILDCARD, Joined, expand, matching
 from xentcli.stores.protocol import Container, Source
-from xentcli.stores.publish.scratch import restore_displaced
 
 # Suffix: the module and the callable that open such a file, imported on use.
 FILE_FORMATS = {

@@ -9,8 +9,9 @@ from itertools import accumulate
 
 from xentcli.dtypes import Array
 from xentcli.stores.boxes import Box, moved, replaced
-from xentcli.stores.protocol import Buffers, Source
-from xentcli.stores.publish.scratch import restore_members
+from xentcli.stores.buffers import Buffers
+from xentcli.stores.io.scratch import restore_members
+from xentcli.stores.protocol import Source
 
 WILDCARD = re.compile(r"(\*|\?|\[[^\]/]+\])")
 

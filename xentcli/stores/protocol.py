@@ -3,74 +3,16 @@
 Sources and sinks are plain picklable values that hold no open file, and any thread may use them.
 """
 
-import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from xentcli.dtypes import BYTE, Array, DType
-from xentcli.errors import BadInputError
+from xentcli.dtypes import Array, DType
 from xentcli.stores.boxes import Box, Shape, extent
+from xentcli.stores.buffers import Buffers
 
 if TYPE_CHECKING:
     from xentcli.stores.formats.zarr.metadata import ArrayMetadata
-
-PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
-LEAST_ON_HUGE_PAGES = 1 << 20
-MAX_RANK = 32
-MAX_ELEMENTS = 1 << 53
-
-
-def checked_shape(shape: Any, name: str) -> Shape:
-    """A shape from a file's header."""
-    if not isinstance(shape, list | tuple) or any(type(size) is not int or size < 0 for size in shape):
-        raise BadInputError(f"{name}: its header has no valid shape; the file is damaged, so save it again")
-    if len(shape) > MAX_RANK:
-        raise BadInputError(f"{name} has rank {len(shape)}, past the limit of {MAX_RANK}; reshape it")
-    if prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
-        raise BadInputError(f"{name} claims over 2^53 elements, the limit; its header is probably damaged")
-    return tuple(shape)
-
-
-class End(NamedTuple):
-    """The part of a page at either end of a direct write."""
-
-    path: str
-    offset: int
-    data: bytes
-
-
-class Buffers:
-    """One thread's memory, reused from block to block under slot names."""
-
-    def __init__(self, allocate: Callable[[int], Array] = lambda size: np.empty(size, BYTE)) -> None:
-        self._allocate = allocate
-        # Each with its address.
-        self._slots: dict[str, tuple[Array, int]] = {}
-        # Entered while this thread only waits for storage, so that another may use its core.
-        self.waiting: Callable[[], AbstractContextManager[None]] = nullcontext
-        # What a source wants to find again when it is next read into the same slot.
-        self.memo: dict[str, Any] = {}
-        # Files and folders that were written and are not yet synced.
-        self.dirty: set[str] = set()
-        # To be written before those are synced.
-        self.ends: list[End] = []
-
-    def take(self, slot: str, shape: Shape, dtype: DType, offset: int | None = None) -> Array:
-        """With the offset in a file that it is bound for, the array is placed for a direct write."""
-        size = prod(shape) * dtype.itemsize
-        # A disk takes huge pages three times as fast. NumPy asks for them when it allocates 4 MiB.
-        boundary = HUGE_PAGE if offset is not None and size >= LEAST_ON_HUGE_PAGES else PAGE
-        if slot not in self._slots or len(self._slots[slot][0]) < size + 2 * boundary:
-            self._slots.pop(slot, None)
-            memory = self._allocate(size + 2 * boundary)
-            self._slots[slot] = memory, memory.ctypes.data
-        memory, address = self._slots[slot]
-        return np.ndarray(shape, dtype, memory, -address % boundary + (offset or 0) % PAGE)
 
 
 class Tensor:

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 from xentcli.engine.executors.threads import TICK_SECONDS
 from xentcli.engine.work import Ledger, Outcome, Work, Workspace
 from xentcli.errors import XentError
-from xentcli.stores.io.durable import named_failure, sync
+from xentcli.stores.io.durable import sync
+from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.writing import write_ends
 from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Place
-from xentcli.stores.publish.remote_staging import check_claim
+from xentcli.stores.publish.remote import check_claim
 
 # A task is a run of blocks: long enough to hide the scheduler, short enough to share out evenly.
 TASK_BYTES, MOST_BLOCKS_PER_TASK, TASKS_PER_THREAD = 256 << 20, 256, 8

@@ -8,7 +8,7 @@ import numpy as np
 
 from xentcli.backends.protocol import RowMath
 from xentcli.dtypes import FLOAT32, FLOAT64, DType, dtype_name, is_float
-from xentcli.engine.attempt import Summary
+from xentcli.engine.job import Summary
 from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError
 from xentcli.ops.job import TensorJob, counted, finite

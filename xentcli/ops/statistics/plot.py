@@ -7,7 +7,7 @@ import numpy as np
 
 from xentcli.errors import XentError
 from xentcli.ops.statistics.tally import Spread, Tally
-from xentcli.stores.io.durable import named_failure
+from xentcli.stores.io.failures import named_failure
 from xentcli.stores.paths import suffix
 from xentcli.stores.protocol import Output
 

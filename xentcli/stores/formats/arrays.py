@@ -7,7 +7,8 @@ import numpy as np
 
 from xentcli.dtypes import BFLOAT16, Array, DType, array_module, is_bfloat16, on_device
 from xentcli.stores.boxes import Box, Shape, extent, index
-from xentcli.stores.protocol import Buffers, Sink, Source, Tensor
+from xentcli.stores.buffers import Buffers
+from xentcli.stores.protocol import Sink, Source, Tensor
 
 
 def new_array(shape: Shape, dtype: DType, module: Any) -> Array:

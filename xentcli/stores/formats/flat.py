@@ -1,6 +1,5 @@
 """Tensors that lie in a file as one run of bytes, as in .npy, .npz and safetensors."""
 
-import mmap
 import os
 from collections.abc import Iterable
 from itertools import product
@@ -8,39 +7,18 @@ from math import prod
 
 import numpy as np
 
-from xentcli.dtypes import BYTE, Array, DType
-from xentcli.errors import BadInputError
+from xentcli.dtypes import Array, DType
 from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap, replaced
-from xentcli.stores.io.durable import named_failure, opened, reserve
+from xentcli.stores.buffers import Buffers
+from xentcli.stores.io.durable import opened
+from xentcli.stores.io.failures import named_failure
+from xentcli.stores.io.reading import LEAST_MAPPED, as_bytes, mapped, read_all
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR, write_runs
-from xentcli.stores.protocol import Buffers, Place, Sink, Source, Tensor
+from xentcli.stores.protocol import Place, Sink, Source, Tensor
 
-# Below this a mapping costs more than the copy that it saves.
-LEAST_MAPPED = 256 << 10
 # Runs shorter than the first, and closer than the second, are read together with their gaps.
 SHORT_RUN, SHORT_STRIDE = 4 << 10, 32 << 10
 GATHER_BYTES = 256 << 10
-
-
-def as_bytes(array: Array) -> Array:
-    return array.reshape(-1).view(BYTE)
-
-
-def mapped(descriptor: int, offset: int, shape: Shape, dtype: DType) -> Array:
-    """Mapped pages count as resident, so a mapping covers one block and ends with the array."""
-    skip = offset % mmap.ALLOCATIONGRANULARITY
-    size = skip + prod(shape) * dtype.itemsize
-    # No MAP_POPULATE: it would hold the GIL, and the kernel's own faults cost no more.
-    pages = mmap.mmap(descriptor, size, mmap.MAP_SHARED, mmap.PROT_READ, offset=offset - skip)
-    return np.ndarray(shape, dtype, pages, skip)
-
-
-def read_all(descriptor: int, out: Array, offset: int, name: str) -> None:
-    while len(out):
-        count = os.preadv(descriptor, [out], offset)
-        if not count:
-            raise BadInputError(f"{name} was cut short while it was being read; wait until it is complete")
-        out, offset = out[count:], offset + count
 
 
 class _Flat(Tensor):
@@ -154,10 +132,3 @@ class FlatSink(_Flat, Sink):
             large = os.fstat(descriptor).st_size >= LEAST_DIRECT_TENSOR
             buffers.ends += write_runs(path, descriptor, runs, large, buffers)
         buffers.dirty.add(path)
-
-
-def create_file(path: str, header: bytes, data_bytes: int) -> None:
-    with open(path, "wb") as file:
-        file.write(header)
-        file.truncate(len(header) + data_bytes)
-        reserve(file.fileno(), len(header) + data_bytes)

@@ -10,9 +10,10 @@ import numpy as np
 
 from xentcli.dtypes import BFLOAT16, DType, is_bfloat16
 from xentcli.errors import BadInputError
-from xentcli.stores.boxes import Shape
-from xentcli.stores.formats.flat import FlatSink, FlatSource, create_file
-from xentcli.stores.protocol import Container, Output, Wanted, checked_shape
+from xentcli.stores.boxes import Shape, checked_shape
+from xentcli.stores.formats.flat import FlatSink, FlatSource
+from xentcli.stores.io.writing import create_file
+from xentcli.stores.protocol import Container, Output, Wanted
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 16

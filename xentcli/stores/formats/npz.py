@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box
-from xentcli.stores.formats.flat import FlatSource, as_bytes
+from xentcli.stores.buffers import Buffers
+from xentcli.stores.formats.flat import FlatSource
 from xentcli.stores.formats.npy import Header, read_header
-from xentcli.stores.io.durable import named_failure, opened
-from xentcli.stores.protocol import Buffers, Container, Source
+from xentcli.stores.io.durable import opened
+from xentcli.stores.io.failures import named_failure
+from xentcli.stores.io.reading import as_bytes
+from xentcli.stores.protocol import Container, Source
 
 STEP = 64 << 10
 # A restart point holds the inflater's window and some input: about 100 kB.

@@ -9,9 +9,10 @@ import numpy as np
 
 from xentcli.dtypes import BFLOAT16, BYTE, DType, dtype_name
 from xentcli.errors import BadInputError
-from xentcli.stores.boxes import Shape
-from xentcli.stores.formats.flat import FlatSink, FlatSource, create_file
-from xentcli.stores.protocol import Container, Output, Place, Sink, Source, Wanted, checked_shape
+from xentcli.stores.boxes import Shape, checked_shape
+from xentcli.stores.formats.flat import FlatSink, FlatSource
+from xentcli.stores.io.writing import create_file
+from xentcli.stores.protocol import Container, Output, Place, Sink, Source, Wanted
 
 MAX_HEADER_BYTES = 32 << 20
 CODES = {

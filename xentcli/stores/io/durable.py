@@ -7,34 +7,12 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from xentcli.errors import XentError
-
 _libc = ctypes.CDLL(None, use_errno=True)
 AT_FDCWD, RENAME_EXCHANGE, SYNC_FILE_RANGE_WRITE = -100, 2, 2
 LEAST_WRITEBACK = 128 << 10
 # Past this many files one syncfs is much quicker, though it flushes other programs' data too.
 MOST_FSYNCS = 16
 HAS_SYNCFS = hasattr(_libc, "syncfs")
-
-REMEDIES = {
-    errno.ENOSPC: "free some space",
-    errno.EDQUOT: "free some space",
-    errno.EFBIG: "raise the limit on file size, or write Zarr",
-    errno.EACCES: "check the permissions",
-    errno.EPERM: "check the permissions",
-    errno.EROFS: "write somewhere else",
-}
-
-
-@contextmanager
-def named_failure(name: str | None = None) -> Iterator[None]:
-    """Turns the system's errors into one message, under the name that the user knows."""
-    try:
-        yield
-    except OSError as error:
-        remedy = REMEDIES.get(error.errno or 0, "check the path and its storage")
-        subject = name or error.filename
-        raise XentError(f"{f'{subject}: ' if subject else ''}{error.strerror or error}; {remedy}") from error
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import os
 import zlib
 
+from xentcli.stores.io.folders import open_folder
 from xentcli.stores.paths import is_url
 
 
@@ -11,8 +12,6 @@ def stamp(path: str) -> str:
     if not is_url(path) and not os.path.isdir(path):
         status = os.stat(path)
         return f"{status.st_size} bytes at {status.st_mtime_ns}"
-    from xentcli.stores.io.folders import open_folder
-
     # A sum needs no order, and so no memory, however many chunks there are.
     total = sum(zlib.crc32(ascii(file).encode()) for file in open_folder(path).files())
     return f"files {total:x}"

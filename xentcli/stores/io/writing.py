@@ -10,8 +10,9 @@ import os
 from collections.abc import Iterable
 
 from xentcli.dtypes import Array
-from xentcli.stores.io.durable import named_failure, opened, start_writeback, write_all
-from xentcli.stores.protocol import PAGE, Buffers, End
+from xentcli.stores.buffers import PAGE, Buffers, End
+from xentcli.stores.io.durable import opened, reserve, start_writeback, write_all
+from xentcli.stores.io.failures import named_failure
 
 LEAST_DIRECT_RUN = 512 << 10
 # A smaller tensor may as well stay in the cache, for the next job to read.
@@ -55,3 +56,10 @@ def write_ends(ends: Iterable[End]) -> None:
     for end in ends:
         with named_failure(end.path), opened(end.path, os.O_WRONLY) as descriptor:
             write_all(descriptor, end.data, end.offset)
+
+
+def create_file(path: str, header: bytes, data_bytes: int) -> None:
+    with open(path, "wb") as file:
+        file.write(header)
+        file.truncate(len(header) + data_bytes)
+        reserve(file.fileno(), len(header) + data_bytes)

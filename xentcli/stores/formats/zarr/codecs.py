@@ -11,7 +11,7 @@ import numpy as np
 from xentcli.dtypes import BYTE, Array, DType, is_bfloat16
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Shape
-from xentcli.stores.formats.flat import as_bytes
+from xentcli.stores.io.reading import as_bytes
 
 # A codec's configuration as numcodecs and Zarr v2 write it.
 Codec: TypeAlias = dict[str, Any]

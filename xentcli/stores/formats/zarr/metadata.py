@@ -12,10 +12,9 @@ import numpy as np
 
 from xentcli.dtypes import BFLOAT16, BYTE, Array, DType, is_bfloat16, is_float, is_number, narrow
 from xentcli.errors import BadInputError
-from xentcli.stores.boxes import Box, Shape
+from xentcli.stores.boxes import Box, Shape, checked_shape
 from xentcli.stores.formats.zarr.codecs import Chain, axis_order, name_and_settings, open_chain, v2_chain
 from xentcli.stores.io.folders import Folder, Request
-from xentcli.stores.protocol import checked_shape
 
 Document: TypeAlias = dict[str, Any]
 METADATA_KEYS = ("zarr.json", ".zarray", ".zgroup", ".zattrs")

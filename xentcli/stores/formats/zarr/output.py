@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from xentcli.dtypes import is_number
 from xentcli.errors import BadInputError, UsageError, XentError
+from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.zarr.groups import below, consolidated, is_consolidated, walk
 from xentcli.stores.formats.zarr.layout import new_metadata, retyped
 from xentcli.stores.formats.zarr.metadata import (
@@ -23,7 +24,7 @@ from xentcli.stores.formats.zarr.source import ZarrTree
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
 from xentcli.stores.paths import ancestors, is_url, suffix
-from xentcli.stores.protocol import Buffers, Container, Layout, Output, Wanted
+from xentcli.stores.protocol import Container, Layout, Output, Wanted
 
 
 def _groups_above(name: str, path: str) -> dict[str, Node | None]:

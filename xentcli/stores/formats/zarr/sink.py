@@ -9,13 +9,14 @@ import numpy as np
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap
+from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.zarr.groups import below
 from xentcli.stores.formats.zarr.metadata import INDEX_DTYPE, ArrayMetadata
 from xentcli.stores.formats.zarr.source import ABSENT
-from xentcli.stores.io.durable import named_failure
+from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import open_folder
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
-from xentcli.stores.protocol import Buffers, Place, Sink
+from xentcli.stores.protocol import Place, Sink
 
 
 class ZarrSink(Sink):

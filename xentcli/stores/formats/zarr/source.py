@@ -10,14 +10,15 @@ import numpy as np
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, cells, extent, index, overlap, relative
+from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.flat import FlatSource
 from xentcli.stores.formats.zarr.codecs import Chain
 from xentcli.stores.formats.zarr.groups import below, is_consolidated, walk
 from xentcli.stores.formats.zarr.metadata import INDEX_DTYPE, ArrayMetadata, Node, parse_array, read_node
-from xentcli.stores.io.durable import named_failure
+from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import Folder, Request, open_folder
 from xentcli.stores.paths import is_url
-from xentcli.stores.protocol import Buffers, Container, Source
+from xentcli.stores.protocol import Container, Source
 
 ABSENT = 2**64 - 1
 LARGE_CHUNK_BYTES = 8 << 20
@@ -46,6 +47,7 @@ class ZarrSource(Source):
         key = self.zarr.key(cell)
         chunk = FlatSource(f"{self.name}/{key}", self.folder.path(key), 0, extent(cell), self.dtype)
         if not os.path.exists(chunk.paths[0]):
+            self.folder.confirm_absent(key)
             return None
         if (found := os.path.getsize(chunk.paths[0])) != chunk.nbytes:
             raise _damaged(chunk.name, f"{chunk.nbytes} bytes expected, {found} found")
@@ -81,7 +83,7 @@ class ZarrSource(Source):
         indexes = {key: memo["indexes"][key] for key in keys if key in memo["indexes"]}
         start = -metadata.index_bytes if metadata.index_at_end else 0
         requests = [Request(key, start, metadata.index_bytes) for key in keys if key not in indexes]
-        for request, data in zip(requests, self.folder.fetch(requests), strict=True):
+        for request, data in zip(requests, self.folder.fetch_chunks(requests), strict=True):
             spare = np.empty(chain.shape, INDEX_DTYPE)
             indexes[request.key] = None if data is None else self._decode(chain, request, data, spare)
         memo["indexes"] = indexes
@@ -117,7 +119,7 @@ class ZarrSource(Source):
         if overlap(cell, box) != box or cell[1:] != box[1:]:
             return None
         with named_failure(self.name):
-            (data,) = self.folder.fetch([request := Request(metadata.key(cell))])
+            (data,) = self.folder.fetch_chunks([request := Request(metadata.key(cell))])
         return None if data is None else self._decode(metadata.chain, request, data, None)[index(box, cell)]
 
     def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
@@ -135,7 +137,7 @@ class ZarrSource(Source):
                     absent.append(cell)
                 else:
                     stored.append((cell, request))
-            replies = self.folder.fetch([request for _, request in stored])
+            replies = self.folder.fetch_chunks([request for _, request in stored])
             if self.remote:
                 with buffers.waiting():
                     replies = iter(list(replies))

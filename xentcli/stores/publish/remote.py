@@ -1,7 +1,6 @@
 """Object stores cannot rename, so chunks go to their final keys and the metadata comes last."""
 
 from xentcli.errors import XentError
-from xentcli.stores.formats.zarr.metadata import METADATA_KEYS
 from xentcli.stores.io.folders import open_folder
 from xentcli.stores.paths import ZARR_MARKERS
 from xentcli.stores.protocol import Output, Place
@@ -9,6 +8,7 @@ from xentcli.stores.publish.staging import Staging
 
 # Names the job that is writing, for as long as it does.
 CLAIM = ".xent-job"
+METADATA = (*ZARR_MARKERS, ".zattrs", ".zmetadata")
 
 
 def claimed_by(root: str) -> str:
@@ -35,7 +35,7 @@ class RemoteStaging(Staging):
 
     def _clear(self) -> None:
         keys = [key for key, _, _ in self.folder.files()]
-        described = {key for key in keys if key.rpartition("/")[2] in (*METADATA_KEYS, ".zmetadata")}
+        described = {key for key in keys if key.rpartition("/")[2] in METADATA}
         # Chunks go last, since a reader with metadata would take a missing one for the fill value.
         self.folder.remove(sorted(described & set(ZARR_MARKERS)))
         self.folder.remove(sorted(described - set(ZARR_MARKERS)))

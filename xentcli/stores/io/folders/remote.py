@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any
 
 from xentcli.errors import XentError
-from xentcli.stores.io.folders import Folder, Request
+from xentcli.stores.buffers import Buffers
+from xentcli.stores.io.folders.protocol import Folder, Request
 from xentcli.stores.paths import is_scratch
-from xentcli.stores.protocol import Buffers
 
 # Requests in flight for each thread.
 CONCURRENCY = 32

@@ -1,61 +1,20 @@
-"""A tree of files under string keys, on a local disk or an object store."""
+"""Folders on a local disk."""
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from xentcli.dtypes import BYTE
-from xentcli.stores.formats.flat import LEAST_MAPPED, mapped
+from xentcli.stores.buffers import Buffers
 from xentcli.stores.io.durable import opened, remove_file, replace_file
+from xentcli.stores.io.folders.protocol import Folder, Request
+from xentcli.stores.io.reading import LEAST_MAPPED, mapped
+from xentcli.stores.io.scratch import restore_members
 from xentcli.stores.io.writing import write_ends, write_runs
-from xentcli.stores.paths import is_scratch, is_url
-from xentcli.stores.protocol import Buffers
-from xentcli.stores.publish.scratch import restore_members
-
-
-class Request(NamedTuple):
-    key: str
-    # Negative counts from the end.
-    start: int = 0
-    size: int | None = None
-
-
-class Folder(ABC):
-    def __init__(self, root: str) -> None:
-        self.root = root
-
-    def path(self, key: str) -> str:
-        return f"{self.root}/{key}" if key else self.root
-
-    def get(self, key: str) -> bytes | None:
-        (data,) = self.fetch([Request(key)])
-        return None if data is None else bytes(data)
-
-    @abstractmethod
-    def fetch(self, requests: list[Request]) -> Iterator[Any]:
-        """A buffer for each request, short if the file is; None for an absent file."""
-
-    @abstractmethod
-    def put(self, files: Iterable[tuple[str, Any]], buffers: Buffers, large: bool = False) -> None:
-        """Write each buffer, before asking for the next. `large` is true of the tensor."""
-
-    @abstractmethod
-    def replace(self, key: str, data: bytes, synced: bool = True) -> None:
-        """Write a small file whole or not at all."""
-
-    @abstractmethod
-    def remove(self, keys: list[str]) -> None: ...
-
-    @abstractmethod
-    def subfolders(self) -> list[str]: ...
-
-    @abstractmethod
-    def files(self) -> Iterator[tuple[str, int, str]]:
-        """The key, size and version of every file below, but for scratch files."""
+from xentcli.stores.paths import is_scratch
 
 
 class LocalFolder(Folder):
@@ -113,11 +72,3 @@ class LocalFolder(Folder):
                 else:
                     status = entry.stat()
                     yield prefix + entry.name, status.st_size, str(status.st_mtime_ns)
-
-
-def open_folder(root: str) -> Folder:
-    if is_url(root):
-        from xentcli.stores.io.remote import RemoteFolder
-
-        return RemoteFolder(root)
-    return LocalFolder(root)

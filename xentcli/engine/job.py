@@ -1,0 +1,60 @@
+"""What the engine is given to run, and who hears of its progress."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from xentcli.engine.journal import Journal, Record
+from xentcli.engine.plan import Budget
+from xentcli.engine.work import Ledger, Work
+from xentcli.stores.paths import is_url
+from xentcli.stores.publish.staging import Staging
+
+Summary: TypeAlias = dict[str, Any]
+
+
+class Job(ABC):
+    work: Work
+    stagings: list[Staging]
+    # Absolute, of everything that is read.
+    input_paths: list[str]
+    # The options that affect the result; None if arrays in memory make resuming meaningless.
+    identity: Record | None
+    planned_for: Budget
+
+    def prepare(self, run: Callable[[Work], Any]) -> None:  # noqa: B027
+        """Any pass that must come before the blocks; `run` returns its merged partial."""
+
+    @abstractmethod
+    def summarise(self, ledger: Ledger, resumed: int) -> Summary:
+        """Called before anything is published, so an error here publishes nothing."""
+
+    @cached_property
+    def journal(self) -> Journal:
+        if not self.stagings:
+            return Journal.of_user(self.identity)
+        return Journal.of_output(min((staging.path for staging in self.stagings), key=is_url))
+
+
+class Settings(NamedTuple):
+    budget: Budget
+    overwrite: bool
+    resume: bool
+    scheduler: str | None
+
+
+class Observer:
+    """Hears of a job's progress, on the calling thread."""
+
+    def started(self, label: str, total_bytes: int, fraction: float) -> None:
+        pass
+
+    def advanced(self, fraction: float) -> None:
+        pass
+
+    def abandoned(self, steps: list[Summary]) -> None:
+        """A run has failed after these steps."""
+
+    def published(self, summary: Summary, receipt: Record) -> None:
+        """The journal is still there: whatever interrupts this, `--resume` repeats nothing."""

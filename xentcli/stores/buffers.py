@@ -1,0 +1,52 @@
+"""The memory that one thread reads into and writes from."""
+
+import mmap
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xentcli.dtypes import BYTE, Array, DType
+from xentcli.stores.boxes import Shape
+
+PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
+LEAST_ON_HUGE_PAGES = 1 << 20
+
+
+class End(NamedTuple):
+    """The part of a page at either end of a direct write."""
+
+    path: str
+    offset: int
+    data: bytes
+
+
+class Buffers:
+    """One thread's memory, reused from block to block under slot names."""
+
+    def __init__(self, allocate: Callable[[int], Array] = lambda size: np.empty(size, BYTE)) -> None:
+        self._allocate = allocate
+        # Each with its address.
+        self._slots: dict[str, tuple[Array, int]] = {}
+        # Entered while this thread only waits for storage, so that another may use its core.
+        self.waiting: Callable[[], AbstractContextManager[None]] = nullcontext
+        # What a source wants to find again when it is next read into the same slot.
+        self.memo: dict[str, Any] = {}
+        # Files and folders that were written and are not yet synced.
+        self.dirty: set[str] = set()
+        # To be written before those are synced.
+        self.ends: list[End] = []
+
+    def take(self, slot: str, shape: Shape, dtype: DType, offset: int | None = None) -> Array:
+        """With the offset in a file that it is bound for, the array is placed for a direct write."""
+        size = prod(shape) * dtype.itemsize
+        # A disk takes huge pages three times as fast. NumPy asks for them when it allocates 4 MiB.
+        boundary = HUGE_PAGE if offset is not None and size >= LEAST_ON_HUGE_PAGES else PAGE
+        if slot not in self._slots or len(self._slots[slot][0]) < size + 2 * boundary:
+            self._slots.pop(slot, None)
+            memory = self._allocate(size + 2 * boundary)
+            self._slots[slot] = memory, memory.ctypes.data
+        memory, address = self._slots[slot]
+        return np.ndarray(shape, dtype, memory, -address % boundary + (offset or 0) % PAGE)
