@@ -25,8 +25,7 @@ lint: .venv/lint.stamp
 bench: bench-speed
 
 $(BENCHMARKS): bench-%: .venv-bench/bench.stamp
-	@.venv-bench/bin/python benchmarks/make_data.py $(filter --small,$(ARGS))
-	@.venv-bench/bin/python benchmarks/$*.py $(ARGS)
+	@.venv-bench/bin/python benchmarks $* $(ARGS)
 
 gpu: $(GPU_VENV)/gpu.stamp
 	$(GPU_VENV)/bin/python benchmarks/gpu.py $(ARGS)

@@ -11,7 +11,7 @@ from xentcli.cli.commands import build
 from xentcli.options.declared import NUMERIC_KEYS
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MANUAL = (ROOT / "docs" / "commands.md").read_text()
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]+")
 
@@ -46,7 +46,7 @@ def test_help_has_an_example_that_parses(command):
         build().commands[name].make_context(name, arguments)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page

@@ -13,29 +13,22 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
-from checks import load, spread
-from measure import (
-    MEMORY_ALLOWANCE_MIB,
-    Summary,
-    argument_parser,
-    describe_machine,
-    empty,
-    evict,
-    existing_data,
-    print_table,
-    scratch_folder,
-    select,
-    timed,
-    verdict,
-    xent_with_peak,
-)
+from harness.arguments import argument_parser, select
+from harness.checks import load, spread
+from harness.files import Scale, empty, evict, scratch_folder
+from harness.processes import MEMORY_ALLOWANCE_MIB, Summary, timed, xent_with_peak
+from harness.tables import describe_machine, print_table, verdict
+from inputs import language_model, synthetic
 from numpy.testing import assert_allclose, assert_array_equal
 
 TIMES = 10
 BUDGET_MIB = 128
 # Growth beyond this is not linear, allowing for the disk's noise.
 MOST_GROWTH = 1.25 * TIMES
-INPUTS = {"wide": ("logits.npy", "labels.npy"), "short": ("short_logits.npy", "short_labels.npy")}
+INPUTS = {
+    "wide": (language_model.logits, language_model.labels),
+    "short": (synthetic.short_logits, synthetic.short_labels),
+}
 JOBS = {"loss": "--output", "loss with backprop": "--backprop"}
 
 
@@ -95,12 +88,12 @@ def measure_sizes(inputs: list[Path], repeats: int) -> Iterator[tuple[str, list[
 def main() -> int:
     parser = argument_parser(__doc__, repeats=1, rows=list(INPUTS))
     options = parser.parse_args()
-    names, data = select(parser, options.rows, list(INPUTS)), existing_data(options.small)
+    names, scale = select(parser, options.rows, list(INPUTS)), Scale(options.small)
     allowed = BUDGET_MIB + MEMORY_ALLOWANCE_MIB
     print(f"{describe_machine()}. Cold cache, `--memory {BUDGET_MIB}MiB`.")
     lines, highest = [], 0.0
     for name in names:
-        for title, *sizes in measure_sizes([data / file for file in INPUTS[name]], options.repeats):
+        for title, *sizes in measure_sizes([locate(scale) for locate in INPUTS[name]], options.repeats):
             seconds = [median(run.seconds for run in runs) for runs in sizes]
             peaks = [max(run.peak_mib for run in runs) for runs in sizes]
             summary, growth, highest = sizes[1][0].summary, seconds[1] / seconds[0], max(highest, *peaks)
@@ -116,7 +109,3 @@ def main() -> int:
     times = ("A tenth, s", "All, s", f"Growth (at most {MOST_GROWTH:g}x)")
     print_table(("Work", *times, "A tenth, peak MiB", f"All, peak MiB (at most {allowed})"), lines)
     return int(highest > allowed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

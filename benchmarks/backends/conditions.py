@@ -1,7 +1,7 @@
 """How whole processes fare on other instruction sets, on one thread, and from a cold page cache.
 
-    python benchmarks/conditions.py
-    python benchmarks/conditions.py loss short
+    python benchmarks conditions
+    python benchmarks conditions loss short
 
 Tables go to stdout, as Markdown. The exit status is 1 if a result is wrong.
 """
@@ -10,23 +10,16 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from jobs import Job, all_jobs
-from measure import (
-    argument_parser,
-    cpu_paths,
-    describe_machine,
-    empty,
-    evict,
-    existing_data,
-    milliseconds,
-    print_table,
-    scratch_folder,
-    select,
-    warm,
-)
+from backends.instruction_sets import cpu_paths
+from harness.arguments import argument_parser, select
+from harness.files import Scale, empty, evict, scratch_folder, warm
+from harness.job import Job
+from harness.on_disk import by_xent, floors
+from harness.processes import script
+from harness.race import FLOOR, XENT, Contender, Outcome, Race, run_race
+from harness.rows import job_of
+from harness.tables import describe_machine, milliseconds, print_table
 from peers.streaming import THREADS
-from race import FLOOR, XENT, Contender, Outcome, Race, run_race
-from races_on_disk import by_xent, floors, script, writes_everything
 
 ROWS = ("loss", "float16", "zstd", "short", "backprop", "volume", "compare", "top-k")
 ONE_THREAD, STREAM = "1 thread", "sequential read"
@@ -40,7 +33,7 @@ def warm_race(job: Job, out: Path, paths: list[str]) -> Race:
 
 def cold_race(job: Job, out: Path) -> Race:
     contenders = {XENT: by_xent(job)} | floors(job, out)
-    if not writes_everything(job):
+    if not job.writes_everything:
         # Off a disk, either a map or plain reads may be the faster, so both are tried.
         contenders[STREAM] = Contender(partial(script, "floor", "stream", *job.inputs), None)
     return Race(job.title, contenders, (), lambda: (empty(out), evict(*job.inputs)))
@@ -70,7 +63,7 @@ def print_cold(outcomes: list[Outcome]) -> None:
 def main() -> None:
     parser = argument_parser(__doc__, repeats=3, rows=ROWS)
     options = parser.parse_args()
-    names, data, paths = select(parser, options.rows, ROWS), existing_data(options.small), cpu_paths()
+    names, scale, paths = select(parser, options.rows, ROWS), Scale(options.small), cpu_paths()
     print(f"{describe_machine()}.")
 
     def finish(race: Race) -> Outcome:
@@ -81,10 +74,6 @@ def main() -> None:
         return outcome
 
     with scratch_folder() as out:
-        jobs = [all_jobs(data, out)[name] for name in names]
+        jobs = [job_of(name, scale, out) for name in names]
         print_warm([finish(warm_race(job, out, paths)) for job in jobs], paths)
         print_cold([finish(cold_race(job, out)) for job in jobs])
-
-
-if __name__ == "__main__":
-    main()

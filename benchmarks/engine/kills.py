@@ -18,7 +18,10 @@ from pathlib import Path
 
 import numpy as np
 import zarr
-from measure import XENT, argument_parser, describe_machine, print_table, scratch_folder
+from harness.arguments import argument_parser
+from harness.files import scratch_folder
+from harness.processes import XENT_COMMAND
+from harness.tables import describe_machine, print_table
 
 OPTIONS = "--json --overwrite --memory 2MiB --threads 2"
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
@@ -91,7 +94,7 @@ class Job:
 
     def start(self, line: str) -> subprocess.Popen[str]:
         return subprocess.Popen(
-            [*XENT, *line.split(), *OPTIONS.split()],
+            [*XENT_COMMAND, *line.split(), *OPTIONS.split()],
             cwd=self.folder,
             env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""},
             stdout=subprocess.PIPE,
@@ -159,7 +162,3 @@ def main() -> None:
             total += counts
     print_table(["Job", *COLUMNS], [*rows, ["all", *(total[column] for column in COLUMNS)]])
     print("\nEvery output was absent, old or whole, and every resumed job gave the unbroken run's result.")
-
-
-if __name__ == "__main__":
-    main()

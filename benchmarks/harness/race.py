@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, Literal
 
-from measure import timed
+from harness.job import Job
+from harness.processes import timed
 
-XENT, FLOOR, DIRECT_FLOOR = "xent", "floor", "floor, direct"
+XENT, OTHER_BUILD, FLOOR, DIRECT_FLOOR = "xent", "other build", "floor", "floor, direct"
 # A peer this many times slower than the fastest peer cannot become it, so it is not run again.
 FAR_BEHIND = 2
 # Short runs are noisier and cheaper: they get up to this many times the repeats, within these seconds.
@@ -21,6 +23,12 @@ class Contender:
     # Given what `run` returned; raises AssertionError. A bare read has no result to check.
     check: Callable[[Any], None] | None
     is_peer: bool = False
+    # Entered around each run, outside its time.
+    context: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    def timed_run(self) -> tuple[float, Any]:
+        with self.context():
+            return timed(self.run)
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Race:
     targets: tuple[Target, ...]
     # Untimed, before each run.
     prepare: Callable[[], object]
+    # What xent does, where that is one command. Other benchmarks repeat it under other conditions.
+    job: Job | None = None
 
 
 @dataclass
@@ -57,7 +67,7 @@ def is_right(race: Race, name: str) -> bool:
     """This run also fills the caches of imports and compilers."""
     contender = race.contenders[name]
     race.prepare()
-    result = contender.run()
+    _, result = contender.timed_run()
     try:
         if contender.check:
             contender.check(result)
@@ -78,7 +88,7 @@ def run_race(race: Race, repeats: int) -> Outcome:
         # Reversed every other turn, so that nobody always inherits the same neighbour's leftovers.
         for name in running[:: -1 if turn % 2 else 1]:
             race.prepare()
-            outcome.samples.setdefault(name, []).append(timed(race.contenders[name].run)[0])
+            outcome.samples.setdefault(name, []).append(race.contenders[name].timed_run()[0])
         best = {name: min(outcome.samples[name]) for name in running if name in outcome.peers}
         behind = {name for name in best if best[name] > FAR_BEHIND * min(best.values())}
         running = [name for name in running if name not in behind - named]

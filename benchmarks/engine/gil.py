@@ -14,23 +14,20 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from jobs import all_jobs
-from measure import (
-    ROOT,
-    argument_parser,
-    describe_machine,
-    existing_data,
-    output_of,
-    print_table,
-    scratch_folder,
-    select,
-    warm,
-)
+from harness.arguments import argument_parser, select
+from harness.files import Scale, scratch_folder, warm
+from harness.processes import output_of
+from harness.rows import job_of
+from harness.tables import describe_machine, print_table
 
-ROWS = tuple(name for name in all_jobs(Path(), Path()) if name != "start-up")
+ROWS = (
+    *("loss", "float16", "zstd", "short", "backprop", "softmax", "volume"),
+    *("update-float32", "update-bfloat16", "compare", "top-k"),
+)
+CLOCK_SOURCE = Path(__file__).with_name("gil_clock.c")
 CONTROL_SECONDS = 0.2
 MANY_THREADS, MEMORY_PER_THREAD = 64, "512MiB"
-CLOCKED_PROGRAM = "import sys, gil; gil.repeat_job(*sys.argv[1:])"
+CLOCKED_PROGRAM = "import sys; from engine import gil; gil.repeat_job(*sys.argv[1:])"
 
 
 def spin(seconds: float) -> None:
@@ -39,7 +36,7 @@ def spin(seconds: float) -> None:
         pass
 
 
-def repeat_job(name: str, data: str, out: str, repeats: str, threads: str) -> None:
+def repeat_job(name: str, small: str, out: str, repeats: str, threads: str) -> None:
     import xentcli
     from xentcli.engine import plan
 
@@ -59,7 +56,7 @@ def repeat_job(name: str, data: str, out: str, repeats: str, threads: str) -> No
     spinning, sleeping = (clocked(partial(work, CONTROL_SECONDS))[2] for work in (spin, time.sleep))
     if spinning < CONTROL_SECONDS or sleeping > CONTROL_SECONDS / 100:
         sys.exit("gil_clock.c does not see this interpreter's GIL")
-    job = all_jobs(Path(data), Path(out))[name]
+    job = job_of(name, Scale(small == "True"), Path(out))
     options = {"threads": 1, "memory": MEMORY_PER_THREAD, "overwrite": True}
     run_job = partial(getattr(xentcli, job.command), *job.inputs, **job.keywords, **options)
     # The first run pays for imports.
@@ -68,13 +65,13 @@ def repeat_job(name: str, data: str, out: str, repeats: str, threads: str) -> No
     print(json.dumps([blocks, *map(median, zip(*runs, strict=True))]))
 
 
-def measure_row(library: Path, name: str, data: Path, repeats: int) -> tuple[object, ...]:
+def measure_row(library: Path, name: str, scale: Scale, repeats: int) -> tuple[object, ...]:
     with scratch_folder() as out:
-        job = all_jobs(data, out)[name]
+        job = job_of(name, scale, out)
         warm(*job.inputs)
         cells = [job.title]
         for threads in (1, MANY_THREADS):
-            command = (sys.executable, "-c", CLOCKED_PROGRAM, name, data, out, repeats, threads)
+            command = (sys.executable, "-c", CLOCKED_PROGRAM, name, scale.small, out, repeats, threads)
             blocks, busy, held, outside = json.loads(output_of(*command, LD_PRELOAD=str(library)))
             cells += [f"{1000 * held / blocks:.1f} of {1000 * busy / blocks:.0f}", f"{busy / held:.0f}"]
     return *cells, f"{1000 * outside:.0f}"
@@ -83,15 +80,11 @@ def measure_row(library: Path, name: str, data: Path, repeats: int) -> tuple[obj
 def main() -> None:
     parser = argument_parser(__doc__, repeats=5, rows=ROWS)
     options = parser.parse_args()
-    names, data = select(parser, options.rows, ROWS), existing_data(options.small)
+    names, scale = select(parser, options.rows, ROWS), Scale(options.small)
     print(f"{describe_machine()}.")
     with scratch_folder() as build:
         library = build / "gil_clock.so"
-        output_of("cc", "-O2", "-shared", "-fPIC", ROOT / "benchmarks" / "gil_clock.c", "-o", library, "-ldl")
-        lines = [measure_row(library, name, data, options.repeats) for name in names]
+        output_of("cc", "-O2", "-shared", "-fPIC", CLOCK_SOURCE, "-o", library, "-ldl")
+        lines = [measure_row(library, name, scale, options.repeats) for name in names]
     usual = ("Usual block, ms with the GIL", "Cores it allows")
     print_table(("Work", *usual, f"Block for {MANY_THREADS} threads", usual[1], "Outside blocks, ms"), lines)
-
-
-if __name__ == "__main__":
-    main()

@@ -6,15 +6,14 @@ from functools import lru_cache, partial
 from importlib import import_module
 
 import numpy as np
-from checks import check_gradient, check_mean, mean_loss
-from make_data import SMALL_DIVISOR, normal
+from harness.checks import check_gradient, check_mean, mean_loss
+from harness.files import Scale
+from harness.race import FLOOR, XENT, Contender, Race, Target
+from harness.rows import Bench, row
+from inputs.synthetic import normal
 from peers import floor, streaming
-from race import FLOOR, XENT, Contender, Race, Target
-
-import xentcli
 
 ROWS = {10: 10_000_000, 1000: 100_000, 50_257: 2048}
-NAMES = tuple(f"memory-{work}-{width}" for width in ROWS for work in ("loss", "gradient"))
 IN_BLOCKS = ("numpy", "torch", "jax", "tensorflow")
 COMPILED, AUTOGRAD = "torch-compile", "torch-compile, autograd"
 # Idle OpenMP threads spin for a while, which the next contender would pay for.
@@ -25,10 +24,15 @@ Run = Callable[[], tuple[float, np.ndarray | None]]
 
 
 @lru_cache(maxsize=1)
-def inputs(width: int, small: bool) -> tuple[np.ndarray, np.ndarray, float]:
-    rows = ROWS[width] // (SMALL_DIVISOR if small else 1)
+def inputs(width: int, scale: Scale) -> tuple[np.ndarray, np.ndarray, float]:
+    rows = scale.of(ROWS[width])
     logits, labels = normal((rows, width), 3, seed=0), np.random.default_rng(1).integers(width, size=rows)
     return logits, labels, mean_loss(logits, labels)
+
+
+@lru_cache(maxsize=1)
+def gradient_buffer(shape: tuple[int, ...]) -> np.ndarray:
+    return np.full(shape, np.nan, np.float32)
 
 
 def with_torch_threads(threads: int, run: Run) -> Run:
@@ -68,10 +72,12 @@ def compiled(logits: np.ndarray, labels: np.ndarray, gradient: np.ndarray | None
     return {COMPILED: mean_of(kernels.loss_backprop, gradient), AUTOGRAD: mean_of(kernels.loss_autograd)}
 
 
-def race_in_memory(name: str, small: bool, peers: list[str]) -> Race:
-    _, work, width = name.split("-")
-    logits, labels, expected = inputs(int(width), small)
-    gradient = np.full_like(logits, np.nan) if work == "gradient" else None
+def race_in_memory(work: str, width: int, bench: Bench) -> Race:
+    logits, labels, expected = inputs(width, bench.scale)
+    gradient = gradient_buffer(logits.shape) if work == "gradient" else None
+
+    def by_xent() -> tuple[float, np.ndarray | None]:
+        return bench.build.call("loss", logits, labels, backprop=gradient).loss_mean, gradient
 
     def check(result: tuple[float, np.ndarray | None]) -> None:
         try:
@@ -84,13 +90,13 @@ def race_in_memory(name: str, small: bool, peers: list[str]) -> Race:
                 gradient.fill(np.nan)
 
     runs: dict[str, Run] = {}
-    for peer in peers:
+    for peer in bench.peers:
         if peer == COMPILED:
             runs |= compiled(logits, labels, gradient)
         elif peer in IN_BLOCKS:
             runs[peer] = in_blocks(peer, logits, labels, gradient)
     contenders = {
-        XENT: Contender(lambda: (xentcli.loss(logits, labels, backprop=gradient).loss_mean, gradient), check),
+        XENT: Contender(by_xent, check),
         **{peer: Contender(run, check, is_peer=True) for peer, run in runs.items()},
     }
     if gradient is None:
@@ -101,4 +107,9 @@ def race_in_memory(name: str, small: bool, peers: list[str]) -> Race:
         title = "loss and gradient"
         targets = [Target("times faster", 3, (peer,)) for peer in (COMPILED, AUTOGRAD)]
     settle = partial(time.sleep, SETTLE_SECONDS)
-    return Race(f"{title} in memory, {int(width):,} classes", contenders, tuple(targets), settle)
+    return Race(f"{title} in memory, {width:,} classes", contenders, tuple(targets), settle)
+
+
+for width in ROWS:
+    for work in ("loss", "gradient"):
+        row(f"memory-{work}-{width}")(partial(race_in_memory, work, width))

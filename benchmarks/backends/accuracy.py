@@ -11,22 +11,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-import reference
-from checks import load
-from measure import (
-    MEMORY_ALLOWANCE_MIB,
-    argument_parser,
-    cpu_paths,
-    describe_machine,
-    existing_data,
-    print_table,
-    scratch_folder,
-    verdict,
-    versions,
-    xent,
-    xent_with_peak,
-)
-from reference import for_every_row, relative_errors
+from backends.instruction_sets import cpu_paths
+from harness import reference
+from harness.arguments import argument_parser
+from harness.checks import load
+from harness.files import Scale, scratch_folder
+from harness.processes import MEMORY_ALLOWANCE_MIB, xent, xent_with_peak
+from harness.reference import for_every_row, relative_errors
+from harness.tables import describe_machine, print_table, verdict, versions
+from inputs import language_model
 
 LOSS_BOUND, PERPLEXITY_BOUND, GRADIENT_BOUND = 2e-6, 1e-5, 1e-5
 # PyTorch's own perplexity is off by about 1e-5, by how much depending on the processor.
@@ -61,9 +54,9 @@ def perplexity(losses: np.ndarray) -> float:
     return float(np.exp(losses.mean(dtype=np.float64)))
 
 
-def report_losses(data: Path, out: Path) -> tuple[float, float, float]:
+def report_losses(scale: Scale, out: Path) -> tuple[float, float, float]:
     """Over all backends, the worst error of a row, of the perplexity, and its distance from PyTorch's."""
-    paths = (data / "logits.npy", data / "labels.npy")
+    paths = (language_model.logits(scale), language_model.labels(scale))
     arrays = tuple(map(load, paths))
     exact = for_every_row(reference.losses, *arrays)
     runs: dict[str, Callable[..., dict[str, float]]] = {
@@ -93,9 +86,9 @@ def report_losses(data: Path, out: Path) -> tuple[float, float, float]:
     )
 
 
-def measure_backprop(data: Path, out: Path) -> tuple[float, float]:
+def measure_backprop(scale: Scale, out: Path) -> tuple[float, float]:
     """The worst error of any value, and the peak resident MiB."""
-    paths = (data / "logits.npy", data / "labels.npy", out / "backprop.npy")
+    paths = (language_model.logits(scale), language_model.labels(scale), out / "backprop.npy")
     _, peak = xent_with_peak("loss", *paths[:2], "--backprop", paths[2], "--memory", f"{BUDGET_MIB}MiB")
 
     def worst(logits: np.ndarray, labels: np.ndarray, actual: np.ndarray) -> np.ndarray:
@@ -104,8 +97,8 @@ def measure_backprop(data: Path, out: Path) -> tuple[float, float]:
     return for_every_row(worst, *map(load, paths)).max(), peak
 
 
-def measure_divergence(data: Path, out: Path) -> float:
-    paths = (data / "logits.npy", data / "logits_int8.npy")
+def measure_divergence(scale: Scale, out: Path) -> float:
+    paths = (language_model.logits(scale), language_model.logits_int8(scale))
     xent("compare", *paths, "-o", out / "kl.npy")
     exact = for_every_row(reference.divergences, *map(load, paths))
     # Within KL_BOUND exactly where the difference is within KL_BOUND * exact + KL_SLACK.
@@ -113,15 +106,15 @@ def measure_divergence(data: Path, out: Path) -> float:
 
 
 def main() -> int:
-    data = existing_data(argument_parser(__doc__).parse_args().small)
+    scale = Scale(argument_parser(__doc__).parse_args().small)
     if not find_spec("torch"):
         sys.exit("the perplexity is compared with PyTorch's: pip install --group bench")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     print(f"{describe_machine()}.")
     with scratch_folder() as out:
-        loss_error, perplexity_error, disagreement = report_losses(data, out)
-        gradient_error, peak = measure_backprop(data, out)
-        divergence_error = measure_divergence(data, out)
+        loss_error, perplexity_error, disagreement = report_losses(scale, out)
+        gradient_error, peak = measure_backprop(scale, out)
+        divergence_error = measure_divergence(scale, out)
     allowed = BUDGET_MIB + MEMORY_ALLOWANCE_MIB
     figures = (
         ("worst relative error of a row's loss", loss_error, LOSS_BOUND, ".1e"),
@@ -139,7 +132,3 @@ def main() -> int:
         ),
     )
     return int(not all(value <= bound for _, value, bound, _ in figures))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measure import argument_parser, describe_machine, empty, print_table, scratch_folder, timed, verdict
+from harness.arguments import argument_parser
+from harness.files import empty, scratch_folder
+from harness.processes import timed
+from harness.tables import describe_machine, print_table, verdict
 
 import xentcli
 from xentcli.engine.attempt import Attempt
@@ -74,7 +77,3 @@ def main() -> None:
             cells = ("", f"{whole:.2f}", str(len(spent)), "", f"{own:.1%}", verdict(own < TARGET))
             rows.append([f"ten times the softmax, to .{suffix}", *cells])
     print_table(["Job", "without (s)", "with (s)", "checkpoints", "cost", "time in them", "5 %"], rows)
-
-
-if __name__ == "__main__":
-    main()
