@@ -1,5 +1,7 @@
 import doctest
 import inspect
+import logging
+import re
 
 import ml_dtypes
 import numpy as np
@@ -7,6 +9,11 @@ import oracle
 import pytest
 
 import xentcli
+from xentcli.options.common import RunOptions
+from xentcli.options.jobs import JOBS
+from xentcli.options.keywords import with_keywords
+
+TERMINAL_OPTIONS = {"json", "quiet", "progress_every"}
 
 random = np.random.default_rng(0)
 LOGITS = random.normal(size=(300, 11)).astype(np.float32)
@@ -19,9 +26,44 @@ def test_public_names():
 
 
 def test_examples_in_docstrings():
-    outcome = doctest.testmod(xentcli)
-    assert outcome.attempted > 0
-    assert outcome.failed == 0
+    for command in JOBS:
+        function = getattr(xentcli, command)
+        examples = doctest.DocTestParser().get_doctest(function.__doc__, vars(xentcli), command, None, 0)
+        outcome = doctest.DocTestRunner().run(examples)
+        assert outcome.attempted > 0
+        assert outcome.failed == 0
+
+
+@pytest.mark.parametrize("command", [*JOBS, "run"])
+def test_signatures_and_docstrings_follow_the_options(command):
+    function = getattr(xentcli, command)
+    parameters = inspect.signature(function).parameters
+    declared = JOBS.get(command, RunOptions).declared()
+    assert parameters.keys() - {"config", "others"} == declared.keys() - TERMINAL_OPTIONS
+    for name in declared.keys() & parameters.keys() if command in JOBS else ():
+        option, default = declared[name], parameters[name].default
+        assert re.search(rf"^ +(\w+, )*{name}(, \w+)*: ", function.__doc__, re.MULTILINE), name
+        if default not in (None, inspect.Parameter.empty):
+            assert option.parse(default) == option.default, name
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("add --shift, or --axis 0", "add shift=True, or axis=0"),
+        ("use --memory 64MiB or --dtype float32.", "use memory='64MiB' or dtype='float32'."),
+        ("--top-k must be a number; give -o", "top_k must be a number; give output"),
+        ("run--shift.npy and --axis.npy, pip --upgrade", "run--shift.npy and --axis.npy, pip --upgrade"),
+    ],
+)
+def test_messages_name_keywords(message, expected):
+    assert with_keywords(message) == expected
+
+
+def test_warnings_go_to_the_logger_with_keywords(caplog):
+    (warning,) = xentcli.softmax(LOGITS[:, :1], output=True).warnings
+    assert warning.endswith("check axis")
+    assert caplog.record_tuples == [("xentcli", logging.WARNING, warning)]
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
@@ -54,6 +96,8 @@ def test_strided_swapped_and_bfloat16_arrays():
         ({"backprop": LOGITS}, "shares memory"),
         ({"output": True, "scheduler": "127.0.0.1:1"}, "must be a path"),
         ({"label_smothing": 0.1}, "did you mean label_smoothing"),
+        ({"label_smoothing": 2}, "^label_smoothing must be a number from 0 to 1, not 2$"),
+        ({"fail_if": ["rows>1", "accuracy<90%"]}, "not accuracy<90%$"),
         ({"mask": {"a": 1}}, "path or an array"),
         ({"fail_if": "accuracy<0.9"}, "accuracy<0.9"),
     ],

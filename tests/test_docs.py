@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from xentcli.cli.commands import build
-from xentcli.options.declared import NUMERIC_KEYS
+from xentcli.ops.table import OPERATIONS, numbers_of
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -34,7 +34,9 @@ def test_manual_lists_exactly_the_options_in_the_help(command):
 
 
 def test_manual_lists_the_summary_keys():
-    assert {key for keys in NUMERIC_KEYS.values() for key in keys} <= set(re.findall(r"`(\w+)`", MANUAL))
+    assert {key for command in OPERATIONS for key in numbers_of(command)} <= set(
+        re.findall(r"`(\w+)`", MANUAL)
+    )
 
 
 @pytest.mark.parametrize("command", build().commands)

@@ -82,5 +82,5 @@ def test_too_little_names_a_size_that_is_enough(data):
     inputs = data / "columns.zarr", data / "labels.npy"
     with pytest.raises(xentcli.XentError, match="too small") as refusal:
         xentcli.loss(*inputs, memory="1MiB")
-    needed = re.search(r"use --memory (\w+)", str(refusal.value))[1]
+    needed = re.search(r"use memory='(\w+)'", str(refusal.value))[1]
     assert xentcli.loss(*inputs, memory=needed).rows == SHAPE[0]

@@ -100,7 +100,7 @@ def least_memory(attempt, memory="64KiB"):
     try:
         return attempt(memory)
     except xentcli.XentError as error:
-        if not (needed := re.search(r"use --memory (\w+)", str(error))):
+        if not (needed := re.search(r"use memory='(\w+)'", str(error))):
             raise
     return attempt(needed[1])
 

@@ -45,7 +45,7 @@ def test_paths_start_at_the_file_and_may_come_from_windows_or_the_environment(fo
     ("name", "text", "message"),
     [
         ("job.toml", SOFTMAX + LOSS + "temprature = 2", "step 2.*did you mean temperature"),
-        ("job.toml", SOFTMAX + LOSS + "name = 'score'\nthreads = 0", r"step 2 \(score\).*--threads must be"),
+        ("job.toml", SOFTMAX + LOSS + "name = 'score'\nthreads = 0", r"step 2 \(score\).*threads must be"),
         ("job.toml", SOFTMAX + LOSS + "output = '${XENT_UNSET}/l.npy'", "XENT_UNSET.* is not set"),
         ("job.toml", SOFTMAX + LOSS + "output = true", "output must be a path"),
         ("job.toml", SOFTMAX + LOSS + "z_loss = 1\nz-loss = 2", "given twice"),

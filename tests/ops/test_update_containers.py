@@ -96,9 +96,9 @@ def test_dtype_is_for_updated_floats(kind, in_place):
 def test_members_on_one_side_alone():
     params = save("old", OLD)
     update = save("new", {key: NEW[key] for key in NEW if key != "gain"} | {"head": NEW["gain"]})
-    with refused("new.safetensors has members", "head; leave them out with --exclude"):
+    with refused("new.safetensors has members", "head; leave them out with exclude"):
         xentcli.update(params, update, op="add", output="out.safetensors")
-    with refused("gain", "--strict"):
+    with refused("gain", "strict=True"):
         xentcli.update(params, update, op="add", output="out.safetensors", exclude=["head"], strict=True)
     result = xentcli.update(params, update, op="add", output=True, exclude=["head"])
     assert (result.kept, ["gain" in warning for warning in result.warnings]) == (["gain"], [True])
@@ -110,7 +110,7 @@ def test_members_on_one_side_alone():
 def test_the_suggested_prefixes_work(ours, theirs):
     params, update = save("old", checkpoint(1, ours)), save("new", checkpoint(2, theirs))
     prefixes = [prefix for prefix in (theirs, ours) if prefix]
-    with refused("try " + " ".join(f"--strip-prefix {prefix}" for prefix in prefixes) + ","):
+    with refused("try " + " ".join(f"strip_prefix {prefix}" for prefix in prefixes) + ","):
         xentcli.update(params, update, op="add", output=True)
     # A member is excluded by its name with or without the prefix.
     exclude = ["gain", f"{ours}embed", f"{theirs}steps"]
@@ -123,7 +123,7 @@ def test_no_prefix_is_suggested_that_would_pair_two_different_heads():
     head = {"weight": sample((2, 2)), "bias": sample((2,))}
     params = save("old", OLD | {f"classifier.{key}": array for key, array in head.items()})
     update = save("new", NEW | {f"vocab.{key}": array for key, array in head.items()})
-    with refused("; leave them out with --exclude"):
+    with refused("; leave them out with exclude"):
         xentcli.update(params, update, op="sub", output=True)
 
 
@@ -145,10 +145,10 @@ def test_what_does_not_match_is_refused_before_any_work():
         ({"gain": np.array(1j, np.complex64)}, "cannot hold"),
     ):
         update = save("new", NEW | change)
-        with refused(cause, "--exclude"):
+        with refused(cause, "exclude"):
             xentcli.update(params, update, op="add", output="out.zarr")
     update = save("new", NEW | {"m.gain": NEW["gain"]})
-    with refused("same after --strip-prefix"):
+    with refused("same after strip_prefix"):
         xentcli.update(params, update, op="add", output="out.zarr", strip_prefix=["m."])
     with refused("name one"):
         xentcli.update(params, NEW["gain"], op="add", output="out.zarr")
@@ -190,7 +190,7 @@ def test_a_model_folder_keeps_its_shards_and_other_files():
 def test_types_that_cannot_be_computed_with_are_copied():
     quantised = np.arange(6, dtype=np.uint8).reshape(2, 3).view(ml_dtypes.float8_e4m3fn)
     params = save("old", {"a": OLD["embed"], "q": quantised})
-    with refused("old.safetensors/q", "F8_E4M3", "--exclude"):
+    with refused("old.safetensors/q", "F8_E4M3", "exclude"):
         xentcli.update(params, params, op="lerp", scale=0.5, output="out.safetensors")
     xentcli.update(params, params, op="assign", output="out.safetensors", exclude=["q"])
     before, after = (dict(safetensors.deserialize(Path(f).read_bytes())) for f in (params, "out.safetensors"))
@@ -277,12 +277,12 @@ def test_in_place_refusals():
         ("link.npy", "link.npy is a symbolic link"),
         ("model", "model/extra.npy is a symbolic link"),
     ):
-        with refused(cause, "-o"):
+        with refused(cause, "output"):
             xentcli.update(params, array, op="add", in_place=True)
     for option in ({"chunks": "1,1"}, {"compression": "zstd"}, {"zarr_format": 2}):
         with refused("keeps the layout"):
             xentcli.update("a.npy", array, op="add", in_place=True, **option)
-    with refused("round away", "--strict"):
+    with refused("round away", "strict=True"):
         xentcli.update("a.npy", array, op="add", scale=1e-4, in_place=True, strict=True)
 
 

@@ -158,4 +158,4 @@ def test_limits():
         forms.edit_json("large.zarr/.zarray", shape=shape, chunks=chunks)
         assert_refused("large.zarr", "large.zarr", cause)
     forms.edit_json("large.zarr/.zarray", chunks=(2**28, 40), compressor={"id": "zstd"})
-    assert_refused("large.zarr", "--memory")
+    assert_refused("large.zarr", "memory")

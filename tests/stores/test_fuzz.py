@@ -134,7 +134,7 @@ def test_any_header_gives_a_result_or_an_error(target):
                         layout = {"zarr_format": rng.choice([2, 3]), "dry_run": True}
                         xentcli.update(name, name, output="o.zarr", **layout, **options)
             except xentcli.XentError as error:
-                assert str(error).startswith((name, "--memory")), (error, odd)
+                assert str(error).startswith((name, "memory")), (error, odd)
                 failures += 1
         assert tracemalloc.get_traced_memory()[1] < MOST_MEMORY
     finally:

@@ -18,7 +18,7 @@ LOGITS, LABELS = sample((4, 3)), np.zeros(4, int)
 @pytest.mark.parametrize("name", ["p.npy", "p.safetensors", "p.zarr", "g.zarr/p"])
 def test_a_tensor_is_replaced_whole_and_only_on_request(name):
     xentcli.softmax(sample((9, 9)), output=name, chunks="1,1", zarr_format=2 if name == "p.zarr" else 3)
-    with refused(name, "--overwrite"):
+    with refused(name, "overwrite=True"):
         xentcli.softmax(LOGITS, output=name)
     xentcli.softmax(LOGITS, output=name, overwrite=True)
     oracle.assert_close(forms.values(name, LOGITS), oracle.softmax(LOGITS))

@@ -144,7 +144,7 @@ def test_absent_chunks_are_counted_once_and_warned_of(layout):
             forms.read(f"{number}.zarr"), oracle.softmax(logits, axis=options.get("axis", -1))
         )
     assert xentcli.compare(logits, "x.zarr").warnings[0].startswith("x.zarr lacks 3 chunks")
-    with refused("x.zarr lacks 3 chunks", "--strict"):
+    with refused("x.zarr lacks 3 chunks", "strict=True"):
         xentcli.softmax("x.zarr", output="strict.npy", strict=True)
 
 

@@ -125,7 +125,7 @@ def test_shards_are_followed_if_eight_fit():
 
 
 def test_chunks_of_the_wrong_rank_are_refused():
-    with refused("--chunks has 2 entries", "3 axes"):
+    with refused("chunks has 2 entries", "3 axes"):
         xentcli.softmax(LOGITS, output="p.zarr", chunks="2,2")
 
 
@@ -142,7 +142,7 @@ def test_missing_groups_take_the_format_above_and_are_consolidated(zarr_format):
     for array in (root["old/x"], zarr.open_consolidated("g.zarr/old")["x"]):
         np.testing.assert_array_equal(array[...], LOGITS.argmax(-1))
     assert not Path("g.zarr/new/.zmetadata").exists()
-    with refused(f"Zarr v{zarr_format} group", "--zarr-format"):
+    with refused(f"Zarr v{zarr_format} group", "zarr_format"):
         xentcli.softmax(LOGITS, output="g.zarr/q", zarr_format=5 - zarr_format)
 
 

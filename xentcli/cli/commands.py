@@ -7,7 +7,9 @@ from typing import Any
 import click
 
 from xentcli.cli.terminal import Terminal
-from xentcli.options.declared import JOBS, Option, options_of, parse_options
+from xentcli.options.common import RunOptions
+from xentcli.options.jobs import JOBS
+from xentcli.options.option import Option
 
 SHORT = {"output": "-o", "quiet": "-q"}
 HELP = {
@@ -41,15 +43,15 @@ HELP = {
 }
 
 
-def _parameter(option: Option) -> click.Parameter:
+def _parameter(option: Option[Any]) -> click.Parameter:
     if option.kind == "argument":
         return click.Argument([option.name])
     names = [*filter(None, [SHORT.get(option.name)]), option.spelling]
     if option.kind == "flag":
         return click.Option(names, is_flag=True, help=option.help)
-    default = "" if option.default in (None, ()) else f"  [default: {option.default}]"
+    default = "" if option.default in (None, (), {}) else f"  [default: {option.default}]"
     return click.Option(
-        names, metavar=option.metavar, help=option.help + default, multiple=option.kind == "many"
+        names, metavar=option.metavar, help=option.help + default, multiple=option.kind in ("many", "outputs")
     )
 
 
@@ -59,6 +61,7 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
 
 def _job(command: str, **values: Any) -> None:
     from xentcli.ops.perform import check_thresholds, perform
+    from xentcli.ops.table import parse_options
 
     options = parse_options(command, _given(values))
     with closing(Terminal(command, options.json, options.quiet)) as terminal:
@@ -94,9 +97,10 @@ def _command(name: str, callback: Any, parameters: list[click.Parameter]) -> cli
 
 
 def build() -> click.Group:
-    shared = options_of("run")
+    shared = RunOptions.declared()
     commands = [
-        _command(job, partial(_job, job), list(map(_parameter, options_of(job).values()))) for job in JOBS
+        _command(job, partial(_job, job), list(map(_parameter, JOBS[job].declared().values())))
+        for job in JOBS
     ]
     commands.append(_command("run", _run, [click.Argument(["config"]), *map(_parameter, shared.values())]))
     shown = [_parameter(shared[name]) for name in ("json", "quiet")]

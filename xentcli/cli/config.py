@@ -9,17 +9,10 @@ from typing import Any
 
 from xentcli.errors import UsageError
 from xentcli.ops.run import Config, Step
+from xentcli.ops.table import numbers_of, parse_options
 from xentcli.options import values
-from xentcli.options.declared import (
-    JOBS,
-    LAYOUT_OPTIONS,
-    NUMERIC_KEYS,
-    OPTIONS,
-    options_of,
-    parse_options,
-    parse_values,
-    unknown,
-)
+from xentcli.options.common import LAYOUT_OPTIONS, RunOptions, unknown
+from xentcli.options.jobs import JOBS
 from xentcli.stores.paths import is_url, suffix
 
 MAX_BYTES = 1 << 20
@@ -101,7 +94,7 @@ def _expanded(value: Any) -> Any:
 
 def _values(command: str, table: Mapping[str, Any], folder: str) -> dict[str, Any]:
     given = {key: _expanded(value) for key, value in table.items()}
-    for key, option in options_of(command).items():
+    for key, option in JOBS[command].declared().items():
         if option.kind in ("argument", "input", "output") and given.get(key) is not None:
             try:
                 path = values.path(given[key])
@@ -110,14 +103,14 @@ def _values(command: str, table: Mapping[str, Any], folder: str) -> dict[str, An
             # A config from Windows separates folders with backslashes.
             path = path if os.path.lexists(os.path.join(folder, path)) else path.replace("\\", "/")
             given[key] = path if is_url(path) else os.path.join(folder, path)
-    return parse_values(command, given)
+    return JOBS[command].parse_values(given)
 
 
 def _for_step(command: str, shared: dict[str, Any], in_place: bool) -> dict[str, Any]:
     """Of values that are meant for many steps, those that apply to this one."""
     applying = {key: value for key, value in shared.items() if not (in_place and key in LAYOUT_OPTIONS)}
     if "fail_if" in applying:
-        applying["fail_if"] = [c for c in applying["fail_if"] if c.key in NUMERIC_KEYS[command]]
+        applying["fail_if"] = [c for c in applying["fail_if"] if c.key in numbers_of(command)]
         if not applying["fail_if"]:
             del applying["fail_if"]
     return applying
@@ -129,13 +122,15 @@ def _step(number: int, table: Any, defaults: dict[str, Any], overrides: dict[str
     name, command = own.pop("name", None), own.pop("command", None)
     label = f"step {number}" + ("" if name is None else f" ({name})")
     with _within(label):
-        if command not in JOBS:
+        if not isinstance(command, str) or command not in JOBS:
             raise (
                 unknown("command", command, JOBS)
                 if command
                 else UsageError(f"it needs a command: {', '.join(JOBS)}")
             )
-        inherited = _values(command, {k: v for k, v in defaults.items() if k in options_of(command)}, folder)
+        inherited = _values(
+            command, {k: v for k, v in defaults.items() if k in JOBS[command].declared()}, folder
+        )
         own = _values(command, own, folder)
         in_place = (inherited | own).get("in_place", False)
         given = _for_step(command, inherited, in_place) | own | _for_step(command, overrides, in_place)
@@ -144,7 +139,7 @@ def _step(number: int, table: Any, defaults: dict[str, Any], overrides: dict[str
 
 def read_config(given: Any, options: Mapping[str, Any]) -> Config:
     """`options` override the file's."""
-    overrides = parse_values("run", options)
+    overrides = RunOptions.parse_values(options)
     try:
         path = values.path(given)
     except ValueError:
@@ -159,13 +154,15 @@ def read_config(given: Any, options: Mapping[str, Any]) -> Config:
         folder = os.path.dirname(path)
         with _within("defaults"):
             for key, value in defaults.items():
-                option = next((option for option in OPTIONS if option.name == key), None)
-                if option is None:
-                    raise unknown("key", key, dict.fromkeys(option.name for option in OPTIONS))
-                _values(option.commands[0], {key: value}, folder)
+                command = next((name for name, job in JOBS.items() if key in job.declared()), None)
+                if command is None:
+                    raise unknown(
+                        "key", key, dict.fromkeys(name for job in JOBS.values() for name in job.declared())
+                    )
+                _values(command, {key: value}, folder)
         steps = [_step(number, table, defaults, overrides, folder) for number, table in enumerate(tables, 1)]
-        known = dict.fromkeys(key for step in steps for key in NUMERIC_KEYS[step.options.command])
-        inherited = _values("run", {"fail_if": defaults.get("fail_if")}, folder)
+        known = dict.fromkeys(key for step in steps for key in numbers_of(step.options.command))
+        inherited = RunOptions.parse_values({"fail_if": _expanded(defaults.get("fail_if"))})
         for condition in (*inherited.get("fail_if", ()), *overrides.get("fail_if", ())):
             if condition.key not in known:
                 raise unknown("--fail-if key", condition.key, known)

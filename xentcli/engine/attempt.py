@@ -9,7 +9,7 @@ from typing import Any
 
 from xentcli.engine.executors.threads import run_on_threads
 from xentcli.engine.job import Job, Observer, Settings, Summary
-from xentcli.engine.journal import Record, as_stored, digest, first_change
+from xentcli.engine.journal import Record, digest, first_change
 from xentcli.engine.work import Ledger, Work
 from xentcli.errors import BadInputError, ChangedError, XentError
 from xentcli.stores.io.durable import sync
@@ -94,8 +94,8 @@ class Attempt:
         return self.job.journal.read(strictly=self.settings.resume) if wanted else None
 
     def _change_since(self, earlier: Record, replaced: list[str]) -> str | None:
-        if key := first_change(earlier["options"], as_stored(self.job.identity)):
-            return f"{key} has changed since the interrupted job, where it was {earlier['options'].get(key)}"
+        if change := self.job.change_since(earlier["options"]):
+            return change
         before, now = (
             {path: value for path, value in stamps.items() if not any(contains(r, path) for r in replaced)}
             for stamps in (earlier["inputs"], self.stamps)
@@ -174,7 +174,7 @@ class Attempt:
                 connected.callback(self.cluster.close)
             self._begin_or_resume()
             resumed = self.ledger.done
-            job.prepare(self._first_pass)
+            job.prepare(self._first_pass, self.ledger)
             self.observer.started("", work.input_bytes, resumed / max(1, work.blocks))
             self._execute(work, self.ledger, workers, self._tick)
         summary = job.summarise(self.ledger, resumed)

@@ -23,8 +23,13 @@ class Job(ABC):
     identity: Record | None
     planned_for: Budget
 
-    def prepare(self, run: Callable[[Work], Any]) -> None:  # noqa: B027
-        """Any pass that must come before the blocks; `run` returns its merged partial."""
+    @abstractmethod
+    def change_since(self, earlier: Record) -> str | None:
+        """In words, how the options differ from an earlier identity; None if this is the same job."""
+
+    @abstractmethod
+    def prepare(self, run: Callable[[Work], Any], ledger: Ledger) -> None:
+        """Any pass that must come before the ledger's remaining blocks; `run` returns its merged partial."""
 
     @abstractmethod
     def summarise(self, ledger: Ledger, resumed: int) -> Summary:

@@ -6,14 +6,13 @@ from xentcli.dtypes import dtype_name
 from xentcli.engine.job import Summary
 from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError
-from xentcli.ops.job import finite
 from xentcli.ops.loss import perplexity
 from xentcli.ops.rows.inputs import is_per_row, mismatch, require_real
-from xentcli.ops.rows.job import RowJob, Wiring
+from xentcli.ops.rows.job import ROW_NUMBERS, RowJob, Wiring
 from xentcli.ops.rows.pairing import Pairing
 from xentcli.ops.statistics.band import Statistics
 from xentcli.ops.statistics.tally import Tally
-from xentcli.options.declared import KL_KEYS
+from xentcli.ops.wording import finite
 from xentcli.stores.boxes import Shape, without
 from xentcli.stores.protocol import Source
 
@@ -88,3 +87,11 @@ class CompareJob(RowJob):
         ]
         self.draw(tally, "KL divergence")
         return summary
+
+
+KL_KEYS = ("kl_mean", "kl_stderr", "kl_median", "kl_p99", "kl_max", "top1_agreement")
+
+plan = CompareJob
+NUMBERS = dict.fromkeys((*ROW_NUMBERS, "ignored", *KL_KEYS)) | dict.fromkeys(
+    ("reference_perplexity", "candidate_perplexity"), "labels"
+)

@@ -9,14 +9,14 @@ from xentcli.dtypes import FLOAT64, Array, to_host, widen
 from xentcli.engine.job import Summary
 from xentcli.engine.work import Ledger, Work, Workspace
 from xentcli.errors import BadInputError, UsageError
-from xentcli.ops.job import counted, finite
 from xentcli.ops.rows.inputs import is_dense, is_per_row, mismatch, read_dense, require_real
-from xentcli.ops.rows.job import RowJob, Wiring
+from xentcli.ops.rows.job import ROW_NUMBERS, RowJob, Wiring
 from xentcli.ops.rows.pairing import Pairing
 from xentcli.ops.rows.total_weight import TotalWeight
 from xentcli.ops.rows.work import Piece
 from xentcli.ops.statistics.band import Statistics
 from xentcli.ops.statistics.tally import Tally
+from xentcli.ops.wording import counted, finite
 from xentcli.stores.boxes import Shape, replaced, whole
 from xentcli.stores.inputs import open_parts
 
@@ -75,9 +75,9 @@ class LossJob(RowJob):
             wide_sink=self.sink(pairing, "backprop", self.output_dtype(logits.dtype), self.classes),
         )
 
-    def prepare(self, run: Callable[[Work], Any]) -> None:
+    def prepare(self, run: Callable[[Work], Any], ledger: Ledger) -> None:
         if self.options.reduction == "mean" and self.options.backprop is not None:
-            total = run(TotalWeight(self.work, self.class_weights)).weight_sum
+            total = run(TotalWeight(self.context, self.work, self.class_weights)).weight_sum
             scale = 1 / total if total else 0.0
             self.work.pieces = [
                 p._replace(math=p.math._replace(gradient_scale=scale)) for p in self.work.pieces
@@ -130,3 +130,9 @@ class LossJob(RowJob):
         ]
         self.draw(tally, "loss")
         return summary
+
+
+plan = LossJob
+NUMBERS = dict.fromkeys(
+    (*ROW_NUMBERS, "ignored", "loss_sum", "weight_sum", "loss_mean", "perplexity", "accuracy")
+)

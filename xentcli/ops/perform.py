@@ -1,21 +1,15 @@
 """From a job's options to its result."""
 
 import os
-from importlib import import_module
-from types import SimpleNamespace
 from typing import Any
 
 from xentcli.engine.attempt import Attempt
 from xentcli.engine.job import Observer, Settings, Summary
 from xentcli.engine.plan import Budget
 from xentcli.errors import ThresholdError, XentError
-from xentcli.ops.job import TensorJob
-from xentcli.options.declared import Options
+from xentcli.ops.job import PlannedJob
+from xentcli.options.common import Options
 from xentcli.stores.io.failures import named_failure
-
-
-class Result(SimpleNamespace):
-    """The summary's keys as attributes, and the outputs under their option names."""
 
 
 def usable_cores() -> int:
@@ -29,19 +23,13 @@ def usable_cores() -> int:
     return min(cores, -(-quota // period))
 
 
-def _build(options: Options, budget: Budget) -> TensorJob:
-    module = import_module(f"xentcli.ops.{options.command}")
-    job: TensorJob = getattr(module, f"{options.command.title()}Job")(options, budget)
-    return job
-
-
-def _require_room(job: TensorJob, budget: Budget) -> None:
+def _require_room(job: PlannedJob, budget: Budget) -> None:
     """Default chunks grow with the budget, so the size that the error names is planned for first."""
     needed = budget.memory
     while job.work.block_memory > needed:
         unit = 1 << (20 if job.work.block_memory > 1 << 20 else 10)
         needed = -(-job.work.block_memory // unit) * unit
-        job = _build(job.options, budget._replace(memory=needed))
+        job = PlannedJob(job.context.options, budget._replace(memory=needed))
     budget.workers(needed)
 
 
@@ -50,18 +38,18 @@ def perform(options: Options, observer: Observer) -> tuple[Summary, dict[str, An
     budget = Budget(options.memory, options.threads or usable_cores())
     try:
         with named_failure():
-            job = _build(options, budget)
+            job = PlannedJob(options, budget)
             if options.dry_run:
                 _require_room(job, budget)
-                return job.describe_plan(), job.results
+                return job.describe_plan(), job.context.results
             earlier = job.journal.read() if options.resume and job.identity else None
             if earlier and earlier.get("done") != 0 and Budget(*earlier["budget"]) != budget:
                 # The journal counts the blocks of the first plan; today's budget says how many run at once.
-                job = _build(options, Budget(*earlier["budget"]))
+                job = PlannedJob(options, Budget(*earlier["budget"]))
             else:
                 _require_room(job, budget)
         settings = Settings(budget, options.overwrite, options.resume, options.scheduler)
-        return Attempt(job, settings, observer).run(), job.results
+        return Attempt(job, settings, observer).run(), job.context.results
     except MemoryError as error:
         notes = getattr(error, "__notes__", [])
         raise XentError(". ".join(["this machine ran out of memory; lower --memory", *notes])) from error

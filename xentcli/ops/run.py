@@ -7,10 +7,11 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from xentcli.engine.job import Observer, Summary
-from xentcli.engine.journal import Journal, Record, as_stored, digest, first_change
+from xentcli.engine.journal import Journal, Record, digest
 from xentcli.errors import ChangedError, ThresholdError, XentError
+from xentcli.ops.identity import changed_option, identity
 from xentcli.ops.perform import check_thresholds, perform
-from xentcli.options.declared import Options, options_of
+from xentcli.options.common import Options
 from xentcli.stores.formats.model_folder import is_model_folder
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.locks import Lock
@@ -24,35 +25,22 @@ class Step(NamedTuple):
     name: str | None
     options: Options
 
-    def _paths(self, *kinds: str) -> list[str]:
-        declared = options_of(self.options.command).values()
-        given = (getattr(self.options, option.name) for option in declared if option.kind in kinds)
-        return [absolute(path) for path in given if path is not None]
-
     @property
     def reads(self) -> list[str]:
-        return self._paths("argument", "input")
+        return [absolute(path) for path in self.options.inputs().values()]
 
     @property
     def in_place(self) -> bool:
-        return getattr(self.options, "in_place", False)
+        return self.options.rewritten is not None
 
     @property
     def writes(self) -> list[str]:
         if not self.in_place:
-            return self._paths("output")
-        params = absolute(self.options.params)
+            return [absolute(path) for path in self.options.outputs().values()]
+        params = absolute(self.options.rewritten)
         # A model folder is replaced whole, also for the sake of one member.
         is_member = suffix(params) not in (".npy", ".safetensors", ".zarr") and not os.path.lexists(params)
         return [folder if is_member and is_model_folder(folder := os.path.dirname(params)) else params]
-
-    @property
-    def identity(self) -> Record:
-        declared = [option for option in options_of(self.options.command).values() if option.shapes_result]
-        known = {option.spelling: getattr(self.options, option.name) for option in declared}
-        tensors = (option.spelling for option in declared if option.kind in ("argument", "input", "output"))
-        identity: Record = as_stored(known | {key: known[key] and absolute(known[key]) for key in tensors})
-        return {"command": self.options.command} | identity
 
 
 class Config(NamedTuple):
@@ -99,7 +87,11 @@ class Run(Observer):
     def published(self, summary: Summary, receipt: Record) -> None:
         step = self.steps[len(self.finished)]
         inputs = {p: v for p, v in receipt["inputs"].items() if not any(_touches(p, w) for w in self.written)}
-        entry = receipt | {"options": step.identity, "inputs": inputs, "summary": self._named(step, summary)}
+        entry = receipt | {
+            "options": identity(step.options),
+            "inputs": inputs,
+            "summary": self._named(step, summary),
+        }
         try:
             self.journal.write({"steps": [*self.finished, entry]})
         except XentError:
@@ -115,8 +107,8 @@ class Run(Observer):
         if len(entries) > len(self.steps):
             yield "the number of steps"
         for step, entry in zip(self.steps, entries, strict=False):
-            if key := first_change(entry["options"], step.identity):
-                yield f"{key} of {step.label}"
+            if change := changed_option(entry["options"], step.options):
+                yield f"{change[0]} of {step.label}"
             for path, before in entry["inputs"].items():
                 if not (is_url(path) or os.path.exists(path)) or stamp(path) != before:
                     yield path
@@ -161,7 +153,7 @@ class Run(Observer):
                 _touches(read, written) for read in step.reads for written in earlier.writes
             ):
                 return {"command": step.options.command, "warnings": [], "plan": {"after": earlier.label}}
-        return perform(step.options, self)[0]
+        return perform(step.options.replace(dry_run=True), self)[0]
 
     def perform(self) -> Summary:
         dry = any(step.options.dry_run for step in self.steps)
@@ -177,14 +169,12 @@ class Run(Observer):
         interrupted = len(self.finished)
         try:
             for number, step in enumerate(self.steps):
-                step.options.dry_run = dry
                 if dry:
                     summaries.append(self._named(step, self._plan(number)))
                     continue
                 if number == len(self.finished):
                     # What a later step has left is from an older run, whose earlier steps gave other inputs.
-                    step.options.resume = self.resume and number == interrupted
-                    perform(step.options, self)
+                    perform(step.options.replace(resume=self.resume and number == interrupted), self)
                 summaries.append(self.finished[number]["summary"])
                 check_thresholds(step.options, summaries[-1])
         except BaseException as error:

@@ -4,7 +4,7 @@ from typing import Any
 
 from xentcli.dtypes import INT32
 from xentcli.errors import BadInputError
-from xentcli.ops.rows.job import RowJob, Wiring
+from xentcli.ops.rows.job import ROW_NUMBERS, RowJob, Wiring
 from xentcli.ops.rows.pairing import Pairing
 from xentcli.stores.boxes import Shape
 
@@ -25,3 +25,7 @@ class SoftmaxJob(RowJob):
         output = self.sink(pairing, "output", self.output_dtype(logits.dtype), top_k or self.classes)
         wiring = Wiring({"logits": logits}, class_sink=self.sink(pairing, "indices", INT32, top_k))
         return wiring._replace(value_sink=output) if top_k else wiring._replace(wide_sink=output)
+
+
+plan = SoftmaxJob
+NUMBERS = dict.fromkeys(ROW_NUMBERS)

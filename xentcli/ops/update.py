@@ -8,10 +8,13 @@ from xentcli.dtypes import dtype_name, is_float, on_device
 from xentcli.engine.job import Summary
 from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError, UsageError
-from xentcli.ops.job import TensorJob, counted
+from xentcli.ops.context import Context
 from xentcli.ops.members.matching import match
 from xentcli.ops.members.work import Member, UpdateWork
+from xentcli.ops.operation import Procedure
 from xentcli.ops.rows.pairing import pair, refuse_patterns
+from xentcli.ops.wording import counted, overflow_warning
+from xentcli.options.members import UpdateOptions
 from xentcli.stores.boxes import grown, whole
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.arrays import ArraySink
@@ -19,18 +22,23 @@ from xentcli.stores.inputs import is_pattern, listing, open_container, open_part
 from xentcli.stores.outputs import check_rewritable
 from xentcli.stores.protocol import Container, Sink, Source, Wanted
 
+NUMBERS = dict.fromkeys(("tensors", "elements"))
 
-class UpdateJob(TensorJob):
-    def build(self) -> None:
-        o = self.options
-        self.scaled = o.op == "lerp" or o.scale not in (None, 1)
+
+def plan(options: UpdateOptions, context: Context) -> Procedure:
+    return UpdateProcedure(options, context)
+
+
+class UpdateProcedure(Procedure):
+    def __init__(self, options: UpdateOptions, context: Context) -> None:
+        self.options, self.context = options, context
+        o = options
+        self.scaled = o.op == "lerp" or o.scale != 1
         self.kept: list[str] = []
         self.own_array: tuple[ArraySink, ArraySink] | None = None
         members = self._from_pattern() if is_pattern(o.params) else self._from_container()
         self.updated = [member for member in members if member.update is not None]
-        scale = 1.0 if o.scale is None else o.scale
-        self.work = UpdateWork(self.backend_name, o.device, members, o.op, scale, self.planned_for)
-        self.work.inline = self.module is not np
+        self.work = UpdateWork(context, members, o.op, o.scale)
 
     def _check(self, params: Source, update: Source, lone: bool) -> None:
         skip = "" if lone else ", or keep it with --exclude"
@@ -58,8 +66,10 @@ class UpdateJob(TensorJob):
             raise BadInputError(f"{params.name} is bool, which only --op assign covers; convert it{skip}")
 
     def _wanted(self, params: Source, updated: bool) -> Wanted:
-        dtype = self.output_dtype(params.dtype) if updated and is_float(params.dtype) else params.dtype
-        chunks = grown((1,) * len(params.shape), params.shape, self.chunk_bytes // dtype.itemsize)
+        dtype = (
+            self.context.output_dtype(params.dtype) if updated and is_float(params.dtype) else params.dtype
+        )
+        chunks = grown((1,) * len(params.shape), params.shape, self.context.chunk_bytes // dtype.itemsize)
         return Wanted(
             params.shape, dtype, params, tuple(range(len(params.shape))), chunks, same_quantity=True
         )
@@ -68,13 +78,13 @@ class UpdateJob(TensorJob):
         o = self.options
         if o.in_place:
             raise UsageError(f"{o.params} is a pattern, which --in-place cannot replace in one step; use -o")
-        inputs = {role: open_parts(self.tensors[role], role) for role in ("params", "update")}
-        self.reads(source for parts in inputs.values() for source in parts.sources)
+        inputs = {role: open_parts(o.inputs()[role], role) for role in ("params", "update")}
+        self.context.reads(source for parts in inputs.values() for source in parts.sources)
         members = []
         for pairing in pair(inputs, {"output": o.output}):
             params, update = pairing.sources.values()
             self._check(params, update, lone=True)
-            sinks = self.sinks_for(
+            sinks = self.context.sinks_for(
                 "output", pairing.outputs["output"], {"": self._wanted(pairing.part, True)}
             )
             members.append(Member(params, update, sinks[""], pairing.start))
@@ -99,15 +109,15 @@ class UpdateJob(TensorJob):
             self._check(params.members[key], source, lone)
         self.kept = [key for key in params.chosen if key not in updates]
         if alone:
-            self.warn(
+            self.context.warn(
                 f"{params.name} has {counted(len(alone), 'member')} that {update.name} lacks, "
                 f"kept unchanged: {listing(alone, 3)}; --exclude says that this is meant"
             )
         if o.in_place:
             # The file is replaced whole, with its other members.
             params.selected = None
-        self.reads([*params.chosen.values(), *update.chosen.values()])
-        self.input_paths += [params.path] if params.path else []
+        self.context.reads([*params.chosen.values(), *update.chosen.values()])
+        self.context.input_paths += [params.path] if params.path else []
         wanted = {key: self._wanted(source, key in updates) for key, source in params.chosen.items()}
         for tensor in wanted.values():
             if tensor.dtype.hasobject or (
@@ -118,43 +128,41 @@ class UpdateJob(TensorJob):
             raise UsageError(
                 f"--chunks has {len(o.chunks)} entries, but no member of {params.name} has that rank"
             )
-        self.layout = self.layout._replace(in_place=o.in_place, mixed_ranks=len(wanted) > 1)
+        self.context.layout = self.context.layout._replace(in_place=o.in_place, mixed_ranks=len(wanted) > 1)
         sinks = (
             self._in_place(params, wanted)
             if o.in_place
-            else self.sinks_for("output", o.output, wanted, params)
+            else self.context.sinks_for("output", o.output, wanted, params)
         )
         return [Member(params.members[key], updates.get(key), sink) for key, sink in sinks.items()]
 
     def _in_place(self, params: Container, wanted: dict[str, Wanted]) -> dict[str, Sink]:
         o = self.options
-        self.results["output"] = o.params
+        self.context.results["output"] = o.params
         if params.path is not None:
             check_rewritable(params)
-            return self.sinks_for("output", params.name, wanted, params)
+            return self.context.sinks_for("output", params.name, wanted, params)
         if not (on_device(o.params) or (isinstance(o.params, np.ndarray) and o.params.flags.writeable)):
             raise UsageError("in_place needs params to be a writeable array or a path")
         if wanted[""].dtype != params.members[""].dtype:
             raise UsageError("in_place cannot change an array's dtype; use output")
         # Staged like a file, so that an error or an interrupt leaves it wholly old.
-        staged = ArraySink("params", self.module.empty_like(o.params, order="C"))
+        staged = ArraySink("params", self.context.module.empty_like(o.params, order="C"))
         self.own_array = staged, ArraySink("params", o.params)
         return {"": staged}
 
-    def summarise(self, ledger: Ledger, resumed: int) -> Summary:
-        summary = super().summarise(ledger, resumed)
-        if self.own_array:
-            staged, own = self.own_array
-            own.write(whole(own.shape), staged.array, Buffers())
-        return summary
-
-    def facts(self, ledger: Ledger) -> Summary:
+    def report(self, ledger: Ledger) -> Summary:
         totals = ledger.partial.totals
         if totals.rounded_away * 2 > totals.nonzero:
-            self.warn(
+            self.context.warn(
                 f"{totals.rounded_away / totals.nonzero:.1%} of the update's non-zero values round away "
                 "in the output's dtype; use a wider --dtype or a larger --scale"
             )
+        if totals.overflowed:
+            self.context.warn(overflow_warning(totals.overflowed))
+        if self.own_array:
+            staged, own = self.own_array
+            own.write(whole(own.shape), staged.array, Buffers())
         tensors = len({id(member.params) for member in self.updated})
         return {
             "tensors": tensors,

@@ -4,16 +4,49 @@ import math
 import operator
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from numbers import Integral, Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from xentcli.dtypes import FLOATS, dtype_name
+from xentcli.tensors import Destination, Tensor
 
-Parser: TypeAlias = Callable[[Any], Any]
+T = TypeVar("T")
+ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
 COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+class EntryError(ValueError):
+    """One entry of a repeated option is wrong."""
+
+    def __init__(self, expected: object, value: Any) -> None:
+        super().__init__(expected)
+        self.value = value
+
+
+class Bytes(int):
+    """A size, which prints as it would be typed."""
+
+    def __str__(self) -> str:
+        return f"{self >> 20}MiB" if self % (1 << 20) == 0 else str(int(self))
+
+
+class Tensors(tuple[Tensor, ...]):
+    """Several inputs under one name. A plain tuple would be one tensor's numbers."""
+
+
+def shown(value: Any) -> str:
+    """A value for a message, as it would be typed rather than as Python prints it."""
+    if isinstance(value, list | tuple):
+        words = ",".join(map(shown, value[:20])) or "an empty list"
+    elif isinstance(value, Mapping):
+        words = ",".join(f"{key}={shown(entry)}" for key, entry in value.items()) or "an empty table"
+    else:
+        words = str(value).lower() if isinstance(value, bool) else str(value) or "empty text"
+    return words if len(words) <= 200 else f"{words[:200]}..."
 
 
 def flag(value: Any) -> bool:
@@ -45,19 +78,42 @@ def path(value: Any) -> str:
         raise ValueError("a path") from None
 
 
-def tensor(value: Any) -> Any:
+def tensor(value: Any) -> Tensor:
     return path(value) if isinstance(value, str | os.PathLike) else value
 
 
-def destination(value: Any) -> Any:
+def destination(value: Any) -> Destination | None:
     if isinstance(value, bool):
-        return value or None
-    if isinstance(value, np.ndarray) or hasattr(value, "__cuda_array_interface__"):
-        return value
-    return path(value)
+        return True if value else None
+    is_array = any(hasattr(type(value), name) or hasattr(value, name) for name in ARRAY_PROTOCOLS)
+    return value if is_array else path(value)
 
 
-def integer(least: int = -(2**63), most: int = 2**64 - 1) -> Parser:
+def destinations(names: tuple[str, ...]) -> Callable[[Any], Mapping[str, Destination]]:
+    """A table from names to outputs, or entries of the form NAME=OUT."""
+    expected = f"NAME=OUT, with NAME one of {', '.join(names)}"
+
+    def pair(entry: Any) -> tuple[str, str]:
+        if not isinstance(entry, str) or "=" not in entry:
+            raise ValueError(expected)
+        name, _, place = entry.partition("=")
+        return name, place
+
+    def parse(value: Any) -> Mapping[str, Destination]:
+        table = {}
+        for spelt, place in value.items() if isinstance(value, Mapping) else many(pair)(value):
+            name = str(spelt).replace("-", "_")
+            if name not in names:
+                raise EntryError(expected, spelt)
+            if name in table:
+                raise EntryError("given once for each NAME", f"twice for {name}")
+            table[name] = None if place is None else destination(place)
+        return {name: table[name] for name in names if table.get(name) is not None}  # type: ignore[misc]
+
+    return parse
+
+
+def integer(least: int = -(2**63), most: int = 2**64 - 1) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
         if isinstance(value, str) and re.fullmatch(r"\s*[-+]?[0-9]{1,30}\s*", value):
             value = int(value)
@@ -68,7 +124,7 @@ def integer(least: int = -(2**63), most: int = 2**64 - 1) -> Parser:
     return parse
 
 
-def number(least: float = -math.inf, most: float = math.inf) -> Parser:
+def number(least: float = -math.inf, most: float = math.inf) -> Callable[[Any], float]:
     def parse(value: Any) -> float:
         try:
             result = (
@@ -85,8 +141,8 @@ def number(least: float = -math.inf, most: float = math.inf) -> Parser:
     return parse
 
 
-def choice(*choices: Any) -> Parser:
-    def parse(value: Any) -> Any:
+def choice(*choices: T) -> Callable[[Any], T]:
+    def parse(value: Any) -> T:
         for option in choices:
             if str(value) == str(option):
                 return option
@@ -95,7 +151,7 @@ def choice(*choices: Any) -> Parser:
     return parse
 
 
-def float_name(value: Any) -> Any:
+def float_name(value: Any) -> str:
     if isinstance(value, np.dtype | type):
         value = dtype_name(np.dtype(value))
     return choice(*FLOATS)(value)
@@ -144,13 +200,17 @@ class Condition(NamedTuple):
 def condition(value: Any) -> Condition:
     if isinstance(value, Condition):
         return value
-    try:
+    with suppress(ValueError):
         if match := re.fullmatch(r"\s*(\w+)\s*([<>]=?)(.+)", text(value)):
             return Condition(match[1], match[2], number()(match[3]))
-    except ValueError:
-        pass
     raise ValueError("a summary key, one of < <= > >=, and a number, such as 'kl_mean>0.01'")
 
 
-def many(parse: Parser) -> Parser:
-    return lambda value: tuple(map(parse, value if type(value) in (list, tuple) else [value]))
+def many(parse: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:
+    def parse_entry(entry: Any) -> T:
+        try:
+            return parse(entry)
+        except ValueError as error:
+            raise EntryError(error, entry) from None
+
+    return lambda value: tuple(map(parse_entry, value if type(value) in (list, tuple) else [value]))

@@ -1,7 +1,7 @@
 """The blocks of update."""
 
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, array_module, is_floa
 from xentcli.engine import plan
 from xentcli.engine.plan import Budget, Grid, Grids
 from xentcli.engine.work import Workspace
-from xentcli.ops.job import BackendWork
+from xentcli.ops.context import Context
+from xentcli.ops.operation import BackendWork
 from xentcli.ops.statistics.tally import Tally
 from xentcli.stores.boxes import Box, Shape, moved
 from xentcli.stores.protocol import Sink, Source, Tensor
@@ -35,16 +36,9 @@ def _as_reals(array: Array) -> Array:
 
 
 class UpdateWork(BackendWork):
-    def __init__(
-        self,
-        backend_name: str,
-        device: int,
-        members: list[Member],
-        op: UpdateOp,
-        scale: float,
-        budget: Budget,
-    ) -> None:
-        super().__init__(backend_name, device)
+    def __init__(self, context: Context, members: list[Member], op: UpdateOp, scale: float) -> None:
+        super().__init__(context)
+        budget = context.budget
         self.members, self.op, self.scale = members, op, scale
         self.input_bytes = sum(
             prod(m.sink.shape) * s.dtype.itemsize for m in members for s in self._sources(m)
@@ -87,6 +81,9 @@ class UpdateWork(BackendWork):
             unit, shape, block_bytes // sink.dtype.itemsize, cost, budget, sources[0].fortran
         )
         return Grid(shape, step), cost(step)
+
+    def partial(self, stored: Any = None) -> Tally:
+        return Tally() if stored is None else Tally.from_json(stored)
 
     def compute(self, number: int, space: Workspace) -> Tally:
         which, box = self.grids.locate(number)

@@ -11,14 +11,16 @@ from xentcli.dtypes import FLOAT32, FLOAT64, DType, dtype_name, is_float
 from xentcli.engine.job import Summary
 from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError
-from xentcli.ops.job import TensorJob, counted, finite
+from xentcli.ops.context import Context
+from xentcli.ops.operation import Procedure
 from xentcli.ops.rows.inputs import RowInputs, is_per_row, mismatch, place_of, require_real
 from xentcli.ops.rows.pairing import Pairing, pair
 from xentcli.ops.rows.plan import RowPlanner, RowTensors
 from xentcli.ops.rows.work import Piece, RowWork
 from xentcli.ops.statistics.band import Statistics
 from xentcli.ops.statistics.tally import Tally
-from xentcli.options.declared import MAX_CLASSES
+from xentcli.ops.wording import counted, finite, overflow_warning
+from xentcli.options.rows import MAX_CLASSES
 from xentcli.stores.boxes import Shape, grown, replaced, without
 from xentcli.stores.inputs import open_parts
 from xentcli.stores.protocol import Sink, Source, Wanted
@@ -26,6 +28,7 @@ from xentcli.stores.protocol import Sink, Source, Wanted
 # A per-row chunk makes one task of its rows, so it covers only a few wide chunks.
 WIDE_CHUNKS_PER_ROW_CHUNK, MOST_ROW_CHUNK = 16, 1 << 16
 MOST_POSITIONS = 2048
+ROW_NUMBERS = ("rows", "classes", "nonfinite")
 
 
 class Wiring(NamedTuple):
@@ -38,7 +41,7 @@ class Wiring(NamedTuple):
     class_sink: Sink | None = None
 
 
-class RowJob(TensorJob):
+class RowJob(Procedure):
     # The inputs that are paired with each other, logits first; and how many of them are logits.
     roles: ClassVar[tuple[str, ...]]
     logit_roles: ClassVar[int] = 1
@@ -58,6 +61,18 @@ class RowJob(TensorJob):
 
     def class_count(self, lead: Source) -> int:
         return lead.shape[self.axis]
+
+    def __init__(self, options: Any, context: Context) -> None:
+        self.options, self.context, self.tensors = options, context, options.inputs()
+        self.results, self.warn, self.reads = context.results, context.warn, context.reads
+        self.output_dtype = context.output_dtype
+        self.build()
+
+    def report(self, ledger: Ledger) -> Summary:
+        facts = self.facts(ledger)
+        if overflowed := ledger.partial.totals.overflowed:
+            self.warn(overflow_warning(overflowed))
+        return facts
 
     def build(self) -> None:
         o = self.options
@@ -90,8 +105,7 @@ class RowJob(TensorJob):
         self.logit_bytes = sum(source.nbytes for source in self.logits[0].sources)
         pieces = [self._piece(pairing) for pairing in self.pairings]
         self.rows = sum(prod(without(piece.shape, self.axis)) for piece in pieces)
-        self.work = RowWork(self.backend_name, o.device, pieces, self._with_picture(pieces), self.top_k)
-        self.work.inline = self.module is not np
+        self.work = RowWork(self.context, pieces, self._with_picture(pieces), self.top_k)
         if self.classes == 1:
             self.warn(
                 f"{self.logits[0].name} has one class on axis {self.axis}, so every probability is 1; "
@@ -133,7 +147,9 @@ class RowJob(TensorJob):
         math = self.math._replace(strided=prod(shape[axis + 1 :]) > 1)
         wide, sinks = list(wiring.wide.values()), [sink for sink in wiring[3:] if sink]
         tensors = RowTensors(wide, wiring.wide_sink, inputs.sources, sinks)
-        planner = RowPlanner(shape, axis, math, self.top_k, tensors, self.backend, self.planned_for)
+        planner = RowPlanner(
+            shape, axis, math, self.top_k, tensors, self.context.backend, self.context.budget
+        )
         plan = planner.plan(self.logit_bytes)
         return Piece(shape, axis, pairing.start, math, plan, wiring.wide, inputs, *wiring[2:])
 
@@ -143,10 +159,12 @@ class RowJob(TensorJob):
             return None
         like, axis = pairing.part, self.axis
         axes, frame = tuple(range(len(like.shape))), replaced(like.shape, axis, 1)
-        rows = self.chunk_bytes // (self.classes * max(like.dtype.itemsize, self.value_dtype.itemsize))
+        rows = self.context.chunk_bytes // (
+            self.classes * max(like.dtype.itemsize, self.value_dtype.itemsize)
+        )
         chunks = grown((1,) * len(axes), frame, rows)
         if classes != self.classes:
-            most = min(MOST_ROW_CHUNK, self.chunk_bytes // (8 * (classes or 1)))
+            most = min(MOST_ROW_CHUNK, self.context.chunk_bytes // (8 * (classes or 1)))
             chunks = grown(chunks, frame, min(most, WIDE_CHUNKS_PER_ROW_CHUNK * prod(chunks)))
         if classes is None:
             wanted = Wanted(without(frame, axis), dtype, like, without(axes, axis), without(chunks, axis))
@@ -154,7 +172,7 @@ class RowJob(TensorJob):
             wanted = Wanted(
                 replaced(frame, axis, classes), dtype, like, axes, replaced(chunks, axis, classes)
             )
-        return self.sinks_for(option, pairing.outputs[option], {"": wanted})[""]
+        return self.context.sinks_for(option, pairing.outputs[option], {"": wanted})[""]
 
     def _with_picture(self, pieces: list[Piece]) -> Statistics:
         statistics = self.statistics()
@@ -163,7 +181,7 @@ class RowJob(TensorJob):
         from xentcli.ops.statistics.plot import Picture
 
         self.picture = Picture(self.results["plot"])
-        self.stage(self.picture.name, self.picture)
+        self.context.stage(self.picture.name, self.picture)
         rank = len(pieces[0].shape)
         # Rows of a class-first volume have no axis that is a position.
         sequences = self.options.shift or rank == 3 or (rank > 3 and self.axis == rank - 1)

@@ -3,12 +3,15 @@
 Its blocks depend on the inputs' layout alone, so the total is the same bits under any budget.
 """
 
+from typing import Any
+
 import numpy as np
 
 from xentcli.dtypes import FLOAT64, Array, to_host, widen
 from xentcli.engine.plan import Grid, Grids, common_unit
 from xentcli.engine.work import Workspace
-from xentcli.ops.job import BackendWork
+from xentcli.ops.context import Context
+from xentcli.ops.operation import BackendWork
 from xentcli.ops.rows.inputs import read_dense
 from xentcli.ops.rows.work import Piece, RowWork
 from xentcli.ops.statistics.tally import Tally
@@ -26,12 +29,15 @@ def _grid(piece: Piece) -> Grid:
 
 
 class TotalWeight(BackendWork):
-    def __init__(self, work: RowWork, class_weights: Array | None) -> None:
-        super().__init__(work.backend_name, work.device)
+    def __init__(self, context: Context, work: RowWork, class_weights: Array | None) -> None:
+        super().__init__(context)
         self.pieces, self.class_weights, self.inline = work.pieces, class_weights, work.inline
         self.grids = Grids(map(_grid, self.pieces))
         self.blocks, self.input_bytes = self.grids.size, self.grids.size * BLOCK_ELEMENTS * 8
         self.block_memory = max(work.block_memory, BLOCK_ELEMENTS * BYTES_PER_ELEMENT)
+
+    def partial(self, stored: Any = None) -> Tally:
+        return Tally() if stored is None else Tally.from_json(stored)
 
     @np.errstate(all="ignore")
     def compute(self, number: int, space: Workspace) -> Tally:

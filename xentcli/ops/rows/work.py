@@ -2,13 +2,14 @@
 
 from contextlib import ExitStack
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xentcli.backends.protocol import RowMath, Rows, Tile, Totals
 from xentcli.dtypes import INT32, Array, array_module, is_float
 from xentcli.engine.plan import Grid, Grids
 from xentcli.engine.work import Workspace
-from xentcli.ops.job import BackendWork
+from xentcli.ops.context import Context
+from xentcli.ops.operation import BackendWork
 from xentcli.ops.rows.inputs import RowInputs, read_dense
 from xentcli.ops.rows.plan import RowPlan
 from xentcli.ops.statistics.band import ProbabilityCheck, Statistics
@@ -110,15 +111,16 @@ class _Band:
 
 
 class RowWork(BackendWork):
-    def __init__(
-        self, backend_name: str, device: int, pieces: list[Piece], statistics: Statistics, top_k: int
-    ) -> None:
-        super().__init__(backend_name, device)
+    def __init__(self, context: Context, pieces: list[Piece], statistics: Statistics, top_k: int) -> None:
+        super().__init__(context)
         self.pieces, self.statistics, self.top_k = pieces, statistics, top_k
         self.grids = Grids(Grid(replaced(p.shape, p.axis, 1), p.plan.block) for p in pieces)
         self.blocks, self.plan = self.grids.size, [(p.shape, p.plan.block) for p in pieces]
         self.block_memory = max((p.plan.memory for p in pieces if prod(p.shape)), default=0)
         self.input_bytes = sum(prod(p.shape) * s.dtype.itemsize for p in pieces for s in p.wide.values())
+
+    def partial(self, stored: Any = None) -> Tally:
+        return Tally() if stored is None else Tally.from_json(stored)
 
     def compute(self, number: int, space: Workspace) -> Tally:
         which, block = self.grids.locate(number)

@@ -1,0 +1,187 @@
+"""The Python forms of softmax, loss and compare."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+from xentcli.api.calling import job
+from xentcli.tensors import Destination, Path, Tensor
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+
+@job
+def softmax(
+    logits: Tensor,
+    *,
+    output: Destination | None = None,
+    log: bool = False,
+    top_k: int | None = None,
+    indices: Destination | None = None,
+    axis: int = -1,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    from_probs: bool = False,
+    dtype: DTypeLike | None = None,
+    backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
+    device: int = 0,
+    threads: int | None = None,
+    memory: int | str = "512MiB",
+    chunks: str | Sequence[int] | None = None,
+    compression: Literal["none", "zstd", "lz4"] | None = None,
+    zarr_format: Literal[2, 3] | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    strict: bool = False,
+    dry_run: bool = False,
+    fail_if: str | Sequence[str] = (),
+    scheduler: str | None = None,
+) -> None:
+    """Probabilities along the class axis: p = exp(z - logsumexp(z)), with z = logits / temperature.
+
+    Args:
+        logits: floats of shape (..., C).
+        output: the probabilities, in the shape and dtype of the logits; with `top_k`, (..., K).
+        log: write their logarithms.
+        top_k: keep each row's K largest, largest first.
+        indices: their classes as int32 (..., K), or without `top_k` the argmax (...).
+        axis: the class axis.
+        temperature: divides the logits.
+        softcap: uses softcap * tanh(x / softcap) for each logit x, before the temperature.
+        from_probs: the stored values are probabilities.
+
+    Returns:
+        The outputs, and `rows`, `classes` and `nonfinite`.
+
+    >>> softmax([[0.0, 0.0]], output=True).output
+    array([[0.5, 0.5]])
+    """
+
+
+@job
+def loss(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    output: Destination | None = None,
+    backprop: Destination | None = None,
+    reduction: Literal["sum", "mean"] = "sum",
+    class_weights: Tensor | None = None,
+    sample_weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    ignore_index: int = -100,
+    mask: Tensor | None = None,
+    shift: bool = False,
+    worst: int = 0,
+    plot: Path | None = None,
+    axis: int = -1,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    from_probs: bool = False,
+    dtype: DTypeLike | None = None,
+    backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
+    device: int = 0,
+    threads: int | None = None,
+    memory: int | str = "512MiB",
+    chunks: str | Sequence[int] | None = None,
+    compression: Literal["none", "zstd", "lz4"] | None = None,
+    zarr_format: Literal[2, 3] | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    strict: bool = False,
+    dry_run: bool = False,
+    fail_if: str | Sequence[str] = (),
+    scheduler: str | None = None,
+) -> None:
+    """Cross-entropy in nats: logsumexp(z) - z[label] for each row, with z = logits / temperature.
+
+    Args:
+        logits: floats of shape (..., C).
+        labels: a class for each row (...), or a distribution for each (..., C).
+        output: each row's loss (...).
+        backprop: the gradient with respect to the logits, in their shape and dtype.
+        reduction: the total that `backprop` differentiates.
+        class_weights: a weight for each class (C,).
+        sample_weights: a weight for each row (...); 0 ignores the row.
+        label_smoothing: the share of each label that is spread over all classes.
+        z_loss: adds z_loss * logsumexp(z)^2 to each row.
+        ignore_index: rows with this label are ignored.
+        mask: rows with a 0 here are ignored (...).
+        shift: score position i against label i + 1, as causal language models do.
+        worst: list so many of the highest rows.
+        plot: draw the rows' values, as PNG, SVG or PDF.
+        axis: the class axis.
+        temperature: divides the logits.
+        softcap: uses softcap * tanh(x / softcap) for each logit x, before the temperature.
+        from_probs: the stored values are probabilities.
+
+    Returns:
+        The outputs, and `loss_mean`, `loss_sum`, `weight_sum`, `rows`, `classes`, `ignored`,
+        `nonfinite` and `worst`; with sparse labels also `perplexity` and `accuracy`.
+
+    >>> result = loss([[20.0, 0.0]], [0], backprop=True)
+    >>> f"{result.loss_mean:.7e}", result.backprop.shape
+    ('2.0611536e-09', (1, 2))
+    """
+
+
+@job
+def compare(
+    reference: Tensor,
+    candidate: Tensor,
+    *,
+    output: Destination | None = None,
+    labels: Tensor | None = None,
+    classes: int | None = None,
+    ignore_index: int = -100,
+    mask: Tensor | None = None,
+    shift: bool = False,
+    worst: int = 0,
+    plot: Path | None = None,
+    axis: int = -1,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    from_probs: bool = False,
+    dtype: DTypeLike | None = None,
+    backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
+    device: int = 0,
+    threads: int | None = None,
+    memory: int | str = "512MiB",
+    chunks: str | Sequence[int] | None = None,
+    compression: Literal["none", "zstd", "lz4"] | None = None,
+    zarr_format: Literal[2, 3] | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    strict: bool = False,
+    dry_run: bool = False,
+    fail_if: str | Sequence[str] = (),
+    scheduler: str | None = None,
+) -> None:
+    """KL(reference || candidate) in nats: sum_c p_c * (log p_c - log q_c) for each row.
+
+    Args:
+        reference, candidate: logits of shape (..., C), whose softmaxes are p and q.
+        output: each row's KL (...).
+        labels: a class for each row (...), to report both perplexities.
+        classes: use the first so many classes, for padded vocabularies.
+        ignore_index: rows with this label are ignored.
+        mask: rows with a 0 here are ignored (...).
+        shift: score position i against label i + 1, as causal language models do.
+        worst: list so many of the highest rows.
+        plot: draw the rows' values, as PNG, SVG or PDF.
+        axis: the class axis.
+        temperature: divides the logits.
+        softcap: uses softcap * tanh(x / softcap) for each logit x, before the temperature.
+        from_probs: the stored values are probabilities.
+
+    Returns:
+        The outputs, and `kl_mean`, `kl_stderr`, `kl_median`, `kl_p99`, `kl_max`, `top1_agreement`,
+        `rows`, `classes`, `ignored`, `nonfinite` and `worst`; with labels also
+        `reference_perplexity` and `candidate_perplexity`.
+
+    >>> compare([[2.0, 3.0]], [[2.0, 3.0]]).kl_mean
+    0.0
+    """

@@ -1,0 +1,50 @@
+"""What an operation is: a function from its options to the procedure that carries them out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from xentcli.backends import open_backend
+from xentcli.backends.protocol import Backend
+from xentcli.engine.job import Summary
+from xentcli.engine.work import Ledger, Work, Workspace
+from xentcli.ops.context import Context
+
+
+class BackendWork(Work):
+    """Work that computes on the job's backend."""
+
+    def __init__(self, context: Context) -> None:
+        # By name, because each process of a cluster opens its own.
+        self.backend_name, self.device = context.backend_name, context.options.device
+        self.inline = context.has_device_arrays
+
+    @property
+    def backend(self) -> Backend:
+        return open_backend(self.backend_name, self.device)
+
+    def workspace(self) -> Workspace:
+        return Workspace(self.backend.allocate, self.backend.reads_mapped)
+
+
+class Procedure(ABC):
+    """A job that is planned, with its inputs open and checked, and nothing written yet."""
+
+    work: Work
+
+    def prepare(self, run: Callable[[Work], Any], ledger: Ledger) -> None:  # noqa: B027
+        """Any passes that must come before the blocks that `ledger` lacks.
+
+        `run` does all blocks of another work, and returns their merged partial.
+        """
+
+    @abstractmethod
+    def report(self, ledger: Ledger) -> Summary:
+        """The command's own keys of the summary, once every block is done. It may still warn or fail."""
+
+
+class Operation(NamedTuple):
+    # Takes the command's options and a context.
+    plan: Callable[[Any, Context], Procedure]
+    # The numbers in its summary, each with the option without which it is not reported, or None.
+    numbers: Mapping[str, str | None]

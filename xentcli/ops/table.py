@@ -1,0 +1,33 @@
+"""The operations, by command. No other shared code knows one by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from xentcli.errors import UsageError
+from xentcli.ops import compare, loss, softmax, update
+from xentcli.ops.operation import Operation
+from xentcli.options.common import Options, unknown
+from xentcli.options.jobs import JOBS
+
+OPERATIONS = {
+    "softmax": Operation(softmax.plan, softmax.NUMBERS),
+    "loss": Operation(loss.plan, loss.NUMBERS),
+    "update": Operation(update.plan, update.NUMBERS),
+    "compare": Operation(compare.plan, compare.NUMBERS),
+}
+COMMON_NUMBERS = ("seconds", "bytes_read", "bytes_written", "blocks", "blocks_resumed", "missing_chunks")
+
+
+def numbers_of(command: str) -> dict[str, str | None]:
+    """The keys that --fail-if can ask about, each with the option that it needs, or None."""
+    return dict.fromkeys(COMMON_NUMBERS) | dict(OPERATIONS[command].numbers)
+
+
+def parse_options(command: str, given: Mapping[str, Any]) -> Options:
+    options, numbers = JOBS[command](given), numbers_of(command)
+    for condition in options.fail_if:
+        if condition.key not in numbers:
+            raise unknown("--fail-if key", condition.key, numbers)
+        if (needed := numbers[condition.key]) and not options.is_set(needed):
+            raise UsageError(f"--fail-if on {condition.key} needs {options.declared()[needed].spelling}")
+    return options

@@ -1,0 +1,127 @@
+"""The options of every job, and how given values become an `Options` object."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any, ClassVar, NoReturn, Self
+
+from xentcli.backends import MODULES
+from xentcli.errors import UsageError
+from xentcli.options import values
+from xentcli.options.option import Option, choice, flag, free_on_resume, many, value
+
+LAYOUT_OPTIONS = ("chunks", "compression", "zarr_format")
+
+
+class Options:
+    """A command's options, checked as far as can be without opening a tensor. They never change."""
+
+    command: ClassVar[str]
+
+    # fmt: off
+    dtype = value(values.float_name, "float16|bfloat16|float32|float64", "Of every float output.", None)
+    backend = choice(MODULES, "What computes.", "cpu")
+    device = free_on_resume(value(values.integer(0, 1023), "N", "Which of the backend's devices.", 0))
+    threads = free_on_resume(value(values.integer(1, 4096), "N", "[default: the usable cores]", None))
+    memory = free_on_resume(
+        value(values.size, "SIZE", "The bound on one process's buffers.", values.Bytes(512 << 20))
+    )
+    chunks = value(values.chunk_sizes, "64,-1", "Chunks of Zarr outputs; -1 is a whole axis.", None)
+    compression = choice(("none", "zstd", "lz4"), "Of Zarr outputs.", None)
+    zarr_format = choice((2, 3), "Of Zarr outputs.", None)
+    overwrite = free_on_resume(flag("Replace existing outputs."))
+    resume = free_on_resume(flag("Continue an interrupted job."))
+    strict = free_on_resume(flag("Fail on a warning, and publish nothing."))
+    dry_run = free_on_resume(flag("Check the inputs, print the plan and write nothing."))
+    fail_if = free_on_resume(many(values.condition, "KEY>X", "Exit with 3 if this holds of the summary."))
+    scheduler = free_on_resume(value(values.text, "ADDRESS", "Run on this Dask cluster.", None))
+    json = free_on_resume(flag("Print the summary as one JSON object."))
+    quiet = free_on_resume(flag("Show no progress."))
+    # fmt: on
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        vars(self).update(self.parse_values(given))
+        for name, option in self.declared().items():
+            if option.is_required and not self.is_given(name):
+                raise UsageError(f"{self.command} needs {option.spelling} {option.metavar}".rstrip())
+        for conflict in self.conflicts():
+            raise UsageError(conflict)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("options never change; use replace()")
+
+    @classmethod
+    @cache
+    def declared(cls) -> dict[str, Option[Any]]:
+        """By name, the command's own first."""
+        attributes = {name: getattr(cls, name) for base in cls.__mro__ for name in vars(base)}
+        return {name: option for name, option in attributes.items() if isinstance(option, Option)}
+
+    @classmethod
+    def parse_values(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Parses each value by itself. None stands for an option that is not given."""
+        declared, parsed = cls.declared(), {}
+        for name, raw in given.items():
+            if name not in declared:
+                raise unknown(f"{cls.command} option", name, declared)
+            if raw is not None:
+                try:
+                    parsed[name] = declared[name].parse(raw)
+                except ValueError as error:
+                    found = values.shown(error.value if isinstance(error, values.EntryError) else raw)
+                    raise UsageError(f"{declared[name].spelling} must be {error}, not {found}") from None
+        return {name: entry for name, entry in parsed.items() if entry is not None}
+
+    def conflicts(self) -> Iterator[str]:
+        """A message for each way in which the options do not go together."""
+        yield from ()
+
+    @property
+    def rewritten(self) -> Any:
+        """The input that the job replaces in place, if it has one."""
+        return None
+
+    def is_given(self, name: str) -> bool:
+        return name in vars(self)
+
+    def is_set(self, name: str) -> bool:
+        """Given, and not as a flag that is off."""
+        return vars(self).get(name, False) is not False
+
+    def replace(self, **changes: Any) -> Self:
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self) | changes)
+        return changed
+
+    def inputs(self) -> dict[str, Any]:
+        """The tensors to read, by option. Of a list of tensors, the second is `name[1]`."""
+        found: dict[str, Any] = {}
+        for name, given in self._given("argument", "input"):
+            is_list = isinstance(given, values.Tensors)
+            found |= {f"{name}[{i}]": each for i, each in enumerate(given)} if is_list else {name: given}
+        return found
+
+    def outputs(self) -> dict[str, Any]:
+        """Where to write, by option or by the name given to --write."""
+        named = {name: place for _, table in self._given("outputs") for name, place in table.items()}
+        return dict(self._given("output")) | named
+
+    def _given(self, *kinds: str) -> list[tuple[str, Any]]:
+        given = vars(self)
+        return [
+            (name, given[name]) for name, o in self.declared().items() if name in given and o.kind in kinds
+        ]
+
+
+class RunOptions(Options):
+    """`xent run` takes the options that all jobs share."""
+
+    command = "run"
+
+
+def unknown(what: str, key: Any, known: Iterable[str]) -> UsageError:
+    from difflib import get_close_matches
+
+    known = list(known)
+    nearest = get_close_matches(str(key), known, 1)
+    hint = f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(known)}"
+    return UsageError(f"unknown {what} {key}; {hint}")
