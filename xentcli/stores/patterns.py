@@ -66,6 +66,11 @@ class Joined(Source):
         self.flat, self.fortran = longest.flat, longest.fortran
         self.overhead = max(part.overhead for part in parts)
         self.paths = tuple(path for part in parts for path in part.paths)
+        self.dimension_names = longest.dimension_names
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        return tuple(caution for part in self.parts for caution in part.cautions)
 
     def locate(self, position: int) -> tuple[Source, int]:
         number = bisect_right(self.starts, position) - 1

@@ -50,6 +50,13 @@ class Source(Tensor, ABC):
     zarr: "ArrayMetadata | None" = None
     # The name of a stored type that xent can copy but not compute with.
     opaque: str | None = None
+    # One for each axis, None where it has none; or None if the format names no axes.
+    dimension_names: tuple[str | None, ...] | None = None
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        """Warnings for any job that computes with these values. Finding them may take a read."""
+        return ()
 
     @abstractmethod
     def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
@@ -94,6 +101,8 @@ class Wanted(NamedTuple):
     default_chunks: Shape
     # It holds new values of `like`, not another quantity.
     same_quantity: bool = False
+    # It is `like` unchanged, so an output may copy the stored bytes and hand out no sink for it.
+    kept: bool = False
 
 
 class Layout(NamedTuple):

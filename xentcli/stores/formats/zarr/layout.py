@@ -7,6 +7,7 @@ from typing import Any
 from xentcli.dtypes import DType, dtype_name, is_bfloat16
 from xentcli.errors import UsageError
 from xentcli.stores.boxes import Shape
+from xentcli.stores.formats.attributes import for_another_quantity
 from xentcli.stores.formats.zarr.codecs import BLOSC_SHUFFLES, COMPRESSORS, Codec
 from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata, Document
 from xentcli.stores.protocol import Layout, Wanted
@@ -14,11 +15,6 @@ from xentcli.stores.protocol import Layout, Wanted
 # Plain LZ4 is written as Blosc, since TensorStore rejects it.
 BLOSC: Codec = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0}
 NAMED_COMPRESSORS: dict[str, Codec | None] = {"none": None, "zstd": {"id": "zstd", "level": 1}, "lz4": BLOSC}
-# xarray would decode another quantity by these, and so change its values.
-VALUE_ATTRIBUTES = (
-    "_FillValue", "missing_value", "scale_factor", "add_offset", "valid_range", "valid_min", "valid_max",
-    "coordinates",
-)  # fmt: skip
 LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 CRC32C = {"name": "crc32c"}
 # A shard is held whole, twice, by each thread.
@@ -89,7 +85,7 @@ def _grids(name: str, wanted: Wanted, layout: Layout) -> tuple[Shape, Shape | No
 def _dimension_names(wanted: Wanted) -> list[str]:
     """xarray opens no array without names, and wants one length for each name in a group."""
     like = wanted.like
-    names = (like.zarr and like.zarr.dimension_names) or [None] * len(like.shape)
+    names = like.dimension_names or (None,) * len(like.shape)
     return [
         f"top_{size}" if size != like.shape[axis] else names[axis] or f"dim_{axis}_{size}"
         for axis, size in zip(wanted.axes, wanted.shape, strict=True)
@@ -104,13 +100,12 @@ def new_metadata(name: str, wanted: Wanted, layout: Layout, zarr_format: int) ->
         NAMED_COMPRESSORS[layout.compression] if layout.compression else _compressor(steps, zarr_format)
     )
     same = like is not None and wanted.same_quantity and like.format == zarr_format
-    dropped = (
-        V2_DIMENSIONS,
-        *(() if same else ("_FillValue",) if wanted.same_quantity else VALUE_ATTRIBUTES),
-    )
-    attributes = {
-        key: value for key, value in (like.attributes if like else {}).items() if key not in dropped
-    }
+    inherited = like.attributes if like else {}
+    if not wanted.same_quantity:
+        inherited = for_another_quantity(inherited)
+    # xarray spells _FillValue differently in each format.
+    dropped = (V2_DIMENSIONS,) if same else (V2_DIMENSIONS, "_FillValue")
+    attributes = {key: value for key, value in inherited.items() if key not in dropped}
     names = _dimension_names(wanted)
     # xarray reads a v2 array's fill value as missing, so a zero there would hide every zero.
     fill: Any = (

@@ -126,9 +126,11 @@ class ArrayMetadata(Node):
         return [*_transposes(order), *sharding["codecs"]]
 
     @property
-    def dimension_names(self) -> list[str | None] | None:
+    def dimension_names(self) -> tuple[str | None, ...] | None:
         names = self.document.get("dimension_names") or self.attributes.get(V2_DIMENSIONS)
-        return names if isinstance(names, list) and len(names) == len(self.shape) else None
+        if not isinstance(names, list) or len(names) != len(self.shape):
+            return None
+        return tuple(name if isinstance(name, str) and name else None for name in names)
 
     def key(self, cell: Box) -> str:
         """Of the file that holds this cell of the grid of shards, or else of chunks."""
@@ -158,7 +160,7 @@ def _fill_value(value: Any, dtype: DType) -> Array:
     if isinstance(value, str) and is_bfloat16(dtype) and value.endswith("="):
         return np.frombuffer(base64.b64decode(value), dtype).reshape(())
     if is_float(dtype):
-        return narrow(np.array([float(value or 0)]), dtype).reshape(())
+        return narrow(np.array([float(0 if value in (None, "") else value)]), dtype).reshape(())
     return np.array(value or 0, dtype).reshape(())
 
 

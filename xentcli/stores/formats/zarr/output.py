@@ -11,6 +11,7 @@ from xentcli.errors import BadInputError, UsageError, XentError
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.zarr.groups import below, consolidated, is_consolidated, walk
 from xentcli.stores.formats.zarr.layout import new_metadata, retyped
+from xentcli.stores.formats.zarr.lossy import lossy_codec
 from xentcli.stores.formats.zarr.metadata import (
     CHUNK_KEY,
     METADATA_KEYS,
@@ -87,11 +88,25 @@ class ZarrOutput(Output):
                 self.copied.add(key)
                 continue
             if like and layout.in_place:
+                if codec := lossy_codec(like.document):
+                    self._keep_lossy(key, tensor, codec)
+                    continue
                 metadata = retyped(tensor.like.name, like, tensor.dtype)
             else:
                 metadata = new_metadata(name, tensor, layout, self.format)
             self.nodes[key] = metadata
             self.sinks[key] = ZarrSink(below(name, key), self.place, key, metadata, is_url(path))
+
+    def _keep_lossy(self, key: str, tensor: Wanted, codec: str) -> None:
+        """Even the old values might not survive another encoding, so their files are copied."""
+        if not tensor.kept:
+            raise BadInputError(
+                f"{tensor.like.name} is stored through the codec {codec}, which can change or wrap the new "
+                "values; use -o, which writes them exactly"
+            )
+        assert tensor.like.zarr is not None
+        self.nodes[key] = tensor.like.zarr
+        self.copied.add(key)
 
     def _choose_format(self, wanted: dict[str, Wanted], layout: Layout) -> int:
         followed = [tensor.like.zarr.format for tensor in wanted.values() if tensor.like.zarr]

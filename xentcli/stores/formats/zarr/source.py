@@ -11,6 +11,7 @@ from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, cells, extent, index, overlap, relative
 from xentcli.stores.buffers import Buffers
+from xentcli.stores.formats.attributes import packing_cautions
 from xentcli.stores.formats.flat import FlatSource
 from xentcli.stores.formats.zarr.codecs import Chain
 from xentcli.stores.formats.zarr.groups import below, is_consolidated, walk
@@ -35,6 +36,7 @@ class ZarrSource(Source):
         self.name, self.folder, self.zarr, self.paths = name, folder, metadata, (folder.root,)
         self.shape, self.dtype, self.chunks = metadata.shape, metadata.dtype, metadata.chunks
         self.opaque, self.remote = metadata.opaque, is_url(folder.root)
+        self.dimension_names = metadata.dimension_names
         # The stored bytes and the decoded ones.
         copies = 0 if self.opaque else 1 if metadata.chain.plain else 2
         self.overhead = copies * prod(metadata.chunks) * self.dtype.itemsize
@@ -42,6 +44,10 @@ class ZarrSource(Source):
         if copies == 1 and not (self.remote or metadata.shards) and self.overhead > LARGE_CHUNK_BYTES:
             # Such a chunk can be read in part, like a .npy file.
             self.chunks, self.overhead, self.flat = None, FlatSource.overhead, True
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        return packing_cautions(self.name, self.zarr.attributes)
 
     def _large_chunk(self, cell: Box) -> FlatSource | None:
         key = self.zarr.key(cell)
