@@ -6,7 +6,7 @@ ARGS ?=
 # Installs are editable, so only these call for another one.
 CORE := pyproject.toml CMakeLists.txt $(wildcard xentcli/backends/cpu/core/*)
 GPU_VENV := .venv-$(GPU_EXTRA)
-TEST_EXTRAS := sycl,dask,s3,plot
+TEST_EXTRAS := sycl,dask,hdf5,s3,plot
 BENCHMARKS := bench-speed bench-accuracy bench-conditions bench-gil bench-scale bench-journal bench-kills
 
 .PHONY: demo test lint bench $(BENCHMARKS) gpu clean

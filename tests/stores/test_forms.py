@@ -136,7 +136,7 @@ def test_what_is_no_tensor_is_refused_with_a_remedy():
     np.savez("mixed.npz", objects=np.array([{}]), text=np.array(["a"]), x=sample(SHAPE))
     for folder in ("folder", "bare.zarr", "old"):
         os.mkdir(folder)
-    for file in ("x.pt", "x.csv", "old/pytorch_model.bin"):
+    for file in ("x.pt", "x.xyz", "old/pytorch_model.bin"):
         Path(file).write_text("1")
     os.mkfifo("pipe.npy")
     remedies = {
@@ -145,7 +145,7 @@ def test_what_is_no_tensor_is_refused_with_a_remedy():
         "mixed.npz/text": "convert",
         "x.pt": "save_file",
         "old": "safetensors",
-        "x.csv": "no known format",
+        "x.xyz": "no known format",
         "folder": "folder/*.npy",
         "bare.zarr": "no Zarr metadata",
         "pipe.npy": "not a regular file",
@@ -156,6 +156,22 @@ def test_what_is_no_tensor_is_refused_with_a_remedy():
         with refused(name, remedy):
             xentcli.softmax(name, output="out.npy")
     assert xentcli.softmax("mixed.npz/x", output=True).rows == 15
+
+
+@pytest.mark.parametrize("name", ["it's.txt", "x.CSV", "headings.csv", "x.ome.tif", "x.nii.gz"])
+def test_a_foreign_file_gets_a_line_that_converts_it(name):
+    array = sample((3, 4), "float64")
+    if name.endswith(".tif"):
+        pytest.importorskip("tifffile").imwrite(name, array)
+    elif name.endswith(".gz"):
+        pytest.importorskip("nibabel").Nifti1Image(array, np.eye(4)).to_filename(name)
+    else:
+        headings = "a,b,c,d" if "headings" in name else ""
+        np.savetxt(name, array, delimiter=" " if "txt" in name else ",", header=headings, comments="")
+    with pytest.raises(xentcli.XentError, match="does not read") as caught:
+        xentcli.softmax(name, output=True)
+    exec(str(caught.value).partition("Python: ")[2], {})
+    oracle.assert_same_bits(forms.values("*.npy", array), array)
 
 
 @pytest.mark.parametrize("dtype", oracle.FLOATS)

@@ -2,7 +2,6 @@
 
 import os
 from fnmatch import fnmatchcase
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,19 +9,13 @@ import numpy as np
 from xentcli.dtypes import dtype_name, is_number, on_device
 from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.formats.arrays import ArraySource
+from xentcli.stores.formats.foreign import unread_file, unread_folder
+from xentcli.stores.formats.table import ZARR, file_format, folder_format
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.scratch import restore_displaced
-from xentcli.stores.paths import absolute, is_url, is_zarr_folder, suffix
+from xentcli.stores.paths import absolute, is_url, suffix
 from xentcli.stores.patterns import WILDCARD, Joined, expand, matching
 from xentcli.stores.protocol import Container, Source
-
-# Suffix: the module and the callable that open such a file, imported on use.
-FILE_FORMATS = {
-    ".npy": ("xentcli.stores.formats.npy", "open_npy"),
-    ".npz": ("xentcli.stores.formats.npz", "open_npz"),
-    ".safetensors": ("xentcli.stores.formats.safetensors", "SafetensorsFile"),
-}
-PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
 
 
 class Parts(NamedTuple):
@@ -55,6 +48,8 @@ def listing(names: list[str], most: int = 8) -> str:
 
 
 def require_numbers(source: Source) -> Source:
+    if source.refusal:
+        raise BadInputError(source.refusal)
     if source.dtype.hasobject and not source.opaque:
         raise BadInputError(
             f"{source.name} holds pickled objects, which are never loaded; save a numeric array, "
@@ -68,37 +63,18 @@ def require_numbers(source: Source) -> Source:
 
 def _open_existing(name: str) -> Container:
     path = absolute(name)
-    if is_url(name) or is_zarr_folder(path):
-        from xentcli.stores.formats.zarr.source import open_zarr
-
-        return open_zarr(name, path)
+    if is_url(name):
+        if file_format(name):
+            raise BadInputError(f"{name}: only a Zarr folder is read from a URL; download the file")
+        return ZARR.open(name, path)
     if os.path.isdir(path):
-        from xentcli.stores.formats.model_folder import ModelFolder, is_model_folder
-
-        if is_model_folder(path):
-            return ModelFolder(name, path)
-        if os.path.exists(os.path.join(path, "pytorch_model.bin")):
-            raise BadInputError(
-                f"{name} holds pickled weights, which are never loaded; save it as safetensors"
-            )
-        if suffix(name) == ".zarr":
-            raise BadInputError(f"{name} has no Zarr metadata; name an array inside it, or save it again")
-        raise BadInputError(
-            f"{name} is a folder with no Zarr metadata and no model.safetensors; name a tensor, "
-            f"or a quoted pattern such as '{name}/*.npy'"
-        )
-    if suffix(name) in FILE_FORMATS:
-        if not os.path.isfile(path):
-            raise BadInputError(f"{name} is not a regular file; save the tensor to one")
-        module, opener = FILE_FORMATS[suffix(name)]
-        container: Container = getattr(import_module(module), opener)(name, path)
-        return container
-    if suffix(name) in PICKLES:
-        raise BadInputError(
-            f"{name} is pickled data, which is never loaded; save it with safetensors.torch.save_file "
-            "or numpy.save"
-        )
-    raise BadInputError(f"{name} is of no known format; use .npy, .npz, .safetensors or Zarr")
+        if (found := folder_format(path)) is None:
+            raise unread_folder(name, path)
+    elif (found := file_format(name)) is None:
+        raise unread_file(name, path)
+    elif not os.path.isfile(path):
+        raise BadInputError(f"{name} is not a regular file; save the tensor to one")
+    return found.open(name, path)
 
 
 def _split_member(name: str, in_zarr: bool) -> tuple[str, str] | None:
@@ -110,11 +86,10 @@ def _split_member(name: str, in_zarr: bool) -> tuple[str, str] | None:
         return None
     member = name[len(holder) :].strip("/")
     if os.path.isdir(holder):
-        from xentcli.stores.formats.model_folder import is_model_folder
-
         # Such a folder may hold tensor files too.
-        names_file = any(suffix(part) in (*FILE_FORMATS, ".zarr") for part in member.split("/"))
-        if names_file or not (is_model_folder(holder) or (in_zarr and is_zarr_folder(holder))):
+        names_file = any(file_format(part) or suffix(part) == ".zarr" for part in member.split("/"))
+        found = None if names_file else folder_format(holder)
+        if found is None or (found is ZARR and not in_zarr):
             return None
     return holder, member
 
@@ -143,15 +118,14 @@ def open_container(given: Any, role: str) -> Container:
         if (split := _split_member(name, in_zarr=True)) is None:
             raise BadInputError(f"{name} does not exist; check the path")
         container = _open_existing(split[0])
-    if split[1] not in container.members:
-        names = listing([key for key in container.members if key]) or "one unnamed array"
-        raise BadInputError(f"{container.name} has no member {split[1]}; it holds {names}")
-    container.selected = split[1]
-    return container
+        if (selection := container.select(split[1])) is None:
+            names = listing([key for key in container.members if key]) or "one unnamed array"
+            raise BadInputError(f"{container.name} has no member {split[1]}; it holds {names}")
+    return selection
 
 
 def _lone(container: Container) -> Source:
-    names = list(container.chosen)
+    names = [container.default] if container.default else list(container.chosen)
     if not names:
         raise BadInputError(f"{container.name} holds no arrays; check the path")
     if len(names) > 1:

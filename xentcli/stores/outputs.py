@@ -3,63 +3,52 @@
 import os
 from collections.abc import Iterable
 
-from xentcli.errors import UsageError, XentError
-from xentcli.stores.inputs import FILE_FORMATS, PICKLES, require_numbers
+from xentcli.errors import BadInputError, UsageError, XentError
+from xentcli.stores.formats.foreign import PICKLES
+from xentcli.stores.formats.table import FORMATS, MODEL_FOLDER, ZARR, Format, file_format, folder_format
 from xentcli.stores.paths import absolute, ancestors, contains, is_url, is_zarr_folder, suffix
-from xentcli.stores.protocol import Container, Layout, Output, Wanted
+from xentcli.stores.protocol import Container, Layout, Output, OutputSpec, Wanted
 
 
-def _is_zarr(name: str, path: str) -> bool:
+def _lies_in_zarr(name: str, path: str) -> bool:
     if is_url(path) or suffix(name) == ".zarr" or is_zarr_folder(path):
         return True
-    if suffix(name) in FILE_FORMATS:
+    if file_format(name):
         return False
     return any(suffix(folder) == ".zarr" or is_zarr_folder(folder) for folder in ancestors(path))
 
 
-def _unwrapped(wanted: dict[str, Wanted]) -> dict[str, Wanted]:
-    return {"": next(iter(wanted.values()))} if len(wanted) == 1 else wanted
+def _output_format(spec: OutputSpec) -> Format:
+    name, by_suffix = spec.name, file_format(spec.name)
+    if is_url(name) and by_suffix:
+        raise UsageError(f"{name}: only Zarr is written to a URL; end the name in .zarr")
+    is_zarr = _lies_in_zarr(name, spec.path)
+    whole = spec.whole_origin
+    if whole and whole.path and not is_url(whole.path) and folder_format(whole.path) is MODEL_FOLDER:
+        names_another = is_zarr or by_suffix or suffix(name) in PICKLES
+        if spec.layout.in_place or not names_another:
+            return MODEL_FOLDER
+    if is_zarr:
+        return ZARR
+    if by_suffix and by_suffix.writer:
+        return by_suffix
+    if any(suffix(folder) == ".safetensors" for folder in ancestors(spec.path)):
+        raise UsageError(f"{name}: a safetensors file is written whole; drop the member's name")
+    endings = ", ".join(each.suffixes[0] for each in FORMATS if each.suffixes and each.writer)
+    raise UsageError(f"{name} names no format that can be written; end it in {endings} or .zarr")
 
 
 def plan_output(
     name: str, role: str, wanted: dict[str, Wanted], layout: Layout, origin: Container | None = None
 ) -> Output:
     """Touches nothing. `origin` is the container whose members are written anew, if any."""
-    from_folder = origin is not None and origin.selected is None and hasattr(origin, "shards")
-    path = absolute(name)
-    output: Output
-    if is_url(name) and suffix(name) in FILE_FORMATS:
-        raise UsageError(f"{name}: only Zarr is written to a URL; end the name in .zarr")
-    if from_folder and (
-        layout.in_place or not (_is_zarr(name, path) or suffix(name) in (*FILE_FORMATS, *PICKLES))
-    ):
-        from xentcli.stores.formats.model_folder import ModelFolder, ModelFolderOutput
-
-        assert isinstance(origin, ModelFolder)
-        output = ModelFolderOutput(name, wanted, origin)
-    elif _is_zarr(name, path):
-        from xentcli.stores.formats.zarr.output import ZarrOutput
-
-        whole = origin if origin is not None and origin.selected is None else None
-        output = ZarrOutput(
-            name, path, wanted if getattr(whole, "groups", None) else _unwrapped(wanted), whole, layout
-        )
-    elif suffix(name) == ".safetensors":
-        from xentcli.stores.formats.safetensors import SafetensorsOutput
-
-        output = SafetensorsOutput(name, wanted, role, getattr(origin, "metadata", None))
-    elif suffix(name) == ".npy":
-        from xentcli.stores.formats.npy import NpyOutput
-
-        if len(wanted) != 1:
-            raise UsageError(f"{name} can hold one array, not {len(wanted)}; write .safetensors or .zarr")
-        (tensor,) = wanted.values()
-        require_numbers(tensor.like)
-        output = NpyOutput(name, tensor, layout.in_place)
-    elif any(suffix(folder) == ".safetensors" for folder in ancestors(path)):
-        raise UsageError(f"{name}: a safetensors file is written whole; drop the member's name")
-    else:
-        raise UsageError(f"{name} names no format that can be written; end it in .npy, .zarr or .safetensors")
+    spec = OutputSpec(name, absolute(name), role, wanted, layout, origin)
+    chosen = _output_format(spec)
+    for tensor in wanted.values():
+        # Only Zarr can copy the files of an array that it cannot decode.
+        if tensor.like.refusal and not (chosen is ZARR and tensor.like.zarr):
+            raise BadInputError(tensor.like.refusal)
+    output = chosen.plan(spec)
     if len(wanted) == 1:
         output.sinks = dict(zip(wanted, output.sinks.values(), strict=False))
     return output
@@ -93,8 +82,8 @@ def check_rewritable(container: Container) -> None:
     assert path is not None
     if is_url(path):
         raise UsageError(f"{name}: --in-place cannot be atomic on an object store; use -o")
-    if suffix(path) == ".npz" and os.path.isfile(path):
-        raise UsageError(f"{name}: --in-place cannot write .npz; use -o with another format")
+    if (found := file_format(path)) and not found.writer and os.path.isfile(path):
+        raise UsageError(f"{name}: --in-place cannot write {found.title}; use -o with another format")
     inside = (os.path.join(top, entry) for top, folders, files in os.walk(path) for entry in folders + files)
     if link := next(filter(os.path.islink, (path, *inside)), None):
         shown = name + link.removeprefix(path) if contains(path, link) else link

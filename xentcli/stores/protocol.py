@@ -50,6 +50,8 @@ class Source(Tensor, ABC):
     zarr: "ArrayMetadata | None" = None
     # The name of a stored type that xent can copy but not compute with.
     opaque: str | None = None
+    # Why it cannot be read. This is raised only when it is used, so that it spoils no other member.
+    refusal: str | None = None
     # One for each axis, None where it has none; or None if the format names no axes.
     dimension_names: tuple[str | None, ...] | None = None
 
@@ -80,6 +82,8 @@ class Container:
     path: str | None = None
     # The member that the user named, if any.
     selected: str | None = None
+    # The member that stands for it where one tensor is needed, as an image's finest level does.
+    default: str | None = None
 
     def __init__(self, name: str, members: dict[str, Source], path: str | None = None) -> None:
         self.name, self.members, self.path = name, members, path
@@ -87,6 +91,13 @@ class Container:
     @property
     def chosen(self) -> dict[str, Source]:
         return self.members if self.selected is None else {self.selected: self.members[self.selected]}
+
+    def select(self, member: str) -> "Container | None":
+        """What `container/member` names, if anything."""
+        if member not in self.members:
+            return None
+        self.selected = self.default = member
+        return self
 
 
 class Wanted(NamedTuple):
@@ -115,6 +126,24 @@ class Layout(NamedTuple):
     in_place: bool = False
     # The tensors are a container's, so `chunks` is for those of its rank alone.
     mixed_ranks: bool = False
+
+
+class OutputSpec(NamedTuple):
+    """All that a format is told of an output."""
+
+    # As the user wrote it, and as an absolute path or URL.
+    name: str
+    path: str
+    # What a lone tensor is called, where the format needs a name for it.
+    role: str
+    wanted: dict[str, Wanted]
+    layout: Layout
+    # The container whose members are written anew, if any.
+    origin: Container | None = None
+
+    @property
+    def whole_origin(self) -> Container | None:
+        return self.origin if self.origin is not None and self.origin.selected is None else None
 
 
 class Place:

@@ -7,7 +7,7 @@ from typing import Any
 
 from xentcli.errors import BadInputError
 from xentcli.stores.formats.safetensors import FileLayout, SafetensorsFile
-from xentcli.stores.protocol import Container, Output, Wanted
+from xentcli.stores.protocol import Container, Output, OutputSpec, Wanted
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -96,3 +96,8 @@ class ModelFolderOutput(Output):
         weights = {SINGLE, INDEX, *_read_index(self.name, path)[1].values()}
         lost = _files(path) - _files(self.source) - weights
         return f"it holds other files, such as {min(lost)}" if lost else None
+
+
+def plan_model_folder(spec: OutputSpec) -> Output:
+    assert isinstance(spec.origin, ModelFolder)
+    return ModelFolderOutput(spec.name, spec.wanted, spec.origin)

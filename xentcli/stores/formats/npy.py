@@ -8,12 +8,12 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from xentcli.dtypes import BFLOAT16, DType, is_bfloat16
-from xentcli.errors import BadInputError
+from xentcli.dtypes import BFLOAT16, DType, is_bfloat16, is_number
+from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.boxes import Shape, checked_shape
 from xentcli.stores.formats.flat import FlatSink, FlatSource
 from xentcli.stores.io.writing import create_file
-from xentcli.stores.protocol import Container, Output, Wanted
+from xentcli.stores.protocol import Container, Output, OutputSpec
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 16
@@ -69,10 +69,20 @@ def open_npy(name: str, path: str) -> Container:
 
 
 class NpyOutput(Output):
-    def __init__(self, name: str, wanted: Wanted, in_place: bool = False) -> None:
-        super().__init__(name)
+    def __init__(self, spec: OutputSpec) -> None:
+        super().__init__(name := spec.name)
+        if len(spec.wanted) != 1:
+            raise UsageError(
+                f"{name} can hold one array, not {len(spec.wanted)}; write .safetensors or .zarr"
+            )
+        (wanted,) = spec.wanted.values()
+        if wanted.like.opaque or not is_number(wanted.dtype):
+            raise BadInputError(
+                f"{wanted.like.name} has dtype {wanted.like.opaque or wanted.dtype}, which can be copied "
+                f"only within its own format; write {name} in that format"
+            )
         stored, fortran = wanted.dtype, False
-        if in_place:
+        if spec.layout.in_place:
             assert isinstance(wanted.like, FlatSource)
             stored, fortran = stored.newbyteorder(wanted.like.stored.byteorder), wanted.like.fortran
         descr = "<V2" if is_bfloat16(stored) else stored.str

@@ -12,7 +12,7 @@ from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Shape, checked_shape
 from xentcli.stores.formats.flat import FlatSink, FlatSource
 from xentcli.stores.io.writing import create_file
-from xentcli.stores.protocol import Container, Output, Place, Sink, Source, Wanted
+from xentcli.stores.protocol import Container, Output, OutputSpec, Place, Sink, Source, Wanted
 
 MAX_HEADER_BYTES = 32 << 20
 CODES = {
@@ -119,3 +119,7 @@ class SafetensorsOutput(Output):
 
     def create(self) -> None:
         self.layout.create(self.place.root)
+
+
+def plan_safetensors(spec: OutputSpec) -> Output:
+    return SafetensorsOutput(spec.name, spec.wanted, spec.role, getattr(spec.origin, "metadata", None))

@@ -25,7 +25,7 @@ from xentcli.stores.formats.zarr.source import ZarrTree
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
 from xentcli.stores.paths import ancestors, is_url, suffix
-from xentcli.stores.protocol import Container, Layout, Output, Wanted
+from xentcli.stores.protocol import Layout, Output, OutputSpec, Wanted
 
 
 def _groups_above(name: str, path: str) -> dict[str, Node | None]:
@@ -66,12 +66,13 @@ def _exclusive(folder: str) -> Iterator[None]:
 class ZarrOutput(Output):
     is_folder = True
 
-    def __init__(
-        self, name: str, path: str, wanted: dict[str, Wanted], origin: Container | None, layout: Layout
-    ) -> None:
+    def __init__(self, spec: OutputSpec) -> None:
+        name, path, wanted, layout = spec.name, spec.path, spec.wanted, spec.layout
         super().__init__(name)
         self.path = path
-        self.tree = origin if isinstance(origin, ZarrTree) else None
+        self.tree = spec.whole_origin if isinstance(spec.whole_origin, ZarrTree) else None
+        if len(wanted) == 1 and not (self.tree and self.tree.groups):
+            wanted = {"": next(iter(wanted.values()))}
         self.in_place = layout.in_place
         self.format = self._choose_format(wanted, layout)
         self.nodes = self._groups(wanted)

@@ -1,0 +1,65 @@
+"""Every format that xent reads or writes. A new one is a module and a row here."""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+from xentcli.stores.paths import suffix
+from xentcli.stores.protocol import Container, Output, OutputSpec
+
+
+class Format(NamedTuple):
+    """Its functions are given as `module:name` within `xentcli.stores`, and imported only when used."""
+
+    title: str
+    # Of a file in this format; none if it is a folder.
+    suffixes: tuple[str, ...]
+    # (name, path) -> Container
+    reader: str
+    # (OutputSpec) -> Output; None if the format is only read.
+    writer: str | None = None
+    # (path) -> whether that folder is in this format
+    folder_test: str | None = None
+
+    def open(self, name: str, path: str) -> Container:
+        read: Callable[[str, str], Container] = resolve_name(f"xentcli.stores.{self.reader}")
+        return read(name, path)
+
+    def plan(self, spec: OutputSpec) -> Output:
+        write: Callable[[OutputSpec], Output] = resolve_name(f"xentcli.stores.{self.writer}")
+        return write(spec)
+
+    def claims_folder(self, path: str) -> bool:
+        return self.folder_test is not None and resolve_name(f"xentcli.stores.{self.folder_test}")(path)
+
+
+ZARR = Format(
+    "Zarr", (), "formats.zarr.source:open_zarr", "formats.zarr.output:ZarrOutput", "paths:is_zarr_folder"
+)
+MODEL_FOLDER = Format(
+    "a model folder",
+    (),
+    "formats.model_folder:ModelFolder",
+    "formats.model_folder:plan_model_folder",
+    "formats.model_folder:is_model_folder",
+)
+FORMATS = (
+    Format(".npy", (".npy",), "formats.npy:open_npy", "formats.npy:NpyOutput"),
+    Format(".npz", (".npz",), "formats.npz:open_npz"),
+    Format(
+        ".safetensors",
+        (".safetensors",),
+        "formats.safetensors:SafetensorsFile",
+        "formats.safetensors:plan_safetensors",
+    ),
+    ZARR,
+    MODEL_FOLDER,
+)
+
+
+def file_format(name: str) -> Format | None:
+    return next((each for each in FORMATS if suffix(name) in each.suffixes), None)
+
+
+def folder_format(path: str) -> Format | None:
+    return next((each for each in FORMATS if each.claims_folder(path)), None)
