@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -16,8 +17,10 @@ import zarr
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
 
 KILLED = -9
-# Three blocks of the small inputs.
-SMALL = "--threads 1"
+# LEAST becomes the memory that xent says it needs. That cuts the small inputs into three blocks.
+SMALL = "--threads 1 --memory LEAST"
+# Several blocks at any memory, so that threads can share them.
+LONG_SHAPE, LONG_CHUNKS = (81920, 16), (8192, 16)
 VARYING = ("seconds", "blocks_resumed")
 
 
@@ -45,7 +48,7 @@ class Launcher:
         self.process = subprocess.Popen(
             [sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
-        self.logs, self.count = logs, 0
+        self.logs, self.count, self.least_memory = logs, 0, {}
 
     def close(self):
         self.process.communicate()
@@ -77,6 +80,11 @@ class Workplace:
         return self.folder / name
 
     def __call__(self, line, **mishap):
+        if "LEAST" in line:
+            job, known = line.partition("LEAST")[0], self.launcher.least_memory
+            if job not in known:
+                known[job] = re.search(r"use --memory (\w+)", self(f"{job} 1KiB --dry-run").stderr)[1]
+            line = line.replace("LEAST", known[job])
         return self.launcher.run(line, self.folder, self.environment, preload=self.preload, **mishap)
 
     def kill(self, stopped):
@@ -132,10 +140,10 @@ def write_inputs(folder):
     for name in "xp":
         zarr.create_array(folder / f"{name}.zarr", data=arrays[name], chunks=(32, 32), compressors=None)
     zarr.create_array(folder / "u.zarr", data=arrays["u"], chunks=(96, 32), compressors=None)
-    wide = random.normal(size=(2048, 32)).astype(np.float32)
-    zarr.create_array(folder / "long.zarr", data=wide, chunks=(128, 32), compressors=None)
+    wide = random.normal(size=LONG_SHAPE).astype(np.float32)
+    zarr.create_array(folder / "long.zarr", data=wide, chunks=LONG_CHUNKS, compressors=None)
     np.save(folder / "long.npy", wide)
-    np.save(folder / "ids.npy", random.integers(32, size=2048))
+    np.save(folder / "ids.npy", random.integers(LONG_SHAPE[1], size=LONG_SHAPE[0]))
 
 
 def large_update(xent):

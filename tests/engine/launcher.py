@@ -17,7 +17,7 @@ from importlib import import_module
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 from xentcli import __main__ as command
-from xentcli.engine import attempt, journal, plan, work
+from xentcli.engine import attempt, journal, work
 from xentcli.engine.executors import threads
 from xentcli.stores.io import durable
 from xentcli.stores.publish import local as staging
@@ -162,8 +162,6 @@ def at_put(name, act):
 
 
 def serve():
-    # Small inputs are cut as large ones would be: into four blocks for each thread.
-    plan.LEAST_SHARED_BYTES, plan.RUN_BYTES = 1, (0,)
     for module in PRELOADED.split():
         import_module(module)
     for line in sys.stdin:

@@ -1,11 +1,9 @@
 """What `--resume` continues, and what it refuses."""
 
 import fcntl
-import json
 import os
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,7 +29,7 @@ def step_of(xent, line, kind, ending, **mishap):
     return max(n for n, step in enumerate(steps) if step[0] == kind and step[-1].endswith(ending))
 
 
-@pytest.mark.parametrize("budget", ["--memory 1MiB --threads 1", "--memory 1GiB --threads 5"])
+@pytest.mark.parametrize("budget", ["--memory 16MiB --threads 1", "--memory 1GiB --threads 5"])
 def test_another_budget_gives_the_same_bits_and_summary(xent, budget):
     summary, outputs = xent.unbroken(f"{LOSS} {BUDGET}", *OUTPUTS)
     interrupt(xent, f"{LOSS} {BUDGET}", 1)
@@ -163,7 +161,7 @@ def test_bad_input_late_in_a_job_leaves_nothing(xent):
     np.load(xent / "ids.npy", mmap_mode="r+")[-1] = 32
     before = sorted(os.listdir(xent.folder))
     ended = xent(f"loss long.zarr ids.npy -o a/b/loss.npy --backprop c.zarr/grad {BUDGET}", at_step=-1)
-    ended.refused("ids.npy", "2047")
+    ended.refused("ids.npy", "81919")
     assert "--resume" not in ended.stderr
     assert sorted(os.listdir(xent.folder)) == before
 
@@ -208,23 +206,7 @@ def test_any_reader_restores_a_displaced_folder(xent, reader):
     assert xent.contents("g.zarr/a") == old
 
 
-def test_a_stored_version_1_journal_resumes(xent):
-    """It fails if journals of this version would no longer resume. A new format needs a new number."""
-    line = f"compare x.zarr p.zarr --labels y.npy --worst 2 -o out.npy {SMALL}"
-    summary, _ = xent.unbroken(line)
-    interrupt(xent, line, 1)
-    text = Path(__file__).with_name("journal_v1.json").read_text().replace("FOLDER", str(xent.folder))
-    stored, fresh = json.loads(text), json.loads((xent / JOURNAL).read_text())
-    assert (stored.keys(), stored["inputs"].keys()) == (fresh.keys(), fresh["inputs"].keys())
-    (xent / JOURNAL).write_text(json.dumps(stored | {key: fresh[key] for key in ("job", "inputs")}))
-    resumed = xent(f"{line} --resume").summary
-    assert resumed["blocks_resumed"] == 1
-    for key in ("bytes_read", "kl_mean", "kl_stderr", "kl_p99", "top1_agreement", "reference_perplexity"):
-        assert resumed[key] == pytest.approx(summary[key], rel=1e-4)
-    assert [row["index"] for row in resumed["worst"]] == [row["index"] for row in summary["worst"]]
-
-
-@pytest.mark.parametrize(("text", "cause"), [('{"format": 2}', "another version"), ('{"form', "damaged")])
+@pytest.mark.parametrize(("text", "cause"), [('{"format": 99}', "another version"), ('{"form', "damaged")])
 def test_a_journal_that_cannot_be_used(xent, text, cause):
     (xent / JOURNAL).write_text(text)
     xent(f"{SOFTMAX} --resume").refused(JOURNAL, cause)

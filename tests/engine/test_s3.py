@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from engine.harness import KILLED, SMALL, facts
+from engine.harness import KILLED, facts
 
 pytest.importorskip("moto")
 pytest.importorskip("s3fs")
@@ -123,7 +123,7 @@ def test_overwriting_removes_the_metadata_first(xent, s3):
 @pytest.mark.parametrize("mishap", [{"after_blocks": 1}, {"at_put": "put zarr.json"}])
 def test_a_killed_job_has_no_metadata_and_resumes(xent, s3, mishap):
     # A remote block is several local ones, but no more than its share of the memory.
-    line = f"update x.zarr x.zarr --op add {SMALL} --memory 48KiB -o OUT"
+    line = "update x.zarr x.zarr --op add --threads 1 --memory 48KiB -o OUT"
     remote = line.replace("OUT", f"{s3.url}/out.zarr")
     assert xent(remote, **mishap).status == KILLED
     assert "out.zarr/zarr.json" not in s3.objects()
@@ -135,7 +135,7 @@ def test_a_killed_job_has_no_metadata_and_resumes(xent, s3, mishap):
 
 def test_a_changed_object_is_not_resumed(xent, s3):
     s3.upload("x.zarr")
-    line = f"update x.zarr {s3.url}/x.zarr --op add {SMALL} --memory 48KiB -o out.zarr"
+    line = f"update x.zarr {s3.url}/x.zarr --op add --threads 1 --memory 48KiB -o out.zarr"
     assert xent(line, after_blocks=1).status == KILLED
     s3.client.put_object(Bucket=s3.name, Key="x.zarr/c/0/0", Body=xent.contents("p.zarr/c/0/0"))
     xent(f"{line} --resume").refused(f"{s3.url}/x.zarr has changed")

@@ -67,7 +67,7 @@ class LocalStaging(Staging):
         os.rename(os.path.join(self.scratch, found), staged := self._place(attempt))
         if mark is not None:
             # After an exchange it is the old content that has the staged name.
-            return mark == self._mark(staged)
+            return self._bears(staged, mark)
         if self.in_place:
             # An unfinished `seal` may have made it as read-only as the params are.
             for entry in self._entries():
@@ -79,6 +79,10 @@ class LocalStaging(Staging):
         """Params that were restored from a backup often get the inode that they had, but not the time."""
         inode = f"inode {os.lstat(path).st_ino}"
         return f"{inode}, {stamp(path)}" if self.in_place else inode
+
+    def _bears(self, path: str, mark: str) -> bool:
+        """Inode numbers may change when a file system is mounted again."""
+        return mark.partition(", ")[2] == stamp(path) if self.in_place else mark == self._mark(path)
 
     def _entries(self) -> Iterator[str]:
         """Children before their folders."""
@@ -102,7 +106,7 @@ class LocalStaging(Staging):
         return self._mark(self.output.place.root)
 
     def is_published(self, mark: str) -> bool:
-        return os.path.exists(self.path) and self._mark(self.path) == mark
+        return os.path.exists(self.path) and self._bears(self.path, mark)
 
     def publish(self) -> None:
         staged = self.output.place.root
