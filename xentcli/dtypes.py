@@ -4,7 +4,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-# A NumPy array, or with the cuda backend a CuPy one.
+from xentcli.device_array import DeviceArray
+
+# A NumPy array or a DeviceArray.
 Array: TypeAlias = Any
 DType: TypeAlias = "np.dtype[Any]"
 
@@ -39,25 +41,21 @@ def dtype_name(dtype: DType) -> str:
 
 
 def on_device(array: Array) -> bool:
-    return not isinstance(array, np.ndarray) and hasattr(array, "__cuda_array_interface__")
-
-
-def array_module(*arrays: Array) -> Any:
-    """CuPy if any of the arrays is on a GPU, else NumPy."""
-    if any(on_device(array) for array in arrays):
-        import cupy
-
-        return cupy
-    return np
+    return isinstance(array, DeviceArray)
 
 
 def to_host(array: Array) -> Array:
-    return array.get() if on_device(array) else array
+    return array.memory.fetch(array) if on_device(array) else array
+
+
+def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
+    """A view in which axes of length 1 are repeated."""
+    return array.broadcast_to(shape) if on_device(array) else np.broadcast_to(array, shape)
 
 
 def widen(array: Array, dtype: DType) -> Array:
     """The values as `dtype`, which is not bfloat16; no copy if they are that already."""
-    if is_bfloat16(array.dtype):
+    if is_bfloat16(array.dtype) and not on_device(array):
         bits = array.view(np.uint16).astype(np.uint32)
         bits <<= 16
         array = bits.view(np.float32)

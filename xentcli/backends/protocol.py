@@ -1,7 +1,7 @@
 """What a backend computes, and the values that it is given.
 
-Every array is C-contiguous, in native byte order and never empty. It is a NumPy array, or for the
-cuda backend possibly a CuPy one. A block of logits is `(outer, classes, inner)`; its row
+Every array is C-contiguous, in native byte order and never empty. It is a NumPy array, or a
+DeviceArray in the backend's own `memory`. A block of logits is `(outer, classes, inner)`; its row
 `o * inner + i` is `[o, :, i]`. Calls come from several threads at once and return when the
 outputs are filled.
 
@@ -16,7 +16,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from xentcli.dtypes import BYTE, Array, DType
+from xentcli.device_array import Memory
+from xentcli.dtypes import BYTE, Array, DType, on_device
 
 UpdateOp = Literal["assign", "add", "sub", "lerp"]
 
@@ -141,6 +142,21 @@ class Backend(ABC):
     reads_mapped = True
     # Bytes of input in a block, where the budget allows: enough to hide Python and any launch.
     block_bytes = 16 << 20
+
+    # None where the host computes.
+    memory: Memory | None = None
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """An array where the backend computes, for values that pass from one call to the next."""
+        return np.empty(shape, dtype) if self.memory is None else self.memory.empty(shape, dtype)
+
+    def place(self, array: Array) -> Array:
+        """The values where the backend computes, copied only if they are not there already."""
+        if self.memory is None or on_device(array):
+            return array
+        placed = self.memory.empty(array.shape, array.dtype)
+        placed[...] = array
+        return placed
 
     def allocate(self, nbytes: int) -> Array:
         """Host memory for block buffers, as a flat uint8 array."""

@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from xentcli.backends import open_backend
 from xentcli.backends.cpu import CoreMissingError
 from xentcli.backends.protocol import Backend
-from xentcli.dtypes import FLOATS, Array, DType, array_module, dtype_name, is_bfloat16, on_device
+from xentcli.device_array import Memory
+from xentcli.dtypes import FLOATS, Array, DType, dtype_name, is_bfloat16, on_device
 from xentcli.engine.plan import Budget
 from xentcli.errors import BadInputError, UsageError
+from xentcli.ops.arrays import as_array, is_writeable, new_array, overlaps
 from xentcli.options.common import Options
-from xentcli.stores.formats.arrays import ArraySink, new_array
+from xentcli.options.values import Tensors
+from xentcli.stores.formats.arrays import ArraySink
 from xentcli.stores.outputs import plan_output
 from xentcli.stores.paths import absolute
 from xentcli.stores.protocol import Container, Layout, Output, Sink, Source, Wanted
@@ -29,7 +30,7 @@ class Context:
     """Collects what a job will read and write, and its warnings. Nothing is written through it."""
 
     def __init__(self, options: Options, budget: Budget) -> None:
-        self.options, self.budget = options, budget
+        self.given, self.budget = options, budget
         self.warnings: list[str] = []
         # Absolute, of everything that is read.
         self.input_paths: list[str] = []
@@ -39,19 +40,50 @@ class Context:
         self.results: dict[str, Any] = dict.fromkeys(unused) | options.outputs()
         self.layout = Layout(options.chunks, options.compression, options.zarr_format, budget.memory)
         self.chunk_bytes = min(DEFAULT_CHUNK_BYTES, budget.memory // 16)
-        self._arrays = [given for given in options.inputs().values() if not isinstance(given, str)]
-        for name, value in (options.inputs() | options.outputs()).items():
-            if on_device(value) and not type(value).__module__.startswith("cupy"):
-                raise UsageError(f"{name} is on a GPU but is no CuPy array; wrap it with cupy.asarray")
-        # NumPy, or CuPy if the caller's arrays are on a GPU.
-        self.module = array_module(*self._arrays, *self.results.values())
-        self.has_device_arrays = self.module is not np
+        self._input_arrays: list[Array] = []
+        # As given, but with every input that is no path as a NumPy array or a DeviceArray.
+        self.options = options.replace(
+            **{name: self._input(given, name) for name, given in options.of_kind("argument", "input")}
+        )
+        self._to_fill = {
+            name: as_array(given, name)
+            for name, given in self.results.items()
+            if not isinstance(given, str | bool | None)
+        }
+        arrays = (*self._input_arrays, *self._to_fill.values())
+        # New arrays are made beside it.
+        self._device_array = next((array for array in arrays if on_device(array)), None)
+        self.has_device_arrays = self._device_array is not None
+        if self._device_array is not None:
+            self._choose_device([array.memory for array in arrays if on_device(array)])
         self.backend_name, self.backend = self._open_backend()
+
+    def _input(self, given: Any, keyword: str) -> Any:
+        if isinstance(given, Tensors):
+            return Tensors(self._input(each, f"{keyword}[{i}]") for i, each in enumerate(given))
+        if not isinstance(given, str):
+            self._input_arrays.append(given := as_array(given, keyword))
+        return given
+
+    def _choose_device(self, memories: list[Memory]) -> None:
+        """The job runs where its arrays are."""
+        places = sorted({(memory.backend, memory.index) for memory in memories})
+        (backend, device), options = places[0], self.options
+        if len(places) > 1:
+            numbers = " and ".join(str(index) for _, index in places)
+            raise UsageError(f"the arrays are on GPUs {numbers}; move them to one")
+        if options.is_given("backend") and options.backend != backend:
+            raise UsageError(
+                f"arrays on a GPU need --backend {backend}, which is their default; or copy them to the host"
+            )
+        if options.is_given("device") and options.device != device:
+            raise UsageError(
+                f"the arrays are on GPU {device}, not {options.device}; drop --device, or move them"
+            )
+        self.options = options.replace(backend=backend, device=device)
 
     def _open_backend(self) -> tuple[str, Backend]:
         name = self.options.backend
-        if self.has_device_arrays and name != "cuda":
-            raise UsageError("CuPy arrays need backend='cuda'")
         try:
             return name, open_backend(name, self.options.device)
         except CoreMissingError:
@@ -84,17 +116,18 @@ class Context:
             self.stage(given, output, self.layout.in_place)
             return output.sinks
         if given is True:
-            arrays = {key: new_array(each.shape, each.dtype, self.module) for key, each in wanted.items()}
+            arrays = {
+                key: new_array(each.shape, each.dtype, self._device_array) for key, each in wanted.items()
+            }
             self.results[option] = next(iter(arrays.values())) if len(arrays) == 1 else arrays
-            return {key: ArraySink(option, array) for key, array in arrays.items()}
+            return {key: ArraySink(option, as_array(array)) for key, array in arrays.items()}
         if len(wanted) != 1:
             raise UsageError(
                 f"{option} is one array, but there are {len(wanted)} tensors to write; give a path"
             )
         ((key, tensor),) = wanted.items()
-        self._check_fillable(option, given, tensor)
-        self._arrays.append(given)
-        return {key: ArraySink(option, given)}
+        self._check_fillable(option, array := self._to_fill[option], tensor)
+        return {key: ArraySink(option, array)}
 
     def _check_fillable(self, option: str, array: Array, wanted: Wanted) -> None:
         same_dtype = is_bfloat16(array.dtype) if is_bfloat16(wanted.dtype) else array.dtype == wanted.dtype
@@ -103,10 +136,8 @@ class Context:
                 f"{option} must be {dtype_name(wanted.dtype)} of shape {wanted.shape}, "
                 f"not {dtype_name(array.dtype)} of shape {array.shape}"
             )
-        if not on_device(array) and not array.flags.writeable:
+        if not is_writeable(array):
             raise UsageError(f"{option} is read-only; give a writeable array")
-        for other in self._arrays:
-            if on_device(other) == on_device(array) and array_module(array).shares_memory(array, other):
-                raise UsageError(
-                    f"{option} shares memory with an input or another output; give it its own array"
-                )
+        others = (*self._input_arrays, *(each for name, each in self._to_fill.items() if name != option))
+        if any(overlaps(array, other) for other in others):
+            raise UsageError(f"{option} shares memory with an input or another output; give it its own array")

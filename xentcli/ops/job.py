@@ -26,9 +26,9 @@ class PlannedJob(Job):
 
     def __init__(self, options: Options, budget: Budget) -> None:
         self.context = context = Context(options, budget)
-        self.procedure = OPERATIONS[options.command].plan(options, context)
+        self.procedure = OPERATIONS[options.command].plan(context.options, context)
         # With the backend that really computes, since another gives other bits.
-        self.options = options.replace(backend=context.backend_name)
+        self.options = context.options.replace(backend=context.backend_name)
         self.work, self.stagings, self.planned_for = self.procedure.work, context.stagings, budget
         self.input_paths = list(dict.fromkeys(context.input_paths))
 

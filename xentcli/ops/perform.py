@@ -29,7 +29,7 @@ def _require_room(job: PlannedJob, budget: Budget) -> None:
     while job.work.block_memory > needed:
         unit = 1 << (20 if job.work.block_memory > 1 << 20 else 10)
         needed = -(-job.work.block_memory // unit) * unit
-        job = PlannedJob(job.context.options, budget._replace(memory=needed))
+        job = PlannedJob(job.context.given, budget._replace(memory=needed))
     budget.workers(needed)
 
 

@@ -2,12 +2,11 @@
 
 from math import prod
 
-import numpy as np
-
-from xentcli.dtypes import dtype_name, is_float, on_device
+from xentcli.dtypes import dtype_name, is_float
 from xentcli.engine.job import Summary
 from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError, UsageError
+from xentcli.ops.arrays import empty_like, is_writeable
 from xentcli.ops.context import Context
 from xentcli.ops.members.matching import match
 from xentcli.ops.members.work import Member, UpdateWork
@@ -138,16 +137,16 @@ class UpdateProcedure(Procedure):
 
     def _in_place(self, params: Container, wanted: dict[str, Wanted]) -> dict[str, Sink]:
         o = self.options
-        self.context.results["output"] = o.params
+        self.context.results["output"] = self.context.given.rewritten
         if params.path is not None:
             check_rewritable(params)
             return self.context.sinks_for("output", params.name, wanted, params)
-        if not (on_device(o.params) or (isinstance(o.params, np.ndarray) and o.params.flags.writeable)):
+        if not is_writeable(o.params):
             raise UsageError("in_place needs params to be a writeable array or a path")
         if wanted[""].dtype != params.members[""].dtype:
             raise UsageError("in_place cannot change an array's dtype; use output")
         # Staged like a file, so that an error or an interrupt leaves it wholly old.
-        staged = ArraySink("params", self.context.module.empty_like(o.params, order="C"))
+        staged = ArraySink("params", empty_like(o.params))
         self.own_array = staged, ArraySink("params", o.params)
         return {"": staged}
 

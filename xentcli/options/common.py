@@ -95,17 +95,18 @@ class Options:
     def inputs(self) -> dict[str, Any]:
         """The tensors to read, by option. Of a list of tensors, the second is `name[1]`."""
         found: dict[str, Any] = {}
-        for name, given in self._given("argument", "input"):
+        for name, given in self.of_kind("argument", "input"):
             is_list = isinstance(given, values.Tensors)
             found |= {f"{name}[{i}]": each for i, each in enumerate(given)} if is_list else {name: given}
         return found
 
     def outputs(self) -> dict[str, Any]:
         """Where to write, by option or by the name given to --write."""
-        named = {name: place for _, table in self._given("outputs") for name, place in table.items()}
-        return dict(self._given("output")) | named
+        named = {name: place for _, table in self.of_kind("outputs") for name, place in table.items()}
+        return dict(self.of_kind("output")) | named
 
-    def _given(self, *kinds: str) -> list[tuple[str, Any]]:
+    def of_kind(self, *kinds: str) -> list[tuple[str, Any]]:
+        """The names and values of those that were given."""
         given = vars(self)
         return [
             (name, given[name]) for name, o in self.declared().items() if name in given and o.kind in kinds

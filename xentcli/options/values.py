@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from xentcli.dtypes import FLOATS, dtype_name
+from xentcli.dtypes import FLOATS, dtype_name, on_device
 from xentcli.tensors import Destination, Tensor
 
 T = TypeVar("T")
@@ -85,7 +85,9 @@ def tensor(value: Any) -> Tensor:
 def destination(value: Any) -> Destination | None:
     if isinstance(value, bool):
         return True if value else None
-    is_array = any(hasattr(type(value), name) or hasattr(value, name) for name in ARRAY_PROTOCOLS)
+    is_array = on_device(value) or any(
+        hasattr(type(value), name) or hasattr(value, name) for name in ARRAY_PROTOCOLS
+    )
     return value if is_array else path(value)
 
 

@@ -12,7 +12,6 @@ from backends.device.blocks import assert_close, random_block, run
 from xentcli.backends import open_backend
 from xentcli.backends.device import sycl
 from xentcli.backends.device.backend import DeviceBackend
-from xentcli.backends.device.channel import DeviceBuffers
 from xentcli.dtypes import FLOAT32, FLOAT64
 from xentcli.errors import XentError
 
@@ -81,12 +80,8 @@ def test_a_bad_device_lists_the_good_ones(device_backend, request, index):
 
 
 def test_running_out_of_device_memory(device_backend):
-    device = device_backend._device
-    with (
-        pytest.raises(XentError, match=r"no room for a buffer of 1,073,741,824\.0 MiB; lower --memory"),
-        device.current(),
-    ):
-        DeviceBuffers(device).get("logits", 1 << 50)
+    with pytest.raises(XentError, match=r"no room for a buffer of 1,073,741,824\.0 MiB; lower --memory"):
+        device_backend.empty((1 << 48,), FLOAT32)
 
 
 class TestWithoutFloat64:

@@ -2,21 +2,13 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from xentcli.backends.device.variants import Variant
+from xentcli.backends.device.program import Buildable
 from xentcli.dtypes import BYTE, Array
 from xentcli.errors import XentError
-
-
-class Buffer(NamedTuple):
-    """Device memory, which lasts as long as `owner`."""
-
-    address: int
-    nbytes: int
-    owner: Any
 
 
 class Launch(NamedTuple):
@@ -25,27 +17,43 @@ class Launch(NamedTuple):
     shared_bytes: int = 0
 
 
+class Mark(Protocol):
+    """A point in a queue."""
+
+    @property
+    def done(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
 class Queue(ABC):
-    """Work that runs in order, and may still be running when a call returns."""
+    """Work that runs in order, and may still be running when a call returns. Host arrays are contiguous."""
 
     @abstractmethod
-    def upload(self, target: Buffer, source: Array) -> None: ...
+    def upload(self, address: int, source: Array) -> None: ...
 
     @abstractmethod
-    def download(self, target: Array, source: Buffer) -> None: ...
+    def download(self, target: Array, address: int) -> None: ...
 
     @abstractmethod
     def launch(self, kernel: Any, grid: Launch, argument: bytes) -> None: ...
 
     @abstractmethod
+    def mark(self) -> Mark:
+        """Done once the work queued so far is."""
+
+    @abstractmethod
     def wait(self) -> None: ...
 
-    def adopt(self, array: Array) -> int:
-        """The address of an array on the device. Later work waits for the caller's work so far."""
-        raise XentError("arrays on a GPU need backend='cuda'; or copy them to the host first")
+    def follow(self, stream: int) -> None:
+        """Later work waits for what is queued so far on a stream of the caller's."""
+        raise NotImplementedError
 
 
 class Device(ABC):
+    # The `--backend` and `--device` that choose it.
+    backend: str
+    index: int
     name: str
     has_float64: bool
     # The most threads in a group, a power of two, and the most shared memory.
@@ -61,17 +69,17 @@ class Device(ABC):
         """Surrounds all use of the device by a thread, and turns the library's failures into XentError."""
 
     @abstractmethod
-    def build(self, variant: Variant) -> Any: ...
+    def build(self, program: Buildable) -> Any: ...
 
     @abstractmethod
     def new_queue(self) -> Queue: ...
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> Buffer:
-        """Raises MemoryError if there is no room."""
+    def allocate(self, nbytes: int) -> tuple[int, object]:
+        """An address, and what keeps its memory. Raises MemoryError if there is no room."""
 
-    def allocate_host(self, nbytes: int) -> Array:
-        """Flat uint8 memory that the device copies fastest."""
+    def allocate_pinned(self, nbytes: int) -> Array:
+        """Flat uint8 host memory that the device copies by itself, at the full speed of the bus."""
         return np.empty(nbytes, BYTE)
 
 

@@ -17,7 +17,7 @@ ROW_BYTES = 48
 class DeviceBackend(Backend):
     def __init__(self, device: Device) -> None:
         self._device, self._channels = device, Channels(device)
-        self.device = device.name
+        self.device, self.memory = device.name, self._channels
 
     def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:
         tiles = 2 if math.op != "loss" else 3

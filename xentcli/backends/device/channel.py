@@ -1,22 +1,26 @@
-"""A queue with its reused buffers, lent to one call at a time."""
+"""A queue with its reused buffers, lent to one call at a time; and through those, a device's memory."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from xentcli.backends.device.adapter import Buffer, Device, Launch
+from xentcli.backends.device.adapter import Device, Launch
 from xentcli.backends.device.call import COUNTERS, SLOTS, SUMS, Call, pack
+from xentcli.backends.device.copying import COPY, can_convert, copy_launches
+from xentcli.backends.device.program import Buildable, packed
+from xentcli.backends.device.ring import Ring
 from xentcli.backends.device.variants import Variant
 from xentcli.backends.protocol import Totals
-from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, on_device
+from xentcli.device_array import DeviceArray
+from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, Array, DType, widen
 from xentcli.errors import XentError
 
-# Enough for an upload, a kernel and a download to overlap while a fourth call is being queued.
-# More threads than this wait their turn, which is what bounds the device's memory.
-CHANNELS = 4
+# It takes this many threads, each copying into pinned memory, to fill a PCIe 5 bus. More wait their turn.
+CHANNELS = 16
 TOTALS_THREADS = 256
 SUM_BYTES = len(SUMS) * SLOTS * 8
 TALLY_BYTES = SUM_BYTES + len(COUNTERS) * SLOTS * 4
@@ -25,39 +29,15 @@ TALLY_BYTES = SUM_BYTES + len(COUNTERS) * SLOTS * 4
 class DeviceBuffers:
     """Device buffers by role, each kept and grown to the largest size asked for."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._by_role: dict[str, Buffer] = {}
+    def __init__(self, channels: "Channels") -> None:
+        self._channels = channels
+        self._by_role: dict[str, DeviceArray] = {}
 
-    def get(self, role: str, nbytes: int) -> Buffer:
-        if role not in self._by_role or self._by_role[role].nbytes < nbytes:
+    def get(self, role: str, nbytes: int) -> DeviceArray:
+        if role not in self._by_role or self._by_role[role].size < nbytes:
             self._by_role.pop(role, None)  # first, so that old and new need not both fit
-            try:
-                self._by_role[role] = self._device.allocate(nbytes)
-            except MemoryError:
-                raise XentError(
-                    f"{self._device.name} has no room for a buffer of {nbytes / 2**20:,.1f} MiB; "
-                    "lower --memory, free the device's memory, or use another --device"
-                ) from None
+            self._by_role[role] = self._channels.empty((nbytes,), BYTE)
         return self._by_role[role]
-
-
-class Kernels:
-    """Each variant is built when first launched."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._built: dict[Variant, Any] = {}
-        self._building = threading.Lock()
-
-    def get(self, variant: Variant) -> Any:
-        if variant not in self._built:
-            if variant.real == FLOAT64:
-                require_float64(self._device)
-            with self._building:
-                if variant not in self._built:
-                    self._built[variant] = self._device.build(variant)
-        return self._built[variant]
 
 
 def require_float64(device: Device) -> None:
@@ -69,41 +49,67 @@ def require_float64(device: Device) -> None:
 
 
 class Channel:
-    def __init__(self, device: Device, kernels: Kernels) -> None:
-        self.device, self.queue, self.buffers = device, device.new_queue(), DeviceBuffers(device)
-        self._kernels = kernels
+    def __init__(self, channels: "Channels") -> None:
+        self.device, self.queue = channels.device, channels.device.new_queue()
+        self._channels, self.buffers = channels, DeviceBuffers(channels)
         self._tally = self.buffers.get("tally", TALLY_BYTES)
-        self._zeros, self._host_tally = device.allocate_host(2 * TALLY_BYTES).reshape(2, -1)
-        self._zeros[:] = 0
-        # Sources of copies that may still be running.
+        self._zeros, self._host_tally = np.zeros((2, TALLY_BYTES), BYTE)
+        # What queued work may still be using.
         self._in_flight: list[Array] = []
+        self._followed: set[int] = set()
+
+    def adopt(self, array: DeviceArray) -> int:
+        """The address of an array on the device. Later work waits for its owner's work so far."""
+        if array.memory is not self._channels:
+            raise XentError(f"an array is not on {self.device.name}, where the job runs; move it there")
+        if array.stream is not None and array.stream not in self._followed:
+            self.queue.follow(array.stream)
+            self._followed.add(array.stream)
+        self._in_flight.append(array)
+        return array.address
+
+    def upload(self, address: int, source: Array) -> None:
+        self._in_flight.append(source)
+        self._channels.ring.upload(self.queue, address, source)
+
+    def download(self, target: Array, address: int) -> None:
+        self._channels.ring.download(self.queue, target, address)
 
     def send(self, buffers: DeviceBuffers, role: str, array: Array | None) -> int:
-        """The address of the array's values on the device."""
+        """The address of a contiguous array's values on the device."""
         if array is None:
             return 0
-        if on_device(array):
-            return self.queue.adopt(array)
-        buffer = buffers.get(role, array.nbytes)
-        self._in_flight.append(array)
-        self.queue.upload(buffer, array)
-        return buffer.address
+        if isinstance(array, DeviceArray):
+            return self.adopt(array)
+        address = buffers.get(role, array.nbytes).address
+        self.upload(address, array)
+        return address
 
     def reserve(self, role: str, array: Array | None) -> int:
         """Where a kernel should write what `receive` then puts in the array."""
         if array is None:
             return 0
-        return self.queue.adopt(array) if on_device(array) else self.buffers.get(role, array.nbytes).address
+        return (
+            self.adopt(array)
+            if isinstance(array, DeviceArray)
+            else self.buffers.get(role, array.nbytes).address
+        )
 
     def receive(self, role: str, array: Array | None) -> None:
-        if array is not None and not on_device(array):
-            self.queue.download(array, self.buffers.get(role, array.nbytes))
+        if array is not None and not isinstance(array, DeviceArray):
+            self.download(array, self.buffers.get(role, array.nbytes).address)
+
+    def run(self, program: Buildable, grid: Launch, argument: Any) -> None:
+        """`argument` is an instance of the program's dataclass."""
+        self.queue.launch(self._channels.kernel(program), grid, packed(argument))
 
     def launch(self, variant: Variant, grid: Launch, call: Call) -> None:
-        self.queue.launch(self._kernels.get(variant), grid, pack(call, variant.real))
+        if variant.real == FLOAT64:
+            require_float64(self.device)
+        self.queue.launch(self._channels.kernel(variant), grid, pack(call, variant.real))
 
     def start_totals(self, call: Call) -> None:
-        self.queue.upload(self._tally, self._zeros)
+        self.queue.upload(self._tally.address, self._zeros)
         call.sums, call.counters = self._tally.address, self._tally.address + SUM_BYTES
 
     def totals(self, call: Call, real: DType) -> Totals:
@@ -113,7 +119,7 @@ class Channel:
             threads = min(TOTALS_THREADS, self.device.max_threads)
             grid = Launch(min(SLOTS, -(-call.rows // threads)), threads, threads * 8)
             self.launch(Variant("totals", real), grid, call)
-        self.queue.download(self._host_tally, self._tally)
+        self.queue.download(self._host_tally, self._tally.address)
         self.wait()
         sums = self._host_tally[:SUM_BYTES].view(FLOAT64).reshape(-1, SLOTS)
         counts = self._host_tally[SUM_BYTES:].view(np.uint32).reshape(-1, SLOTS).sum(axis=1, dtype=np.int64)
@@ -132,26 +138,83 @@ class Channel:
     def wait(self) -> None:
         self.queue.wait()
         self._in_flight.clear()
+        self._followed.clear()
 
 
 class Channels:
+    """A device's channels and kernels. It is also the `Memory` of the device's arrays."""
+
     def __init__(self, device: Device) -> None:
-        self.device = device
-        self._kernels = Kernels(device)
+        self.device, self.backend, self.index = device, device.backend, device.index
+        self.ring = Ring(device)
+        self._kernels: dict[Buildable, Any] = {}
+        self._building = threading.Lock()
         self._idle: list[Channel] = []
         self._free = threading.Semaphore(CHANNELS)
 
+    def kernel(self, program: Buildable) -> Any:
+        """Built when first launched."""
+        if (kernel := self._kernels.get(program)) is not None:
+            return kernel
+        with self._building:
+            if program not in self._kernels:
+                self._kernels[program] = self.device.build(program)
+        return self._kernels[program]
+
     @contextmanager
     def lend(self) -> Iterator[Channel]:
-        """All of the work is done on leaving, so the next call may use another queue."""
+        """All of the work is done on leaving, so the next call may use another queue.
+
+        Threads that each borrowed a second channel could wait for one another, so copy no array meanwhile.
+        """
         with self._free, self.device.current():
             try:
                 channel = self._idle.pop()
             except IndexError:
-                channel = Channel(self.device, self._kernels)
+                channel = Channel(self)
             try:
                 yield channel
             finally:
                 channel.wait()
             # Not after a failure: its buffers may be what filled the device.
             self._idle.append(channel)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        nbytes = prod(shape) * dtype.itemsize
+        try:
+            with self.device.current():
+                address, owner = self.device.allocate(max(1, nbytes))
+        except MemoryError:
+            raise XentError(
+                f"{self.device.name} has no room for a buffer of {nbytes / 2**20:,.1f} MiB; "
+                "lower --memory, free the device's memory, or use another --device"
+            ) from None
+        return DeviceArray(self, address, shape, dtype, owner)
+
+    def assign(self, target: DeviceArray, source: Array) -> None:
+        if source.shape != target.shape:
+            raise ValueError(f"cannot copy shape {source.shape} into shape {target.shape}")
+        if not target.size:
+            return
+        if isinstance(source, DeviceArray) and can_convert(self.device, source.dtype, target.dtype):
+            with self.lend() as work:
+                work.adopt(source)
+                work.adopt(target)
+                for grid, argument in copy_launches(self.device, target, source):
+                    work.run(COPY, grid, argument)
+            return
+        values = np.asarray(source, order="C")
+        values = values if values.dtype == target.dtype else widen(values, target.dtype)
+        landing = target if target.flags.c_contiguous else self.empty(target.shape, target.dtype)
+        with self.lend() as work:
+            work.upload(work.adopt(landing), values)
+        if landing is not target:
+            self.assign(target, landing)
+
+    def fetch(self, source: DeviceArray) -> Array:
+        values = np.empty(source.shape, source.dtype)
+        if values.size:
+            source = source if source.flags.c_contiguous else source.copy()
+            with self.lend() as work:
+                work.download(values, work.adopt(source))
+        return values

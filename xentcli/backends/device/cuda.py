@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from xentcli.backends.device import nvrtc
-from xentcli.backends.device.adapter import Buffer, Device, Launch, Queue, no_such_device, numbered
+from xentcli.backends.device.adapter import Device, Launch, Mark, Queue, no_such_device, numbered
 from xentcli.backends.device.backend import DeviceBackend
-from xentcli.backends.device.variants import Variant
+from xentcli.backends.device.program import Buildable
 from xentcli.backends.protocol import Backend
 from xentcli.dtypes import BYTE, Array
 from xentcli.errors import XentError
@@ -27,21 +27,20 @@ def _cuda() -> Any:
 
 
 class CudaQueue(Queue):
-    def __init__(self, cuda: Any, index: int) -> None:
-        self._cuda, self._index = cuda, index
+    def __init__(self, cuda: Any) -> None:
+        self._cuda, self._runtime = cuda, cuda.runtime
         self._stream = cuda.Stream(non_blocking=True)
         self._caller_done = cuda.Event(disable_timing=True)
-        self._follows_caller = False
+        # For libraries that take a stream.
+        self.handle: int = self._stream.ptr
 
-    def upload(self, target: Buffer, source: Array) -> None:
-        runtime = self._cuda.runtime
-        kind = runtime.memcpyHostToDevice
-        runtime.memcpyAsync(target.address, source.ctypes.data, source.nbytes, kind, self._stream.ptr)
+    def upload(self, address: int, source: Array) -> None:
+        kind = self._runtime.memcpyHostToDevice
+        self._runtime.memcpyAsync(address, source.ctypes.data, source.nbytes, kind, self.handle)
 
-    def download(self, target: Array, source: Buffer) -> None:
-        runtime = self._cuda.runtime
-        kind = runtime.memcpyDeviceToHost
-        runtime.memcpyAsync(target.ctypes.data, source.address, target.nbytes, kind, self._stream.ptr)
+    def download(self, target: Array, address: int) -> None:
+        kind = self._runtime.memcpyDeviceToHost
+        self._runtime.memcpyAsync(target.ctypes.data, address, target.nbytes, kind, self.handle)
 
     def launch(self, kernel: Any, grid: Launch, argument: bytes) -> None:
         # CuPy passes a NumPy array of one element by value.
@@ -50,45 +49,40 @@ class CudaQueue(Queue):
             (grid.groups,), (grid.threads,), (by_value,), shared_mem=grid.shared_bytes, stream=self._stream
         )
 
+    def mark(self) -> Mark:
+        event: Mark = self._stream.record(self._cuda.Event(disable_timing=True))
+        return event
+
     def wait(self) -> None:
-        self._follows_caller = False
         self._stream.synchronize()
 
-    def adopt(self, array: Array) -> int:
-        address: int = array.data.ptr
-        if array.device.id != self._index:
-            raise XentError(
-                f"an array is on GPU {array.device.id} but the job runs on GPU {self._index}; "
-                f"pass device={array.device.id}, or move the array"
-            )
-        if address % array.itemsize:
-            raise XentError(
-                "an array on the GPU does not start at a multiple of its element size; pass a copy"
-            )
-        if not self._follows_caller:
-            self._stream.wait_event(self._cuda.get_current_stream().record(self._caller_done))
-            self._follows_caller = True
-        return address
+    def follow(self, stream: int) -> None:
+        self._runtime.eventRecord(self._caller_done.ptr, stream)
+        self._runtime.streamWaitEvent(self.handle, self._caller_done.ptr)
 
 
 class CudaDevice(Device):
+    backend = "cuda"
     has_float64 = True
     max_threads = nvrtc.MAX_THREADS
     specialises = True
     shares_host_memory = False
 
     def __init__(self, index: int) -> None:
-        self._cuda, self._index = _cuda(), index
+        self._cuda, self.index = _cuda(), index
         properties = self._cuda.runtime.getDeviceProperties(index)
         self.name = properties["name"].decode()
         self.max_shared_bytes = max(properties["sharedMemPerBlock"], properties["sharedMemPerBlockOptin"])
         self._target = nvrtc.target_for(10 * properties["major"] + properties["minor"])
+        with self.current():
+            # CuPy's pool keeps freed memory by stream. What was freed on the caller's may still be in use.
+            self._arena = self._cuda.Stream(non_blocking=True)
 
     @contextmanager
     def current(self) -> Iterator[None]:
         cuda = self._cuda
         try:
-            with cuda.Device(self._index):
+            with cuda.Device(self.index):
                 yield
         except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
             remedy = (
@@ -96,37 +90,34 @@ class CudaDevice(Device):
             )
             raise XentError(f"{self.name} failed ({error}); {remedy}, or use another --device") from None
 
-    def build(self, variant: Variant) -> Any:
+    def build(self, program: Buildable) -> Any:
         module, driver = self._cuda.Module(), self._cuda.driver
-        module.load(nvrtc.cached_image(variant, self._target))
-        kernel = module.get_function(variant.kernel)
+        module.load(nvrtc.cached_image(program, self._target))
+        kernel = module.get_function(program.kernel)
         # Without this a launch may have only 48 KiB.
         attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.funcSetAttribute(kernel.ptr, attribute, self.max_shared_bytes)
         return kernel
 
     def new_queue(self) -> Queue:
-        return CudaQueue(self._cuda, self._index)
+        return CudaQueue(self._cuda)
 
-    def allocate(self, nbytes: int) -> Buffer:
-        # CuPy's pool may hand out memory that work on the caller's stream still uses.
-        pointer = self._cuda.alloc(nbytes)
-        self._cuda.get_current_stream().synchronize()
-        return Buffer(pointer.ptr, nbytes, pointer)
+    def allocate(self, nbytes: int) -> tuple[int, object]:
+        with self._arena:
+            pointer = self._cuda.alloc(nbytes)
+        return pointer.ptr, pointer
 
-    def allocate_host(self, nbytes: int) -> Array:
-        # CuPy's pinned pool would round up to a power of two and keep it, beyond --memory.
+    def allocate_pinned(self, nbytes: int) -> Array:
         cuda = self._cuda
-        with self.current():
-            pinned = cuda.PinnedMemory(max(nbytes, 1), cuda.runtime.hostAllocPortable)
+        pinned = cuda.PinnedMemory(nbytes, cuda.runtime.hostAllocPortable)
         return np.frombuffer(cuda.PinnedMemoryPointer(pinned, 0), BYTE, nbytes)
 
 
-class CudaBackend(DeviceBackend):
-    reads_mapped = False
-
-    def allocate(self, nbytes: int) -> Array:
-        return self._device.allocate_host(nbytes)
+def gpu_holding(address: int) -> int:
+    """An empty array has the address 0, and may count as being anywhere."""
+    runtime = _cuda().runtime
+    number: int = runtime.pointerGetAttributes(address).device if address else runtime.getDevice()
+    return number
 
 
 def _descriptions() -> list[str]:
@@ -147,7 +138,7 @@ def open_backend(device: int) -> Backend:
     descriptions = _descriptions()
     if not 0 <= device < len(descriptions):
         raise no_such_device("cuda", device, numbered(descriptions))
-    return CudaBackend(CudaDevice(device))
+    return DeviceBackend(CudaDevice(device))
 
 
 def describe() -> str:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xentcli.backends.device.variants import Variant, source_of
+from xentcli.backends.device.program import Buildable
 from xentcli.errors import XentError
 
 WARP = 32
@@ -47,11 +47,11 @@ def target_for(capability: int) -> str:
     return f"sm_{capability}" if capability in known else f"compute_{max(a for a in known if a < capability)}"
 
 
-def cuda_source(variant: Variant) -> str:
-    return source_of(variant, "prelude_cuda.h", WARP, MAX_THREADS, has_float64=True)
+def cuda_source(variant: Buildable) -> str:
+    return variant.source("prelude_cuda.h", WARP, MAX_THREADS, has_float64=True)
 
 
-def compile_variant(variant: Variant, target: str, *options: str) -> Build:
+def compile_variant(variant: Buildable, target: str, *options: str) -> Build:
     nvrtc = load_nvrtc()
     program = nvrtc.createProgram(cuda_source(variant), f"{variant.name}.cu", (), ())
     try:
@@ -65,7 +65,7 @@ def compile_variant(variant: Variant, target: str, *options: str) -> Build:
         nvrtc.destroyProgram(program)
 
 
-def cached_image(variant: Variant, target: str) -> bytes:
+def cached_image(variant: Buildable, target: str) -> bytes:
     """A cache that is damaged or cannot be written only costs time."""
     recipe = repr((cuda_source(variant), OPTIONS, target, load_nvrtc().getVersion()))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "xentcli"

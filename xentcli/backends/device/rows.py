@@ -42,7 +42,7 @@ class DeviceRows(TiledRows):
             top_k=0 if rows.top_logits is None else rows.top_logits.shape[1],
         )
         # What must outlast a call, which a channel's buffers do not.
-        self._kept = DeviceBuffers(self._device)
+        self._kept = DeviceBuffers(channels)
         self._variant = Variant("rows", math.real, math.op)
         self._resume = Phase(0)
         self._top_lists = ["even", "odd"]  # each launch merges one into the other
@@ -182,13 +182,13 @@ class DeviceRows(TiledRows):
 
     def _reserve_top(self, work: Channel, part: str, itemsize: int, final: Array | None) -> int:
         if on_device(final):
-            return work.queue.adopt(final)
+            return work.adopt(final)
         nbytes = self._call.rows * self._call.top_k * itemsize
         return self._kept.get(f"{self._top_lists[0]} {part}", nbytes).address
 
     def _receive_top(self, work: Channel, part: str, array: Array) -> None:
         if not on_device(array):
-            work.queue.download(array, self._kept.get(f"{self._top_lists[0]} {part}", array.nbytes))
+            work.download(array, self._kept.get(f"{self._top_lists[0]} {part}", array.nbytes).address)
 
     def _reserve_results(self, work: Channel) -> None:
         call, rows, op = self._call, self._rows, self._math.op

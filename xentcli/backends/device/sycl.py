@@ -8,9 +8,9 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-from xentcli.backends.device.adapter import Buffer, Device, Launch, Queue, no_such_device, numbered
+from xentcli.backends.device.adapter import Device, Launch, Mark, Queue, no_such_device, numbered
 from xentcli.backends.device.backend import DeviceBackend
-from xentcli.backends.device.variants import Variant, source_of
+from xentcli.backends.device.program import Buildable
 from xentcli.backends.protocol import Backend
 from xentcli.dtypes import BYTE, Array
 from xentcli.errors import XentError
@@ -75,15 +75,46 @@ def _as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(BYTE)
 
 
+class _Bytes:
+    """Device memory by its address, in the form that dpctl copies to and from."""
+
+    def __init__(self, queue: Any, address: int, nbytes: int) -> None:
+        self.__sycl_usm_array_interface__ = {
+            "version": 1,
+            "data": (address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "syclobj": queue,
+        }
+
+
+class SyclMark:
+    def __init__(self, event: Any) -> None:
+        self._event = event
+
+    @property
+    def done(self) -> bool:
+        return bool(self._event.execution_status == _dpctl().event_status_type.complete)
+
+    def synchronize(self) -> None:
+        self._event.wait()
+
+
 class SyclQueue(Queue):
     def __init__(self, queue: Any, submitting: threading.Lock) -> None:
         self._queue, self._submitting = queue, submitting
 
-    def upload(self, target: Buffer, source: Array) -> None:
-        self._queue.memcpy_async(target.owner, _as_bytes(source), source.nbytes)
+    def _memory(self, address: int, nbytes: int) -> Any:
+        return _dpctl().memory.MemoryUSMDevice(_Bytes(self._queue, address, nbytes))
 
-    def download(self, target: Array, source: Buffer) -> None:
-        self._queue.memcpy_async(_as_bytes(target), source.owner, target.nbytes)
+    def upload(self, address: int, source: Array) -> None:
+        self._queue.memcpy_async(self._memory(address, source.nbytes), _as_bytes(source), source.nbytes)
+
+    def download(self, target: Array, address: int) -> None:
+        self._queue.memcpy_async(_as_bytes(target), self._memory(address, target.nbytes), target.nbytes)
+
+    def mark(self) -> Mark:
+        return SyclMark(self._queue.submit_barrier())
 
     def launch(self, kernel: Any, grid: Launch, argument: bytes) -> None:
         dpctl = _dpctl()
@@ -100,10 +131,11 @@ class SyclQueue(Queue):
 
 
 class SyclDevice(Device):
+    backend = "sycl"
     specialises = False
 
-    def __init__(self, device: Any) -> None:
-        self.name = device.name.strip()
+    def __init__(self, device: Any, index: int = 0) -> None:
+        self.name, self.index = device.name.strip(), index
         self.has_float64 = device.has_aspect_fp64
         self.sub_group, threads = (1, CPU_THREADS) if device.is_cpu else (GPU_SUB_GROUP, GPU_THREADS)
         self.max_threads = min(threads, 1 << (device.max_work_group_size.bit_length() - 1))
@@ -128,8 +160,8 @@ class SyclDevice(Device):
                 "update its OpenCL driver, or use another --device"
             ) from None
 
-    def build(self, variant: Variant) -> Any:
-        source = source_of(variant, "prelude_opencl.h", self.sub_group, self.max_threads, self.has_float64)
+    def build(self, variant: Buildable) -> Any:
+        source = variant.source("prelude_opencl.h", self.sub_group, self.max_threads, self.has_float64)
         program = _dpctl().program.create_program_from_source(self._queue, source, BUILD_OPTIONS)
         return program.get_sycl_kernel(variant.kernel)
 
@@ -137,13 +169,13 @@ class SyclDevice(Device):
         queue = _dpctl().SyclQueue(self._queue.sycl_context, self._device, property="in_order")
         return SyclQueue(queue, self._submitting)
 
-    def allocate(self, nbytes: int) -> Buffer:
+    def allocate(self, nbytes: int) -> tuple[int, object]:
         memory = _dpctl().memory
         try:
             owner = memory.MemoryUSMDevice(nbytes, alignment=128, queue=self._queue)
         except memory.USMAllocationError:
             raise MemoryError from None
-        return Buffer(owner.__sycl_usm_array_interface__["data"][0], nbytes, owner)
+        return owner.__sycl_usm_array_interface__["data"][0], owner
 
 
 def _listing(devices: list[Any]) -> str:
@@ -160,7 +192,7 @@ def open_backend(device: int) -> Backend:
     devices = usable_devices()
     if not 0 <= device < len(devices):
         raise no_such_device("sycl", device, _listing(devices))
-    return DeviceBackend(SyclDevice(devices[device]))
+    return DeviceBackend(SyclDevice(devices[device], device))
 
 
 def describe() -> str:

@@ -31,6 +31,9 @@ class Variant(NamedTuple):
             filter(None, (self.op or self.kernel, self.real.name, self.dtype and f"hot-{self.dtype}"))
         )
 
+    def source(self, prelude: str, warp: int, max_threads: int, has_float64: bool) -> str:
+        return source_of(self, prelude, warp, max_threads, has_float64)
+
 
 def all_variants() -> list[Variant]:
     variants = [Variant("update_integers", FLOAT32)]

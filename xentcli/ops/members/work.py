@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xentcli.backends.protocol import Totals, UpdateOp
-from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, array_module, is_float, widen
+from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, is_float, widen
 from xentcli.engine import plan
 from xentcli.engine.plan import Budget, Grid, Grids
 from xentcli.engine.work import Workspace
@@ -32,7 +32,7 @@ def _is_double(dtype: DType) -> bool:
 
 def _as_reals(array: Array) -> Array:
     flat = array.reshape(-1)
-    return flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
+    return flat.view(np.finfo(flat.dtype).dtype) if flat.dtype.kind == "c" else flat
 
 
 class UpdateWork(BackendWork):
@@ -107,7 +107,7 @@ class UpdateWork(BackendWork):
         double = any(map(_is_double, (member.params.dtype, member.update.dtype, dtype)))
         real = FLOAT64 if double else FLOAT32
         if dtype.kind == "c" and update.dtype.kind != "c":
-            update = widen(update, real).astype(array_module(update).result_type(real, np.complex64))
+            update = widen(update, real).astype(np.result_type(real, np.complex64))
         elif dtype.kind != "c" and not is_float(update.dtype):
             update = update.astype(real if is_float(dtype) else dtype, copy=False)
         params = _as_reals(arrays[0]) if len(arrays) == 2 else None

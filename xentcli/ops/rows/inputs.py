@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xentcli.dtypes import FLOAT64, Array, array_module, dtype_name, is_float, is_real, to_host, widen
+from xentcli.dtypes import FLOAT64, Array, dtype_name, is_float, is_real, to_host, widen
 from xentcli.engine.work import Workspace
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape, extent, replaced, without
@@ -100,7 +100,7 @@ class RowInputs(NamedTuple):
         return box if len(source.shape) == len(box) else without(box, self.axis)
 
     def _read(self, source: Source, role: str, box: Box, own: Box, space: Workspace) -> Array:
-        values = space.read(source, self._fitted(source, box), role, self._fitted(source, own))
+        values = to_host(space.read(source, self._fitted(source, box), role, self._fitted(source, own)))
         return (widen(values, FLOAT64) if is_float(source.dtype) else values).reshape(extent(box))
 
     def _refuse(self, source: Source, box: Box, bad: Array, values: Array, problem: str) -> BadInputError:
@@ -145,11 +145,10 @@ class RowInputs(NamedTuple):
             # One pass: a negative label is huge as an unsigned number.
             if labels.view(np.uint64).max() < classes:
                 return labels
-        module = array_module(stored)
         ignored = stored == self.ignore_index
         valid = (stored >= 0) & (stored < classes)
         if stored.dtype.kind == "f":
-            valid &= stored == module.floor(stored)
+            valid &= stored == np.floor(stored)
         if not (valid | ignored).all():
             problem = (
                 f"label {{value}} at {{position}} is not a class from 0 to {classes - 1}; "
@@ -163,7 +162,7 @@ class RowInputs(NamedTuple):
 
     def _weights(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
         weights = self._read(source, "sample_weights", box, own, space).astype(FLOAT64, copy=False)
-        usable = array_module(weights).isfinite(weights)
+        usable = np.isfinite(weights)
         if not usable.all():
             raise self._refuse(
                 source, box, ~usable, weights, "weight {value} at {position} is not finite; correct it"
@@ -179,14 +178,11 @@ class RowInputs(NamedTuple):
         labels = self._labels(self.labels, box, own, space) if self.labels else None
         weights = self._weights(self.sample_weights, box, own, space) if self.sample_weights else None
         mask = self._read(self.mask, "mask", box, own, space) != 0 if self.mask else None
-        module = array_module(labels, weights, mask)
 
         def following(values: Any, last: Any) -> Array:
             """Each position's successor."""
-            moved, before = module.full(extent(own), last, values.dtype), (slice(None),) * along
-            moved[(*before, slice(values.shape[along] - 1))] = module.asarray(
-                values[(*before, slice(1, None))]
-            )
+            moved, before = np.full(extent(own), last, values.dtype), (slice(None),) * along
+            moved[(*before, slice(values.shape[along] - 1))] = np.asarray(values[(*before, slice(1, None))])
             return moved
 
         if self.shift:
@@ -195,10 +191,10 @@ class RowInputs(NamedTuple):
             labels = None if labels is None else following(labels, -1)
             weights = None if weights is None else following(weights, 0)
             if mask is not None:
-                mask = following(mask, False) & module.asarray(mask[tuple(map(slice, extent(own)))])
+                mask = following(mask, False) & np.asarray(mask[tuple(map(slice, extent(own)))])
         if mask is not None:
-            mask = module.asarray(mask)
-            weights = mask.astype(FLOAT64) if weights is None else module.asarray(weights) * mask
+            mask = np.asarray(mask)
+            weights = mask.astype(FLOAT64) if weights is None else np.asarray(weights) * mask
         return Band(*(None if values is None else values.reshape(-1) for values in (labels, weights)))
 
 

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from xentcli.backends.protocol import RowMath, Rows, Tile, Totals
-from xentcli.dtypes import INT32, Array, array_module, is_float
+from xentcli.dtypes import INT32, Array, broadcast, is_float
 from xentcli.engine.plan import Grid, Grids
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
@@ -67,7 +67,7 @@ class _Band:
             array = read_dense(source, box, role, first, self.space, slot)
             if array.shape != extent(box) or not is_float(array.dtype):
                 dtype = array.dtype if is_float(array.dtype) else piece.math.real
-                array = array_module(array).broadcast_to(array, extent(box)).astype(dtype, order="C")
+                array = broadcast(array, extent(box)).astype(dtype, order="C")
             arrays.append(self._folded(array))
         tile = Tile(span[0], *arrays)
         if piece.plan.hold and first:
@@ -106,7 +106,7 @@ class _Band:
                     emitted = target if direct else space.take("part", target.shape, target.dtype)
                     state.emit(self.tile(part, False)._replace(output=emitted))
                     if not direct:
-                        target[...] = array_module(target).asarray(emitted)
+                        target[...] = emitted
         return state.finish()
 
 

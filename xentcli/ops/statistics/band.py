@@ -72,7 +72,7 @@ class ProbabilityCheck:
                 continue
             inner = min(array.shape[2], SAMPLED_ROWS)
             sample = array[
-                : max(1, min(SAMPLED_ROWS // inner, (1 << 20) // array[0, :, :inner].size)), :, :inner
+                : max(1, min(SAMPLED_ROWS // inner, (1 << 20) // (array.shape[1] * inner))), :, :inner
             ]
             # A glance settles it for real logits.
             for part in (sample[:, :SAMPLED_CLASSES], sample):

@@ -1,0 +1,78 @@
+"""A kernel's source with the struct that it takes, which is written from a dataclass."""
+
+import struct
+from dataclasses import dataclass, fields
+from functools import cache
+from operator import attrgetter
+from pathlib import Path
+from typing import Annotated, Any, Protocol, TypeAlias, get_args
+
+SOURCES = Path(__file__).parent / "kernels"
+
+Address: TypeAlias = Annotated[int, "u64"]  # on the device; 0 is none
+Long: TypeAlias = Annotated[int, "i64"]
+Int: TypeAlias = Annotated[int, "int"]
+Float: TypeAlias = Annotated[float, "float"]
+Double: TypeAlias = Annotated[float, "double"]
+_STRUCT_CODES = {"u64": "Q", "i64": "q", "int": "i", "float": "f", "double": "d"}
+
+
+class Buildable(Protocol):
+    """What a device builds a kernel from. Equal ones share a build."""
+
+    @property
+    def kernel(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+    def source(self, prelude: str, warp: int, max_threads: int, has_float64: bool) -> str: ...
+
+
+def _c_types(argument: type) -> dict[str, str]:
+    return {field.name: get_args(field.type)[1] for field in fields(argument)}
+
+
+@cache
+def _packer(argument: type) -> tuple[struct.Struct, Any]:
+    c_types = _c_types(argument)
+    codes = "".join(_STRUCT_CODES[c_type] for c_type in c_types.values())
+    # The end is padded as C pads it.
+    return struct.Struct(f"@{codes}{'0q' if set(codes) & set('Qqd') else ''}"), attrgetter(*c_types)
+
+
+def packed(argument: Any) -> bytes:
+    layout, values_of = _packer(type(argument))
+    return layout.pack(*values_of(argument))
+
+
+@dataclass(frozen=True)
+class Program:
+    kernel: str
+    # In kernels/, after the prelude.
+    files: tuple[str, ...]
+    # A dataclass of the field types above. The kernel sees it as `Call call`.
+    argument: type
+    # Macros, as pairs of a name and a value.
+    settings: tuple[tuple[str, int | str], ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.kernel
+
+    def source(self, prelude: str, warp: int, max_threads: int, has_float64: bool) -> str:
+        settings: dict[str, int | str] = {
+            "HAS_FLOAT64": int(has_float64),
+            "widest": "double" if has_float64 else "float",
+            "WARP": warp,
+            "MAX_THREADS": max_threads,
+            "MIN_GROUPS": 1,
+        }
+        defines = "".join(
+            f"#define {name} {value}\n" for name, value in (settings | dict(self.settings)).items()
+        )
+        members = "".join(f"    {c_type} {name};\n" for name, c_type in _c_types(self.argument).items())
+        first, *rest = (
+            f'#line 1 "{name}"\n{(SOURCES / name).read_text()}' for name in (prelude, *self.files)
+        )
+        return "".join((defines, first, f"typedef struct {{\n{members}}} Call;\n", *rest))

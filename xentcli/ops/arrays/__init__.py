@@ -1,0 +1,109 @@
+"""The arrays of the Python calls, from whatever library, as NumPy arrays or DeviceArrays without a copy."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from xentcli.backends import open_backend
+from xentcli.device_array import DeviceArray
+from xentcli.dtypes import BFLOAT16, Array, DType, dtype_name, is_bfloat16
+from xentcli.errors import UsageError
+from xentcli.ops.arrays.exports import Export, export_of, is_torch
+from xentcli.stores.boxes import Shape
+
+# Strided arrays on a device count as overlapping if NumPy cannot clear them in this many steps.
+MOST_OVERLAP_STEPS = 100_000
+
+
+class _HostView:
+    """Shows NumPy the exported bytes. The array that it makes keeps this, and so their owner, alive."""
+
+    def __init__(self, export: Export) -> None:
+        self.owner = export.owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (export.address, not export.writeable),
+            "shape": export.shape,
+            "strides": export.strides,
+            "typestr": export.dtype.str,
+        }
+
+
+def _on_host(export: Export) -> Array:
+    return np.empty(export.shape, export.dtype) if 0 in export.shape else np.asarray(_HostView(export))
+
+
+def _on_gpu(export: Export, keyword: str) -> DeviceArray:
+    address, shape, dtype, owner, strides, writeable, gpu, stream = export
+    if any(step % dtype.alignment or step % min(dtype.itemsize, 2) for step in (address, *(strides or ()))):
+        raise UsageError(f"{keyword} is on a GPU and not aligned to the size of its elements; pass a copy")
+    memory = open_backend("cuda", gpu).memory
+    assert memory is not None
+    return DeviceArray(memory, address, shape, dtype, owner, strides, stream, writeable)
+
+
+def as_array(value: Any, keyword: str = "the array") -> Array:
+    """Where only a copy can be had, as of a list, it is read-only, so that it cannot pass for an output."""
+    if isinstance(value, DeviceArray):
+        return value
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    try:
+        if (export := export_of(value)) is not None:
+            return _on_host(export) if export.gpu is None else _on_gpu(export, keyword)
+        array = np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(f"{keyword} must be a path or an array: {error}") from None
+    if array.dtype.hasobject:
+        raise UsageError(f"{keyword} must be a path or an array of numbers, not {type(value).__name__}")
+    if not hasattr(value, "__array_interface__"):
+        array = array.view()
+        array.flags.writeable = False
+    return array
+
+
+def new_array(shape: Shape, dtype: DType, like: Array | None = None) -> Any:
+    """For the caller: a NumPy array, or beside `like` on a GPU a PyTorch tensor if that is one, else CuPy's.
+
+    bfloat16 comes as ml_dtypes' type for callers who have imported that, else as void.
+    """
+    if isinstance(like, DeviceArray) and like.memory.backend != "cuda":
+        return like.memory.empty(shape, dtype)
+    if isinstance(like, DeviceArray) and is_torch(owner := like.owner):
+        return owner.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype_name(dtype)))  # type: ignore[attr-defined]
+    if is_bfloat16(dtype):
+        dtype = np.dtype(sys.modules["ml_dtypes"].bfloat16) if "ml_dtypes" in sys.modules else BFLOAT16
+    if not isinstance(like, DeviceArray):
+        return np.empty(shape, dtype)
+    import cupy
+
+    with cupy.cuda.Device(like.memory.index):
+        return cupy.empty(shape, dtype)
+
+
+def empty_like(array: Array) -> Array:
+    """In C order, and in the same memory."""
+    memory = array.memory if isinstance(array, DeviceArray) else np
+    return memory.empty(array.shape, array.dtype)
+
+
+def is_writeable(array: Array) -> bool:
+    """Not so a broadcast view either, whose elements share their bytes."""
+    repeats = not array.flags.c_contiguous and any(
+        step == 0 and length > 1 for step, length in zip(array.strides, array.shape, strict=True)
+    )
+    return array.flags.writeable and not repeats
+
+
+def overlaps(first: Array, second: Array) -> bool:
+    """Whether two results of `as_array` share an element. Interleaved views do not."""
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return bool(np.shares_memory(first, second))
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray) or not (first.size and second.size):
+        return False
+    if first.flags.c_contiguous and second.flags.c_contiguous:
+        return bool(-second.nbytes < second.address - first.address < first.nbytes)
+    # NumPy decides this from addresses and strides, and reads no value.
+    outlines = [_on_host(Export(a.address, a.shape, a.dtype, None, a.strides)) for a in (first, second)]
+    return bool(np.may_share_memory(*outlines, max_work=MOST_OVERLAP_STEPS))
