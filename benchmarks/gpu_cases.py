@@ -34,7 +34,11 @@ def main(name: str) -> None:
             math = block.math._replace(
                 softcap=9, smoothing=0.1, class_weights=np.ones(shape[1], block.math.real)
             )
-            run(backend, block._replace(math=math, other=block.logits, labels=None), place=place)
+            run(
+                backend,
+                block._replace(math=math._replace(target="dense"), other=block.logits, labels=None),
+                place=place,
+            )
         elif op == "softmax" and shape[1] >= 10:
             top = (shape[0], 5, shape[2])
             rows = Rows(shape[0], shape[2])

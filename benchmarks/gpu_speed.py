@@ -102,11 +102,11 @@ def report_shape(backend: Backend, memory: Memory, torch: Any, name: str, count:
     labels = module.asarray(np.random.default_rng(0).integers(width, size=count))
     copy_rate = 2 * raw.nbytes / 1e9 / memory.seconds(partial(memory.copy, raw_output, raw))
     for job, tensors in JOBS.items():
-        math = RowMath("softmax" if job == "softmax" else "loss", width, FLOAT32)
+        math = RowMath("none" if job == "softmax" else "sparse", width, FLOAT32)
         rows = (
             Rows(count, 1)
             if job == "softmax"
-            else Rows(count, 1, labels, values=module.empty(count, FLOAT32))
+            else Rows(count, 1, labels, columns={"value": module.empty(count, FLOAT32)})
         )
         tile = Tile(0, logits, output=output if tensors == 2 else None)
         seconds = [memory.seconds(partial(backend.whole, math, rows, tile))]

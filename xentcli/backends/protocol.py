@@ -11,13 +11,19 @@ of a row's sums may depend on `RowMath` and on the tile's width and dtype alone.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from math import inf
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from xentcli.backends import schema
+from xentcli.backends.schema import Has, Target
+from xentcli.backends.schema import Totals as Totals
 from xentcli.device_array import Memory
-from xentcli.dtypes import BYTE, Array, DType, on_device
+from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, Array, DType, on_device
 
 UpdateOp = Literal["assign", "add", "sub", "lerp"]
 
@@ -25,9 +31,10 @@ UpdateOp = Literal["assign", "add", "sub", "lerp"]
 class RowMath(NamedTuple):
     """The constants of a row job; docs/mathematics.md has the formulas."""
 
-    op: Literal["softmax", "loss", "compare"]
+    # What the logits are scored against: nothing, labels, a second tile of logits, or a top k.
+    target: Target
     classes: int
-    # The least precision of the arithmetic: float32 or float64.
+    # The least precision of the arithmetic, from `least_real`.
     real: DType
     # The whole tensor has inner > 1. A block of it may still have inner == 1.
     strided: bool = False
@@ -41,28 +48,38 @@ class RowMath(NamedTuple):
     gradient_scale: float = 1.0
     # `(classes,)` of dtype `real`; the same object for all blocks of a job.
     class_weights: Array | None = None
+    # Rows with this label are ignored. So are those whose label is no class, but `stray_labels` counts them.
+    ignore_index: int | None = None
+    # With a top k as the target, K.
+    listed: int = 0
 
 
 @dataclass(slots=True)
 class Rows:
-    """A block's per-row inputs and outputs, each flat of length `outer * inner` or None."""
+    """A block's per-row inputs and outputs, each flat of length `outer * inner` unless it says otherwise."""
 
     outer: int
     inner: int
-    # In: int64 in [0, classes), or negative for an ignored row. Absent with dense labels.
+    # In: sparse labels, of any integer dtype.
     labels: Array | None = None
-    # In: float64 sample weights; 0 ignores the row. For compare they are only 0 or 1.
+    # In: float64 sample weights; 0 ignores the row.
     weights: Array | None = None
-    # Out, of dtype `real`: the loss or KL; 0 in an ignored row, NaN in a non-finite one.
-    values: Array | None = None
-    # Out, int32: the largest stored logit's class, the lowest of ties; -1 in a non-finite row.
-    predicted: Array | None = None
-    # Out: the same for compare's candidate.
-    other_predicted: Array | None = None
+    # Out: those of `schema.COLUMNS` that are wanted. In an ignored row floats are 0 and integers -1, and
+    # in a non-finite one NaN and -1, but `match` is 0. An unsigned array has its largest value for -1.
+    columns: dict[str, Array] = field(default_factory=dict)
+
+    # In, `(rows, K)`, with a top k as the target: int32 classes, ascending, without repeats and padded
+    # with `schema.NO_CLASS`; and their float64 probabilities, which are 0 for padding.
+    listed_classes: Array | None = None
+    listed_probabilities: Array | None = None
+    # In, with those: the float64 probability that is left for the other classes, and the int32 argmax.
+    tail: Array | None = None
+    reference_top: Array | None = None
+
     # Out, `(outer, K, inner)`, tiled softmax only. Once all tiles are reduced, `top_logits` (of
     # dtype `real`) holds the K largest stored values, largest first, ties to the lower class; the
     # caller then emits it as a tile. After `finish`, `top_indices` (int32) holds their classes, or
-    # -1 in a non-finite row.
+    # -1 in an ignored or non-finite row.
     top_logits: Array | None = None
     top_indices: Array | None = None
 
@@ -70,49 +87,82 @@ class Rows:
 class Tile(NamedTuple):
     """Classes `start` to `start + width` of a block; each array is `(outer, width, inner)`.
 
-    Each array may have any of the four float dtypes.
+    `schema.OPERANDS` has the dtypes. Integers are for probabilities alone: an input needs `from_probs`,
+    and an output gets round(255 * p), or 0 in a non-finite row.
     """
 
     start: int
+    # The model that is scored.
     logits: Array
-    # Dense labels, or compare's candidate.
+    # Dense labels, or the reference's logits.
     other: Array | None = None
-    # To fill with the softmax or the gradient.
+    # To fill with the softmax, or with the value's gradient by `logits`; 0 in an ignored row.
     output: Array | None = None
 
-    @property
-    def label_tolerance(self) -> float:
-        """By how much dense labels may miss a sum of 1."""
-        return 1e-2 if self.other is not None and self.other.itemsize == 2 else 1e-3
+
+def least_real(math: RowMath, *dtypes: DType) -> DType:
+    """The arithmetic that meets the accuracy bounds, given the dtypes of the logits and the outputs."""
+    # Too coarse in float32: a logarithm, the difference of two tanh, and a gap over such a temperature.
+    subtracts_tanh = math.softcap and Has.KL in schema.TARGETS[math.target]
+    precise = math.from_probs or subtracts_tanh or not 1e-30 < math.temperature < 1e30
+    return FLOAT64 if precise or FLOAT64 in dtypes else FLOAT32
 
 
-class Totals(NamedTuple):
-    """Sums over a block. Row sums leave out ignored rows; counts are whole numbers."""
+def second_passes(math: RowMath, columns: Iterable[str], has_output: bool) -> int:
+    """How often tiled rows must be shown their tiles again, through `emit`: 0 or 1."""
+    # Classes cannot be counted against the label's value before that value is known.
+    ranks = any(Has.RANK in schema.COLUMNS[name].gathers for name in columns)
+    return int(has_output or ranks or math.target == "reference")
 
-    value_sum: float = 0.0  # of the loss or KL
-    dense_weight_sum: float = 0.0  # of s * sum_c w_c * y_c, with dense labels
-    nll_sum: float = 0.0  # of plain lse - z_label, with sparse labels
-    other_nll_sum: float = 0.0  # the same for compare's candidate
-    # Finite rows whose predicted class is the sparse label, or for compare the candidate's.
-    matches: float = 0
-    ignored: float = 0
-    # Rows whose loss or KL is NaN or infinite; for softmax, rows that give NaN.
-    nonfinite: float = 0
-    # Dense rows whose sum misses 1 by more than their tolerance.
-    unnormalised: float = 0
-    # Finite values that became infinite in the output's dtype.
-    overflowed: float = 0
-    # Non-zero values of a float16 gradient, or non-zero steps of a float update...
-    nonzero: float = 0
-    # ...and those of them that rounding took away.
-    rounded_away: float = 0
 
-    def plus(self, other: "Totals") -> "Totals":
-        return Totals(*(a + b for a, b in zip(self, other, strict=True)))
+def features(math: RowMath, rows: Rows) -> Has:
+    return _features(
+        math.target, bool(math.smoothing), math.from_probs, rows.labels is not None, *rows.columns
+    )
+
+
+@cache
+def _features(target: Target, smoothed: bool, from_probs: bool, labelled: bool, *columns: str) -> Has:
+    has = schema.TARGETS[target]
+    for flag, present in ((Has.SOFT, smoothed), (Has.FROM_PROBS, from_probs), (Has.LABELS, labelled)):
+        has |= flag if present else schema.NOTHING
+    for name in columns:
+        if schema.COLUMNS[name].needs not in has:
+            raise ValueError(f"rows with the target {target!r} and these inputs have no column {name!r}")
+        has |= schema.COLUMNS[name].gathers
+    return has
+
+
+def sum_tolerance(probabilities: Array | None) -> float:
+    """By how much a row of these may miss a sum of 1. Integers are taken over their sum, whatever it is."""
+    if probabilities is None or probabilities.dtype.kind == "u":
+        return inf
+    return 1e-2 if probabilities.itemsize == 2 else 1e-3
+
+
+def constants(math: RowMath, rows: Rows, tile: Tile | None = None) -> dict[str, float]:
+    """The values of `schema.CONSTANTS`. The tolerances are those of a tile that was reduced."""
+    # A factor that became 0 or infinite would meet the other and make NaN.
+    least, most = (1e-37, 1e37) if math.real == FLOAT32 else (1e-307, 1e307)
+    return {
+        "has": features(math, rows).value,
+        "classes": math.classes,
+        "strided": math.strided or rows.inner > 1,
+        "log": math.log,
+        "temperature": min(max(math.temperature, least), most),
+        "inverse_temperature": min(max(1 / math.temperature, least), most),
+        "softcap": math.softcap and min(max(math.softcap, least), most),
+        "label_share": 1 - math.smoothing,
+        "smoothing_share": math.smoothing / math.classes,
+        "z_loss": math.z_loss,
+        "gradient_scale": math.gradient_scale / math.temperature,
+        "logits_tolerance": sum_tolerance(tile and tile.logits),
+        "other_tolerance": sum_tolerance(tile and tile.other),
+    }
 
 
 class TiledRows(ABC):
-    """Rows whose classes come in tiles: `reduce` each in order, `emit` if need be, `finish`."""
+    """Rows whose classes come in tiles: `reduce` each in order, `emit` each for `second_passes`, `finish`."""
 
     @abstractmethod
     def reduce(self, tile: Tile) -> None:
@@ -120,14 +170,14 @@ class TiledRows(ABC):
 
     @abstractmethod
     def emit(self, tile: Tile) -> None:
-        """Fill `tile.output`, or for compare add the tile's terms of the KL.
+        """Fill `tile.output` if there is one, and count the classes that come before the label.
 
         These tiles may be cut otherwise than the reduced ones; that must not change an output value.
         """
 
     @abstractmethod
     def finish(self) -> Totals:
-        """Fill the per-row outputs."""
+        """Fill the columns."""
 
 
 class Backend(ABC):
@@ -173,7 +223,7 @@ class Backend(ABC):
         """All three steps on whole rows; backends override this to fuse them."""
         state = self.tiled(math, rows)
         state.reduce(tile)
-        if tile.output is not None or math.op == "compare":
+        if second_passes(math, rows.columns, tile.output is not None):
             state.emit(tile)
         return state.finish()
 

@@ -79,8 +79,8 @@ class CompareJob(RowJob):
         elif self.rows:
             self.warn("every row is ignored, so there is no mean; check the labels and mask")
         if self.options.labels is not None:
-            summary["reference_perplexity"] = perplexity(totals.nll_sum, live)
-            summary["candidate_perplexity"] = perplexity(totals.other_nll_sum, live)
+            summary["reference_perplexity"] = perplexity(totals.reference_nll_sum, live)
+            summary["candidate_perplexity"] = perplexity(totals.nll_sum, live)
         summary["worst"] = [
             entry | {"reference_top": reference, "candidate_top": candidate}
             for entry, _, _, reference, candidate in self.worst_rows(tally, "kl")

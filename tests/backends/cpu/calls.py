@@ -51,10 +51,16 @@ def run(backend, op, logits, other=None, labels=None, weights=None, **options):
     real = np.dtype("float64" if 8 in (logits.itemsize, dtype.itemsize) else "float32")
     if "class_weights" in options:
         options["class_weights"] = options["class_weights"].astype(real)
-    math = RowMath(op, classes, real, **{"strided": inner > 1} | options)
+    target = {"softmax": "none", "compare": "reference"}.get(op, "dense" if labels is None else "sparse")
+    if op == "compare":
+        logits, other = other, logits
+    math = RowMath(target, classes, real, ignore_index=-100, **{"strided": inner > 1} | options)
     memory = Guarded()
     rows = Rows(outer, inner, *(a if a is None else a.ravel() for a in (labels, weights)))
-    rows.values, rows.predicted = memory.empty(outer * inner, real), memory.empty(outer * inner, "int32")
+    rows.columns = {
+        "value": memory.empty(outer * inner, real),
+        "predicted": memory.empty(outer * inner, "int32"),
+    }
     if top_k:
         rows.top_logits = memory.empty((outer, top_k, inner), real)
         rows.top_indices = memory.empty((outer, top_k, inner), "int32")
@@ -83,8 +89,8 @@ def run(backend, op, logits, other=None, labels=None, weights=None, **options):
     memory.assert_intact()
     return SimpleNamespace(
         output=np.concatenate([each.output for each in emitted], axis=1) if emits else None,
-        values=rows.values.reshape(outer, inner),
-        predicted=rows.predicted.reshape(outer, inner),
+        values=rows.columns["value"].reshape(outer, inner),
+        predicted=rows.columns["predicted"].reshape(outer, inner),
         top_indices=rows.top_indices,
         totals=totals,
     )

@@ -21,4 +21,4 @@ def test_an_unknown_instruction_set_is_refused(core, monkeypatch):
 def test_a_buffer_of_the_wrong_size_is_refused(core):
     logits = np.zeros((2, 3, 1), np.float32)
     with pytest.raises(ValueError, match="12 bytes in place of 24"):
-        core.whole(RowMath("softmax", 3, logits.dtype), Rows(2, 1), Tile(0, logits, None, logits[:1].copy()))
+        core.whole(RowMath("none", 3, logits.dtype), Rows(2, 1), Tile(0, logits, None, logits[:1].copy()))

@@ -7,6 +7,8 @@ import numpy as np
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, Totals
 from xentcli.dtypes import FLOAT32, FLOAT64, INT32, Array, DType, narrow, to_host, widen
 
+TARGETS = {"softmax": "none", "loss": "sparse", "compare": "reference"}
+
 
 class Block(NamedTuple):
     math: RowMath
@@ -30,7 +32,14 @@ def random_block(op: str, shape: tuple[int, int, int], dtype: DType = FLOAT32, *
     random = np.random.default_rng(shape)
     outer, classes, inner = shape
     logits = 3 * random.standard_normal(shape)
-    math = RowMath(op, classes, FLOAT64 if dtype == FLOAT64 else FLOAT32, strided=inner > 1, **options)
+    math = RowMath(
+        TARGETS[op],
+        classes,
+        FLOAT64 if dtype == FLOAT64 else FLOAT32,
+        strided=inner > 1,
+        ignore_index=-1,
+        **options,
+    )
     other = narrow(logits + random.standard_normal(shape), dtype) if op == "compare" else None
     labels = None if op == "softmax" else random.integers(-1, classes, (outer, inner))
     return Block(math, narrow(logits, dtype), other, labels)
@@ -47,9 +56,10 @@ def run(backend: Backend, block: Block, tile_width: int = 0, place=lambda array:
     rows = Rows(
         outer, inner, *(None if a is None else place(a.ravel()) for a in (block.labels, block.weights))
     )
-    rows.values = None if math.op == "softmax" else place(np.zeros(outer * inner, math.real))
-    rows.predicted = place(np.zeros(outer * inner, INT32))
-    blank = None if math.op == "compare" else np.zeros_like(block.logits)
+    if math.target != "none":
+        rows.columns["value"] = place(np.zeros(outer * inner, math.real))
+    rows.columns["predicted"] = place(np.zeros(outer * inner, INT32))
+    blank = None if math.target == "reference" else np.zeros_like(block.logits)
     width = tile_width or classes
     tiles = [
         Tile(start, *(placed(a, np.s_[:, start : start + width]) for a in (block.logits, block.other, blank)))
@@ -64,7 +74,12 @@ def run(backend: Backend, block: Block, tile_width: int = 0, place=lambda array:
     else:
         totals = backend.whole(math, rows, tiles[0])
     output = None if blank is None else np.concatenate([to_host(tile.output) for tile in tiles], axis=1)
-    return Results(output, to_host(rows.values), to_host(rows.predicted), totals)
+    predicted = to_host(rows.columns["predicted"])
+    if block.weights is not None:
+        predicted = np.where(block.weights.ravel() == 0, -1, predicted)
+    if block.labels is not None:
+        predicted = np.where(block.labels.ravel() < 0, -1, predicted)
+    return Results(output, to_host(rows.columns.get("value")), predicted, totals)
 
 
 def assert_same_bits(actual: Results, expected: Results) -> None:

@@ -94,6 +94,7 @@ class TestWithoutFloat64:
         block = random_block("loss", (40, 100, 1))
         one_hot = (np.arange(100)[:, None] == block.labels[:, None]).astype(FLOAT64)
         block = block._replace(other=one_hot, labels=None, weights=np.arange(40.0)[:, None] / 7)
+        block = block._replace(math=block.math._replace(target="dense"))
         assert_close(run(single, block), run(reference, block))
 
     def test_float64_logits_are_refused(self, single):

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals, UpdateOp
+from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals, UpdateOp, sum_tolerance
 from xentcli.dtypes import BFLOAT16, BYTE, FLOAT16, FLOAT32, FLOAT64, Array, DType
 from xentcli.errors import XentError
 
 # The enumerations of core/calls.h.
 TYPES = {FLOAT16: 0, BFLOAT16: 1, FLOAT32: 2, FLOAT64: 3}
-ROW_OPS = {"softmax": 0, "loss": 1, "compare": 2}
+ROW_OPS = {"none": 0, "sparse": 1, "dense": 1, "reference": 2}
 UPDATE_OPS = {"assign": 0, "add": 1, "sub": 2, "lerp": 3}
 REDUCE, EMIT, FINISH = 1, 2, 4
 
@@ -29,38 +29,50 @@ def _typed(array: Array | None) -> tuple[Array | None, int]:
 
 def _math(m: RowMath) -> tuple[Any, ...]:
     constants = (m.temperature, m.softcap, m.smoothing, m.z_loss, m.gradient_scale, m.class_weights)
-    return (ROW_OPS[m.op], TYPES[m.real], m.strided, m.log, m.from_probs, m.classes, *constants)
+    return (ROW_OPS[m.target], TYPES[m.real], m.strided, m.log, m.from_probs, m.classes, *constants)
 
 
-def _rows(r: Rows) -> tuple[Any, ...]:
+def _rows(m: RowMath, r: Rows) -> tuple[Any, ...]:
     top = (0 if r.top_logits is None else r.top_logits.shape[1], r.top_logits, r.top_indices)
-    return (r.outer, r.inner, r.labels, r.weights, r.values, r.predicted, r.other_predicted, *top)
+    classes = ("reference_predicted", "predicted")[:: 1 if m.target == "reference" else -1]
+    return (r.outer, r.inner, r.labels, r.weights, *map(r.columns.get, ("value", *classes)), *top)
 
 
-def _tile(t: Tile) -> tuple[Any, ...]:
+def _tile(m: RowMath, t: Tile) -> tuple[Any, ...]:
+    if m.target == "reference":
+        t = t._replace(logits=t.other, other=t.logits)
     return (t.start, t.logits.shape[1], *_typed(t.logits), *_typed(t.other), *_typed(t.output))
+
+
+def _totals(m: RowMath, sums: tuple[float, ...]) -> Totals:
+    t = Totals(*sums)
+    return (
+        t._replace(nll_sum=t.reference_nll_sum, reference_nll_sum=t.nll_sum) if m.target == "reference" else t
+    )
 
 
 class _CpuRows(TiledRows):
     def __init__(self, backend: "CpuBackend", math: RowMath, rows: Rows) -> None:
-        self.backend, self.math, self.rows = backend, _math(math), _rows(rows)
+        self.backend, self.math, self.rows = backend, _math(math), _rows(math, rows)
         nbytes, _ = backend.core.sizes(
             backend.build, self.math, rows.outer * rows.inner, 0, 0, rows.labels is None
         )
         self.state = np.empty(nbytes, BYTE)
-        self.tolerance = 0.0
+        self.given, self.tolerance = math, 0.0
         self.emitted = Totals()
 
     def _step(self, step: int, tile: tuple[Any, ...]) -> Totals:
         core, build = self.backend.core, self.backend.build
-        return Totals(*core.rows(build, step, self.math, self.rows, tile, self.tolerance, self.state))
+        return _totals(
+            self.given, core.rows(build, step, self.math, self.rows, tile, self.tolerance, self.state)
+        )
 
     def reduce(self, tile: Tile) -> None:
-        self.tolerance = tile.label_tolerance
-        self._step(REDUCE, _tile(tile))
+        self.tolerance = sum_tolerance(tile.other)
+        self._step(REDUCE, _tile(self.given, tile))
 
     def emit(self, tile: Tile) -> None:
-        self.emitted = self.emitted.plus(self._step(EMIT, _tile(tile)))
+        self.emitted = self.emitted.plus(self._step(EMIT, _tile(self.given, tile)))
 
     def finish(self) -> Totals:
         return self.emitted.plus(self._step(FINISH, NO_TILE))
@@ -95,8 +107,8 @@ class CpuBackend(Backend):
         return _CpuRows(self, math, rows)
 
     def whole(self, math: RowMath, rows: Rows, tile: Tile) -> Totals:
-        arguments = (_math(math), _rows(rows), _tile(tile), tile.label_tolerance, None)
-        return Totals(*self.core.rows(self.build, REDUCE | EMIT | FINISH, *arguments))
+        arguments = (_math(math), _rows(math, rows), _tile(math, tile), sum_tolerance(tile.other), None)
+        return _totals(math, self.core.rows(self.build, REDUCE | EMIT | FINISH, *arguments))
 
     def update(
         self, op: UpdateOp, scale: float, real: DType, params: Array | None, update: Array, output: Array

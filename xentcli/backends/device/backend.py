@@ -3,7 +3,7 @@
 from xentcli.backends.device.adapter import Device, Launch
 from xentcli.backends.device.call import CHUNK, UPDATE_OPS, Call, type_code
 from xentcli.backends.device.channel import Channels, require_float64
-from xentcli.backends.device.rows import STATE_FIELDS, DeviceRows
+from xentcli.backends.device.rows import OP_OF, STATE_FIELDS, DeviceRows
 from xentcli.backends.device.variants import Variant
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals, UpdateOp
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, is_float
@@ -20,11 +20,11 @@ class DeviceBackend(Backend):
         self.device, self.memory = device.name, self._channels
 
     def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:
-        tiles = 2 if math.op != "loss" else 3
+        tiles = 2 if OP_OF[math.target] != "loss" else 3
         if not self._device.shares_host_memory:
             # Without float64, labels and weights are narrowed on the host.
             return 0 if self._device.has_float64 else rows * (width + 2) * FLOAT32.itemsize
-        row_bytes = (tiles * width + STATE_FIELDS[math.op]) * math.real.itemsize + ROW_BYTES
+        row_bytes = (tiles * width + STATE_FIELDS[OP_OF[math.target]]) * math.real.itemsize + ROW_BYTES
         return rows * row_bytes + (0 if math.class_weights is None else math.class_weights.nbytes)
 
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:

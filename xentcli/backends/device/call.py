@@ -25,7 +25,7 @@ SUMS = {
     "value_sum": "values",
     "dense_weight_sum": "dense_weight",
     "nll_sum": "nll",
-    "other_nll_sum": "other_nll",
+    "reference_nll_sum": "other_nll",
 }
 
 

@@ -9,10 +9,11 @@ from xentcli.backends.device.call import TYPES, Call, Phase, type_code
 from xentcli.backends.device.channel import Channel, Channels, DeviceBuffers, require_float64
 from xentcli.backends.device.geometry import Traffic, deal_rows, max_launch_width
 from xentcli.backends.device.variants import HOT_TYPES, Variant
-from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals
+from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, sum_tolerance
 from xentcli.dtypes import FLOAT32, FLOAT64, INT32, Array, DType, on_device
 
 # Reals that `transfer_state` in reduce.h keeps of a row.
+OP_OF = {"none": "softmax", "sparse": "loss", "dense": "loss", "reference": "compare"}
 STATE_FIELDS = {"softmax": 7, "loss": 15, "compare": 16}
 
 
@@ -25,7 +26,12 @@ def _within_range(factor: float, real: DType) -> float:
 class DeviceRows(TiledRows):
     def __init__(self, channels: Channels, math: RowMath, rows: Rows) -> None:
         self._channels, self._device = channels, channels.device
-        self._math, self._rows = math, rows
+        self._math, self._rows, self._op = math, rows, OP_OF[math.target]
+        order = -1 if self._op == "compare" else 1
+        self._values = rows.columns.get("value")
+        self._predicted, self._other_predicted = map(
+            rows.columns.get, ("predicted", "reference_predicted")[::order]
+        )
         self._call = Call(
             rows=rows.outer * rows.inner,
             inner=rows.inner,
@@ -43,14 +49,14 @@ class DeviceRows(TiledRows):
         )
         # What must outlast a call, which a channel's buffers do not.
         self._kept = DeviceBuffers(channels)
-        self._variant = Variant("rows", math.real, math.op)
+        self._variant = Variant("rows", math.real, self._op)
         self._resume = Phase(0)
         self._top_lists = ["even", "odd"]  # each launch merges one into the other
         self._emitted = Totals()
 
     def whole(self, tile: Tile) -> Totals:
         """One launch for all steps, where one covers the width."""
-        emits = tile.output is not None or self._math.op == "compare"
+        emits = tile.output is not None or self._op == "compare"
         with self._channels.lend() as work:
             fused = tile.logits.shape[1] <= max_launch_width(self._device, bool(self._call.strided))
             self._send_rows(work, work.buffers)
@@ -95,7 +101,7 @@ class DeviceRows(TiledRows):
 
     @property
     def _emit_steps(self) -> Phase:
-        return Phase.EMIT | Phase.SAVE_STATE if self._math.op == "compare" else Phase.EMIT
+        return Phase.EMIT | Phase.SAVE_STATE if self._op == "compare" else Phase.EMIT
 
     def _fitted(self, values: Array | None) -> Array | None:
         """Labels and weights need no more precision than the arithmetic has."""
@@ -111,12 +117,14 @@ class DeviceRows(TiledRows):
         call.class_weights = work.send(buffers, "class_weights", self._math.class_weights)
 
     def _reserve_state(self, buffers: DeviceBuffers) -> None:
-        nbytes = STATE_FIELDS[self._math.op] * self._call.rows * self._math.real.itemsize
+        nbytes = STATE_FIELDS[self._op] * self._call.rows * self._math.real.itemsize
         self._call.state = buffers.get("state", nbytes).address
 
     def _send_tile(self, work: Channel, tile: Tile) -> None:
         call, math = self._call, self._math
-        other = self._fitted(tile.other) if math.op == "loss" else tile.other
+        if self._op == "compare":
+            tile = tile._replace(logits=tile.other, other=tile.logits)
+        other = self._fitted(tile.other) if self._op == "loss" else tile.other
         call.logits_type, call.other_type, call.output_type = (
             type_code(tile.logits if array is None else array) for array in (tile.logits, other, tile.output)
         )
@@ -126,16 +134,16 @@ class DeviceRows(TiledRows):
         call.logits = work.send(work.buffers, "logits", tile.logits)
         call.other = work.send(work.buffers, "other", other)
         call.output = work.reserve("output", tile.output)
-        call.label_tolerance = tile.label_tolerance
+        call.label_tolerance = sum_tolerance(tile.other)
         plain = (
             not (math.softcap or math.from_probs or math.smoothing or self._dense) and math.real == FLOAT32
         )
         hot = self._device.specialises and plain and len(dtypes) == 1 and dtypes <= set(HOT_TYPES)
-        self._variant = Variant("rows", math.real, math.op, dtypes.pop() if hot else "")
+        self._variant = Variant("rows", math.real, self._op, dtypes.pop() if hot else "")
 
     @property
     def _dense(self) -> bool:
-        return self._math.op == "loss" and self._rows.labels is None
+        return self._op == "loss" and self._rows.labels is None
 
     def _launches(self, tile: Tile) -> Iterator[None]:
         """Points the call at each part of the tile in turn."""
@@ -148,6 +156,8 @@ class DeviceRows(TiledRows):
 
     def _run(self, work: Channel, tile: Tile, steps: int) -> None:
         call = self._call
+        if self._op == "compare":
+            tile = tile._replace(logits=tile.other, other=tile.logits)
         traffic = Traffic(
             logits=tile.logits.itemsize,
             other=0 if tile.other is None else tile.other.itemsize,
@@ -191,21 +201,24 @@ class DeviceRows(TiledRows):
             work.download(array, self._kept.get(f"{self._top_lists[0]} {part}", array.nbytes).address)
 
     def _reserve_results(self, work: Channel) -> None:
-        call, rows, op = self._call, self._rows, self._math.op
+        call, rows, op = self._call, self._rows, self._op
 
         def terms(role: str, wanted: bool) -> int:
             return work.buffers.get(role, call.rows * self._math.real.itemsize).address if wanted else 0
 
-        call.values = work.reserve("values", rows.values) or terms("values", op != "softmax")
+        call.values = work.reserve("values", self._values) or terms("values", op != "softmax")
         call.dense_weight = terms("dense_weight", self._dense)
         call.nll = terms("nll", rows.labels is not None)
         call.other_nll = terms("other_nll", rows.labels is not None and op == "compare")
-        call.predicted = work.reserve("predicted", rows.predicted)
-        call.other_predicted = work.reserve("other_predicted", rows.other_predicted)
+        call.predicted = work.reserve("predicted", self._predicted)
+        call.other_predicted = work.reserve("other_predicted", self._other_predicted)
         work.start_totals(call)
 
     def _receive_results(self, work: Channel) -> Totals:
-        work.receive("values", self._rows.values)
-        work.receive("predicted", self._rows.predicted)
-        work.receive("other_predicted", self._rows.other_predicted)
-        return work.totals(self._call, self._math.real)
+        work.receive("values", self._values)
+        work.receive("predicted", self._predicted)
+        work.receive("other_predicted", self._other_predicted)
+        totals = work.totals(self._call, self._math.real)
+        if self._op == "compare":
+            return totals._replace(nll_sum=totals.reference_nll_sum, reference_nll_sum=totals.nll_sum)
+        return totals

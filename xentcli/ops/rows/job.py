@@ -98,7 +98,7 @@ class RowJob(Procedure):
         )
         self.real = FLOAT64 if precise else FLOAT32
         self.math = RowMath(
-            o.command, self.classes, self.real, temperature=o.temperature, from_probs=o.from_probs
+            "none", self.classes, self.real, temperature=o.temperature, from_probs=o.from_probs
         )
         self.math = self.math._replace(softcap=o.softcap or 0.0, **self.constants())
         self.top_k = getattr(o, "top_k", None) or 0
@@ -144,6 +144,9 @@ class RowJob(Procedure):
             if o.shift and len(shape) < 2:
                 raise BadInputError(f"{lead.name} is a single row, so --shift has no positions to move along")
             inputs = RowInputs(joined, axis, wiring.labels, per_row[0], per_row[1], o.ignore_index, o.shift)
+        if o.command != "softmax":
+            dense: Any = "dense" if wiring.labels is None else "sparse"
+            self.math = self.math._replace(target="reference" if o.command == "compare" else dense)
         math = self.math._replace(strided=prod(shape[axis + 1 :]) > 1)
         wide, sinks = list(wiring.wide.values()), [sink for sink in wiring[3:] if sink]
         tensors = RowTensors(wide, wiring.wide_sink, inputs.sources, sinks)

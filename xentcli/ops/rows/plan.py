@@ -8,7 +8,7 @@ from functools import partial
 from math import lcm, prod
 from typing import NamedTuple
 
-from xentcli.backends.protocol import Backend, RowMath
+from xentcli.backends.protocol import Backend, RowMath, second_passes
 from xentcli.dtypes import is_float
 from xentcli.engine import plan
 from xentcli.engine.plan import Budget
@@ -163,7 +163,7 @@ class RowPlanner:
         rows = min(rows, self.budget.scaled(MOST_BAND_ROWS))
         band = plan.grown_to_fit(unit, self.frame, rows, cost, self.budget, lead.fortran)
         held = prod(band) * (classes - width) * sum(s.dtype.itemsize + self._copy_bytes(s) for s in self.wide)
-        twice = self.wide_sink is not None or self.math.op == "compare"
+        twice = bool(second_passes(self.math, (), self.wide_sink is not None))
         costly = lead.remote or (lead.zarr is not None and not lead.zarr.chain.plain)
         hold = twice and costly and held > 0 and cost(band) + held <= self.budget.share
         return RowPlan(self._block(band, unit), band, width, span, hold, cost(band) + held * hold)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from math import prod
 from typing import Any, NamedTuple
 
-from xentcli.backends.protocol import RowMath, Rows, Tile, Totals
+from xentcli.backends.protocol import RowMath, Rows, Tile, Totals, second_passes
 from xentcli.dtypes import INT32, Array, broadcast, is_float
 from xentcli.engine.plan import Grid, Grids
 from xentcli.engine.work import Workspace
@@ -69,7 +69,7 @@ class _Band:
                 dtype = array.dtype if is_float(array.dtype) else piece.math.real
                 array = broadcast(array, extent(box)).astype(dtype, order="C")
             arrays.append(self._folded(array))
-        tile = Tile(span[0], *arrays)
+        tile = Tile(span[0], *(arrays[::-1] if piece.math.target == "reference" else arrays))
         if piece.plan.hold and first:
             self.held[span] = tile
         return tile
@@ -94,7 +94,7 @@ class _Band:
             del tile
         if top is not None:
             state.emit(Tile(0, rows.top_logits, output=self._folded(top)))
-        for span in spans if piece.math.op == "compare" else ():
+        for span in spans if second_passes(piece.math, (), False) else ():
             state.emit(self.tile(span, False))
         for span in self._spans(piece.plan.span) if sink else ():
             assert sink is not None
@@ -169,20 +169,21 @@ class RowWork(BackendWork):
                 rows.top_indices = (
                     space.take("top", shape, INT32) if classes is None else classes.reshape(shape)
                 )
-            elif math.op == "softmax":
-                rows.predicted = None if classes is None else classes.reshape(count)
+            elif math.target == "none":
+                rows.columns = {} if classes is None else {"predicted": classes.reshape(count)}
             elif values is not None and values.dtype == math.real:
-                rows.values = values.reshape(count)
+                rows.columns["value"] = values.reshape(count)
             elif values is not None or statistics.wanted:
-                rows.values = space.take("real values", count, math.real)
+                rows.columns["value"] = space.take("real values", count, math.real)
             if statistics.worst:
-                rows.predicted = space.take("predicted", count, INT32)
-                rows.other_predicted = space.take("other", count, INT32) if math.op == "compare" else None
+                rows.columns["predicted"] = space.take("predicted", count, INT32)
+                if math.target == "reference":
+                    rows.columns["reference_predicted"] = space.take("other", count, INT32)
             check = ProbabilityCheck(math) if first and not math.from_probs else None
             totals = band.run(rows, values if self.top_k else None, check)
-            if values is not None and rows.values is not None and values.dtype != math.real:
+            if values is not None and "value" in rows.columns and values.dtype != math.real:
                 rounding = self.backend.update(
-                    "assign", 1.0, math.real, None, rows.values, values.reshape(count)
+                    "assign", 1.0, math.real, None, rows.columns["value"], values.reshape(count)
                 )
                 totals = totals.plus(Totals(overflowed=rounding.overflowed))
             tally = statistics.of(rows, inputs, which, box, piece.shape, piece.axis)

@@ -30,7 +30,7 @@ class Statistics(NamedTuple):
         if not self.wanted:
             return Tally()
         box, shape = without(box, axis), without(shape, axis)
-        values, live = to_host(rows.values), inputs.live()
+        values, live = to_host(rows.columns["value"]), inputs.live()
         numbers = np.arange(len(values)) if live is None else np.flatnonzero(live)
         if not len(numbers):
             return Tally()
@@ -48,10 +48,10 @@ class Statistics(NamedTuple):
             offsets = np.unravel_index(chosen, extent(box)) if box else ()
             for offset, (start, _), size in zip(offsets, box, shape, strict=True):
                 flat = flat * size + start + offset
-            second = rows.labels if rows.other_predicted is None else rows.other_predicted
+            predicted, reference = rows.columns["predicted"], rows.columns.get("reference_predicted")
             classes = [
                 np.full(len(chosen), -1) if c is None else to_host(c)[chosen]
-                for c in (rows.predicted, second)
+                for c in ((predicted, rows.labels) if reference is None else (reference, predicted))
             ]
             table = np.column_stack([values[picked], np.full(len(chosen), piece), flat, *classes])
             tally = tally._replace(worst=Worst(self.worst, table.astype(FLOAT64)).ranked())
@@ -63,11 +63,12 @@ class ProbabilityCheck:
 
     def __init__(self, math: RowMath) -> None:
         # For each input: the rows' sums, or None once it is cleared.
-        self.sums: list[Array | None] = [0.0] * (2 if math.op == "compare" else 1)
+        self.sums: list[Array | None] = [0.0] * (2 if math.target == "reference" else 1)
         self.fractional = [False, False]
 
     def add(self, tile: Tile) -> None:
-        for which, (sums, array) in enumerate(zip(self.sums, (tile.logits, tile.other), strict=False)):
+        arrays = (tile.other, tile.logits)[-len(self.sums) :]
+        for which, (sums, array) in enumerate(zip(self.sums, arrays, strict=True)):
             if sums is None or array is None:
                 continue
             inner = min(array.shape[2], SAMPLED_ROWS)

@@ -90,6 +90,14 @@ class Worst(NamedTuple):
         )
 
 
+def _stored_totals(stored: dict[str, float]) -> Totals:
+    """In older journals of compare, `nll_sum` is the reference's and `other_nll_sum` the candidate's."""
+    stored = dict(stored)
+    if candidate := stored.pop("other_nll_sum", 0):
+        stored |= {"nll_sum": candidate, "reference_nll_sum": stored["nll_sum"]}
+    return Totals(**stored)
+
+
 class Tally(NamedTuple):
     totals: Totals = Totals()
     # With sparse labels, where class or sample weights make it other than the count of rows.
@@ -126,7 +134,7 @@ class Tally(NamedTuple):
     def from_json(cls, stored: dict[str, Any]) -> "Tally":
         spread, worst, positions = stored["spread"], stored["worst"], stored["positions"]
         return cls(**stored)._replace(
-            totals=Totals(**stored["totals"]),
+            totals=_stored_totals(stored["totals"]),
             spread=spread and Spread._make([*spread[:-1], np.array(spread[-1])]),
             worst=worst and Worst(worst[0], np.array(worst[1])),
             positions=positions and np.array(positions),

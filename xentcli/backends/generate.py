@@ -1,0 +1,48 @@
+"""The schema in C, for the CPU core and the devices alike. It imports only the standard library.
+
+A list becomes a macro `EACH_...(X)` that applies X to each entry, so that a kernel treats them all
+in one line.
+"""
+
+from collections.abc import Iterable
+
+from xentcli.backends import schema
+
+
+def each(name: str, entries: Iterable[Iterable[object]]) -> str:
+    lines = "".join(f" \\\n    X({', '.join(map(str, entry))})" for entry in entries)
+    return f"#define EACH_{name}(X){lines}\n"
+
+
+def struct(name: str, members: dict[str, str]) -> str:
+    lines = "".join(f"    {c_type} {member};\n" for member, c_type in members.items())
+    return f"typedef struct {{\n{lines}}} {name};\n"
+
+
+def lists() -> str:
+    """Macros alone, which need no type to be defined."""
+    totals = schema.totals()
+    parts = [f"#define HAS_{name} {flag.value}\n" for name, flag in schema.Has.__members__.items()]
+    parts += [
+        f"#define NO_CLASS {schema.NO_CLASS}\n",
+        each("CONSTANT", ((c_type, name) for name, c_type in schema.CONSTANTS.items())),
+        each("CLASS_SUM", ([name] for name in schema.CLASS_SUMS)),
+        each("KEPT", ((field.c_type, field.path, field.needs.value) for field in schema.state())),
+        each("TOTAL", ([name] for name in totals)),
+    ]
+    for macro, dtype in (("REAL_COLUMN", "real"), ("INT_COLUMN", "int32")):
+        parts.append(
+            each(macro, ([name] for name, column in schema.COLUMNS.items() if column.dtype == dtype))
+        )
+    for macro, kind in (("ROW_SUM", "row sum"), ("ROW_COUNT", "row count")):
+        parts.append(each(macro, ((name, t.needs.value) for name, t in totals.items() if t.kind == kind)))
+    return "".join(parts)
+
+
+def structs() -> str:
+    """These need the types `real`, `reals`, `ints` and `flags`."""
+    declared = {
+        name: {member: given.c_type for member, given in members.items()}
+        for name, members in schema.STRUCTS.items()
+    }
+    return "".join(struct(*entry) for entry in ({"Constants": schema.CONSTANTS} | declared).items())

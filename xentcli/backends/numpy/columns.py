@@ -1,0 +1,98 @@
+"""Each of `schema.COLUMNS`, and a row's part in each total."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from xentcli.backends.numpy.distribution import Distribution
+from xentcli.backends.numpy.targets import Labels, NoTarget, Reference
+from xentcli.dtypes import FLOAT64, Array
+
+
+@dataclass(slots=True)
+class Finished:
+    """Rows whose tiles have all been seen."""
+
+    model: Distribution
+    target: NoTarget
+    labels: Array
+    weights: Array
+    classes_before_label: Array
+    logits_tolerance: float
+    other_tolerance: float
+
+    @property
+    def loss(self) -> Labels:
+        assert isinstance(self.target, Labels)
+        return self.target
+
+    @property
+    def reference(self) -> Distribution:
+        assert isinstance(self.target, Reference)
+        return self.target.reference
+
+    def mean(self, class_sum: str) -> Array:
+        """Under the model's softmax, for a sum to which the top class would add 0."""
+        return self.model.sum(class_sum) * self.model.top_probability
+
+
+class Columns(Finished):
+    def value(self) -> Array:
+        return np.where(self.model.valid, self.weights * self.target.value(self.model), np.nan)
+
+    def predicted(self) -> Array:
+        return self.model.argmax
+
+    def logsumexp(self) -> Array:
+        return self.model.logsumexp
+
+    def confidence(self) -> Array:
+        return self.model.top_probability
+
+    def nll(self) -> Array:
+        return self.model.nll
+
+    def rank(self) -> Array:
+        return np.where(self.model.valid, self.classes_before_label, -1)
+
+    def match(self) -> Array:
+        return self.model.valid & (self.model.top == self.target.top())
+
+    def brier(self) -> Array:
+        """Where the label is the top class, 1 - p is taken as rest / (1 + rest), which does not cancel."""
+        model, squares = self.model, self.model.sum("squares")
+        right = (squares + model.rest**2) * model.top_probability**2
+        wrong = (squares + 1) * model.top_probability**2 + 1 - 2 * np.exp(-model.nll)
+        return np.where(self.labels == model.top, right, wrong)
+
+    def slope(self) -> Array:
+        mean_gap = self.mean("gaps") * self.model.math.temperature
+        return self.weights * (2 * self.loss.half_gap - self.loss.mass * mean_gap)
+
+    def curvature(self) -> Array:
+        variance = np.maximum(self.mean("squared_gaps") - self.mean("gaps") ** 2, 0)
+        return self.weights * self.loss.mass * variance * self.model.math.temperature**2
+
+    def reference_predicted(self) -> Array:
+        return self.target.top()
+
+    def reference_nll(self) -> Array:
+        return self.reference.nll
+
+    def delta_p(self) -> Array:
+        return np.exp(-self.model.nll) - np.exp(-self.reference.nll)
+
+
+# What each row that is not ignored adds to a total.
+TERMS: dict[str, Callable[[Columns], Array]] = {
+    "value_sum": Columns.value,
+    "dense_weight_sum": lambda rows: rows.weights * rows.loss.label_weight.astype(FLOAT64),
+    "nll_sum": Columns.nll,
+    "reference_nll_sum": Columns.reference_nll,
+    "matches": Columns.match,
+    "nonfinite": lambda rows: ~np.isfinite(rows.value().astype(rows.model.math.real)),
+    "unnormalised": lambda rows: np.abs(rows.loss.label_sum - 1) > rows.other_tolerance,
+    "improper": lambda rows: rows.model.misses_one(rows.logits_tolerance),
+    "reference_improper": lambda rows: rows.reference.misses_one(rows.other_tolerance),
+}

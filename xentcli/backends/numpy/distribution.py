@@ -1,0 +1,123 @@
+"""The softmax of some of a row's classes, and how two such parts merge. Arrays are `(rows, classes)`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from xentcli.backends.numpy.class_sums import CLASS_SUMS, REST
+from xentcli.backends.protocol import RowMath
+from xentcli.dtypes import FLOAT64, Array
+
+# Stands for an infinite gap in the class sums: its exponential is 0 too, but 0 times it is not NaN.
+LARGEST_GAP = 1e5
+
+
+def times(weight: Array, value: Array) -> Array:
+    """The product, with 0 * inf = 0."""
+    return np.where(weight == 0, 0, weight * value)
+
+
+def logits_of(math: RowMath, stored: Array) -> Array:
+    """After --from-probs and the softcap, but before the temperature."""
+    x = np.log(stored) if math.from_probs else stored
+    return np.where(np.isinf(x), x, math.softcap * np.tanh(x / math.softcap)) if math.softcap else x
+
+
+def half_gap(high: Array, low: Array) -> Array:
+    """Halved, because the difference of two finite logits can overflow. -inf is infinitely far below."""
+    return np.where(high == -np.inf, 0, high) / 2 - low / 2
+
+
+def gap(math: RowMath, high: Array, low: Array) -> Array:
+    """In nats."""
+    return half_gap(high, low) / math.temperature * 2
+
+
+@dataclass(slots=True)
+class Distribution:
+    """The top class is kept out of the sums, so that small losses do not round away."""
+
+    math: RowMath
+    peak: Array  # the largest value as stored, which a softcap cannot tie
+    top: Array  # its class
+    shift: Array  # its logit
+    sums: dict[str, Array]
+    stored_label: Array
+    stored_sum: Array
+
+    @classmethod
+    def of(
+        cls, math: RowMath, stored: Array, start: int, labels: Array, all_sums: bool = False
+    ) -> "Distribution":
+        row, top = np.arange(len(stored)), stored.argmax(axis=1)
+        z = logits_of(math, stored)
+        gaps = np.minimum(gap(math, z[row, top, None], z), LARGEST_GAP)
+        gaps[row, top] = LARGEST_GAP
+        e = np.exp(-gaps)
+        sums = {
+            name: each.term(gaps, e).sum(axis=1) for name, each in (CLASS_SUMS if all_sums else REST).items()
+        }
+        sums["rest"][np.isnan(z[row, top])] = np.nan
+        at_label = stored[row, np.clip(labels - start, 0, stored.shape[1] - 1)]
+        return cls(math, stored[row, top], start + top, z[row, top], sums, at_label, stored.sum(axis=1))
+
+    def merged(self, later: "Distribution", has_label: Array) -> "Distribution":
+        rises = later.peak > self.peak
+        shift, lower = np.where(rises, later.shift, self.shift), np.where(rises, self.shift, later.shift)
+
+        def move(origin: Array) -> tuple[Array, Array]:
+            # Over thousands of tiles, sums in float64 would drift past its accuracy bound.
+            rise = np.minimum(gap(self.math, shift.astype(np.longdouble), origin), LARGEST_GAP)
+            return rise, np.exp(-rise)
+
+        ours, theirs, lower_peak = move(self.shift), move(later.shift), move(lower)
+        sums = {
+            name: each.moved(self.sums, *ours) + each.moved(later.sums, *theirs) + each.term(*lower_peak)
+            for name, each in CLASS_SUMS.items()
+            if name in self.sums
+        }
+        peak, top = np.where(rises, later.peak, self.peak), np.where(rises, later.top, self.top)
+        at_label = np.where(has_label, later.stored_label, self.stored_label)
+        return Distribution(self.math, peak, top, shift, sums, at_label, self.stored_sum + later.stored_sum)
+
+    def sum(self, name: str) -> Array:
+        return self.sums[name].astype(FLOAT64, copy=False)
+
+    @property
+    def rest(self) -> Array:
+        return self.sum("rest")
+
+    @property
+    def valid(self) -> Array:
+        """False with NaN, +inf, or nothing but -inf."""
+        return np.isfinite(self.shift) & np.isfinite(self.rest)
+
+    @property
+    def log_sum(self) -> Array:
+        return np.where(self.valid, np.log1p(self.rest), np.nan)
+
+    @property
+    def top_probability(self) -> Array:
+        return np.where(self.valid, 1 / (1 + self.rest), np.nan)
+
+    @property
+    def logsumexp(self) -> Array:
+        return self.shift / self.math.temperature + self.log_sum
+
+    @property
+    def argmax(self) -> Array:
+        return np.where(self.valid, self.top, -1)
+
+    @property
+    def nll(self) -> Array:
+        return -self.log_softmax(self.stored_label[:, None])[:, 0]
+
+    def misses_one(self, tolerance: float) -> Array:
+        return self.valid & (np.abs(self.stored_sum - 1) > tolerance)
+
+    def log_softmax(self, stored: Array) -> Array:
+        return -gap(self.math, self.shift[:, None], logits_of(self.math, stored)) - self.log_sum[:, None]
+
+    def log_share_of(self, part: "Distribution") -> Array:
+        """The log of the probability of some of the classes."""
+        return np.log1p(part.rest) - self.log_sum - gap(self.math, self.shift, part.shift)

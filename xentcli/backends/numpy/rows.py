@@ -1,0 +1,121 @@
+"""A block's rows through their steps: reduce each tile, emit the wide output, finish the columns."""
+
+import numpy as np
+
+from xentcli.backends import schema
+from xentcli.backends.numpy.columns import TERMS, Columns
+from xentcli.backends.numpy.distribution import Distribution
+from xentcli.backends.numpy.targets import TARGETS, Part
+from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, features, sum_tolerance
+from xentcli.backends.schema import Has
+from xentcli.dtypes import BYTE, FLOAT16, FLOAT64, Array, DType, narrow, widen
+
+
+def _as_rows(block: Array) -> Array:
+    """`(rows, width)` in float64. Contiguous rows are summed pairwise, whatever their number."""
+    return np.ascontiguousarray(widen(block, FLOAT64).transpose(0, 2, 1)).reshape(-1, block.shape[1])
+
+
+def _as_block(rows: Array, like: Array) -> Array:
+    outer, width, inner = like.shape
+    return rows.reshape(outer, inner, width).transpose(0, 2, 1)
+
+
+def _part(tile: Tile) -> Part:
+    return Part(tile.start, _as_rows(tile.logits), None if tile.other is None else _as_rows(tile.other))
+
+
+def _rounded(values: Array, dtype: DType) -> Array:
+    return np.rint(np.nan_to_num(255 * values)).astype(BYTE) if dtype == BYTE else narrow(values, dtype)
+
+
+class NumpyRows(TiledRows):
+    model: Distribution
+
+    def __init__(self, math: RowMath, rows: Rows) -> None:
+        count = rows.outer * rows.inner
+        self.math, self.rows, self.has = math, rows, features(math, rows)
+        self.weights = np.ones(count) if rows.weights is None else rows.weights
+        self.live, self.labels, self.totals = self.weights != 0, np.full(count, -1), Totals()
+        if (labels := rows.labels) is not None:
+            wanted = labels != math.ignore_index
+            is_class = wanted & (labels >= 0) & (labels < math.classes)
+            self.labels[is_class] = labels[is_class]
+            self.live &= is_class
+            self.totals = Totals(stray_labels=int((wanted & ~is_class).sum()))
+        self.target = TARGETS[math.target](math, rows, self.labels)
+        self.classes_before_label = np.zeros(count, np.int64)
+        self.top_logits, self.top_indices = np.empty((count, 0)), np.empty((count, 0), np.int32)
+        self.tolerances = (np.inf, np.inf)
+
+    @np.errstate(all="ignore")
+    def reduce(self, tile: Tile) -> None:
+        part = _part(tile)
+        own = Distribution.of(self.math, part.stored, part.start, self.labels, Has.CLASS_SUMS in self.has)
+        before = self.model if part.start else own
+        self.model = before.merged(own, self.labels >= part.start) if part.start else own
+        self.target.add(part, before, own, self.model)
+        self.tolerances = (sum_tolerance(tile.logits), sum_tolerance(tile.other))
+        if self.rows.top_logits is not None:
+            self._select(part, self.rows.top_logits)
+
+    def _select(self, part: Part, output: Array) -> None:
+        classes = np.broadcast_to(part.classes.astype(np.int32), part.stored.shape)
+        values, indices = np.hstack([self.top_logits, part.stored]), np.hstack([self.top_indices, classes])
+        order = np.argsort(-values, axis=1, kind="stable")[:, : output.shape[1]]
+        self.top_logits = np.take_along_axis(values, order, axis=1)
+        self.top_indices = np.take_along_axis(indices, order, axis=1)
+        if order.shape[1] == output.shape[1]:
+            output[...] = _as_block(self.top_logits, output)
+
+    @np.errstate(all="ignore")
+    def emit(self, tile: Tile) -> None:
+        part = _part(tile)
+        if Has.RANK in self.has:
+            at_label, lower = self.model.stored_label[:, None], part.classes < self.labels[:, None]
+            self.classes_before_label += np.where(lower, part.stored >= at_label, part.stored > at_label).sum(
+                axis=1
+            )
+        if tile.output is None:
+            return
+        values = np.where(self.live[:, None], self._wide_values(part), 0)
+        rounded = _rounded(values, tile.output.dtype)
+        tile.output[...] = _as_block(rounded, tile.output)
+        kept = widen(rounded, FLOAT64)
+        counted = (values != 0) & (Has.TARGET in self.has and tile.output.dtype == FLOAT16)
+        lost = Totals(
+            overflowed=int((np.isfinite(values) & np.isinf(kept)).sum()),
+            nonzero=int(counted.sum()),
+            rounded_away=int((counted & (kept == 0)).sum()),
+        )
+        self.totals = self.totals.plus(lost)
+
+    def _wide_values(self, part: Part) -> Array:
+        math = self.math
+        if Has.TARGET not in self.has:
+            log_p = self.model.log_softmax(part.stored)
+            return log_p if math.log else np.exp(log_p)
+        gradient = self.target.gradient(self.model, part)
+        if math.softcap:
+            gradient /= np.cosh(part.stored / math.softcap) ** 2
+        return gradient * (self.weights * math.gradient_scale / math.temperature)[:, None]
+
+    @np.errstate(all="ignore")
+    def finish(self) -> Totals:
+        finished = Columns(
+            self.model, self.target, self.labels, self.weights, self.classes_before_label, *self.tolerances
+        )
+        for name, output in self.rows.columns.items():
+            output[...] = np.where(
+                self.live, getattr(finished, name)(), 0 if output.dtype.kind == "f" else -1
+            )
+        if (output := self.rows.top_indices) is not None:
+            output[...] = _as_block(
+                np.where((self.live & self.model.valid)[:, None], self.top_indices, -1), output
+            )
+        sums = {
+            name: float(term(finished)[self.live].sum())
+            for name, term in TERMS.items()
+            if schema.totals()[name].needs in self.has
+        }
+        return self.totals._replace(ignored=int((~self.live).sum()), **sums)

@@ -1,0 +1,259 @@
+"""The one declaration of a row job's constants, arrays, state, columns and totals.
+
+`generate.py` turns it into C for the CPU core and for the devices, and `formulas.h` gives each
+name its formula. The build runs this file, so it imports only the standard library.
+"""
+
+from enum import IntFlag, auto
+from functools import cache
+from typing import Annotated, Literal, NamedTuple, TypeAlias, get_args, get_type_hints
+
+Target: TypeAlias = Literal["none", "sparse", "dense", "reference", "top_k"]
+
+# Kernels know an element type by its position here.
+FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+INTEGER_TYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
+TYPES = FLOAT_TYPES + INTEGER_TYPES
+CLASS_TYPES = ("int32", "uint8", "uint16")
+# Pads each row of `listed_classes`; it sorts after every class.
+NO_CLASS = 2**31 - 1
+
+
+class Has(IntFlag):
+    """What a job has. Kernels branch on these, so whatever a job lacks costs it nothing."""
+
+    TARGET = auto()  # of any kind, so that rows have a value
+    LOSS = auto()  # the target is sparse or dense labels
+    DENSE = auto()
+    SOFT = auto()  # more than one class has a target: dense labels, or smoothing
+    KL = auto()  # the target is one of the next two
+    REFERENCE = auto()  # a second tile of logits
+    LISTED = auto()  # a reference's top k
+    LABELS = auto()  # sparse ones, as the target or beside a reference
+    FROM_PROBS = auto()  # the stored values are probabilities
+    CLASS_SUMS = auto()
+    RANK = auto()
+
+
+NOTHING = Has(0)
+TARGETS: dict[Target, Has] = {
+    "none": NOTHING,
+    "sparse": Has.TARGET | Has.LOSS | Has.LABELS,
+    "dense": Has.TARGET | Has.LOSS | Has.DENSE | Has.SOFT,
+    "reference": Has.TARGET | Has.KL | Has.REFERENCE,
+    "top_k": Has.TARGET | Has.KL | Has.LISTED,
+}
+
+
+class Column(NamedTuple):
+    """A value for each row. Its formula is `NAME_of` in formulas.h, and `NAME` in numpy/columns.py."""
+
+    # "real" is the arithmetic's dtype. An "int32" column may also be given a uint8 or uint16 array.
+    dtype: Literal["real", "int32"]
+    doc: str
+    # What the job must have for the column to mean anything.
+    needs: Has = NOTHING
+    # What the kernels must gather for this column's sake.
+    gathers: Has = NOTHING
+    # The targets with which `--write` offers it.
+    writable: tuple[Target, ...] = ()
+
+
+ONE_MODEL: tuple[Target, ...] = ("none", "sparse", "dense")
+
+COLUMNS = {
+    "value": Column("real", "the loss or KL"),
+    "predicted": Column("int32", "the argmax; ties go to the lower class", writable=ONE_MODEL),
+    "logsumexp": Column("real", "the log of the sum of exp(z)", writable=ONE_MODEL),
+    "confidence": Column("real", "the largest probability", writable=ONE_MODEL),
+    "nll": Column("real", "minus the log of the label's probability", Has.LABELS),
+    "rank": Column("int32", "how many classes come before the label", Has.LABELS, Has.RANK, ("sparse",)),
+    "match": Column("int32", "1 if the argmax is the label, or the reference's argmax; else 0", Has.TARGET),
+    "brier": Column("real", "the sum of (p - y)^2", Has.LABELS, Has.CLASS_SUMS),
+    "slope": Column("real", "the loss's derivative by 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
+    "curvature": Column("real", "the slope's derivative by 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
+    "reference_predicted": Column("int32", "the reference's argmax", Has.KL),
+    "reference_nll": Column("real", "the reference's nll", Has.REFERENCE | Has.LABELS),
+    "delta_p": Column(
+        "real",
+        "the candidate's probability of the label minus the reference's",
+        Has.REFERENCE | Has.LABELS,
+        writable=("reference",),
+    ),
+}
+
+# Sums over all of a row's classes but the top one, for columns that gather CLASS_SUMS. Each has a
+# `NAME_term` and a `NAME_moved` in formulas.h, and a line in numpy/class_sums.py.
+CLASS_SUMS = ("gaps", "squared_gaps", "squares")
+
+
+class Gathered(NamedTuple):
+    """How a total comes about. For the first two kinds, `NAME_term` in formulas.h is one row's part."""
+
+    kind: Literal["row sum", "row count", "output count"]
+    needs: Has = NOTHING
+
+
+class Totals(NamedTuple):
+    """Sums over a block. Ignored rows are left out, except where they are what is counted."""
+
+    value_sum: Annotated[float, Gathered("row sum", Has.TARGET)] = 0.0
+    # Of s * sum_c w_c * y_c.
+    dense_weight_sum: Annotated[float, Gathered("row sum", Has.DENSE)] = 0.0
+    nll_sum: Annotated[float, Gathered("row sum", Has.LABELS)] = 0.0
+    reference_nll_sum: Annotated[float, Gathered("row sum", Has.REFERENCE | Has.LABELS)] = 0.0
+    matches: Annotated[float, Gathered("row count", Has.TARGET)] = 0
+    ignored: Annotated[float, Gathered("row count")] = 0
+    # Rows whose value is NaN or infinite.
+    nonfinite: Annotated[float, Gathered("row count")] = 0
+    # Rows whose dense labels miss a sum of 1 by more than their tolerance.
+    unnormalised: Annotated[float, Gathered("row count", Has.DENSE)] = 0
+    # Finite values that became infinite in the output's dtype.
+    overflowed: Annotated[float, Gathered("output count")] = 0
+    # Non-zero values of a float16 gradient...
+    nonzero: Annotated[float, Gathered("output count")] = 0
+    # ...and those of them that rounding took away.
+    rounded_away: Annotated[float, Gathered("output count")] = 0
+    # Labels that are neither a class nor the ignored label, whatever their row's weight.
+    stray_labels: Annotated[float, Gathered("row count", Has.LABELS)] = 0
+    # Finite rows of stored probabilities that miss a sum of 1 by more than their tolerance.
+    improper: Annotated[float, Gathered("row count", Has.FROM_PROBS)] = 0
+    reference_improper: Annotated[float, Gathered("row count", Has.FROM_PROBS | Has.REFERENCE)] = 0
+
+    def plus(self, other: "Totals") -> "Totals":
+        return Totals(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+@cache
+def totals() -> dict[str, Gathered]:
+    return {name: get_args(hint)[1] for name, hint in get_type_hints(Totals, include_extras=True).items()}
+
+
+# The struct `Constants`, by C type; `protocol.constants` gives the values.
+CONSTANTS = {
+    "has": "int",
+    "classes": "int",
+    "strided": "int",
+    "log": "int",
+    "temperature": "real",
+    "inverse_temperature": "real",
+    "softcap": "real",
+    "label_share": "real",  # 1 - smoothing
+    "smoothing_share": "real",  # smoothing / classes
+    "z_loss": "real",
+    "gradient_scale": "real",  # over the temperature
+    # By how much each array of a tile may miss a sum of 1, if it holds probabilities.
+    "logits_tolerance": "real",
+    "other_tolerance": "real",
+}
+
+
+class Operand(NamedTuple):
+    """An array of a call. Its length is `outer * inner` times the size named here."""
+
+    per_row: Literal["1", "width", "top_k", "listed"]
+    types: tuple[str, ...]
+    written: bool = False
+
+
+# The arrays of `protocol.Tile` and `protocol.Rows`, but for the columns.
+OPERANDS = {
+    "logits": Operand("width", (*FLOAT_TYPES, "uint8", "uint16")),
+    "other": Operand("width", (*FLOAT_TYPES, "uint8", "uint16")),
+    "output": Operand("width", (*FLOAT_TYPES, "uint8"), written=True),
+    "labels": Operand("1", INTEGER_TYPES),
+    "weights": Operand("1", ("float64",)),
+    "listed_classes": Operand("listed", ("int32",)),
+    "listed_probabilities": Operand("listed", ("float64",)),
+    "tail": Operand("1", ("float64",)),
+    "reference_top": Operand("1", ("int32",)),
+    "top_logits": Operand("top_k", ("real",), written=True),
+    "top_indices": Operand("top_k", ("int32",), written=True),
+}
+
+
+class Member(NamedTuple):
+    """A member of one of the C structs below."""
+
+    c_type: str
+    # Tiled rows keep it from one tile to the next if the job has all of this; None for never.
+    kept: Has | None = NOTHING
+
+
+# `reals`, `ints` and `flags` hold a value for each of a vector's rows on the CPU, and one on a device.
+# A "logit" is a stored value after --from-probs and the softcap, but before the temperature.
+STRUCTS: dict[str, dict[str, Member]] = {
+    "Distribution": {
+        "peak": Member("reals"),  # the largest value as stored, which a softcap cannot tie
+        "top": Member("ints"),  # its class, the lowest of ties
+        "shift": Member("reals"),  # its logit
+        "rest": Member("reals"),  # the sum of exp((logit - shift) / temperature) over the other classes
+        "label_logit": Member("reals", Has.LABELS),
+        "stored_sum": Member("reals", Has.FROM_PROBS),
+        "log_sum": Member("reals", Has.REFERENCE),  # log(1 + rest); NaN in a non-finite row
+    },
+    "ClassSums": dict.fromkeys(CLASS_SUMS, Member("reals")),
+    # With t = w * ((1 - smoothing) * y + smoothing / classes), sums over classes of:
+    "Targets": {
+        "mass": Member("reals"),  # t
+        "half_gap": Member("reals"),  # t * (shift - logit) / 2
+        "label_sum": Member("reals", Has.DENSE),  # y
+        "label_weight": Member("reals", Has.DENSE),  # w * y
+    },
+    # What is known of a row, or of the part of it that lies in one tile.
+    "Row": {
+        "label": Member("ints", None),  # -1 if there is none, or if it is no class
+        "live": Member("flags", None),  # the row is not ignored
+        "stray": Member("flags", None),  # its label is neither a class nor the ignored one
+        "weight": Member("reals", None),
+        "class_weight": Member("reals", None),  # the label's
+        "tail": Member("reals", None),  # the probability that a top k leaves for the other classes
+        "excess": Member("reals", None),  # how far the top k's probabilities sum past 1, or 0
+        "reference_top": Member("ints", None),
+        "model": Member("Distribution"),
+        # The reference; with a top k, the model's classes that are not listed.
+        "other": Member("Distribution", Has.KL),
+        "sums": Member("ClassSums", Has.CLASS_SUMS),
+        "targets": Member("Targets", Has.SOFT),
+        "kl": Member("reals", Has.REFERENCE),  # with a top k, the listed classes' terms
+        "stored_label": Member("reals", Has.RANK),  # the label's value as stored
+        "rank": Member("ints", Has.RANK),
+        "value": Member("reals", None),
+    },
+    # What merging.h needs beside a Row.
+    "Carry": {
+        "model_base": Member("reals"),
+        "model_lost": Member("reals"),
+        "other_base": Member("reals", Has.KL),
+        "other_lost": Member("reals", Has.KL),
+        "sums_lost": Member("ClassSums", Has.CLASS_SUMS),
+        "targets_lost": Member("Targets", Has.SOFT),
+    },
+}
+
+
+class Kept(NamedTuple):
+    """One number of a tiled row's state."""
+
+    c_type: str
+    path: str  # such as "row->model.rest"
+    needs: Has
+
+
+@cache
+def state() -> list[Kept]:
+    def flattened(struct: str, prefix: str, needs: Has) -> list[Kept]:
+        fields = []
+        for name, (c_type, kept) in STRUCTS[struct].items():
+            if kept is not None and c_type in STRUCTS:
+                fields += flattened(c_type, f"{prefix}{name}.", needs | kept)
+            elif kept is not None:
+                fields.append(Kept(c_type, prefix + name, needs | kept))
+        return fields
+
+    return flattened("Row", "row->", NOTHING) + flattened("Carry", "carry->", NOTHING)
+
+
+def state_length(has: Has) -> int:
+    """How many numbers a tiled row keeps. With a top k, its listed classes' logits come on top."""
+    return sum(field.needs in has for field in state())
