@@ -4,18 +4,23 @@ GPU_EXTRA ?= cuda13
 ARGS ?=
 
 # Installs are editable, so only these call for another one.
-CORE := pyproject.toml CMakeLists.txt $(wildcard xentcli/backends/cpu/core/*)
+CORE := pyproject.toml CMakeLists.txt xentcli/backends/schema.py xentcli/backends/generate.py \
+	$(shell find xentcli/backends -path '*/device' -prune -o -name '*.h' -print -o -name '*.cpp' -print)
 GPU_VENV := .venv-$(GPU_EXTRA)
 TEST_EXTRAS := sycl,dask,hdf5,s3,plot
 BENCHMARKS := bench-speed bench-accuracy bench-conditions bench-gil bench-scale bench-journal bench-kills
 
-.PHONY: demo test lint bench $(BENCHMARKS) gpu clean
+.PHONY: demo test test-oldest lint bench $(BENCHMARKS) gpu clean
 
 demo: .venv/demo.stamp
 	OUT_DIR="$(CURDIR)/out" .venv/bin/xent run configs/demo.toml --overwrite
 
 test: .venv/test.stamp
 	.venv/bin/pytest -n 2 $(ARGS)
+
+# On the oldest version of each dependency that pyproject.toml allows.
+test-oldest: .venv-oldest/oldest.stamp
+	.venv-oldest/bin/pytest -n 2 $(ARGS)
 
 lint: .venv/lint.stamp
 	.venv/bin/ruff check .
@@ -49,6 +54,10 @@ endef
 
 .venv/test.stamp: .venv/pip.stamp $(CORE)
 	$(call install,--editable '.[$(TEST_EXTRAS)]' --group test --group nvrtc)
+
+.venv-oldest/oldest.stamp: .venv-oldest/pip.stamp $(CORE) .ci/oldest.py
+	$(@D)/bin/python .ci/oldest.py > $(@D)/constraints.txt
+	$(call install,--constraint $(@D)/constraints.txt --editable '.[$(TEST_EXTRAS)]' --group test --group nvrtc)
 
 # What mypy finds depends on the packages that it can see.
 .venv/lint.stamp: .venv/test.stamp

@@ -13,7 +13,7 @@ from xentcli.options.common import RunOptions
 from xentcli.options.jobs import JOBS
 from xentcli.options.keywords import with_keywords
 
-TERMINAL_OPTIONS = {"json", "quiet", "progress_every"}
+TERMINAL_OPTIONS = {"json", "quiet"}
 
 random = np.random.default_rng(0)
 LOGITS = random.normal(size=(300, 11)).astype(np.float32)

@@ -1,60 +1,75 @@
 """The `xent` process: signals, one message for a failure, and the exit status."""
 
 import gc
+import io
 import os
 import resource
 import signal
 import sys
 from contextlib import suppress
-from typing import Any, NoReturn
+from functools import partial
+from typing import NoReturn
 
+from xentcli.cli.console import Console
 from xentcli.errors import Stopped, XentError
 
+STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _received: list[int] = []
 
 
-def _stop(number: int, frame: Any) -> NoReturn:
+def _exit(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, RuntimeError):
+            stream.flush()
+    # Without the interpreter's teardown, next to no time passes between the journal's end and ours.
+    os._exit(status)
+
+
+def _with_notes(message: str, error: BaseException | None) -> str:
+    return ". ".join([message, *getattr(error, "__notes__", [])])
+
+
+def _exit_stopped(console: Console, number: int, error: BaseException | None = None) -> NoReturn:
+    message = f"stopped by {signal.Signals(number).name} {console.position}".rstrip()
+    # A stream raises RuntimeError if the signal came in the middle of a write to it.
+    with suppress(RuntimeError):
+        console.fail(_with_notes(message, error), prefix="")
+    _exit(128 + number)
+
+
+def _stop(console: Console, number: int, frame: object) -> NoReturn:
     _received.append(number)
     # A second signal ends the process at once, which is as safe as kill -9.
-    for each in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(each, lambda again, _: os._exit(128 + again))
+    for each in STOPPING_SIGNALS:
+        signal.signal(each, lambda again, _: _exit_stopped(console, again))
     raise Stopped(number)
 
 
-def _report(message: str, error: BaseException) -> None:
-    print(". ".join([message, *getattr(error, "__notes__", [])]), file=sys.stderr)
-
-
-def _unraisable(details: Any) -> None:
-    # Raised within a finaliser, it would be lost, and the job would go on.
-    if isinstance(stopped := details.exc_value, Stopped):
-        print(f"stopped by {signal.Signals(stopped.number).name}", file=sys.stderr, flush=True)
-        os._exit(128 + stopped.number)
+def _unraisable(console: Console, details: "sys.UnraisableHookArgs") -> None:
+    # Python drops an exception that is raised within a finaliser, and the job would go on.
+    if isinstance(details.exc_value, Stopped):
+        _exit_stopped(console, details.exc_value.number)
     sys.__unraisablehook__(details)
 
 
-def _run() -> int:
+def _run(console: Console) -> int:
     # Collecting garbage while modules load finds none, and takes a tenth of a short job.
     gc.disable()
-    import click
-
-    from xentcli.cli.commands import build
+    from xentcli.cli.commands import dispatch
 
     gc.freeze()
     gc.enable()
-    try:
-        return int(build().main(prog_name="xent", standalone_mode=False) or 0)
-    except click.ClickException as error:
-        error.show()
-        return error.exit_code
+    return dispatch(console)
 
 
 def _prepare_process() -> None:
-    sys.unraisablehook = _unraisable
-    # xent calls no BLAS, whose idle threads would spin on the cores that it needs.
+    # Idle BLAS threads would spin on the cores that xent's own threads need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Python has None for a stream that was closed, as by `>&-`.
     sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A finished job must not fail because the locale cannot spell a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Each output's lock, and each mapped block, holds a descriptor.
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -62,25 +77,22 @@ def _prepare_process() -> None:
 
 def main() -> NoReturn:
     _prepare_process()
+    console = Console(sys.argv[1:])
+    sys.unraisablehook = partial(_unraisable, console)
     try:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, _stop)
-        status = _run()
+        for number in STOPPING_SIGNALS:
+            signal.signal(number, partial(_stop, console))
+        _exit(_run(console))
     except BaseException as error:
         # Not by its type: an import that a signal interrupts may raise an error of its own.
         if _received:
-            _report(f"stopped by {signal.Signals(_received[0]).name}", error)
-            status = 128 + _received[0]
-        elif isinstance(error, XentError):
-            _report(f"error: {error}", error)
-            status = error.exit_status
-        else:
-            raise
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError):
-            stream.flush()
-    # Without the interpreter's teardown, next to no time passes between the journal's end and ours.
-    os._exit(status)
+            _exit_stopped(console, _received[0], error)
+        if isinstance(error, XentError):
+            console.fail(_with_notes(str(error), error))
+            _exit(error.exit_status)
+        if isinstance(error, Exception):
+            console.fail_in_json(f"a fault in xent itself: {type(error).__name__}: {error}")
+        raise
 
 
 if __name__ == "__main__":

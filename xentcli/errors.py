@@ -1,10 +1,15 @@
 """Failures that are reported as one message, each with its exit status."""
 
+from xentcli.printable import printable
+
 
 class XentError(Exception):
     """A job failed. The message names the file, the cause and the remedy."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class UsageError(XentError):

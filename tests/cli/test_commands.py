@@ -2,12 +2,14 @@ import contextlib
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import numpy as np
 import oracle
 import pytest
+import zarr
 
 EVERY_JOB = {"command", "backend", "device", "seconds", "bytes_read", "bytes_written", "blocks"}
 EVERY_JOB |= {"blocks_resumed", "missing_chunks", "outputs", "warnings"}
@@ -103,11 +105,20 @@ def test_dry_run_prints_the_plan_and_writes_nothing(xent, folder):
 
 def test_info(xent):
     tensors = json.loads(xent("info", "logits.npy", "--json").stdout)["tensors"]
-    assert tensors == [{"name": "logits.npy", "shape": [50, 7], "dtype": "float32", "chunks": None}]
+    of_zarr = dict.fromkeys(["chunks", "shards", "dimension_names", "fill_value"])
+    assert tensors == [{"name": "logits.npy", "shape": [50, 7], "dtype": "float32"} | of_zarr]
     backends = json.loads(xent("info", "--json").stdout)["backends"]
     assert set(backends) == {"cpu", "numpy", "cuda", "sycl"}
     assert backends["numpy"]["available"]
     assert all(backend["detail"] for backend in backends.values())
+
+
+def test_info_shows_what_zarr_adds(xent):
+    layout = {"shape": (8, 6), "chunks": (2, 3), "shards": (4, 6), "dimension_names": ("row", None)}
+    zarr.create_array("x.zarr", dtype="float16", fill_value=-np.inf, **layout)
+    header, line = (re.split("  +", line) for line in xent("info", "x.zarr").stdout.splitlines())
+    assert header == ["tensor", "shape", "dtype", "chunks", "shards", "dimensions", "fill value"]
+    assert line == ["x.zarr", "8 x 6", "float16", "2 x 3", "4 x 6", "row, -", "-Infinity"]
 
 
 def test_a_plain_job_imports_nothing_heavy(folder):
@@ -124,7 +135,7 @@ def test_progress_bar_on_a_terminal(folder, quiet):
     main, terminal = pty.openpty()
     # The bar comes at once, however quick this machine is.
     script = "from xentcli.cli import terminal as t; t.BAR_AFTER_SECONDS = -1; "
-    script += "from xentcli.engine import threads as t; t.TICK_SECONDS = 0.005; "
+    script += "from xentcli.engine.executors import threads as t; t.TICK_SECONDS = 0.005; "
     script += "from xentcli.__main__ import main; main()"
     arguments = ["softmax", "large.npy", "-o", "p.npy", "--backend", "numpy", *["-q"] * quiet]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}

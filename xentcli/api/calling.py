@@ -30,6 +30,7 @@ def _common_doc() -> None:
         dry_run: check the inputs and return the plan, but write nothing.
         fail_if: conditions on the result, such as "loss_mean>3", that raise if they hold.
         scheduler: the address of a Dask cluster to run on.
+        progress_every: write a line of progress to stderr after each this many seconds.
 
     Raises:
         XentError: for every failure. Warnings are in the result's `warnings`, and go to the
@@ -54,14 +55,17 @@ def failures_with_keywords() -> Iterator[None]:
 
 
 def log_warnings(summary: dict[str, Any]) -> None:
-    """Also respells them in the summary."""
-    if summary["warnings"]:
+    """Those of a job or a run. Also respells them in the summary."""
+    jobs = summary.get("steps", [summary])
+    if any(job["warnings"] for job in jobs):
         import logging
 
+        from xentcli.ops.wording import warnings_of
         from xentcli.options.keywords import with_keywords
 
-        summary["warnings"] = [with_keywords(warning) for warning in summary["warnings"]]
-        for warning in summary["warnings"]:
+        for job in jobs:
+            job["warnings"] = [with_keywords(warning) for warning in job["warnings"]]
+        for warning in warnings_of(summary):
             logging.getLogger("xentcli").warning("%s", warning)
 
 
@@ -75,15 +79,16 @@ def job(declaration: Callable[P, None]) -> Callable[P, Result]:
 
     @wraps(declaration)
     def call(*arguments: P.args, **keywords: P.kwargs) -> Result:
-        from xentcli.engine.job import Observer
         from xentcli.ops.perform import check_thresholds, perform
+        from xentcli.ops.progress import logged_if_asked
         from xentcli.ops.table import parse_options
 
         # The declaration has no body: calling it raises TypeError for missing or surplus tensors.
         declaration(*arguments, **{k: v for k, v in keywords.items() if k in by_position})  # type: ignore[arg-type]
         with failures_with_keywords():
             options = parse_options(call.__name__, dict(zip(by_position, arguments, strict=False)) | keywords)
-            summary, outputs = perform(options, Observer())
+            with logged_if_asked(options) as progress:
+                summary, outputs = perform(options, progress)
             log_warnings(summary)
             check_thresholds(options, summary)
         return Result(**summary | outputs)

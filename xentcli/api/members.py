@@ -37,6 +37,7 @@ def update(
     dry_run: bool = False,
     fail_if: str | Sequence[str] = (),
     scheduler: str | None = None,
+    progress_every: float | None = None,
 ) -> None:
     """New params, for two arrays of one shape or for two checkpoints, member by member.
 

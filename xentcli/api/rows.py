@@ -38,6 +38,7 @@ def softmax(
     dry_run: bool = False,
     fail_if: str | Sequence[str] = (),
     scheduler: str | None = None,
+    progress_every: float | None = None,
 ) -> None:
     """Probabilities along the class axis: p = exp(z - logsumexp(z)), with z = logits / temperature.
 
@@ -95,6 +96,7 @@ def loss(
     dry_run: bool = False,
     fail_if: str | Sequence[str] = (),
     scheduler: str | None = None,
+    progress_every: float | None = None,
 ) -> None:
     """Cross-entropy in nats: logsumexp(z) - z[label] for each row, with z = logits / temperature.
 
@@ -159,6 +161,7 @@ def compare(
     dry_run: bool = False,
     fail_if: str | Sequence[str] = (),
     scheduler: str | None = None,
+    progress_every: float | None = None,
 ) -> None:
     """KL(reference || candidate) in nats: sum_c p_c * (log p_c - log q_c) for each row.
 

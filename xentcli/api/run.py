@@ -29,6 +29,7 @@ def run(
     dry_run: bool | None = None,
     fail_if: str | Sequence[str] | None = None,
     scheduler: str | None = None,
+    progress_every: float | None = None,
     **others: object,
 ) -> Result:
     """Runs the steps of a TOML or YAML file in order. Options that are given override the file's.
@@ -40,12 +41,15 @@ def run(
     """
     given = {name: value for name, value in locals().items() if name not in ("config", "others")} | others
 
-    from xentcli.cli.config import read_config
-    from xentcli.engine.job import Observer
-    from xentcli.ops.run import Run
+    from xentcli.ops.progress import logged_if_asked
+    from xentcli.ops.run.config import read_config
+    from xentcli.ops.run.sequence import Run
 
     with failures_with_keywords():
-        summary = Run(read_config(config, given), Observer()).perform()
-    for step in summary["steps"]:
-        log_warnings(step)
-    return Result(**summary)
+        parsed = read_config(config, given)
+        with logged_if_asked(parsed.options) as progress:
+            run = Run(parsed, progress)
+            try:
+                return Result(**run.perform())
+            finally:
+                log_warnings({"steps": run.summaries})

@@ -1,15 +1,19 @@
 """The commands, built from the declared options."""
 
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import click
 
-from xentcli.cli.terminal import Terminal
+from xentcli.cli.console import Console
+from xentcli.cli.terminal import show, watching
 from xentcli.options.common import RunOptions
 from xentcli.options.jobs import JOBS
 from xentcli.options.option import Option
+from xentcli.printable import printable
+from xentcli.stores.io.failures import named_failure
 
 SHORT = {"output": "-o", "quiet": "-q"}
 HELP = {
@@ -43,69 +47,91 @@ HELP = {
 }
 
 
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # This is where --help and --version print.
+        with named_failure("standard output"):
+            return super().parse_args(ctx, args)
+
+
+class _Group(_Command, click.Group):
+    pass
+
+
+def _completer(option: Option[Any] | None) -> Callable[[click.Context, click.Parameter, str], Any]:
+    def completer(context: click.Context, parameter: click.Parameter, typed: str) -> Any:
+        from xentcli.cli.completion import complete
+
+        return complete(option, context, typed)
+
+    return completer
+
+
 def _parameter(option: Option[Any]) -> click.Parameter:
+    complete = _completer(option)
     if option.kind == "argument":
-        return click.Argument([option.name])
+        count = -1 if option.takes_several else 1
+        return click.Argument([option.name], required=True, nargs=count, shell_complete=complete)
     names = [*filter(None, [SHORT.get(option.name)]), option.spelling]
     if option.kind == "flag":
         return click.Option(names, is_flag=True, help=option.help)
-    default = "" if option.default in (None, (), {}) else f"  [default: {option.default}]"
-    return click.Option(
-        names, metavar=option.metavar, help=option.help + default, multiple=option.kind in ("many", "outputs")
-    )
+    text = option.help + ("" if option.default in (None, (), {}) else f"  [default: {option.default}]")
+    repeats = option.kind in ("many", "outputs")
+    return click.Option(names, metavar=option.metavar, help=text, multiple=repeats, shell_complete=complete)
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value not in (None, False, ())}
 
 
-def _job(command: str, **values: Any) -> None:
+def _job(command: str, console: Console, /, **values: Any) -> None:
     from xentcli.ops.perform import check_thresholds, perform
     from xentcli.ops.table import parse_options
 
     options = parse_options(command, _given(values))
-    with closing(Terminal(command, options.json, options.quiet)) as terminal:
+    with watching(console, options) as terminal:
         summary, _ = perform(options, terminal)
-        if options.dry_run:
-            terminal.show(summary)
+    if options.dry_run:
+        show(console, summary)
     check_thresholds(options, summary)
 
 
-def _run(config: str, **values: Any) -> None:
-    from xentcli.cli.config import read_config
-    from xentcli.ops.run import Run
+def _run(console: Console, config: str, **values: Any) -> None:
+    from xentcli.ops.run.config import read_config
+    from xentcli.ops.run.sequence import Run
 
     parsed = read_config(config, _given(values))
-    as_json, quiet = (any(getattr(step.options, flag) for step in parsed.steps) for flag in ("json", "quiet"))
-    with closing(Terminal("run", as_json, quiet)) as terminal:
+    with watching(console, parsed.options) as terminal:
         Run(parsed, terminal).perform()
 
 
-def _info(tensor: tuple[str, ...], json: bool, quiet: bool) -> None:
+def _info(console: Console, tensor: tuple[str, ...], json: bool, quiet: bool) -> None:
     from xentcli.ops.info import info
 
-    Terminal("info", json, quiet).show(info(tensor))
+    show(console, info(tensor))
 
 
-def _command(name: str, callback: Any, parameters: list[click.Parameter]) -> click.Command:
+def _command(name: str, callback: Callable[..., None], parameters: list[click.Parameter]) -> click.Command:
     text, *examples = HELP[name]
     # \b keeps click from rewrapping the paragraph.
     epilog = "\b\nExample:\n" + "\n".join(f"  {example}" for example in examples)
-    return click.Command(
-        name, callback=callback, params=parameters, help=text, short_help=text, epilog=epilog
+    return _Command(
+        name, callback=click.pass_obj(callback), params=parameters, help=text, short_help=text, epilog=epilog
     )
 
 
 def build() -> click.Group:
     shared = RunOptions.declared()
+    config = click.Argument(["config"], shell_complete=_completer(None))
+    tensors = click.Argument(["tensor"], nargs=-1, shell_complete=_completer(None))
     commands = [
         _command(job, partial(_job, job), list(map(_parameter, JOBS[job].declared().values())))
         for job in JOBS
     ]
-    commands.append(_command("run", _run, [click.Argument(["config"]), *map(_parameter, shared.values())]))
+    commands.append(_command("run", _run, [config, *map(_parameter, shared.values())]))
     shown = [_parameter(shared[name]) for name in ("json", "quiet")]
-    commands.append(_command("info", _info, [click.Argument(["tensor"], nargs=-1), *shown]))
-    group = click.Group(
+    commands.append(_command("info", _info, [tensors, *shown]))
+    group = _Group(
         "xent",
         commands,
         help="Softmax, cross-entropy, KL and parameter updates over tensors larger than memory.",
@@ -113,3 +139,20 @@ def build() -> click.Group:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     return click.version_option(package_name="xentcli", prog_name="xent")(group)
+
+
+def dispatch(console: Console) -> int:
+    """Runs the command line's command. The exit status is returned, unless an error carries it."""
+    try:
+        return int(build().main(prog_name="xent", obj=console, standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.UsageError as error:
+        message = printable(error.format_message())
+        if message.startswith("Got unexpected extra argument"):
+            message += "; if the shell expanded a pattern, put it in quotes"
+        with suppress(OSError):
+            click.UsageError(message, error.ctx).show()
+        console.fail_in_json(message)
+        return error.exit_code

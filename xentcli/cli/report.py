@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from xentcli.engine.job import Summary
+from xentcli.ops.wording import size
+from xentcli.printable import printable
 
 LABELS = {
     "rows": "rows",
@@ -36,6 +38,7 @@ FORMATS = {
     "kl_p99": ".3g",
 }
 MOST_LISTED = 5
+LONGEST_CELL = 500
 
 
 def _number(value: Any, key: str = "") -> str:
@@ -44,33 +47,38 @@ def _number(value: Any, key: str = "") -> str:
     return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def _size(count: float) -> str:
-    power = next((power for power in (4, 3, 2, 1) if count >= 999.5 * 1000 ** (power - 1)), 0)
-    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
-
-
 def _table(rows: Sequence[Sequence[str]]) -> str:
+    rows = [[printable(cell, LONGEST_CELL) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _tensors(tensors: list[Summary]) -> str:
-    def sizes(shape: Sequence[int] | None) -> str:
-        return "-" if shape is None else " x ".join(map(str, shape)) or "scalar"
+    """A column that is empty for every tensor is left out, but for the first four."""
 
-    rows = [(t["name"], sizes(t["shape"]), t["dtype"], sizes(t["chunks"])) for t in tensors]
-    return _table([("tensor", "shape", "dtype", "chunks"), *rows])
+    def cell(tensor: Summary, key: str) -> str:
+        value = tensor.get(key)
+        if value is None:
+            return "-"
+        if key == "dimension_names":
+            return ", ".join(name or "-" for name in value)
+        return " x ".join(map(str, value)) or "scalar" if isinstance(value, list | tuple) else str(value)
+
+    columns = {"name": "tensor", "shape": "shape", "dtype": "dtype", "chunks": "chunks"}
+    further = {"shards": "shards", "dimension_names": "dimensions", "fill_value": "fill value"}
+    columns |= {key: title for key, title in further.items() if any(t.get(key) is not None for t in tensors)}
+    return _table([list(columns.values()), *([cell(tensor, key) for key in columns] for tensor in tensors)])
 
 
 def _plan(summary: Summary) -> str:
     plan = summary["plan"]
     if "after" in plan:
-        return f"reads what {plan['after']} writes, so it is planned when it runs"
+        return f"reads what {printable(plan['after'])} writes, so it is planned when it runs"
     rows = [
-        ("would read", _size(plan["input_bytes"])),
+        ("would read", size(plan["input_bytes"])),
         ("blocks", _number(summary["blocks"])),
         ("threads", _number(plan["threads"])),
-        ("buffers", _size(plan["memory"])),
+        ("buffers", size(plan["memory"])),
         ("backend", f"{summary['backend']} ({summary['device']})"),
     ]
     return _table(rows) + (f"\n\nwould write:\n{_tensors(plan['tensors'])}" if plan["tensors"] else "")
@@ -88,7 +96,7 @@ def _job(summary: Summary) -> str:
         more = f" and {len(kept) - MOST_LISTED} more" if len(kept) > MOST_LISTED else ""
         rows.append(("kept", ", ".join(kept[:MOST_LISTED]) + more))
     rows += summary["outputs"].items()
-    moved = f"{_size(summary['bytes_read'])} read, {_size(summary['bytes_written'])} written"
+    moved = f"{size(summary['bytes_read'])} read, {size(summary['bytes_written'])} written"
     rows.append(
         ("time", f"{summary['seconds']:.2f} s on {summary['backend']} ({summary['device']}), {moved}")
     )
@@ -102,7 +110,7 @@ def _job(summary: Summary) -> str:
 def render(summary: Summary) -> str:
     if "steps" in summary:
         return "\n\n".join(
-            f"{number}. {step.get('name', step['command'])}\n{_job(step)}"
+            f"{number}. {printable(step.get('name', step['command']))}\n{_job(step)}"
             for number, step in enumerate(summary["steps"], 1)
         )
     if "backends" in summary:

@@ -1,54 +1,92 @@
-"""What the user sees of a job: a progress bar on a terminal, then warnings and the summary."""
+"""What the user sees of a job: a bar on a terminal or lines in a log, then warnings and the summary."""
 
 import json
 import signal
 import sys
 import time
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-import click
-
+from xentcli.cli.console import Console
 from xentcli.cli.report import render
-from xentcli.engine.job import Observer, Summary
+from xentcli.engine.job import Summary
 from xentcli.engine.journal import Record
+from xentcli.ops.progress import Pass, Progress, percent
+from xentcli.ops.wording import warnings_of
+from xentcli.options.common import Options
+from xentcli.printable import printable
 from xentcli.stores.io.failures import named_failure
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
 
 # A job that ends sooner is not slowed by importing rich.
 BAR_AFTER_SECONDS = 0.09
 
 
-class Terminal(Observer):
-    def __init__(self, command: str, as_json: bool, quiet: bool) -> None:
-        self.command, self.as_json = command, as_json
-        self.shows_progress = not quiet and sys.stderr.isatty()
-        self.bar: Any = None
-        self.task: Any = None
+def show(console: Console, summary: Summary) -> None:
+    _warn(console, summary)
+    with named_failure("standard output"):
+        console.result(json.dumps(summary, allow_nan=False) if console.as_json else render(summary))
+
+
+def _warn(console: Console, summary: Summary) -> None:
+    for warning in warnings_of(summary):
+        console.say(f"warning: {warning}")
+
+
+@contextmanager
+def watching(console: Console, options: Options) -> Iterator["Terminal"]:
+    console.as_json = options.json
+    has_bar = not options.quiet and sys.stderr.isatty()
+    terminal = Terminal(console, options.command, has_bar)
+    try:
+        with terminal.logging(None if options.quiet or has_bar else options.progress_every):
+            yield terminal
+    finally:
+        terminal.remove_bar()
+
+
+class Terminal(Progress):
+    def __init__(self, console: Console, command: str, has_bar: bool) -> None:
+        super().__init__(command)
+        self.console, self.has_bar = console, has_bar
+        self.bar: Bar | None = None
 
     def started(self, label: str, total_bytes: int, fraction: float) -> None:
-        self.close()
-        self.label, self.total, self.since = label or self.command, total_bytes, time.monotonic()
+        self.remove_bar()
+        super().started(label, total_bytes, fraction)
+        self.advanced(fraction)
 
     def advanced(self, fraction: float) -> None:
+        super().advanced(fraction)
+        if (current := self.current) is None:
+            return
+        self.console.position = f"at {percent(fraction)} of {current.label or 'the job'}"
         if self.bar is not None:
-            self.bar.update(self.task, completed=fraction * self.total, refresh=True)
-        elif self.shows_progress and fraction < 1 and time.monotonic() - self.since > BAR_AFTER_SECONDS:
-            from rich import progress
-            from rich.console import Console
+            self.bar.update(self.bar.task_ids[0], completed=fraction * current.total_bytes, refresh=True)
+        elif self.has_bar and fraction < 1 and time.monotonic() - current.began > BAR_AFTER_SECONDS:
+            self._start_bar(current)
 
-            self.bar = progress.Progress(
-                progress.TextColumn("{task.description}", markup=False),
-                progress.BarColumn(),
-                progress.TaskProgressColumn(),
-                progress.TransferSpeedColumn(),
-                progress.TimeRemainingColumn(),
-                console=Console(stderr=True),
-                transient=True,
-                auto_refresh=False,
-            )
-            self.task = self.bar.add_task(self.label, total=self.total, completed=fraction * self.total)
-            self.bar.start()
+    def _start_bar(self, current: Pass) -> None:
+        from rich import console, progress
 
-    def close(self) -> None:
+        self.bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TransferSpeedColumn(),
+            progress.TimeRemainingColumn(),
+            console=console.Console(stderr=True),
+            transient=True,
+            auto_refresh=False,
+        )
+        label, total = printable(current.label or self.command, 60), current.total_bytes
+        self.bar.add_task(label, total=total, completed=int(self.fraction * total))
+        self.bar.start()
+
+    def remove_bar(self) -> None:
         if self.bar is not None:
             self.bar.stop()
             self.bar = None
@@ -57,18 +95,10 @@ class Terminal(Observer):
         # From here on, an exit status of 130 or 143 would invite running a finished update again.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-        self.show(summary)
+        self.ended.set()
+        self.remove_bar()
+        show(self.console, summary)
 
     def abandoned(self, steps: list[Summary]) -> None:
-        self._warn(steps)
-
-    def _warn(self, steps: list[Summary]) -> None:
-        self.close()
-        for step in steps:
-            for warning in step.get("warnings", ()):
-                click.echo(f"warning: {warning}", err=True)
-
-    def show(self, summary: Summary) -> None:
-        self._warn(summary.get("steps", [summary]))
-        with named_failure("standard output"):
-            click.echo(json.dumps(summary, allow_nan=False) if self.as_json else render(summary))
+        self.remove_bar()
+        _warn(self.console, {"steps": steps})

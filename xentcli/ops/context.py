@@ -13,6 +13,7 @@ from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.arrays import as_array, is_writeable, new_array, overlaps
 from xentcli.options.common import Options
 from xentcli.options.values import Tensors
+from xentcli.printable import printable
 from xentcli.stores.formats.arrays import ArraySink
 from xentcli.stores.outputs import plan_output
 from xentcli.stores.paths import absolute
@@ -95,7 +96,7 @@ class Context:
     def warn(self, message: str) -> None:
         if self.options.strict:
             raise BadInputError(f"{message} (an error under --strict)")
-        self.warnings.append(message)
+        self.warnings.append(printable(message))
 
     def reads(self, sources: Iterable[Source]) -> None:
         self.input_paths += [path for source in sources for path in source.paths]

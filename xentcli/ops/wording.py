@@ -1,6 +1,8 @@
 """Small helpers for summaries and messages."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 
 def finite(value: float) -> float | None:
@@ -14,3 +16,29 @@ def counted(count: float, noun: str) -> str:
 
 def overflow_warning(count: float) -> str:
     return f"{counted(count, 'finite value')} overflowed the output's dtype; use a wider --dtype"
+
+
+def size(count: float) -> str:
+    power = next((power for power in (5, 4, 3, 2, 1) if count >= 999.5 * 1000 ** (power - 1)), 0)
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(math.ceil(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+def step_label(number: int, name: str | None) -> str:
+    return f"step {number}" + ("" if name is None else f" ({name})")
+
+
+def warnings_of(summary: Mapping[str, Any]) -> list[str]:
+    """Those of a job, or of a run, where one that several steps share is given once."""
+    if "steps" not in summary:
+        return list(summary.get("warnings", ()))
+    labels: dict[str, list[str]] = {}
+    for number, step in enumerate(summary["steps"], 1):
+        for warning in step["warnings"]:
+            labels.setdefault(warning, []).append(step_label(number, step.get("name")))
+    everywhere = len(summary["steps"])
+    return [text if len(at) == everywhere else f"{', '.join(at)}: {text}" for text, at in labels.items()]

@@ -35,6 +35,9 @@ class Options:
     fail_if = free_on_resume(many(values.condition, "KEY>X", "Exit with 3 if this holds of the summary."))
     scheduler = free_on_resume(value(values.text, "ADDRESS", "Run on this Dask cluster.", None))
     json = free_on_resume(flag("Print the summary as one JSON object."))
+    progress_every = free_on_resume(
+        value(values.number(0.01, 1e6), "SECONDS", "Off a terminal, log the progress this often.", 60)
+    )
     quiet = free_on_resume(flag("Show no progress."))
     # fmt: on
 

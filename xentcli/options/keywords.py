@@ -20,7 +20,7 @@ def _as_keyword(match: re.Match[str]) -> str:
     options = [job.declared()[name] for job in JOBS.values() if name in job.declared()]
     if not options:
         return match[0]
-    is_choice = any(following in option.metavar.split("|") for option in options if "|" in option.metavar)
+    is_choice = any(following in option.choices for option in options if option.kind == "value")
     if options[0].kind == "flag":
         name += "" if following == "must" else "=True"
     elif NUMBER.fullmatch(following):

@@ -24,6 +24,10 @@ class Option(Generic[T]):
         self.is_required = kind == "argument"
         # False if an interrupted job may be resumed with another value.
         self.shapes_result = True
+        # The words that it takes, or for a table of outputs its names.
+        self.choices = tuple(metavar.split("|")) if "|" in metavar else ()
+        # An argument that is a list of tensors.
+        self.takes_several = False
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -37,6 +41,10 @@ class Option(Generic[T]):
     def __get__(self, options: object, owner: type) -> Self | T:
         # A value that was given lies in the instance's dictionary, where Python looks first.
         return self if options is None else self.default
+
+    @property
+    def is_path(self) -> bool:
+        return self.kind in ("argument", "input", "output")
 
     @property
     def spelling(self) -> str:
@@ -58,9 +66,11 @@ def tensor_output(help: str) -> Option[Destination | None]:
 
 def named_outputs(names: Iterable[str], help: str) -> Option[Mapping[str, Destination]]:
     names = tuple(names)
-    return Option(
+    option: Option[Mapping[str, Destination]] = Option(
         "outputs", values.destinations(names), {}, "NAME=OUT", f"{help}: {', '.join(names)}. Repeatable."
     )
+    option.choices = names
+    return option
 
 
 def flag(help: str) -> Option[bool]:

@@ -13,7 +13,7 @@ import safetensors.numpy
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[3]
 SAMPLE = ROOT / "sample_data"
 FEATURES, LOGITS, PARAMS, UPDATE = (
     np.load(SAMPLE / f"{name}.npy").astype(np.float64) for name in ("features", "logits", "params", "update")

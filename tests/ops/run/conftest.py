@@ -1,0 +1,3 @@
+from cli.conftest import folder, xent
+
+__all__ = ["folder", "xent"]

@@ -1,0 +1,1 @@
+"""`xent run`: the steps of a config file, in order."""

@@ -1,0 +1,159 @@
+"""From a config file to its steps, all of which are checked before the first runs."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+from xentcli.errors import UsageError
+from xentcli.ops.run.document import as_table, read_document
+from xentcli.ops.run.step import Step
+from xentcli.ops.table import numbers_of, parse_options
+from xentcli.ops.wording import step_label
+from xentcli.options import values
+from xentcli.options.common import LAYOUT_OPTIONS, RunOptions, unknown
+from xentcli.options.jobs import JOBS
+from xentcli.options.option import Option
+from xentcli.stores.paths import is_url
+
+Table = dict[str, Any]
+# Several commands have these options, with meanings that differ. In [defaults] each is for one alone.
+DEFAULT_IS_FOR = {"classes": "compare", "top_k": "softmax", "backprop": "loss", "reduction": "loss"}
+
+
+class Config(NamedTuple):
+    path: str
+    steps: list[Step]
+
+    @property
+    def options(self) -> RunOptions:
+        """Those that hold for the whole run if any step has them."""
+        flags = ("json", "quiet", "dry_run", "resume")
+        given: Table = {flag: any(getattr(step.options, flag) for step in self.steps) for flag in flags}
+        intervals = (s.options.progress_every for s in self.steps if s.options.is_given("progress_every"))
+        return RunOptions(given | {"progress_every": min(intervals, default=None)})
+
+
+def read_config(given: object, options: Mapping[str, Any]) -> Config:
+    """`options` override the file's."""
+    overrides = RunOptions.parse_values(options)
+    try:
+        path = values.path(given)
+    except ValueError:
+        raise UsageError("CONFIG must be a path") from None
+    with _within(path):
+        document, folder = read_document(path), os.path.dirname(path)
+        for key in document.keys() - {"defaults", "steps"}:
+            raise unknown("key", key, ("defaults", "steps"))
+        defaults, tables = as_table(document.get("defaults") or {}, "defaults"), document.get("steps")
+        if not isinstance(tables, list) or not tables:
+            raise UsageError("it has no list of steps; add one, in TOML as [[steps]]")
+        with _within("defaults"):
+            used = [table.get("command") for table in tables if isinstance(table, dict)]
+            inherited = _defaults_by_command(defaults, used, folder)
+        steps = [_step(number, table, inherited, overrides, folder) for number, table in enumerate(tables, 1)]
+        known = dict.fromkeys(key for step in steps for key in numbers_of(step.options.command))
+        for shared in (*inherited.values(), overrides):
+            for condition in shared.get("fail_if", ()):
+                if condition.key not in known:
+                    raise unknown("--fail-if key", condition.key, known)
+    return Config(path, steps)
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
+
+
+def _defaults_by_command(defaults: Table, used: list[object], folder: str) -> dict[str, Table]:
+    """A default that no step takes is checked all the same."""
+    inherited: dict[str, Table] = {command: {} for command in JOBS}
+    for key, value in defaults.items():
+        commands = [c for c, job in JOBS.items() if key in job.declared() and DEFAULT_IS_FOR.get(key, c) == c]
+        if not commands:
+            raise unknown("key", key, dict.fromkeys(name for job in JOBS.values() for name in job.declared()))
+        for command in [command for command in commands if command in used] or commands[-1:]:
+            inherited[command] |= _parse(command, {key: value}, folder)
+    return inherited
+
+
+def _step(number: int, table: object, inherited: dict[str, Table], overrides: Table, folder: str) -> Step:
+    with _within(step_label(number, None)):
+        own = as_table(table, "it")
+        name, command = own.pop("name", None), own.pop("command", None)
+        if isinstance(name, list | dict) or isinstance(command, list | dict):
+            raise UsageError("its name and its command must be text")
+        name = None if name is None else str(name)
+    with _within(label := step_label(number, name)):
+        if not command:
+            raise UsageError(f"it needs a command: {', '.join(JOBS)}")
+        if command not in JOBS:
+            raise unknown("command", command, JOBS)
+        own = _parse(command, own, folder)
+        in_place = (inherited[command] | own).get("in_place", False)
+        in_file = _applying(command, inherited[command], in_place) | own
+        options = parse_options(command, in_file | _applying(command, overrides, in_place))
+        warnings: tuple[str, ...] = ()
+        if dropped := [str(c) for c in in_file.get("fail_if", ()) if c not in options.fail_if]:
+            remedy = "give them with it to keep them"
+            warnings = (f"--fail-if replaces the file's own conditions: {', '.join(dropped)}; {remedy}",)
+            if options.strict:
+                raise UsageError(f"{warnings[0]} (an error under --strict)")
+        return Step(label, name, options, warnings)
+
+
+def _applying(command: str, shared: Table, in_place: bool) -> Table:
+    """Of values that are meant for many steps, those that apply to this one."""
+    applying = {key: value for key, value in shared.items() if not (in_place and key in LAYOUT_OPTIONS)}
+    conditions = [c for c in applying.pop("fail_if", ()) if c.key in numbers_of(command)]
+    return applying | ({"fail_if": conditions} if conditions else {})
+
+
+def _parse(command: str, table: Table, folder: str) -> Table:
+    """The options' values, with variables filled in and paths taken from the config's folder."""
+    job = JOBS[command]
+    given = {key: _expanded(value) for key, value in table.items()}
+    for key, option in job.declared().items():
+        if given.get(key) is not None and (option.is_path or option.kind == "outputs"):
+            given[key] = _located(option, given[key], folder)
+    return job.parse_values(given)
+
+
+def _expanded(value: object, depth: int = 0) -> object:
+    def from_environment(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise UsageError(f"${{{match[1]}}} is not set; export it before the run")
+        return os.environ[match[1]]
+
+    if isinstance(value, list | dict) and depth:
+        # With YAML's aliases, a few lines of nested lists can stand for billions of values.
+        raise UsageError("a list or table holds another, which no option takes; correct its syntax")
+    if isinstance(value, list):
+        return [_expanded(entry, depth + 1) for entry in value]
+    if isinstance(value, dict):
+        return {key: _expanded(entry, depth + 1) for key, entry in value.items()}
+    return re.sub(r"\$\{([^}]*)\}", from_environment, value) if isinstance(value, str) else value
+
+
+def _located(option: Option[Any], value: object, folder: str) -> object:
+    def locate(given: object) -> str:
+        try:
+            path = values.path(given)
+        except ValueError:
+            raise UsageError(f"{option.name} must be a path, not {values.shown(given)}") from None
+        # A config from Windows separates folders with backslashes.
+        path = path if os.path.lexists(os.path.join(folder, path)) else path.replace("\\", "/")
+        return path if is_url(path) else os.path.join(folder, path)
+
+    if option.kind == "outputs":
+        # What does not parse is left as it is, for the usual message.
+        with suppress(ValueError):
+            return {name: locate(place) for name, place in option.parse(value).items()}
+        return value
+    if option.takes_several and isinstance(value, list):
+        return [locate(entry) for entry in value]
+    return locate(value)

@@ -1,0 +1,22 @@
+"""Names come from files that anyone may have written, so text is made safe before a person sees it."""
+
+import re
+
+# Control codes, line separators, overrides of the writing direction, and the bytes of a name that are
+# not UTF-8. Everything else is some language's ordinary text.
+UNSAFE = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+LONGEST_WORD, LONGEST_MESSAGE = 512, 2000
+
+
+def printable(text: str, most: int = LONGEST_MESSAGE) -> str:
+    """One line of at most `most` characters. A cut is in the middle, since a message ends in its remedy."""
+    if not text.isprintable():
+        text = re.sub(UNSAFE, lambda found: found[0].encode("unicode_escape").decode(), text)
+    if len(text) > LONGEST_WORD:
+        text = " ".join(_cut(word, 120) if len(word) > LONGEST_WORD else word for word in text.split(" "))
+    return _cut(text, most)
+
+
+def _cut(text: str, most: int) -> str:
+    kept = (most - 5) // 2
+    return text if len(text) <= most else f"{text[:kept]}[...]{text[-kept:]}"
