@@ -123,7 +123,7 @@ class Job:
             require("Traceback" not in errors, errors)
             for name, found, *allowed in zip(self.outputs, self.state(), *self.allowed, strict=True):
                 require(found in allowed, f"{line}: {name} is neither old nor whole")
-            if printed and not self.scratch():
+            if printed and "error" not in json.loads(printed) and not self.scratch():
                 break
             counts[number.name] += 1
             counts["while publishing"] += any(

@@ -36,6 +36,10 @@ class Ended(NamedTuple):
         assert self.status == 0, self.stderr
         return json.loads(self.stdout)
 
+    @property
+    def has_summary(self):
+        return bool(self.stdout) and "error" not in json.loads(self.stdout)
+
     def refused(self, *phrases, status=1):
         assert self.status == status, self.stderr
         assert len(self.stderr.splitlines()) == 1, self.stderr

@@ -93,7 +93,7 @@ class Trial:
         for number, found in enumerate(self.outputs()):
             assert found in [state[number] for state in self.allowed], mishap
         # Only a job that has printed its summary and left nothing is finished.
-        if not ended.stdout or self.xent.scratch():
+        if not ended.has_summary or self.xent.scratch():
             summary = self.run("--resume").summary
             assert facts(summary) == self.summary, mishap
             self.resumed.add(sum(step["blocks_resumed"] for step in summary.get("steps", [summary])))
@@ -130,7 +130,7 @@ def test_signal_at_every_step_of_publishing(xent, case, name):
     for step in range(trial.last_write, len(trial.steps)):
         ended = trial.survives([STATUS[name], 0], at_step=step, signal=name)
         # A job that says that it was stopped must not look finished, and the reverse.
-        assert (f"stopped by {name}" in ended.stderr) == (not ended.stdout) == bool(ended.status)
+        assert (f"stopped by {name}" in ended.stderr) == (not ended.has_summary) == bool(ended.status)
         stopped += "--resume will" in ended.stderr
     assert stopped >= 5
 
