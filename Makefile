@@ -7,7 +7,7 @@ ARGS ?=
 CORE := pyproject.toml CMakeLists.txt xentcli/backends/schema.py xentcli/backends/generate.py \
 	$(shell find xentcli/backends -path '*/device' -prune -o -name '*.h' -print -o -name '*.cpp' -print)
 GPU_VENV := .venv-$(GPU_EXTRA)
-TEST_EXTRAS := sycl,dask,hdf5,s3,plot
+TEST_EXTRAS := onednn,sycl,dask,hdf5,s3,plot
 BENCHMARKS := bench-speed bench-accuracy bench-conditions bench-gil bench-scale bench-journal bench-kills
 
 .PHONY: demo test test-oldest lint bench $(BENCHMARKS) gpu clean
@@ -64,7 +64,7 @@ endef
 	$(call install,--group lint)
 
 .venv-bench/bench.stamp: .venv-bench/pip.stamp $(CORE)
-	$(call install,--editable . --group bench)
+	$(call install,--editable '.[onednn]' --group bench)
 
 # An environment of its own, because two builds of CuPy cannot share one.
 $(GPU_VENV)/gpu.stamp: $(GPU_VENV)/pip.stamp $(CORE)

@@ -20,6 +20,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from xentcli.backends import schema
+from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.schema import Has, Target
 from xentcli.backends.schema import Totals as Totals
 from xentcli.device_array import Memory
@@ -215,6 +216,10 @@ class Backend(ABC):
     @abstractmethod
     def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:
         """A bound on the host memory that one thread's calls take, beside their arguments."""
+
+    @abstractmethod
+    def multiplier(self, factors: Factors) -> Multiplier:
+        """For logits that are hidden states times a head."""
 
     @abstractmethod
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows: ...

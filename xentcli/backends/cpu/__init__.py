@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals, UpdateOp, sum_tolerance
 from xentcli.dtypes import BFLOAT16, BYTE, FLOAT16, FLOAT32, FLOAT64, Array, DType
 from xentcli.errors import XentError
@@ -102,6 +103,11 @@ class CpuBackend(Backend):
         # Either form of labels may need the more state.
         sizes = (self.core.sizes(self.build, _math(math), rows, width, 0, dense) for dense in (False, True))
         return max(int(staging + tiled * state) for state, staging in sizes)
+
+    def multiplier(self, factors: Factors) -> Multiplier:
+        from xentcli.backends.products.host import HostMultiplier, bfloat16_library
+
+        return HostMultiplier(factors, factors.real, onednn=bfloat16_library(factors))
 
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
         return _CpuRows(self, math, rows)

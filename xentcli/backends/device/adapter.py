@@ -29,6 +29,9 @@ class Mark(Protocol):
 class Queue(ABC):
     """Work that runs in order, and may still be running when a call returns. Host arrays are contiguous."""
 
+    # The stream, for libraries that take one.
+    handle: int = 0
+
     @abstractmethod
     def upload(self, address: int, source: Array) -> None: ...
 
@@ -77,6 +80,10 @@ class Device(ABC):
     @abstractmethod
     def allocate(self, nbytes: int) -> tuple[int, object]:
         """An address, and what keeps its memory. Raises MemoryError if there is no room."""
+
+    @abstractmethod
+    def memory_bytes(self) -> tuple[int, int]:
+        """How much could be allocated now, and how much the device has in all."""
 
     def allocate_pinned(self, nbytes: int) -> Array:
         """Flat uint8 host memory that the device copies by itself, at the full speed of the bus."""

@@ -5,6 +5,7 @@ from xentcli.backends.device.call import CHUNK, UPDATE_OPS, Call, type_code
 from xentcli.backends.device.channel import Channels, require_float64
 from xentcli.backends.device.rows import OP_OF, STATE_FIELDS, DeviceRows
 from xentcli.backends.device.variants import Variant
+from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals, UpdateOp
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, is_float
 
@@ -26,6 +27,11 @@ class DeviceBackend(Backend):
             return 0 if self._device.has_float64 else rows * (width + 2) * FLOAT32.itemsize
         row_bytes = (tiles * width + STATE_FIELDS[OP_OF[math.target]]) * math.real.itemsize + ROW_BYTES
         return rows * row_bytes + (0 if math.class_weights is None else math.class_weights.nbytes)
+
+    def multiplier(self, factors: Factors) -> Multiplier:
+        from xentcli.backends.products.device import DeviceMultiplier
+
+        return DeviceMultiplier(self._channels, factors)
 
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
         return DeviceRows(self._channels, math, rows)

@@ -10,6 +10,7 @@ from xentcli.backends.device import nvrtc
 from xentcli.backends.device.adapter import Device, Launch, Mark, Queue, no_such_device, numbered
 from xentcli.backends.device.backend import DeviceBackend
 from xentcli.backends.device.program import Buildable
+from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend
 from xentcli.dtypes import BYTE, Array
 from xentcli.errors import XentError
@@ -31,8 +32,7 @@ class CudaQueue(Queue):
         self._cuda, self._runtime = cuda, cuda.runtime
         self._stream = cuda.Stream(non_blocking=True)
         self._caller_done = cuda.Event(disable_timing=True)
-        # For libraries that take a stream.
-        self.handle: int = self._stream.ptr
+        self.handle = self._stream.ptr
 
     def upload(self, address: int, source: Array) -> None:
         kind = self._runtime.memcpyHostToDevice
@@ -107,10 +107,26 @@ class CudaDevice(Device):
             pointer = self._cuda.alloc(nbytes)
         return pointer.ptr, pointer
 
+    def memory_bytes(self) -> tuple[int, int]:
+        import cupy
+
+        with self.current():
+            free, total = self._cuda.runtime.memGetInfo()
+            return free + cupy.get_default_memory_pool().free_bytes(), total
+
     def allocate_pinned(self, nbytes: int) -> Array:
         cuda = self._cuda
         pinned = cuda.PinnedMemory(nbytes, cuda.runtime.hostAllocPortable)
         return np.frombuffer(cuda.PinnedMemoryPointer(pinned, 0), BYTE, nbytes)
+
+
+class CudaBackend(DeviceBackend):
+    def multiplier(self, factors: Factors) -> Multiplier:
+        from xentcli.backends.products import cublas
+        from xentcli.backends.products.device import DeviceMultiplier
+
+        cublas.load_cublas()
+        return DeviceMultiplier(self._channels, factors, cublas.multiply)
 
 
 def gpu_holding(address: int) -> int:
@@ -138,7 +154,7 @@ def open_backend(device: int) -> Backend:
     descriptions = _descriptions()
     if not 0 <= device < len(descriptions):
         raise no_such_device("cuda", device, numbered(descriptions))
-    return DeviceBackend(CudaDevice(device))
+    return CudaBackend(CudaDevice(device))
 
 
 def describe() -> str:

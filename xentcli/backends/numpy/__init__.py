@@ -3,6 +3,7 @@
 import numpy as np
 
 from xentcli.backends.numpy.rows import NumpyRows
+from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend, RowMath, Rows, TiledRows, Totals, UpdateOp
 from xentcli.dtypes import FLOAT64, Array, DType, is_float, narrow, widen
 
@@ -32,6 +33,11 @@ class NumpyBackend(Backend):
 
     def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:
         return rows * ((width + math.listed) * 10 + 32) * FLOAT64.itemsize
+
+    def multiplier(self, factors: Factors) -> Multiplier:
+        from xentcli.backends.products.host import HostMultiplier
+
+        return HostMultiplier(factors, FLOAT64)
 
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
         return NumpyRows(math, rows)

@@ -1,0 +1,1 @@
+"""Matrix products of hidden states and a head, on the host and on devices."""

@@ -1,0 +1,105 @@
+"""What a backend does to turn hidden states into logits, and a gradient of logits back.
+
+A row's results depend on that row, its place in the tensor and `Factors`, never on which rows share
+its band. That is what makes outputs the same bits under any budget or thread count.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol, TypeAlias
+
+from xentcli.dtypes import Array, DType
+
+# The first class of a tile, and the one after its last.
+Span: TypeAlias = tuple[int, int]
+# Host memory of a shape and dtype, which a thread finds again under the same name.
+Take: TypeAlias = Callable[[str, tuple[int, ...], DType], Array]
+
+
+class Factors(NamedTuple):
+    """The constants of a job's products. Their shapes follow from the first seven alone."""
+
+    rows: int
+    features: int
+    classes: int
+    hidden_dtype: DType
+    head_dtype: DType
+    # The head is stored as `(features, classes)`.
+    transposed: bool
+    # The least precision of the sums: float32 or float64.
+    real: DType
+    # Gradients will be multiplied back.
+    backward: bool
+    # Each tile will be asked for twice.
+    repeated: bool = False
+    # The hidden states lie on the device.
+    on_device: bool = False
+
+
+class HeadReader(Protocol):
+    """What it gives is C-contiguous, on the host or the device, and good until its next call."""
+
+    @property
+    def on_device(self) -> bool:
+        """The head lies on the device, so its tiles are views that last."""
+
+    def weights(self, span: Span) -> Array:
+        """As stored: `(width, features)`, or `(features, width)`."""
+
+    def bias(self, span: Span) -> Array | None: ...
+
+
+class HiddenRows(NamedTuple):
+    # `(rows, features)`, on the host or the device.
+    values: Array
+    # The numbers of the rows to multiply, ascending; there is at least one.
+    live: Array
+    # For each of those, the sum of its coordinates in the whole tensor.
+    places: Array
+
+
+class BandProducts(ABC):
+    """The products of one band. Tiles are `(rows, width)`, of the multiplier's dtype."""
+
+    @abstractmethod
+    def logits(self, span: Span, slot: str) -> Array:
+        """Good until the next call with that slot. Rows that are not multiplied hold nothing of use."""
+
+    @abstractmethod
+    def gradient_buffer(self, span: Span) -> Array:
+        """To be filled with the gradient of these logits, before `multiply_back`."""
+
+    @abstractmethod
+    def multiply_back(self, span: Span) -> None:
+        """Add the buffer times the head's rows to the gradient. Spans come in order."""
+
+    @abstractmethod
+    def gradient(self) -> Array:
+        """`(rows, features)`, with zeros in the rows that were not multiplied."""
+
+
+class Multiplier(ABC):
+    """The products of one head in one job. All threads share it."""
+
+    # Of logits and gradients.
+    dtype: DType
+    # Classes in a tile. Every span starts at a multiple of it.
+    width: int
+    # So many rows make a band that runs at full speed.
+    band_rows: int
+    # A band of fewer rows than these is slow enough that fewer threads do better.
+    least_band_rows: int
+
+    @abstractmethod
+    def host_bytes(self, rows: int) -> int:
+        """What a band of that many rows takes with one slot, beside the factors as they are read."""
+
+    @abstractmethod
+    def held_tiles(self, rows: int, spare_bytes: int) -> tuple[int, int]:
+        """How many more slots there is room for, and how much of the host's spare memory they take."""
+
+    @abstractmethod
+    def band(
+        self, hidden: HiddenRows, head: HeadReader, take: Take
+    ) -> AbstractContextManager[BandProducts]: ...

@@ -1,0 +1,1 @@
+"""Logits that are never stored: hidden states times a model's output head."""
