@@ -74,11 +74,15 @@ def print_medians(outcomes: list[Outcome]) -> None:
         dropped = len(outcome.samples[name]) < max(map(len, outcome.samples.values()))
         return milliseconds(outcome.medians[name]) + " †" * dropped
 
-    present = dict.fromkeys(name for outcome in outcomes for name in (*outcome.samples, *outcome.wrong))
-    usual = [name for name in (XENT, OTHER_BUILD, FLOOR, DIRECT_FLOOR, *PEERS) if name in present]
-    columns = [*usual, *(name for name in present if name not in usual)]
-    lines = [(outcome.title, *(cell(outcome, name) for name in columns)) for outcome in outcomes]
-    print_table(("Median, ms", *columns), lines)
+    def others(outcome: Outcome) -> str:
+        """Contenders that few rows have would each add an almost empty column."""
+        names = [name for name in (*outcome.samples, *outcome.wrong) if name not in columns]
+        return "; ".join(f"{name}: {cell(outcome, name)}" for name in names)
+
+    present = {name for outcome in outcomes for name in (*outcome.samples, *outcome.wrong)}
+    columns = [name for name in (XENT, OTHER_BUILD, FLOOR, DIRECT_FLOOR, *PEERS) if name in present]
+    lines = [(each.title, *(cell(each, name) for name in columns), others(each)) for each in outcomes]
+    print_table(("Median, ms", *columns, "Others"), lines)
     if any("†" in text for line in lines for text in line):
         print("\n† Fewer runs, since it was far behind the fastest peer.")
 

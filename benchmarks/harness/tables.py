@@ -6,21 +6,32 @@ from collections.abc import Iterable, Sequence
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 
-from harness.processes import xent
+from harness.processes import CommandFailed, output_of, xent
 from peers import streaming
 
 
 def describe_machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    models = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    facts = {key.strip(): value for key, _, value in (line.partition(": ") for line in lines)}
+    processor = facts.get("model name", platform.machine())
+    # Virtual machines often give no more than the maker's name.
+    if "cpu family" in facts:
+        processor += f" (family {facts['cpu family']}, model {facts['model']})"
     core = xent("info")["backends"]["cpu"]
     if not core["available"]:
         sys.exit(core["detail"])
     return (
-        f"{next(models, platform.machine())}, {streaming.THREADS} cores, "
-        f"Python {platform.python_version()}, xent on {core['detail']}"
+        f"{processor}, {streaming.THREADS} cores, "
+        f"Python {platform.python_version()}, xent on {core['detail']}{at_commit()}"
     )
+
+
+def at_commit() -> str:
+    try:
+        return f" at commit {output_of('git', 'rev-parse', '--short=7', 'HEAD').strip()}"
+    except (CommandFailed, OSError):
+        return ""
 
 
 def versions(*modules: str) -> str:
