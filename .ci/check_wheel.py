@@ -14,7 +14,7 @@ COMPILED_AT_INSTALL = "xentcli/backends/cpu/core/"
 
 with tempfile.TemporaryDirectory() as folder:
     # Without CMake, since the editable install has shown that the core builds.
-    options = ["--quiet", "--no-deps", "--config-settings=wheel.cmake=false", f"--wheel-dir={folder}"]
+    options = ["--quiet", "--no-deps", "-Cwheel.cmake=false", "-Cwheel.platlib=true", f"--wheel-dir={folder}"]
     subprocess.run([sys.executable, "-m", "pip", "wheel", *options, ROOT], check=True)
     (wheel,) = Path(folder).iterdir()
     shipped = set(zipfile.ZipFile(wheel).namelist())
