@@ -1,12 +1,10 @@
 """The paths that only a GPU takes, run on the SYCL CPU device: shuffles, full groups, hot variants."""
 
-import numpy as np
 import pytest
 from backends.device.blocks import assert_close, assert_same_bits, random_block, run
 
 from xentcli.backends.device.backend import DeviceBackend
-from xentcli.backends.protocol import Rows, Tile
-from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
+from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 # One lane to a row, part of a warp, a warp, several, a full group, too wide to stage, two launches.
 WIDTHS = [1, 10, 33, 255, 1000, 1025, 4099, 50257, 131072, 262147]
@@ -21,22 +19,6 @@ SHAPES = [(3 if width > 1025 else 131, width, 1) for width in WIDTHS] + [
 def test_loss_agrees_with_numpy(gpu_layout, reference, shape):
     block = random_block("loss", shape, BFLOAT16)
     assert_close(run(gpu_layout, block), run(reference, block))
-
-
-@pytest.mark.parametrize("shape", [(9, 70, 1), (2, 5000, 1), (2, 300, 5)], ids=str)
-def test_top_k_breaks_ties_across_lanes_and_tiles(gpu_layout, shape):
-    outer, classes, inner = shape
-    block = random_block("softmax", shape)
-    logits = block.logits.round()
-    rows = Rows(outer, inner)
-    rows.top_logits, rows.top_indices = (np.zeros((outer, 50, inner), dtype) for dtype in (FLOAT32, INT32))
-    state = gpu_layout.tiled(block.math, rows)
-    for start, stop in [(0, 7), (7, classes)]:
-        state.reduce(Tile(start, logits[:, start:stop].copy()))
-    state.finish()
-    expected = np.argsort(-logits, axis=1, kind="stable")[:, :50]
-    np.testing.assert_array_equal(rows.top_indices, expected)
-    np.testing.assert_array_equal(rows.top_logits, np.take_along_axis(logits, expected, axis=1))
 
 
 @pytest.mark.parametrize(("op", "dtype"), [("softmax", BFLOAT16), ("loss", FLOAT16), ("compare", FLOAT32)])

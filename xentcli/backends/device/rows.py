@@ -8,9 +8,10 @@ import numpy as np
 from xentcli.backends.device.call import TYPES, Call, Phase, type_code
 from xentcli.backends.device.channel import Channel, Channels, DeviceBuffers, require_float64
 from xentcli.backends.device.geometry import Traffic, deal_rows, max_launch_width
+from xentcli.backends.device.top_k import TopLists
 from xentcli.backends.device.variants import HOT_TYPES, Variant
 from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, sum_tolerance
-from xentcli.dtypes import FLOAT32, FLOAT64, INT32, Array, DType, on_device
+from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType
 
 # Reals that `transfer_state` in reduce.h keeps of a row.
 OP_OF = {"none": "softmax", "sparse": "loss", "dense": "loss", "reference": "compare"}
@@ -51,7 +52,7 @@ class DeviceRows(TiledRows):
         self._kept = DeviceBuffers(channels)
         self._variant = Variant("rows", math.real, self._op)
         self._resume = Phase(0)
-        self._top_lists = ["even", "odd"]  # each launch merges one into the other
+        self._top: TopLists | None = None
         self._emitted = Totals()
 
     def whole(self, tile: Tile) -> Totals:
@@ -81,7 +82,9 @@ class DeviceRows(TiledRows):
             self._send_tile(work, tile._replace(output=None))
             self._run(work, tile, Phase.REDUCE | Phase.SAVE_STATE)
             if self._call.top_k:
-                self._select(work, tile)
+                self._top = self._top or TopLists(work, self._kept, self._math, self._rows)
+                self._top.merge(work, tile, self._call.logits)
+                self._call.top_indices = self._top.classes_address
 
     def emit(self, tile: Tile) -> None:
         with self._channels.lend() as work:
@@ -95,8 +98,8 @@ class DeviceRows(TiledRows):
         with self._channels.lend() as work:
             self._reserve_results(work)
             self._run_finish(work)
-            if self._rows.top_indices is not None:
-                self._receive_top(work, "indices", self._rows.top_indices)
+            if self._top:
+                self._top.receive_classes(work)
             return self._emitted.plus(self._receive_results(work))
 
     @property
@@ -173,32 +176,6 @@ class DeviceRows(TiledRows):
         call = self._call
         call.steps, call.width = Phase.LOAD_STATE | Phase.FINISH, 1
         work.launch(self._variant, deal_rows(self._device, call, self._math.real), call)
-
-    def _select(self, work: Channel, tile: Tile) -> None:
-        call, rows, real = self._call, self._rows, self._math.real
-        for _ in self._launches(tile):
-            self._top_lists.reverse()
-            call.earlier_logits, call.earlier_indices = call.top_logits, call.top_indices
-            last = call.start + call.width == self._math.classes
-            call.top_logits = self._reserve_top(
-                work, "logits", real.itemsize, rows.top_logits if last else None
-            )
-            call.top_indices = self._reserve_top(
-                work, "indices", INT32.itemsize, rows.top_indices if last else None
-            )
-            work.launch(Variant("top_k", real), deal_rows(self._device, call, real), call)
-            if last:
-                self._receive_top(work, "logits", rows.top_logits)
-
-    def _reserve_top(self, work: Channel, part: str, itemsize: int, final: Array | None) -> int:
-        if on_device(final):
-            return work.adopt(final)
-        nbytes = self._call.rows * self._call.top_k * itemsize
-        return self._kept.get(f"{self._top_lists[0]} {part}", nbytes).address
-
-    def _receive_top(self, work: Channel, part: str, array: Array) -> None:
-        if not on_device(array):
-            work.download(array, self._kept.get(f"{self._top_lists[0]} {part}", array.nbytes).address)
 
     def _reserve_results(self, work: Channel) -> None:
         call, rows, op = self._call, self._rows, self._op

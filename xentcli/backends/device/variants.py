@@ -9,7 +9,6 @@ from xentcli.dtypes import FLOAT32, FLOAT64, DType
 SOURCES = Path(__file__).parent / "kernels"
 FILES = {
     "rows": ("elements.h", "team.h", "distribution.h", "reduce.h", "emit.h", "rows.h"),
-    "top_k": ("elements.h", "team.h", "top_k.h"),
     "update_floats": ("elements.h", "update.h"),
     "update_integers": ("elements.h", "update.h"),
     "totals": ("totals.h",),
@@ -38,7 +37,7 @@ class Variant(NamedTuple):
 def all_variants() -> list[Variant]:
     variants = [Variant("update_integers", FLOAT32)]
     for real in (FLOAT32, FLOAT64):
-        variants += [Variant(kernel, real) for kernel in ("top_k", "update_floats", "totals")]
+        variants += [Variant(kernel, real) for kernel in ("update_floats", "totals")]
         variants += [Variant("rows", real, op) for op in OPS]
     return variants + [Variant("rows", FLOAT32, op, dtype) for op in OPS for dtype in HOT_TYPES]
 

@@ -25,6 +25,8 @@ DEVICE i64 group_count() { return gridDim.x; }
 DEVICE void sync_group() { __syncthreads(); }
 #define shuffle_xor(value, mask) __shfl_xor_sync(0xFFFFFFFFu, value, mask)
 #define atomic_increase(address, amount) atomicAdd(POINTER(u32, address), amount)
+// Adds 1 to a counter in shared memory, and gives what it was.
+#define atomic_ticket(counter) atomicAdd(counter, 1u)
 
 DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 bits_of_float(float value) { return __float_as_uint(value); }
