@@ -33,7 +33,7 @@ $(BENCHMARKS): bench-%: .venv-bench/bench.stamp
 	@.venv-bench/bin/python benchmarks $* $(ARGS)
 
 gpu: $(GPU_VENV)/gpu.stamp
-	$(GPU_VENV)/bin/python benchmarks/gpu.py $(ARGS)
+	$(GPU_VENV)/bin/python benchmarks gpu $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* build dist out

@@ -10,6 +10,7 @@ BENCHMARKS = {
     "accuracy": "backends.accuracy",
     "conditions": "backends.conditions",
     "gil": "engine.gil",
+    "gpu": "gpu.steps",
     "journal": "engine.journal",
     "kills": "engine.kills",
     "scale": "engine.scale",
