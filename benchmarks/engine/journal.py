@@ -17,7 +17,8 @@ from harness.processes import timed
 from harness.tables import describe_machine, print_table, verdict
 
 import xentcli
-from xentcli.engine.attempt import Attempt
+from xentcli.engine.checkpoints import Checkpoints
+from xentcli.engine.work import Ledger
 
 TARGET = 0.05
 CLASSES, PART_ROWS = 1000, 16_384
@@ -47,11 +48,11 @@ def jobs(inputs: Path, out: Path) -> dict[str, Any]:
 def main() -> None:
     arguments = argument_parser(__doc__, repeats=7).parse_args()
     print(describe_machine())
-    checkpoint, spent, rows = Attempt._checkpoint, [], []
+    checkpoint, spent, rows = Checkpoints.save, [], []
 
-    def timed_checkpoint(attempt: Attempt) -> None:
+    def timed_checkpoint(checkpoints: Checkpoints, ledger: Ledger) -> None:
         before = time.monotonic()
-        checkpoint(attempt)
+        checkpoint(checkpoints, ledger)
         spent.append(time.monotonic() - before)
 
     with scratch_folder() as inputs, scratch_folder() as out:
@@ -61,14 +62,14 @@ def main() -> None:
             spent.clear()
             for repeat in range(arguments.repeats):
                 for journaled in (True, False) if repeat % 2 else (False, True):
-                    Attempt._checkpoint = timed_checkpoint if journaled else lambda attempt: None
+                    Checkpoints.save = timed_checkpoint if journaled else lambda *_: None
                     empty(out)
                     seconds[journaled].append(timed(job)[0])
             with_it, without = (statistics.median(seconds[key]) for key in (True, False))
             cost, own = with_it / without - 1, sum(spent) / sum(seconds[True])
             times = (f"{without:.2f}", f"{with_it:.2f}", f"{len(spent) / arguments.repeats:.0f}")
             rows.append([name, *times, f"{cost:+.1%}", f"{own:.1%}", verdict(cost < TARGET)])
-        Attempt._checkpoint = timed_checkpoint
+        Checkpoints.save = timed_checkpoint
         for suffix in ("npy", "zarr"):
             empty(out)
             spent.clear()

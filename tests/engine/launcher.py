@@ -17,7 +17,7 @@ from importlib import import_module
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 from xentcli import __main__ as command
-from xentcli.engine import attempt, journal, work
+from xentcli.engine import checkpoints, journal, work
 from xentcli.engine.executors import threads
 from xentcli.stores.io import durable
 from xentcli.stores.publish import local as staging
@@ -27,7 +27,7 @@ PRELOADED = (
     "xentcli.ops.softmax xentcli.ops.update xentcli.stores.formats.npy xentcli.stores.formats.zarr.output "
     "xentcli.stores.publish.remote xentcli.engine.executors.cluster"
 )
-CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod")
+CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.link")
 CAPABILITY_HEADER = 0x20080522, 0
 
 
@@ -53,7 +53,7 @@ def watch_steps(step):
 
     wrap(os, "pwrite", "write")
     wrap(os, "fsync", "fsync")
-    wrap(durable._libc, "syncfs", "syncfs")
+    wrap(durable.libc, "syncfs", "syncfs")
     wrap(staging, "exchange", "exchange")
     sys.addaudithook(audit)
 
@@ -61,11 +61,11 @@ def watch_steps(step):
 def in_lockstep():
     """One block at a time, each with its checkpoint, so that the steps are the same in every run."""
 
-    def run(blocks, ledger, workers, cores, tick):
-        blocks.inline = True
-        threads.run_on_threads(blocks, ledger, workers, cores, tick)
+    def run(self, blocks, ledger, workers, tick):
+        threads.run_here(blocks, ledger, tick)
+        ledger.flush()
 
-    attempt.run_on_threads = run
+    threads.Threads.run = run
 
 
 def after_blocks(count, act):
@@ -103,7 +103,7 @@ def child(request):
         os.kill(os.getpid(), getattr(signal, request.get("signal", "SIGKILL")))
 
     if request.keys() & {"at_step", "after_blocks", "after_seconds"}:
-        attempt.FIRST_CHECKPOINT_SECONDS, attempt.CHECKPOINT_SHARE = 0, float("inf")
+        checkpoints.FIRST_SECONDS, checkpoints.SHARE_OF_TIME = 0, float("inf")
     if request.get("without_exchange"):
         staging.exchange = lambda *paths: False
     if "file_size" in request:

@@ -11,7 +11,7 @@ import zarr
 from engine.harness import KILLED, facts, free_port, large_update
 from engine.idle import Idle
 
-from xentcli.engine.executors.cluster import IN_FLIGHT_PER_THREAD, Assignment, Cluster
+from xentcli.engine.executors.cluster import IN_FLIGHT_PER_THREAD, Cluster
 from xentcli.engine.work import Ledger
 
 distributed = pytest.importorskip("distributed")
@@ -119,9 +119,9 @@ def test_workers_remember_no_chunk_from_an_earlier_job(xent, dask):
 
 def test_tasks_in_flight_are_bounded(dask):
     work, held = Idle(10_000), []
-    cluster, ledger = Cluster(dask.address), Ledger(work.partial())
+    cluster, ledger = Cluster(dask.address, [], []), Ledger(work.partial())
     try:
-        cluster.run(Assignment(work, 1, [], []), ledger, lambda: held.append(len(cluster.client.futures)))
+        cluster.run(work, ledger, 1, lambda: held.append(len(cluster.client.futures)))
     finally:
         cluster.close()
     assert ledger.partial.total == sum(range(work.blocks))

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from xentcli.engine.journal import Journal, Record
+from xentcli.engine.journal import Journal, Record, digest
 from xentcli.engine.plan import Budget
 from xentcli.engine.work import Ledger, Work
+from xentcli.stores.io.headers import Headers
 from xentcli.stores.paths import is_url
 from xentcli.stores.publish.staging import Staging
 
@@ -19,6 +20,8 @@ class Job(ABC):
     stagings: list[Staging]
     # Absolute, of everything that is read.
     input_paths: list[str]
+    # Noted while the inputs were opened.
+    headers: Headers
     # The options that affect the result; None if arrays in memory make resuming meaningless.
     identity: Record | None
     planned_for: Budget
@@ -34,6 +37,13 @@ class Job(ABC):
     @abstractmethod
     def summarise(self, ledger: Ledger, resumed: int) -> Summary:
         """Called before anything is published, so an error here publishes nothing."""
+
+    @cached_property
+    def plan_checksum(self) -> str:
+        """Finished blocks are good for one cut into blocks, written in one layout."""
+        outputs = [staging.output for staging in self.stagings]
+        layouts = [[output.format, [sink.chunks for sink in output.sinks.values()]] for output in outputs]
+        return digest([self.work.plan, layouts])
 
     @cached_property
     def journal(self) -> Journal:

@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeAlias
 
 from xentcli.errors import XentError
-from xentcli.stores.io.durable import opened
+from xentcli.stores.io.durable import draft_of, opened
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import open_folder
 from xentcli.stores.paths import beside, is_url
 
-FORMAT = 1
+FORMAT, READABLE_FORMATS = 2, (1, 2)
 Record: TypeAlias = dict[str, Any]
 
 
@@ -44,7 +44,7 @@ class Journal:
             if not text.strip(b"\0"):
                 return None
             record: Record = json.loads(text)
-            if record["format"] == FORMAT:
+            if record["format"] in READABLE_FORMATS:
                 return record
             problem = "is from another version of xent; resume with that one"
         except PermissionError:
@@ -62,7 +62,7 @@ class Journal:
             self.folder.replace(self.key, json.dumps({"format": FORMAT} | record).encode(), synced)
 
     def remove(self) -> None:
-        drafts = [] if is_url(self.path) else [f".{self.key.lstrip('.')}.draft"]
+        drafts = [] if is_url(self.path) else [os.path.basename(draft_of(self.path))]
         self.folder.remove([*drafts, self.key])
 
     @contextmanager

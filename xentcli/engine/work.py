@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, Protocol, Self
 from xentcli.dtypes import Array, to_host
 from xentcli.stores.boxes import Box, extent, starts_in
 from xentcli.stores.buffers import Buffers, End
+from xentcli.stores.io.faults import failing_on_faults
 from xentcli.stores.io.writing import write_ends
 from xentcli.stores.protocol import Sink, Source
 
+# Ends of direct writes that may wait to be written together.
 MOST_ENDS = 512
 
 
@@ -65,9 +67,9 @@ class Workspace(Buffers):
 class Outcome(NamedTuple):
     partial: Any
     counts: Counter[str]
-    # Not yet synced.
+    # The files and folders that the block wrote, which are not yet synced.
     dirty: set[str]
-    # Not yet written.
+    # The parts of pages that its direct writes left out, which are not yet written.
     ends: list[End]
 
 
@@ -97,7 +99,9 @@ class Work(ABC):
 
     def run(self, number: int, space: Workspace) -> Outcome:
         space.counts, space.dirty, space.ends = Counter(), set(), []
-        return Outcome(self.compute(number, space), space.counts, space.dirty, space.ends)
+        with failing_on_faults():
+            partial = self.compute(number, space)
+        return Outcome(partial, space.counts, space.dirty, space.ends)
 
 
 class Ledger:
@@ -124,13 +128,13 @@ class Ledger:
                 self.flush()
 
     def flush(self) -> None:
-        """Write what the recorded blocks have left."""
+        """Write the ends that the recorded blocks have left."""
         with self.changed:
             write_ends(self._ends)
             self._ends = []
 
     def snapshot(self, dirty: set[str]) -> dict[str, Any]:
-        """True once `dirty`, which this adds to, has been synced."""
+        """What a journal may say of the finished blocks, once `dirty` is synced. This adds to that set."""
         with self.changed:
             self.flush()
             dirty |= self._dirty

@@ -16,6 +16,7 @@ from xentcli.ops.context import Context
 from xentcli.ops.identity import changed_option, format_1_identity, identity
 from xentcli.ops.table import OPERATIONS
 from xentcli.options.common import Options
+from xentcli.stores.io.headers import Headers
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
 from xentcli.stores.outputs import check_distinct
 from xentcli.stores.paths import is_url
@@ -26,7 +27,9 @@ class PlannedJob(Job):
 
     def __init__(self, options: Options, budget: Budget) -> None:
         self.context = context = Context(options, budget)
-        self.procedure = OPERATIONS[options.command].plan(context.options, context)
+        self.headers = Headers()
+        with self.headers.noting():
+            self.procedure = OPERATIONS[options.command].plan(context.options, context)
         # With the backend that really computes, since another gives other bits.
         self.options = context.options.replace(backend=context.backend_name)
         self.work, self.stagings, self.planned_for = self.procedure.work, context.stagings, budget

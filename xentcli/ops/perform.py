@@ -1,26 +1,15 @@
 """From a job's options to its result."""
 
-import os
 from typing import Any
 
 from xentcli.engine.attempt import Attempt
+from xentcli.engine.cores import usable_cores
 from xentcli.engine.job import Observer, Settings, Summary
 from xentcli.engine.plan import Budget
 from xentcli.errors import ThresholdError, XentError
 from xentcli.ops.job import PlannedJob
 from xentcli.options.common import Options
 from xentcli.stores.io.failures import named_failure
-
-
-def usable_cores() -> int:
-    """Those that the scheduler allows, within a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
-            quota, period = map(int, file.read().split())
-    except (OSError, ValueError):
-        return cores
-    return min(cores, -(-quota // period))
 
 
 def _require_room(job: PlannedJob, budget: Budget) -> None:

@@ -12,6 +12,7 @@ from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.formats.foreign import unread_file, unread_folder
 from xentcli.stores.formats.table import ZARR, file_format, folder_format
 from xentcli.stores.io.failures import named_failure
+from xentcli.stores.io.headers import note_container
 from xentcli.stores.io.scratch import restore_displaced
 from xentcli.stores.paths import absolute, is_url, suffix
 from xentcli.stores.patterns import WILDCARD, Joined, expand, matching
@@ -67,6 +68,7 @@ def _open_existing(name: str) -> Container:
         if file_format(name):
             raise BadInputError(f"{name}: only a Zarr folder is read from a URL; download the file")
         return ZARR.open(name, path)
+    note_container(path)
     if os.path.isdir(path):
         if (found := folder_format(path)) is None:
             raise unread_folder(name, path)

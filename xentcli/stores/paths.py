@@ -1,9 +1,12 @@
 """What can be told from a path or URL."""
 
 import os
+import zlib
 from collections.abc import Iterator
 
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+# File systems allow 255 bytes, of which `.NAME.xent-journal.draft` needs 20 for itself.
+LONGEST_WHOLE_NAME, SHORTENED_NAME = 235, 200
 
 
 def is_url(name: str) -> bool:
@@ -42,5 +45,8 @@ def is_scratch(name: str) -> bool:
 
 
 def beside(path: str, ending: str) -> str:
+    """The hidden sibling `.NAME.ending`. A checksum stands in for the end of a name that is too long."""
     folder, _, name = path.rpartition("/")
+    if len(encoded := os.fsencode(name)) > LONGEST_WHOLE_NAME:
+        name = f"{encoded[:SHORTENED_NAME].decode(errors='ignore')}~{zlib.crc32(encoded):08x}"
     return f"{folder}/.{name}.{ending}"

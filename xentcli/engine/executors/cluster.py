@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from xentcli.engine.executors.threads import TICK_SECONDS
+from xentcli.engine.executors.protocol import TICK_SECONDS
 from xentcli.engine.work import Ledger, Outcome, Work, Workspace
 from xentcli.errors import XentError
 from xentcli.stores.io.durable import sync
@@ -94,7 +94,7 @@ def _drop(record: logging.LogRecord) -> bool:
 
 
 class Cluster:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, inputs: list[str], places: list[Place]) -> None:
         try:
             import dask
             import distributed
@@ -102,7 +102,7 @@ class Cluster:
             raise XentError(
                 "--scheduler needs Dask; install xent's dask extra, or pip install distributed"
             ) from error
-        self.address = address
+        self.address, self.inputs, self.places = address, inputs, places
         self.patience = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
         # Its tracebacks would bury our one message.
         self._handlers = [h for name in ("distributed", "tornado") for h in logging.getLogger(name).handlers]
@@ -166,8 +166,8 @@ class Cluster:
             raise XentError(f"results cannot be fetched from {self.address} ({error}); check it") from error
         return gathered
 
-    def run(self, assignment: Assignment, ledger: Ledger, tick: Callable[[], None]) -> None:
-        work, pickled, name = assignment.work, pickle.dumps(assignment), os.urandom(8).hex()
+    def run(self, work: Work, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
+        pickled, name = pickle.dumps(Assignment(work, workers, self.inputs, self.places)), os.urandom(8).hex()
         with warnings.catch_warnings(action="ignore"):
             payload = (
                 pickled if len(pickled) <= INLINE_BYTES else self.client.submit(bytes, pickled, pure=False)
@@ -180,8 +180,9 @@ class Cluster:
         self._staffed = time.monotonic()
         # After a failure the others may end, or they would write into what is being discarded.
         while running or (following < work.blocks and not failures):
-            threads = self._thread_count()
-            length = max(1, min(longest, work.blocks // (max(1, threads) * TASKS_PER_THREAD)))
+            # Tasks are submitted even to no workers: an adaptive cluster starts them only for waiting tasks.
+            threads = max(1, self._thread_count())
+            length = max(1, min(longest, work.blocks // (threads * TASKS_PER_THREAD)))
             most = 0 if failures else threads * IN_FLIGHT_PER_THREAD
             # The second bound is on outcomes that wait behind one slow task.
             while len(running) < most and following < min(work.blocks, ledger.done + 8 * most * length):

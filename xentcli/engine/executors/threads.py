@@ -5,25 +5,41 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from xentcli.engine.executors.protocol import TICK_SECONDS
 from xentcli.engine.work import Ledger, Work
 
-TICK_SECONDS = 0.1
 # How far each thread may run ahead of the oldest unfinished block, which bounds waiting outcomes.
 LEAD_PER_THREAD = 8
 
 
-def run_on_threads(work: Work, ledger: Ledger, workers: int, cores: int, tick: Callable[[], None]) -> None:
+class Threads:
+    def __init__(self, cores: int) -> None:
+        self.cores = cores
+
+    def run(self, work: Work, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
+        if work.inline or work.blocks - ledger.done <= 1:
+            run_here(work, ledger, tick)
+        else:
+            _run_on_threads(work, ledger, workers, self.cores, tick)
+        ledger.flush()
+
+    def close(self) -> None:
+        pass
+
+
+def run_here(work: Work, ledger: Ledger, tick: Callable[[], None]) -> None:
+    """One block after another, on the calling thread."""
+    space = work.workspace()
+    for number in range(ledger.done, work.blocks):
+        ledger.record(number, work.run(number, space))
+        tick()
+
+
+def _run_on_threads(work: Work, ledger: Ledger, workers: int, cores: int, tick: Callable[[], None]) -> None:
     """Workers take blocks in order and merge their own outcomes; this thread only calls `tick`.
 
     No more than `cores` of them compute at once; any others are waiting for storage.
     """
-    if work.inline or work.blocks - ledger.done <= 1:
-        space = work.workspace()
-        for number in range(ledger.done, work.blocks):
-            ledger.record(number, work.run(number, space))
-            tick()
-        return
-
     next_block, end = ledger.done, work.blocks
     failures: dict[int, BaseException] = {}
 

@@ -67,7 +67,7 @@ class FlatSource(_Flat, Source):
         with opened(self.paths[0]) as descriptor:
             if os.fstat(descriptor).st_size < offset + run:
                 return None
-            return mapped(descriptor, offset, extent(box), self.dtype)
+            return mapped(descriptor, offset, extent(box), self.dtype, self.name)
 
     def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
         if self.fortran:

@@ -1,18 +1,19 @@
 """System calls that get bytes onto the disk and swap them into place."""
 
 import ctypes
-import errno
+import fcntl
 import os
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-_libc = ctypes.CDLL(None, use_errno=True)
-AT_FDCWD, RENAME_EXCHANGE, SYNC_FILE_RANGE_WRITE = -100, 2, 2
-LEAST_WRITEBACK = 128 << 10
+from xentcli.stores.io.filesystems import if_supported, is_dependable, libc
+from xentcli.stores.paths import beside
+
+AT_FDCWD, RENAME_EXCHANGE = -100, 2
 # Past this many files one syncfs is much quicker, though it flushes other programs' data too.
 MOST_FSYNCS = 16
-HAS_SYNCFS = hasattr(_libc, "syncfs")
+FSYNC_THREADS = 16
 
 
 @contextmanager
@@ -24,53 +25,54 @@ def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
         os.close(descriptor)
 
 
-def reserve(descriptor: int, size: int) -> None:
-    """A full disk then shows before the work, and direct writes need not take turns to allocate."""
-    # Not posix_fallocate, which writes to every block where the file system cannot do this.
-    if hasattr(_libc, "fallocate") and _libc.fallocate(
-        descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)
-    ):
-        code = ctypes.get_errno()
-        if code in (errno.ENOSPC, errno.EDQUOT):
-            # It keeps what it got, which is all that the disk had.
-            os.ftruncate(descriptor, 0)
-            raise OSError(code, os.strerror(code))
-
-
-def write_all(descriptor: int, data: Any, offset: int) -> None:
-    rest = memoryview(data)
-    while rest:
-        count = os.pwrite(descriptor, rest, offset)
-        rest, offset = rest[count:], offset + count
-
-
-def start_writeback(descriptor: int, offset: int, size: int) -> None:
-    """Lets the disk work while we compute, in place of all at the final sync."""
-    if size >= LEAST_WRITEBACK and hasattr(_libc, "sync_file_range"):
-        _libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), SYNC_FILE_RANGE_WRITE)
+def _last_error(path: str) -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
 
 
 def sync(paths: Collection[str]) -> None:
-    """Flush these files and folders."""
-    at_once = len(paths) > MOST_FSYNCS and HAS_SYNCFS
-    if at_once:
-        folders = {os.path.dirname(path) for path in paths}
-        paths = {os.stat(folder).st_dev: folder for folder in folders}.values()
+    """Returns once these files and folders would survive a power cut."""
+    by_folder, by_device = defaultdict(list), defaultdict(list)
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            if not at_once:
-                os.fsync(descriptor)
-            elif _libc.syncfs(descriptor):
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
-        finally:
-            os.close(descriptor)
+        by_folder[os.path.dirname(path)].append(path)
+    for folder, inside in by_folder.items():
+        by_device[os.stat(folder).st_dev] += inside
+    for group in by_device.values():
+        _sync_on_one_device(group)
+
+
+def _sync_on_one_device(paths: list[str]) -> None:
+    if len(paths) <= MOST_FSYNCS:
+        for path in paths:
+            _fsync(path)
+    elif is_dependable(paths[0]):
+        with opened(paths[0]) as descriptor:
+            if libc.syncfs(descriptor):
+                raise _last_error(paths[0])
+    else:
+        from concurrent.futures import ThreadPoolExecutor
+
+        shares = (paths[first::FSYNC_THREADS] for first in range(FSYNC_THREADS))
+        with ThreadPoolExecutor(FSYNC_THREADS) as pool:
+            list(pool.map(lambda share: list(map(_fsync, share)), shares))
+    # On macOS fsync stops at the drive's cache. This empties that cache, of all files at once.
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        with opened(paths[0]) as descriptor, if_supported():
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def _fsync(path: str) -> None:
+    with opened(path) as descriptor, if_supported():
+        os.fsync(descriptor)
+
+
+def draft_of(path: str) -> str:
+    folder, name = os.path.split(path)
+    return beside(os.path.join(folder, name.lstrip(".")), "draft")
 
 
 def replace_file(path: str, data: bytes, synced: bool = True) -> None:
     """Write a small file so that it is never seen in part."""
-    folder, name = os.path.split(path)
-    draft = os.path.join(folder, f".{name.lstrip('.')}.draft")
+    draft = draft_of(path)
     try:
         with open(draft, "wb") as file:
             file.write(data)
@@ -81,7 +83,7 @@ def replace_file(path: str, data: bytes, synced: bool = True) -> None:
         remove_file(draft)
         raise
     if synced:
-        sync([folder])
+        sync([os.path.dirname(path)])
 
 
 def remove_file(path: str) -> None:
@@ -91,11 +93,9 @@ def remove_file(path: str) -> None:
 
 def exchange(first: str, second: str) -> bool:
     """Swap two paths in one step. False where the system or the file system cannot."""
-    if not hasattr(_libc, "renameat2"):
-        return False
-    if _libc.renameat2(AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second), RENAME_EXCHANGE) == 0:
-        return True
-    code = ctypes.get_errno()
-    if code in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
-        return False
-    raise OSError(code, os.strerror(code), second)
+    if hasattr(libc, "renameat2"):
+        with if_supported():
+            if libc.renameat2(AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second), RENAME_EXCHANGE):
+                raise _last_error(second)
+            return True
+    return False

@@ -4,45 +4,83 @@ import errno
 import fcntl
 import os
 from contextlib import suppress
+from typing import TypeAlias
 
-from xentcli.stores.io.durable import remove_file
+from xentcli.errors import XentError
+from xentcli.stores.io.durable import opened, remove_file
+from xentcli.stores.io.filesystems import if_supported
 from xentcli.stores.paths import ancestors, beside
+
+# By device, the file of a lock that one job holds, to which its further locks may be links.
+SharedLocks: TypeAlias = dict[int, str]
 
 
 class Lock:
-    """flock ends with its process but follows an inode through renames, so it is on a sibling."""
+    """An flock, which ends with its process, on a file beside the path, since publishing replaces the path.
+
+    An flock belongs to a file and not to its name. So a job's many locks are hard links to one file
+    where they can be, and take one descriptor between them.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = beside(path, "xent-lock")
+        self.held = False
+        # None if it is held through another lock's descriptor.
         self.descriptor: int | None = None
         # Nearest first.
         self.made_parents: list[str] = []
 
-    def acquire(self) -> bool:
+    def acquire(self, shared: SharedLocks | None = None) -> bool:
+        """False if another job holds it. Locks that are `shared` must be released in reverse order."""
         self.made_parents = [folder for folder in ancestors(self.path) if not os.path.lexists(folder)]
         if self.made_parents:
             os.makedirs(self.made_parents[0], exist_ok=True)
-        while self.descriptor is None:
-            descriptor = _open_lock(self.path)
+        # A killed job's file is not used again: its other names may be the locks of other outputs.
+        if os.path.lexists(self.path) and not self._take(keep=False):
+            return False
+        shared, device = {} if shared is None else shared, os.stat(os.path.dirname(self.path)).st_dev
+        self.held = device in shared and self._link_to(shared[device])
+        if not self.held and self._take(keep=True):
+            shared[device] = self.path
+        return self.held
+
+    def _take(self, keep: bool) -> bool:
+        """Locks the file, and keeps or removes it. False if another job holds it."""
+        while True:
+            descriptor = _open_raising_limit(self.path)
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not _flock(descriptor, self.path):
+                    return False
                 # The last holder may have removed the file that we opened.
-                if os.path.samestat(os.fstat(descriptor), os.stat(self.path)):
-                    self.descriptor = descriptor
-            except BlockingIOError:
-                return False
-            except FileNotFoundError:
-                pass
+                with suppress(FileNotFoundError):
+                    if os.path.samestat(os.fstat(descriptor), os.stat(self.path)):
+                        if keep:
+                            self.descriptor, self.held = descriptor, True
+                        else:
+                            os.unlink(self.path)
+                        return True
             finally:
                 if self.descriptor is None:
                     os.close(descriptor)
-        return True
+
+    def _link_to(self, held: str) -> bool:
+        try:
+            os.link(held, self.path)
+        except OSError:
+            return False
+        # Some FUSE daemons give each name of a file a lock of its own.
+        with opened(self.path, os.O_RDWR) as descriptor:
+            if not _flock(descriptor, self.path):
+                return True
+            os.unlink(self.path)
+        return False
 
     def release(self) -> None:
-        if self.descriptor is not None:
+        if self.held:
             remove_file(self.path)
-            os.close(self.descriptor)
-            self.descriptor = None
+            if self.descriptor is not None:
+                os.close(self.descriptor)
+            self.descriptor, self.held = None, False
 
     def remove_empty_parents(self) -> None:
         for folder in self.made_parents:
@@ -50,15 +88,29 @@ class Lock:
                 os.rmdir(folder)
 
 
-def _open_lock(path: str) -> int:
+def _flock(descriptor: int, path: str) -> bool:
+    """False if it is held through another descriptor."""
+    with if_supported(errno.ENOLCK):
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+    raise XentError(
+        f"{os.path.dirname(path)} is on a file system without flock, so nothing would keep a second "
+        "job out; mount it with locks, or write somewhere else"
+    )
+
+
+def _open_raising_limit(path: str) -> int:
+    """Where there are no hard links, each output of a pattern does take a descriptor."""
     try:
         return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         import resource
 
-        # An output pattern holds one lock for each file.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if error.errno != errno.EMFILE or soft == hard:
             raise
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        return _open_lock(path)
+        return _open_raising_limit(path)

@@ -4,6 +4,7 @@ import os
 import shutil
 from contextlib import suppress
 
+from xentcli.stores.io.durable import replace_file
 from xentcli.stores.io.locks import Lock
 from xentcli.stores.paths import absolute, ancestors, beside
 
@@ -15,6 +16,22 @@ def scratch_folder(path: str) -> str:
 def displaced(path: str) -> str:
     """Where the old folder waits while the new one moves in, if the two cannot be exchanged."""
     return os.path.join(scratch_folder(path), "displaced")
+
+
+def displace(path: str) -> None:
+    """Moves the folder to `displaced`, leaving its name for readers if the scratch folder's is shortened."""
+    if not scratch_folder(path).endswith(f"{os.path.basename(path)}.xent"):
+        replace_file(os.path.join(scratch_folder(path), "name"), os.fsencode(os.path.basename(path)))
+    os.rename(path, displaced(path))
+
+
+def _owner(scratch: str) -> str:
+    """The path whose scratch folder this is."""
+    folder, hidden = os.path.split(scratch)
+    name = hidden[1:].removesuffix(".xent")
+    with suppress(OSError), open(os.path.join(scratch, "name"), "rb") as file:
+        name = os.fsdecode(file.read())
+    return absolute(os.path.join(folder, name))
 
 
 def move_back(path: str) -> None:
@@ -39,7 +56,7 @@ def restore_members(folder: str) -> None:
     with suppress(FileNotFoundError, NotADirectoryError):
         for name in os.listdir(folder):
             if name.startswith(".") and name.endswith(".xent"):
-                path = absolute(os.path.join(folder, name[1:].removesuffix(".xent")))
+                path = _owner(os.path.join(folder, name))
                 if not os.path.lexists(path):
                     restore_displaced(path)
 

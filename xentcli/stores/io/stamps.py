@@ -1,17 +1,104 @@
-"""Telling whether an input has changed."""
+"""Telling whether a file or a folder has changed, without reading all of it."""
 
+import heapq
 import os
+import stat
 import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from xentcli.stores.io.folders import open_folder
-from xentcli.stores.paths import is_url
+from xentcli.errors import XentError
+from xentcli.stores.io.durable import opened
+from xentcli.stores.io.filesystems import is_dependable
+from xentcli.stores.io.folders import LocalFolder, NoListingError, Request, open_folder
+from xentcli.stores.io.reading import read_bytes
+from xentcli.stores.paths import ZARR_MARKERS, is_url
+
+SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 8, 5, 4096
+
+
+class Survey(NamedTuple):
+    """A path at one moment. The numbers are checksums over its files."""
+
+    # Sizes and modification times. Journals store this, as it outlasts a new mount or a faithful copy.
+    stamp: str
+    # The others hold only while the file system stays mounted, but no program can set them back.
+    inodes: int = 0
+    change_times: int = 0
+    # Modes, owners and link counts, a change of which moves the change time too.
+    attributes: int = 0
+    of_file: bool = False
+
+    def differs_from(self, earlier: "Survey") -> bool:
+        rewritten = self.change_times != earlier.change_times and self.attributes == earlier.attributes
+        return self.stamp != earlier.stamp or self.inodes != earlier.inodes or rewritten
 
 
 def stamp(path: str) -> str:
     """Differs whenever the size or time of the file, or of any file in the folder, does."""
-    if not is_url(path) and not os.path.isdir(path):
-        status = os.stat(path)
-        return f"{status.st_size} bytes at {status.st_mtime_ns}"
-    # A sum needs no order, and so no memory, however many chunks there are.
-    total = sum(zlib.crc32(ascii(file).encode()) for file in open_folder(path).files())
-    return f"files {total:x}"
+    return survey(path).stamp
+
+
+def survey(path: str) -> Survey:
+    if is_url(path):
+        return _survey_url(path)
+    dependable = is_dependable(path)
+    if not stat.S_ISDIR((status := os.stat(path)).st_mode):
+        text = f"{status.st_size} bytes at {status.st_mtime_ns}"
+        return Survey(text, dependable and status.st_ino, status.st_ctime_ns, _attributes(status), True)
+    # Sums need no order, and so no memory, however many chunks there are.
+    files = inodes = change_times = attributes = 0
+    for key, entry in LocalFolder(path).entries():
+        status = entry.stat()
+        if not stat.S_ISDIR(status.st_mode):
+            files += _checksum((key, status.st_size, str(status.st_mtime_ns)))
+        elif not (dependable and (entry.name == "c" or entry.name.isdigit())):
+            # Only a folder of chunks counts: while it was moved away, they would have seemed absent.
+            continue
+        inodes += dependable and hash((key, status.st_ino))
+        change_times += status.st_ctime_ns
+        attributes += _attributes(status)
+    return Survey(f"files {files:x}", inodes, change_times, attributes)
+
+
+def _attributes(status: os.stat_result) -> int:
+    return hash((status.st_mode, status.st_uid, status.st_gid, status.st_nlink))
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(ascii(value).encode())
+
+
+def _survey_url(url: str) -> Survey:
+    folder = open_folder(url)
+    try:
+        files = sum(map(_checksum, folder.files()))
+    except NoListingError:
+        documents = list(folder.fetch([Request(key) for key in ZARR_MARKERS]))
+        if any(documents):
+            return Survey(f"metadata {_checksum(documents):x}")
+        files = 0
+    if not files:
+        raise XentError(f"{url} can no longer be found; check the address, bucket and credentials")
+    return Survey(f"files {files:x}")
+
+
+def sample(path: str) -> str:
+    """A checksum of a few pieces of a local path, which tells most files of one size and time apart."""
+    files = [path]
+    if os.path.isdir(path):
+        folder = LocalFolder(path)
+        # Spread over the array, and the same in whatever order they are listed.
+        files = [folder.path(key) for key in heapq.nsmallest(SAMPLED_FILES, folder.keys(), key=_checksum)]
+    total = 0
+    for piece in (piece for file in files for piece in _pieces(file)):
+        total = zlib.crc32(piece, total)
+    return f"{total:08x}"
+
+
+def _pieces(path: str) -> Iterator[bytes]:
+    if os.path.isfile(path) and os.access(path, os.R_OK):
+        with opened(path) as descriptor:
+            last = max(0, os.fstat(descriptor).st_size - PIECE_BYTES)
+            for offset in sorted({last * n // (SAMPLED_PIECES - 1) for n in range(SAMPLED_PIECES)}):
+                yield read_bytes(descriptor, PIECE_BYTES, offset)

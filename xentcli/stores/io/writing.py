@@ -5,32 +5,55 @@ nothing to wait for. O_DIRECT takes whole pages from page-aligned memory, so the
 through the cache, and buffers are placed at the same offset in a page as their bytes in the file.
 """
 
+import ctypes
 import errno
 import os
 from collections.abc import Iterable
 
 from xentcli.dtypes import Array
 from xentcli.stores.buffers import PAGE, Buffers, End
-from xentcli.stores.io.durable import opened, reserve, start_writeback, write_all
+from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
+from xentcli.stores.io.filesystems import if_supported, libc
 
 LEAST_DIRECT_RUN = 512 << 10
 # A smaller tensor may as well stay in the cache, for the next job to read.
 LEAST_DIRECT_TENSOR = 32 << 20
+LEAST_WRITEBACK = 128 << 10
+SYNC_FILE_RANGE_WRITE = 2
+
+
+def _reserve(descriptor: int, size: int) -> None:
+    """A full disk then shows before the work, and direct writes need not take turns to allocate."""
+    # Not posix_fallocate, which writes to every block where the file system cannot do this.
+    if hasattr(libc, "fallocate") and libc.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
+        code = ctypes.get_errno()
+        if code in (errno.ENOSPC, errno.EDQUOT):
+            # It keeps what it got, which is all that the disk had.
+            os.ftruncate(descriptor, 0)
+            raise OSError(code, os.strerror(code))
+
+
+def _write_all(descriptor: int, data: Array | bytes, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        count = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[count:], offset + count
+
+
+def _start_writeback(descriptor: int, offset: int, size: int) -> None:
+    """Lets the disk work while we compute, in place of all at the final sync."""
+    if size >= LEAST_WRITEBACK and hasattr(libc, "sync_file_range"):
+        libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), SYNC_FILE_RANGE_WRITE)
 
 
 def _write_direct(path: str, data: Array, offset: int, buffers: Buffers) -> bool:
     """False where the system or the file system cannot."""
-    if not hasattr(os, "O_DIRECT"):
-        return False
-    try:
-        with opened(path, os.O_WRONLY | os.O_DIRECT) as descriptor, buffers.waiting():
-            write_all(descriptor, data, offset)
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-        return False
-    return True
+    if hasattr(os, "O_DIRECT"):
+        with if_supported(), opened(path, os.O_WRONLY | os.O_DIRECT) as descriptor, buffers.waiting():
+            _write_all(descriptor, data, offset)
+            return True
+    return False
 
 
 def write_runs(
@@ -46,8 +69,8 @@ def write_runs(
                 pieces = ((offset, data[:head]), (offset + tail, data[tail:]))
                 ends += [End(path, start, piece.tobytes()) for start, piece in pieces if len(piece)]
                 continue
-        write_all(descriptor, data, offset)
-        start_writeback(descriptor, offset, len(data))
+        _write_all(descriptor, data, offset)
+        _start_writeback(descriptor, offset, len(data))
     return ends
 
 
@@ -55,11 +78,11 @@ def write_ends(ends: Iterable[End]) -> None:
     """Best done for many blocks at once: a cached write stalls all direct writes to its file."""
     for end in ends:
         with named_failure(end.path), opened(end.path, os.O_WRONLY) as descriptor:
-            write_all(descriptor, end.data, end.offset)
+            _write_all(descriptor, end.data, end.offset)
 
 
 def create_file(path: str, header: bytes, data_bytes: int) -> None:
     with open(path, "wb") as file:
         file.write(header)
         file.truncate(len(header) + data_bytes)
-        reserve(file.fileno(), len(header) + data_bytes)
+        _reserve(file.fileno(), len(header) + data_bytes)

@@ -1,10 +1,12 @@
 """Object stores cannot rename, so chunks go to their final keys and the metadata comes last."""
 
+from contextlib import suppress
+
 from xentcli.errors import XentError
-from xentcli.stores.io.folders import open_folder
+from xentcli.stores.io.folders import Request, open_folder
 from xentcli.stores.paths import ZARR_MARKERS
 from xentcli.stores.protocol import Output, Place
-from xentcli.stores.publish.staging import Staging
+from xentcli.stores.publish.staging import Staging, new_attempt
 
 # Names the job that is writing, for as long as it does.
 CLAIM = ".xent-job"
@@ -23,7 +25,7 @@ def check_claim(place: Place) -> None:
 class RemoteStaging(Staging):
     def __init__(self, path: str, output: Output) -> None:
         super().__init__(path, output)
-        self.folder = open_folder(path)
+        self.folder, self.scratch = open_folder(path), path
         output.place.root = path
 
     def _occupied(self) -> bool:
@@ -31,29 +33,36 @@ class RemoteStaging(Staging):
         return self._holds_tensor() or not claimed_by(self.path)
 
     def _holds_tensor(self) -> bool:
-        return any(self.folder.get(marker) is not None for marker in ZARR_MARKERS)
+        return any(data is not None for data in self.folder.fetch([Request(key) for key in ZARR_MARKERS]))
 
     def _clear(self) -> None:
-        keys = [key for key, _, _ in self.folder.files()]
-        described = {key for key in keys if key.rpartition("/")[2] in METADATA}
-        # Chunks go last, since a reader with metadata would take a missing one for the fill value.
-        self.folder.remove(sorted(described & set(ZARR_MARKERS)))
-        self.folder.remove(sorted(described - set(ZARR_MARKERS)))
+        """Chunks go last, since a reader with metadata would take a missing one for the fill value."""
+        keys = set(self.folder.keys())
+        metadata = {key for key in keys if key.rpartition("/")[2] in METADATA}
+        if markers := metadata.intersection(ZARR_MARKERS):
+            self.folder.remove(sorted(markers))
+        # Old metadata over new chunks would be a valid array, so the store's word is not enough.
+        if self._holds_tensor():
+            raise XentError(f"{self.output.name} is still there after it was deleted; write to another path")
+        self.folder.remove(sorted(metadata - markers))
         self.output.update_parents(present=False)
-        self.folder.remove([key for key in keys if key not in described])
+        self.folder.remove(sorted(keys - metadata))
+        if keys and (left := next(self.folder.keys(), None)):
+            raise XentError(f"{self.folder.path(left)} is still there after it was deleted; remove it")
 
-    def _claim(self, attempt: str) -> None:
+    def _claim(self, job_id: str) -> None:
+        attempt = new_attempt(job_id)
         self.folder.replace(CLAIM, attempt.encode())
         self.output.place.attempt = attempt
 
-    def begin(self, attempt: str) -> None:
-        self._claim(attempt)
+    def begin(self, job_id: str) -> None:
+        self._claim(job_id)
         self._clear()
         self.output.create()
 
-    def adopt(self, job: str, attempt: str, mark: str | None = None) -> bool:
-        if ours := claimed_by(self.path).startswith(f"{job}-"):
-            self._claim(attempt)
+    def adopt(self, job_id: str, mark: str | None = None) -> bool:
+        if ours := claimed_by(self.path).startswith(f"{job_id}-"):
+            self._claim(job_id)
         return ours
 
     def seal(self) -> str:
@@ -72,4 +81,6 @@ class RemoteStaging(Staging):
             if claimed_by(self.path) != self.output.place.attempt:
                 return
             self._clear()
-        self.folder.remove([CLAIM])
+        # Where nothing may be deleted it stays, and does no harm.
+        with suppress(XentError):
+            self.folder.remove([CLAIM])

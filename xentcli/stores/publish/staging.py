@@ -1,13 +1,27 @@
 """Where an output is written until it is whole, and how it then takes its place."""
 
+import os
 from abc import ABC, abstractmethod
 
 from xentcli.errors import XentError
+from xentcli.stores.io.locks import SharedLocks
 from xentcli.stores.protocol import Output
 
 
+def new_attempt(job_id: str) -> str:
+    """A name for one attempt at a job, by which Dask tasks of an earlier attempt find that they are late."""
+    return f"{job_id}-{os.urandom(4).hex()}"
+
+
 class Staging(ABC):
-    """An attempt is named `<job>-<suffix>`; each `--resume` of a job is another attempt."""
+    """One output on its way to its path.
+
+    An attempt calls `lock`, `check`, `rehearse`, `begin` or `adopt`, and after the blocks `seal`,
+    `publish`, `settle`, `discard` and `unlock`.
+    """
+
+    # Where an unfinished job's data lies.
+    scratch: str
 
     def __init__(self, path: str, output: Output, in_place: bool = False) -> None:
         self.path, self.output, self.in_place = path, output, in_place
@@ -32,8 +46,11 @@ class Staging(ABC):
     def _holds_tensor(self) -> bool:
         return True
 
-    def lock(self) -> None:  # noqa: B027
-        pass
+    def rehearse(self) -> None:  # noqa: B027
+        """Refuse what could be written but not published, where only a trial can tell."""
+
+    def lock(self, shared: SharedLocks) -> None:  # noqa: B027
+        """`shared` is the same for all of a job's outputs."""
 
     def unlock(self) -> None:  # noqa: B027
         pass
@@ -42,14 +59,14 @@ class Staging(ABC):
         """Those that `lock` made."""
 
     def sync_all(self) -> None:  # noqa: B027
-        pass
+        """Make all that has been written so far survive a power cut."""
 
     @abstractmethod
-    def begin(self, attempt: str) -> None:
+    def begin(self, job_id: str) -> None:
         """Discard any leftovers and create the output anew."""
 
     @abstractmethod
-    def adopt(self, job: str, attempt: str, mark: str | None = None) -> bool:
+    def adopt(self, job_id: str, mark: str | None = None) -> bool:
         """Take over what an earlier attempt at the job has written, or sealed, if it is still there."""
 
     @abstractmethod

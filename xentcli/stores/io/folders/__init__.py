@@ -1,10 +1,10 @@
 """Trees of files under string keys, on a local disk or an object store."""
 
 from xentcli.stores.io.folders.local import LocalFolder
-from xentcli.stores.io.folders.protocol import Folder, Request
+from xentcli.stores.io.folders.protocol import Folder, NoListingError, Request
 from xentcli.stores.paths import is_url
 
-__all__ = ["Folder", "LocalFolder", "Request", "open_folder"]
+__all__ = ["Folder", "LocalFolder", "NoListingError", "Request", "open_folder"]
 
 
 def open_folder(root: str) -> Folder:

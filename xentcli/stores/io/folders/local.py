@@ -11,7 +11,8 @@ from xentcli.dtypes import BYTE
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.io.durable import opened, remove_file, replace_file
 from xentcli.stores.io.folders.protocol import Folder, Request
-from xentcli.stores.io.reading import LEAST_MAPPED, mapped
+from xentcli.stores.io.headers import note_file
+from xentcli.stores.io.reading import LEAST_MAPPED, mapped, read_bytes
 from xentcli.stores.io.scratch import restore_members
 from xentcli.stores.io.writing import write_ends, write_runs
 from xentcli.stores.paths import is_scratch
@@ -22,13 +23,13 @@ class LocalFolder(Folder):
         return map(self._read, requests)
 
     def _read(self, request: Request) -> Any:
-        with suppress(FileNotFoundError, NotADirectoryError), opened(self.path(request.key)) as descriptor:
+        note_file(path := self.path(request.key))
+        with suppress(FileNotFoundError, NotADirectoryError), opened(path) as descriptor:
             length = os.fstat(descriptor).st_size
             start = max(0, length + request.start) if request.start < 0 else min(length, request.start)
             size = length - start if request.size is None else min(request.size, length - start)
-            if size >= LEAST_MAPPED:
-                return mapped(descriptor, start, (size,), BYTE)
-            return os.pread(descriptor, size, start)
+            pages = mapped(descriptor, start, (size,), BYTE, path) if size >= LEAST_MAPPED else None
+            return read_bytes(descriptor, size, start) if pages is None else pages
         return None
 
     def make_folder(self, key: str, dirty: set[str]) -> None:
@@ -62,13 +63,18 @@ class LocalFolder(Folder):
         with os.scandir(self.root) as entries:
             return [entry.name for entry in entries if entry.is_dir() and not is_scratch(entry.name)]
 
-    def files(self, prefix: str = "") -> Iterator[tuple[str, int, str]]:
+    def entries(self, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
+        """Every file and folder below, with its key, but for scratch files."""
         with os.scandir(self.path(prefix)) as entries:
             for entry in entries:
-                if is_scratch(entry.name):
-                    continue
-                if entry.is_dir():
-                    yield from self.files(f"{prefix}{entry.name}/")
-                else:
-                    status = entry.stat()
-                    yield prefix + entry.name, status.st_size, str(status.st_mtime_ns)
+                if not is_scratch(entry.name):
+                    yield prefix + entry.name, entry
+                    if entry.is_dir():
+                        yield from self.entries(f"{prefix}{entry.name}/")
+
+    def keys(self) -> Iterator[str]:
+        return (key for key, entry in self.entries() if not entry.is_dir())
+
+    def files(self) -> Iterator[tuple[str, int, str]]:
+        statuses = ((key, entry.stat()) for key, entry in self.entries() if not entry.is_dir())
+        return ((key, status.st_size, str(status.st_mtime_ns)) for key, status in statuses)

@@ -1,17 +1,25 @@
-"""Folders at any fsspec URL."""
+"""Folders at any fsspec URL.
 
+Keys are literal. fsspec's `rm`, `cat`, `get` and `copy` take `*`, `?` and `[1]` for patterns, so none
+of them is ever called.
+"""
+
+import errno
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 from xentcli.errors import XentError
 from xentcli.stores.buffers import Buffers
-from xentcli.stores.io.folders.protocol import Folder, Request
+from xentcli.stores.io.folders.protocol import Folder, NoListingError, Request
+from xentcli.stores.io.headers import note
 from xentcli.stores.paths import is_scratch
 
 # Requests in flight for each thread.
 CONCURRENCY = 32
+KEYS_PER_S3_DELETE = 1000
 VERSION_FIELDS = ("ETag", "etag", "LastModified", "last_modified", "mtime", "updated", "created")
 
 
@@ -34,23 +42,53 @@ def _filesystem(protocol: str) -> Any:
 
 
 class RemoteFolder(Folder):
+    @property
+    def _protocol(self) -> str:
+        return self.root.partition("://")[0]
+
     @contextmanager
     def _store(self) -> Iterator[Any]:
-        store = _filesystem(self.root.partition("://")[0])
+        store = _filesystem(self._protocol)
         try:
             yield store
+        except XentError:
+            raise
         except Exception as error:  # Each store's client has exceptions of its own.
             cause = str(error) or type(error).__name__
             raise XentError(f"{self.root}: {cause}; check the address, bucket and credentials") from error
 
+    def _replies(self, store: Any, requests: list[Request]) -> list[Any]:
+        """Bytes or an exception for each."""
+        paths, starts = [self.path(r.key) for r in requests], [r.start or None for r in requests]
+        ends = [None if r.size is None or r.start < 0 else r.start + r.size for r in requests]
+        replies = store.cat_ranges(paths, starts, ends, on_error="return")
+        return [_asked_for(*pair) for pair in zip(requests, replies, strict=True)]
+
     def fetch(self, requests: list[Request]) -> Iterator[Any]:
+        found = self._fetch_documents(requests)
+        if requests:
+            digest = hash(found)
+            note(self.path(requests[0].key), lambda: hash(self._fetch_documents(requests)) == digest)
+        return iter(found)
+
+    def _fetch_documents(self, requests: list[Request]) -> tuple[bytes | None, ...]:
+        with self._store() as store:
+            replies = self._replies(store, requests)
+            # To those who may not list a bucket, S3 says "forbidden" of every absent key.
+            forbidden = [isinstance(reply, PermissionError) for reply in replies]
+            if (
+                any(forbidden)
+                and any(isinstance(reply, bytes) for reply in replies)
+                and not self._is_listable()
+            ):
+                replies = [None if no else reply for no, reply in zip(forbidden, replies, strict=True)]
+            return tuple(map(_data, replies))
+
+    def _fetch_strictly(self, requests: list[Request]) -> Iterator[Any]:
         for first in range(0, len(requests), CONCURRENCY):
-            batch = requests[first : first + CONCURRENCY]
-            paths, starts = [self.path(r.key) for r in batch], [r.start or None for r in batch]
-            ends = [None if r.size is None or r.start < 0 else r.start + r.size for r in batch]
             with self._store() as store:
-                replies = [_data(reply) for reply in store.cat_ranges(paths, starts, ends, on_error="return")]
-            yield from replies
+                found = list(map(_data, self._replies(store, requests[first : first + CONCURRENCY])))
+            yield from found
 
     def put(self, files: Iterable[tuple[str, Any]], buffers: Buffers, large: bool = False) -> None:
         contents = {self.path(key): bytes(data) for key, data in files}
@@ -61,12 +99,38 @@ class RemoteFolder(Folder):
         self.put([(key, data)], Buffers())
 
     def remove(self, keys: list[str]) -> None:
-        if keys:
-            with self._store() as store, suppress(FileNotFoundError):
-                store.rm([self.path(key) for key in keys])
+        paths = [self.path(key) for key in keys]
+        with self._store() as store, ThreadPoolExecutor(CONCURRENCY) as pool:
+            if hasattr(store, "call_s3"):
+                batches = (
+                    paths[n : n + KEYS_PER_S3_DELETE] for n in range(0, len(paths), KEYS_PER_S3_DELETE)
+                )
+                for batch in batches:
+                    _remove_from_s3(store, batch)
+            else:
+                list(pool.map(lambda path: _remove_one(store, path), paths))
+
+    @contextmanager
+    def _listing(self) -> Iterator[Any]:
+        with self._store() as store:
+            try:
+                yield store
+            except Exception as error:
+                refused = isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.ENOSYS
+                # A web server lists a folder, if at all, as a page of links.
+                if refused or self._protocol in ("http", "https"):
+                    raise NoListingError.of(self.root) from error
+                raise
+
+    def _is_listable(self) -> bool:
+        try:
+            self.subfolders()
+        except NoListingError:
+            return False
+        return True
 
     def subfolders(self) -> list[str]:
-        with self._store() as store:
+        with self._listing() as store:
             entries = store.ls(self.root, detail=True)
         names = (
             entry["name"].rstrip("/").rpartition("/")[2] for entry in entries if entry["type"] == "directory"
@@ -74,18 +138,52 @@ class RemoteFolder(Folder):
         return [name for name in names if not is_scratch(name)]
 
     def files(self) -> Iterator[tuple[str, int, str]]:
-        with self._store() as store:
+        with self._listing() as store:
             prefix = store._strip_protocol(self.root).rstrip("/") + "/"
-            found = store.find(self.root, detail=True)
-        for path, entry in found.items():
-            if path.startswith(prefix) and not path.endswith("/") and not is_scratch(path.rpartition("/")[2]):
+            found = {
+                path.removeprefix(prefix): entry
+                for path, entry in store.find(self.root, detail=True).items()
+                if path.startswith(prefix) and not path.endswith("/")
+            }
+        if not found and self._protocol in ("http", "https"):
+            raise NoListingError.of(self.root)
+        for key, entry in found.items():
+            if not is_scratch(key.rpartition("/")[2]):
                 version = next((entry[field] for field in VERSION_FIELDS if field in entry), "")
-                yield path.removeprefix(prefix), entry["size"], str(version)
+                yield key, entry["size"], str(version)
+
+
+def _asked_for(request: Request, reply: Any) -> Any:
+    """A web server may answer a request for a range with the whole file."""
+    if isinstance(reply, bytes) and request.size is not None and len(reply) > request.size:
+        return reply[request.start :][: request.size]
+    return reply
 
 
 def _data(reply: Any) -> Any:
     if isinstance(reply, FileNotFoundError | NotADirectoryError):
-        return None
-    if isinstance(reply, Exception):
+        # s3fs raises the same for a missing bucket, and for whatever else has the status 404.
+        response = getattr(reply.__cause__, "response", None)
+        if not isinstance(response, dict) or response["Error"].get("Code") in ("NoSuchKey", "404"):
+            return None
+    if isinstance(reply, BaseException):
         raise reply
     return reply
+
+
+def _remove_one(store: Any, path: str) -> None:
+    with suppress(FileNotFoundError):
+        store.rm_file(path)
+
+
+def _remove_from_s3(store: Any, paths: list[str]) -> None:
+    """S3 answers a bulk delete with success and a list of failures, which s3fs itself would drop."""
+    buckets, keys = zip(*(store.split_path(path)[:2] for path in paths), strict=True)
+    request = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
+    for failure in store.call_s3("delete_objects", Bucket=buckets[0], Delete=request).get("Errors", []):
+        if failure.get("Code") != "NoSuchKey":
+            cause = failure.get("Message") or failure.get("Code")
+            raise XentError(
+                f"s3://{buckets[0]}/{failure.get('Key')} cannot be deleted ({cause}); "
+                "allow that, or write to another path"
+            )

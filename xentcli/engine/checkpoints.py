@@ -1,0 +1,99 @@
+"""Writing a job's progress to its journal, as often as that is cheap, and only once it is true."""
+
+import os
+import time
+from contextlib import suppress
+
+from xentcli.engine.job import Job, Summary
+from xentcli.engine.journal import Record
+from xentcli.engine.watch import InputWatch
+from xentcli.engine.work import Ledger
+from xentcli.errors import XentError
+from xentcli.stores.io.durable import sync
+from xentcli.stores.io.failures import named_failure
+
+# The interval doubles from the first of these to the second.
+FIRST_SECONDS, USUAL_SECONDS = 0.25, 1.0
+# Slow checkpoints come less often, to take this share of the time: a long journal, as of a large --worst,
+# takes a core, and a slow sync stalls the disk's other writes.
+SHARE_OF_TIME, MOST_SECONDS = 0.025, 60.0
+
+
+class Checkpoints:
+    def __init__(self, job: Job, inputs: InputWatch) -> None:
+        self.job, self.inputs = job, inputs
+        self.job_id = os.urandom(6).hex()
+        # The journal and the scratch files are this job's, and not some earlier one's.
+        self.owns_scratch = False
+        # A failed sync may have dropped data, and would succeed if it were tried again.
+        self._may_count_more = True
+        self._counted = 0
+        self._unsynced: set[str] = set()
+        self._has_synced_all = False
+        self._interval = FIRST_SECONDS
+        self._due = time.monotonic() + self._interval
+
+    def _write(self, state: Record, synced: bool = True) -> None:
+        job = self.job
+        record = {"job": self.job_id, "options": job.identity} | self.inputs.to_json()
+        job.journal.write(record | {"budget": job.planned_for, "plan": job.plan_checksum} | state, synced)
+        self.owns_scratch = True
+
+    def begin(self) -> None:
+        """Gives up whatever an earlier job's journal counts."""
+        if self.job.stagings:
+            # Not synced: with no block done, its loss loses nothing.
+            self._write({"done": 0}, synced=False)
+        elif self.job.identity:
+            with suppress(OSError):
+                self.job.journal.remove()
+
+    def take_over(self, job_id: str, done: int = 0) -> None:
+        self.job_id, self._counted, self.owns_scratch = job_id, done, True
+
+    def save_if_due(self, ledger: Ledger) -> None:
+        if (before := time.monotonic()) >= self._due and ledger.done < self.job.work.blocks:
+            self.save(ledger)
+            self._interval = min(USUAL_SECONDS, 2 * self._interval)
+            earned = (time.monotonic() - before) / SHARE_OF_TIME
+            self._due = time.monotonic() + max(self._interval, min(earned, MOST_SECONDS))
+
+    def save(self, ledger: Ledger) -> None:
+        job = self.job
+        if job.identity is None or not self._may_count_more or ledger.done == self._counted:
+            return
+        state = ledger.snapshot(self._unsynced)
+        self.inputs.take_samples()
+        self.inputs.check_files()
+        try:
+            self._sync_blocks()
+            self._write(state, synced=bool(job.stagings))
+            self._counted = state["done"]
+        except XentError:
+            self._may_count_more = False
+            # A read-only home folder must not fail a job that writes nothing.
+            if job.stagings:
+                raise
+
+    def _sync_blocks(self) -> None:
+        stagings = self.job.stagings
+        with named_failure(stagings[0].output.name if stagings else None):
+            # Headers and copied files were written before any block.
+            for staging in [] if self._has_synced_all else stagings:
+                staging.sync_all()
+            sync(self._unsynced)
+        self._unsynced, self._has_synced_all = set(), True
+
+    def seal_outputs(self) -> dict[str, str]:
+        """Completes and syncs them, and returns their marks by path."""
+        could_count_more, self._may_count_more = self._may_count_more, False
+        marks = {}
+        for staging in self.job.stagings:
+            with named_failure(staging.output.name):
+                marks[staging.path] = staging.seal()
+        self._may_count_more = could_count_more
+        return marks
+
+    def save_sealed(self, marks: dict[str, str], summary: Summary) -> None:
+        """From here on a resumed job only publishes."""
+        self._write({"marks": marks, "summary": summary})

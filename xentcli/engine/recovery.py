@@ -1,0 +1,99 @@
+"""What an interrupted attempt has left, and how much of it the next may keep."""
+
+from typing import NamedTuple
+
+from xentcli.engine.job import Job, Settings, Summary
+from xentcli.engine.journal import Record
+from xentcli.engine.watch import InputWatch
+from xentcli.engine.work import Ledger
+from xentcli.errors import ChangedError
+from xentcli.stores.paths import contains
+from xentcli.stores.publish.staging import Staging
+
+ALREADY_APPLIED = "an interrupted job had already applied this update, so it was not applied again"
+
+
+class Sealed(NamedTuple):
+    """A job that was interrupted once all its outputs were complete."""
+
+    job_id: str
+    unpublished: list[Staging]
+    summary: Summary
+
+
+class PartlyDone(NamedTuple):
+    """A job that was interrupted after some of its blocks."""
+
+    job_id: str
+    ledger: Ledger
+
+
+class Recovery:
+    """Reads the journal, so the outputs must be locked. What it returns is taken over by this attempt."""
+
+    def __init__(self, job: Job, settings: Settings, inputs: InputWatch) -> None:
+        self.job, self.settings, self.inputs = job, settings, inputs
+        # An update in place must not be applied twice, even without --resume.
+        matters = settings.resume or any(staging.in_place for staging in job.stagings)
+        self.earlier: Record = {}
+        if matters and job.identity is not None:
+            self.earlier = job.journal.read(strictly=settings.resume) or {}
+        self.marks: dict[str, str] = self.earlier.get("marks", {})
+        self.unpublished = [
+            staging
+            for staging in job.stagings
+            if staging.path not in self.marks or not staging.is_published(self.marks[staging.path])
+        ]
+        if self.earlier and (objection := self._objection()):
+            if settings.resume:
+                refusal = ChangedError(f"cannot resume: {objection}")
+                refusal.journal = job.journal.path
+                raise refusal
+            self.earlier, self.marks = {}, {}
+
+    def _objection(self) -> str | None:
+        """Why the journal tells of other work than this, with a remedy."""
+        in_place = [staging for staging in self.job.stagings if staging.in_place]
+        applied = [staging.path for staging in in_place if staging not in self.unpublished]
+        change = self.job.change_since(self.earlier["options"])
+        if not change:
+            changed = self.inputs.changed_since(self.earlier)
+            path = next((path for path in changed if not any(contains(p, path) for p in applied)), None)
+            if path is None:
+                return None
+            change = f"{path} has changed since the interrupted job"
+        # Here a new start could apply the update a second time, so it is not simply advised.
+        if applied:
+            return (
+                f"{change}; that job has updated {applied[0]} already, so drop --resume only for a new update"
+            )
+        if doubtful := [s.path for s in in_place if s.path in self.marks and self._has_changed(s.path)]:
+            return (
+                f"{change}; that job may have updated {doubtful[0]} already, so look at its values, "
+                "and drop --resume only if they lack the update"
+            )
+        return f"{change}; restore it, or drop --resume to start again"
+
+    def _has_changed(self, path: str) -> bool:
+        return any(contains(path, changed) for changed in self.inputs.changed_since(self.earlier))
+
+    def sealed(self) -> Sealed | None:
+        if not self.marks or (self.unpublished and not self.settings.resume):
+            return None
+        for staging in self.unpublished:
+            staging.check(self.settings.overwrite)
+        job_id = self.earlier["job"]
+        if not all(staging.adopt(job_id, self.marks[staging.path]) for staging in self.unpublished):
+            return None
+        summary: Summary = self.earlier["summary"] | {"blocks_resumed": self.earlier["summary"]["blocks"]}
+        summary["warnings"] += [] if self.settings.resume else [ALREADY_APPLIED]
+        return Sealed(job_id, self.unpublished, summary)
+
+    def partly_done(self) -> PartlyDone | None:
+        job, earlier = self.job, self.earlier
+        if not (self.settings.resume and earlier.get("done") and earlier["plan"] == job.plan_checksum):
+            return None
+        if not all(staging.adopt(earlier["job"]) for staging in job.stagings):
+            return None
+        ledger = Ledger(job.work.partial(earlier["partial"]), earlier["done"], earlier["counts"])
+        return PartlyDone(earlier["job"], ledger)

@@ -1,0 +1,66 @@
+"""Making sure that all of a job's blocks, in all its attempts, saw the same inputs."""
+
+from xentcli.engine.journal import Record
+from xentcli.errors import BadInputError
+from xentcli.stores.io.filesystems import is_dependable
+from xentcli.stores.io.headers import Headers
+from xentcli.stores.io.stamps import Survey, sample, survey
+from xentcli.stores.paths import ancestors, is_url
+
+
+class InputChangedError(BadInputError):
+    def __init__(self, path: str) -> None:
+        super().__init__(f"{path} changed while it was being read; run again when it is complete")
+
+
+class InputWatch:
+    """Remembers the inputs as they were when the attempt began."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.paths = paths
+        self._surveys: dict[str, Survey] = {}
+        self._samples: dict[str, str] = {}
+        # A group's sample stands for its arrays.
+        known = set(paths)
+        self._sampled = [path for path in paths if not is_url(path) and known.isdisjoint(ancestors(path))]
+
+    def begin(self, headers: Headers) -> None:
+        self._surveys = {path: survey(path) for path in self.paths}
+        if path := headers.first_changed(self.paths):
+            raise InputChangedError(path)
+        self._samples = {path: sample(path) for path in self._sampled if not is_dependable(path)}
+
+    @property
+    def stamps(self) -> dict[str, str]:
+        return {path: found.stamp for path, found in self._surveys.items()}
+
+    def to_json(self) -> Record:
+        return {"inputs": self.stamps, "samples": self._samples}
+
+    def take_samples(self) -> None:
+        """For the next attempt, which cannot trust inodes. A job too short for a checkpoint saves this."""
+        self._samples |= {path: sample(path) for path in self._sampled if path not in self._samples}
+
+    def check(self) -> None:
+        """Raises if any input has changed."""
+        for path, before in self._surveys.items():
+            if survey(path).differs_from(before):
+                raise InputChangedError(path)
+        for path, values in self._samples.items():
+            if not is_dependable(path) and sample(path) != values:
+                raise InputChangedError(path)
+
+    def check_files(self) -> None:
+        """The part of `check` that is quick enough for every checkpoint: it lists no folder."""
+        for path, before in self._surveys.items():
+            if before.of_file and survey(path).differs_from(before):
+                raise InputChangedError(path)
+
+    def changed_since(self, earlier: Record) -> list[str]:
+        """The paths that differ from those of an earlier attempt's journal, or that only one has."""
+        before, now, samples = earlier["inputs"], self.stamps, earlier.get("samples", {})
+        return [
+            path
+            for path in now | before
+            if before.get(path) != now.get(path) or (path in samples and sample(path) != samples[path])
+        ]
