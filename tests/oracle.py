@@ -253,7 +253,9 @@ def update(params, given, op, *, scale=None, dtype=None):
     def on_reals(old, new):
         old, new = exact(old).astype(real), exact(new).astype(real)
         step = real(1 if scale is None else scale) * (new - old if op == "lerp" else new)
-        return step if op == "assign" else old - step if op == "sub" else old + step
+        result = step if op == "assign" else old - step if op == "sub" else old + step
+        same = (old == new) & (np.signbit(old) == np.signbit(new))
+        return np.where(same & (op == "lerp"), old, result)
 
     if target.kind != "c":
         return stored(on_reals(params, given), target)

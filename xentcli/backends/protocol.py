@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from math import inf
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,10 +23,9 @@ from xentcli.backends import schema
 from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.schema import Has, Target
 from xentcli.backends.schema import Totals as Totals
+from xentcli.backends.terms import Terms, UpdateCounts
 from xentcli.device_array import Memory
 from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, Array, DType, on_device
-
-UpdateOp = Literal["assign", "add", "sub", "lerp"]
 
 
 class RowMath(NamedTuple):
@@ -233,14 +232,5 @@ class Backend(ABC):
         return state.finish()
 
     @abstractmethod
-    def update(
-        self, op: UpdateOp, scale: float, real: DType, params: Array | None, update: Array, output: Array
-    ) -> Totals:
-        """Fill `output`, which may be `params` itself. All are flat; `params` is None for assign.
-
-        Either all three have one integer or bool dtype, `scale` is 1 and sums wrap; or each has any
-        float dtype. Floats are computed in `real` with no fused multiply-add and no flush of
-        subnormals, and rounded once. A step is `scale * update`, or `scale * (update - params)` for
-        lerp; it is rounded away if the output equals params (0 for assign). A value overflowed if
-        finite inputs gave an infinite output.
-        """
+    def update(self, terms: Terms, output: Array) -> UpdateCounts:
+        """Fill the flat `output` with the terms' sum. It may be their base, or their earlier sums."""

@@ -8,6 +8,7 @@ import pytest
 from backends.cpu.calls import DTYPES, WIDTHS, Guarded, random_labels, random_logits, run
 
 from xentcli.backends.numpy import NumpyBackend
+from xentcli.backends.terms import Terms
 
 each_short_type = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 each_real = pytest.mark.parametrize("real", ["float32", "float64"])
@@ -19,7 +20,7 @@ def every_value(dtype):
 
 def assigned(core, values, dtype, real):
     output = np.empty(len(values), oracle.FLOATS[dtype])
-    core.update("assign", 1.0, np.dtype(real), None, values, output)
+    core.update(Terms(np.dtype(real), [values], [1.0]), output)
     return output
 
 
@@ -49,10 +50,11 @@ def test_updates_of_every_mix_of_types(core, op):
         params, given = map(oracle.stored, values, types)
         real, memory = np.dtype("float64" if "float64" in types else "float32"), Guarded()
         output = memory.empty(count, oracle.FLOATS[types[2]])
-        arguments = (op, 0.3, real, None if op == "assign" else params, given)
-        totals = core.update(*arguments, output)
+        weight, base = -0.3 if op == "sub" else 0.3, None if op == "assign" else params
+        terms = Terms(real, [given], [weight], base, relative=op == "lerp")
+        totals = core.update(terms, output)
         oracle.assert_same_bits(output, oracle.update(params, given, op, scale=0.3, dtype=types[2]))
-        assert totals == NumpyBackend().update(*arguments, np.empty_like(output))
+        assert totals == NumpyBackend().update(terms, np.empty_like(output))
         memory.assert_intact()
 
 
@@ -60,7 +62,8 @@ def test_updates_of_every_mix_of_types(core, op):
 def test_an_update_may_overwrite_its_params(core, dtype):
     params, given = (random_logits((3001,), dtype, seed) for seed in (0, 1))
     expected = oracle.update(params, given, "lerp", scale=0.25)
-    core.update("lerp", 0.25, np.dtype("float64" if dtype == "float64" else "float32"), params, given, params)
+    real = np.dtype("float64" if dtype == "float64" else "float32")
+    core.update(Terms(real, [given], [0.25], params, relative=True), params)
     oracle.assert_same_bits(params, expected)
 
 

@@ -12,6 +12,7 @@ from backends.device.blocks import assert_close, random_block, run
 from xentcli.backends import open_backend
 from xentcli.backends.device import sycl
 from xentcli.backends.device.backend import DeviceBackend
+from xentcli.backends.terms import Terms
 from xentcli.dtypes import FLOAT32, FLOAT64
 from xentcli.errors import XentError
 
@@ -103,4 +104,4 @@ class TestWithoutFloat64:
 
     def test_a_float64_update_is_refused(self, single):
         with pytest.raises(XentError, match="has no float64"):
-            single.update("assign", 1, FLOAT64, None, np.ones(3), np.ones(3, FLOAT32))
+            single.update(Terms(FLOAT64, [np.ones(3)], [1]), np.ones(3, FLOAT32))

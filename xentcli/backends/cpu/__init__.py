@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from xentcli.backends.cpu.update import sum_terms
 from xentcli.backends.products.protocol import Factors, Multiplier
-from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals, UpdateOp, sum_tolerance
-from xentcli.dtypes import BFLOAT16, BYTE, FLOAT16, FLOAT32, FLOAT64, Array, DType
+from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals, sum_tolerance
+from xentcli.backends.terms import Terms, UpdateCounts
+from xentcli.dtypes import BFLOAT16, BYTE, FLOAT16, FLOAT32, FLOAT64, Array
 from xentcli.errors import XentError
 
 # The enumerations of core/calls.h.
 TYPES = {FLOAT16: 0, BFLOAT16: 1, FLOAT32: 2, FLOAT64: 3}
 ROW_OPS = {"none": 0, "sparse": 1, "dense": 1, "reference": 2}
-UPDATE_OPS = {"assign": 0, "add": 1, "sub": 2, "lerp": 3}
 REDUCE, EMIT, FINISH = 1, 2, 4
 
 NO_TILE = (0, 0, None, 0, None, 0, None, 0)
@@ -116,15 +117,8 @@ class CpuBackend(Backend):
         arguments = (_math(math), _rows(math, rows), _tile(math, tile), sum_tolerance(tile.other), None)
         return _totals(math, self.core.rows(self.build, REDUCE | EMIT | FINISH, *arguments))
 
-    def update(
-        self, op: UpdateOp, scale: float, real: DType, params: Array | None, update: Array, output: Array
-    ) -> Totals:
-        if output.dtype not in TYPES:
-            from xentcli.backends.numpy import update_integers
-
-            return update_integers(op, params, update, output)
-        arrays = (*_typed(params), *_typed(update), *_typed(output))
-        return Totals(*self.core.update(self.build, UPDATE_OPS[op], TYPES[real], scale, len(output), *arrays))
+    def update(self, terms: Terms, output: Array) -> UpdateCounts:
+        return sum_terms(self.core, self.build, terms, output)
 
 
 def open_backend(device: int) -> Backend:

@@ -1,16 +1,14 @@
 """The backend protocol on any device."""
 
-from xentcli.backends.device.adapter import Device, Launch
-from xentcli.backends.device.call import CHUNK, UPDATE_OPS, Call, type_code
-from xentcli.backends.device.channel import Channels, require_float64
+from xentcli.backends.device.adapter import Device
+from xentcli.backends.device.channel import Channels
 from xentcli.backends.device.rows import OP_OF, STATE_FIELDS, DeviceRows
-from xentcli.backends.device.variants import Variant
+from xentcli.backends.device.update import sum_terms
 from xentcli.backends.products.protocol import Factors, Multiplier
-from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals, UpdateOp
-from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, is_float
+from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals
+from xentcli.backends.terms import Terms, UpdateCounts
+from xentcli.dtypes import FLOAT32, Array
 
-UPDATE_THREADS = 256
-UPDATE_CHUNKS_PER_THREAD = 4
 # Labels, weights, three terms of the totals and two predictions, at their widest.
 ROW_BYTES = 48
 
@@ -39,27 +37,5 @@ class DeviceBackend(Backend):
     def whole(self, math: RowMath, rows: Rows, tile: Tile) -> Totals:
         return DeviceRows(self._channels, math, rows).whole(tile)
 
-    def update(
-        self, op: UpdateOp, scale: float, real: DType, params: Array | None, update: Array, output: Array
-    ) -> Totals:
-        threads = min(UPDATE_THREADS, self._device.max_threads)
-        call = Call(rows=len(output), width=threads * UPDATE_CHUNKS_PER_THREAD * CHUNK, scale=scale)
-        call.update_op = UPDATE_OPS.index(op)
-        if is_float(output.dtype):
-            arrays = (update if params is None else params, update, output)
-            if any(array.dtype == FLOAT64 for array in arrays):
-                require_float64(self._device)
-            call.params_type, call.update_type, call.output_type = map(type_code, arrays)
-            variant = Variant("update_floats", real)
-        else:
-            call.integer_bytes = output.itemsize
-            variant = Variant("update_integers", FLOAT32)
-        with self._channels.lend() as work:
-            # The roles of a row job, whose buffers are then reused.
-            call.params = work.send(work.buffers, "logits", params)
-            call.update = work.send(work.buffers, "other", update)
-            call.output = work.reserve("output", output)
-            work.start_totals(call)
-            work.launch(variant, Launch(-(-call.rows // call.width), threads), call)
-            work.receive("output", output)
-            return work.totals(call, real)
+    def update(self, terms: Terms, output: Array) -> UpdateCounts:
+        return sum_terms(self._channels, terms, output)

@@ -18,7 +18,6 @@ SLOTS = 128
 # Kernels know each of these by its position.
 TYPES = ("float16", "bfloat16", "float32", "float64")
 OPS = ("softmax", "loss", "compare")
-UPDATE_OPS = ("assign", "add", "sub", "lerp")
 COUNTERS = ("matches", "ignored", "nonfinite", "unnormalised", "overflowed", "nonzero", "rounded_away")
 # Each total, and the field of Call that holds its per-row terms.
 SUMS = {
@@ -50,8 +49,6 @@ class Call:
     logits: Address = 0
     other: Address = 0
     output: Address = 0
-    params: Address = 0
-    update: Address = 0
     class_weights: Address = 0
     labels: Address = 0
     weights: Address = 0
@@ -83,7 +80,6 @@ class Call:
     z_loss: Real = 0
     gradient_scale: Real = 1  # over the temperature
     label_tolerance: Real = 0
-    scale: Real = 1
 
     width: Int = 0
     start: Int = 0
@@ -98,10 +94,6 @@ class Call:
     logits_type: Int = 0
     other_type: Int = 0
     output_type: Int = 0
-    params_type: Int = 0
-    update_type: Int = 0
-    integer_bytes: Int = 0
-    update_op: Int = 0
     log: Int = 0
     from_probs: Int = 0
     top_k: Int = 0
@@ -131,7 +123,7 @@ def type_code(array: Array) -> int:
 def declarations() -> str:
     """All of the above, in C."""
     constants: dict[str, int] = {"CHUNK": CHUNK, "SLOTS": SLOTS, **Phase.__members__}
-    for names in (TYPES, OPS, UPDATE_OPS, COUNTERS):
+    for names in (TYPES, OPS, COUNTERS):
         constants |= {name.upper(): position for position, name in enumerate(names)}
     members = "".join(f"    {c_type} {name};\n" for name, c_type in _C_TYPES.items())
     defines = "".join(f"#define {name} {int(value)}\n" for name, value in constants.items())

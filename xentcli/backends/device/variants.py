@@ -9,8 +9,6 @@ from xentcli.dtypes import FLOAT32, FLOAT64, DType
 SOURCES = Path(__file__).parent / "kernels"
 FILES = {
     "rows": ("elements.h", "team.h", "distribution.h", "reduce.h", "emit.h", "rows.h"),
-    "update_floats": ("elements.h", "update.h"),
-    "update_integers": ("elements.h", "update.h"),
     "totals": ("totals.h",),
 }
 HOT_TYPES = ("float16", "bfloat16", "float32")
@@ -35,9 +33,9 @@ class Variant(NamedTuple):
 
 
 def all_variants() -> list[Variant]:
-    variants = [Variant("update_integers", FLOAT32)]
+    variants = []
     for real in (FLOAT32, FLOAT64):
-        variants += [Variant(kernel, real) for kernel in ("update_floats", "totals")]
+        variants += [Variant(kernel, real) for kernel in ("totals",)]
         variants += [Variant("rows", real, op) for op in OPS]
     return variants + [Variant("rows", FLOAT32, op, dtype) for op in OPS for dtype in HOT_TYPES]
 

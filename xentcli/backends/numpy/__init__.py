@@ -3,28 +3,11 @@
 import numpy as np
 
 from xentcli.backends.numpy.rows import NumpyRows
+from xentcli.backends.numpy.update import sum_terms
 from xentcli.backends.products.protocol import Factors, Multiplier
-from xentcli.backends.protocol import Backend, RowMath, Rows, TiledRows, Totals, UpdateOp
-from xentcli.dtypes import FLOAT64, Array, DType, is_float, narrow, widen
-
-# Elements updated at a time, so that temporaries stay in cache.
-UPDATE_STEP = 1 << 15
-
-
-def _rounding(was_finite: Array, kept: Array, nonzero: Array, unchanged: Array) -> Totals:
-    return Totals(
-        overflowed=int(np.count_nonzero(was_finite & np.isinf(kept))),
-        nonzero=int(np.count_nonzero(nonzero)),
-        rounded_away=int(np.count_nonzero(nonzero & unchanged)),
-    )
-
-
-def update_integers(op: UpdateOp, params: Array | None, update: Array, output: Array) -> Totals:
-    if params is None:
-        output[...] = update
-    else:
-        (np.add if op == "add" else np.subtract)(params, update, out=output)
-    return Totals()
+from xentcli.backends.protocol import Backend, RowMath, Rows, TiledRows
+from xentcli.backends.terms import Terms, UpdateCounts
+from xentcli.dtypes import FLOAT64, Array
 
 
 class NumpyBackend(Backend):
@@ -42,27 +25,8 @@ class NumpyBackend(Backend):
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
         return NumpyRows(math, rows)
 
-    @np.errstate(all="ignore")
-    def update(
-        self, op: UpdateOp, scale: float, real: DType, params: Array | None, update: Array, output: Array
-    ) -> Totals:
-        if not is_float(output.dtype):
-            return update_integers(op, params, update, output)
-        totals = Totals()
-        for start in range(0, len(output), UPDATE_STEP):
-            span = slice(start, start + UPDATE_STEP)
-            old = real.type(0) if params is None else widen(params[span], real)
-            given = widen(update[span], real)
-            step = real.type(scale) * (given - old if op == "lerp" else given)
-            rounded = narrow(
-                step if op == "assign" else old - step if op == "sub" else old + step, output.dtype
-            )
-            kept = widen(rounded, real)
-            totals = totals.plus(
-                _rounding(np.isfinite(old) & np.isfinite(given), kept, step != 0, kept == old)
-            )
-            output[span] = rounded
-        return totals
+    def update(self, terms: Terms, output: Array) -> UpdateCounts:
+        return sum_terms(terms, output)
 
 
 def open_backend(device: int) -> Backend:

@@ -1,11 +1,12 @@
 """The blocks of update."""
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from xentcli.backends.protocol import Totals, UpdateOp
+from xentcli.backends.protocol import Totals
+from xentcli.backends.terms import Terms
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, is_float, widen
 from xentcli.engine import plan
 from xentcli.engine.plan import Budget, Grid, Grids
@@ -15,6 +16,8 @@ from xentcli.ops.operation import BackendWork
 from xentcli.ops.statistics.tally import Tally
 from xentcli.stores.boxes import Box, Shape, moved
 from xentcli.stores.protocol import Sink, Source, Tensor
+
+UpdateOp = Literal["assign", "add", "sub", "lerp"]
 
 
 class Member(NamedTuple):
@@ -111,7 +114,8 @@ class UpdateWork(BackendWork):
         elif dtype.kind != "c" and not is_float(update.dtype):
             update = update.astype(real if is_float(dtype) else dtype, copy=False)
         params = _as_reals(arrays[0]) if len(arrays) == 2 else None
+        weight = -self.scale if self.op == "sub" else self.scale
+        terms = Terms(real, [_as_reals(update)], [weight], params, relative=self.op == "lerp")
         with space.writing(member.sink, box, "output") as output:
-            return self.backend.update(
-                self.op, self.scale, real, params, _as_reals(update), _as_reals(output)
-            )
+            counts = self.backend.update(terms, _as_reals(output))
+        return Totals(overflowed=counts.overflowed, nonzero=counts.nonzero, rounded_away=counts.rounded_away)

@@ -7,7 +7,6 @@ namespace xent {
 
 enum class Type { f16, bf16, f32, f64 };
 enum class RowOp { softmax, loss, compare };
-enum class UpdateOp { assign, add, sub, lerp };
 enum Step { kReduce = 1, kEmit = 2, kFinish = 4, kFused = 7 };
 
 static constexpr size_t size_of(Type type) { return type == Type::f64 ? 8 : type == Type::f32 ? 4 : 2; }
@@ -49,20 +48,15 @@ struct RowCall {
   void* state;
 };
 
-struct UpdateCall {
-  UpdateOp op;
-  Type real;
-  double scale;
-  size_t count;
-  Array params, update, output;
-};
+struct UpdateCall;
+struct UpdateCounts;
 
 // One instruction set's build of kernels.cpp.
 struct Kernels {
   size_t (*state_bytes)(const RowCall&);
   size_t (*scratch_bytes)(const RowCall&);
   Totals (*rows)(const RowCall&, void* scratch);
-  Totals (*update)(const UpdateCall&);
+  UpdateCounts (*update)(const UpdateCall&);
 };
 
 extern const Kernels kernels_avx512, kernels_avx2, kernels_baseline;

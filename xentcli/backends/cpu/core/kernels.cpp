@@ -18,10 +18,6 @@ Totals rows(const RowCall& call, void* scratch) {
   return call.real == Type::f32 ? RowDriver<float>(call, scratch).run() : RowDriver<double>(call, scratch).run();
 }
 
-Totals update(const UpdateCall& call) {
-  return call.real == Type::f32 ? Updater<float>(call).run() : Updater<double>(call).run();
-}
-
 }  // namespace
 
 const Kernels XENT_KERNELS = {state_bytes, scratch_bytes, rows, update};

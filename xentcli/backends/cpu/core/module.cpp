@@ -3,7 +3,9 @@
 
 #include <cstdlib>
 
+#include "buffers.h"
 #include "calls.h"
+#include "update_binding.h"
 
 namespace {
 using namespace xent;
@@ -31,34 +33,6 @@ void find_instruction_sets() {
 }
 
 const Kernels& kernels_at(size_t index) { return *usable[index < usable_count ? index : 0].kernels; }
-
-// Holds the arguments' memory for the length of a call.
-class Buffers {
-  Py_buffer views[12];
-  int held = 0;
-
- public:
-  bool failed = false;
-
-  template <class T = void>
-  T* get(PyObject* object, size_t bytes, bool writable) {
-    if (failed || object == Py_None) return nullptr;
-    Py_buffer& view = views[held];
-    if (PyObject_GetBuffer(object, &view, writable ? PyBUF_WRITABLE : PyBUF_SIMPLE) < 0) return failed = true, nullptr;
-    held++;
-    if (size_t(view.len) == bytes) return static_cast<T*>(view.buf);
-    PyErr_Format(PyExc_ValueError, "a buffer has %zd bytes in place of %zu", view.len, bytes);
-    return failed = true, nullptr;
-  }
-
-  Array floats(PyObject* object, int type, size_t count, bool writable) {
-    return {get(object, count * size_of(Type(type)), writable), Type(type)};
-  }
-
-  ~Buffers() {
-    while (held) PyBuffer_Release(&views[--held]);
-  }
-};
 
 PyObject* to_tuple(const Totals& t) {
   return Py_BuildValue("ddddddddddd", t.value_sum, t.dense_weight_sum, t.nll_sum, t.other_nll_sum, t.matches,
@@ -129,23 +103,9 @@ PyObject* rows(PyObject*, PyObject* args) {
 }
 
 PyObject* update(PyObject*, PyObject* args) {
-  UpdateCall call{};
-  PyObject *params, *given, *output;
   Py_ssize_t set;
-  int op, real, params_type, given_type, output_type;
-  if (!PyArg_ParseTuple(args, "niidnOiOiOi", &set, &op, &real, &call.scale, &call.count, &params, &params_type, &given,
-                        &given_type, &output, &output_type))
-    return nullptr;
-  call.op = UpdateOp(op), call.real = Type(real);
-  Buffers buffers;
-  call.params = buffers.floats(params, params_type, call.count, false);
-  call.update = buffers.floats(given, given_type, call.count, false);
-  call.output = buffers.floats(output, output_type, call.count, true);
-  if (buffers.failed) return nullptr;
-  PyThreadState* thread = PyEval_SaveThread();
-  Totals totals = kernels_at(set).update(call);
-  PyEval_RestoreThread(thread);
-  return to_tuple(totals);
+  PyObject* call;
+  return PyArg_ParseTuple(args, "nO!", &set, &PyTuple_Type, &call) ? run_update(kernels_at(set), call) : nullptr;
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -158,7 +118,7 @@ PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The builds that this processor runs, the best first."},
     {"sizes", sizes, METH_VARARGS, "Bytes of state for tiled rows, and of scratch for a call."},
     {"rows", rows, METH_VARARGS, "Run steps of a row operation on a tile."},
-    {"update", update, METH_VARARGS, "Update floats."},
+    {"update", update, METH_VARARGS, "Sum weighted terms of floats."},
     {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_core", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
 

@@ -1,0 +1,97 @@
+"""Every backend sums weighted terms to the same bits, however the terms are spread over calls."""
+
+import re
+from itertools import product
+
+import numpy as np
+import oracle
+import pytest
+
+from xentcli.backends import open_backend
+from xentcli.backends.device import nvrtc
+from xentcli.backends.device.update import program
+from xentcli.backends.numpy import NumpyBackend
+from xentcli.backends.terms import MOST_TERMS, Terms, sums_per_value
+from xentcli.dtypes import FLOAT32, FLOAT64
+from xentcli.errors import XentError
+
+SPECIAL = [0.0, -0.0, 5e-324, 1e-310, 1e-130, 1e-40, 6e-8, 65504, 3.3e38, 1.7e308, np.inf, -np.inf, np.nan]
+
+
+@pytest.fixture(params=["numpy", "cpu-avx512", "cpu-avx2", "cpu-baseline", "sycl", "cuda"])
+def backend(request, monkeypatch):
+    name, _, instruction_set = request.param.partition("-")
+    try:
+        opened = open_backend(name, 0)
+    except XentError as error:
+        pytest.skip(str(error))
+    if instruction_set:
+        if instruction_set not in opened.usable:
+            pytest.skip(f"this processor does not run {instruction_set}")
+        monkeypatch.setattr(opened, "device", instruction_set)
+    return opened
+
+
+def samples(random, dtypes, length):
+    """Arrays that hold special values in places, and agree with each other in others."""
+    values = random.standard_normal((len(dtypes), length)) * 10.0 ** random.integers(-8, 5, length)
+    values = np.where(random.random(values.shape) < 0.05, random.choice(SPECIAL, values.shape), values)
+    values[:, ::5] = values[0, ::5]
+    return [oracle.stored(row, dtype) for row, dtype in zip(values, dtypes, strict=True)]
+
+
+def summed(backend, terms, dtype, at_once):
+    length = len(terms.values[0])
+    output = np.empty(length, oracle.FLOATS[dtype])
+    sums = np.empty(length * sums_per_value(terms.compensated), terms.real)
+    for start in range(0, len(terms.values), at_once):
+        span, last = slice(start, start + at_once), start + at_once >= len(terms.values)
+        some = terms._replace(values=terms.values[span], weights=terms.weights[span], last=last)
+        counts = backend.update(some._replace(earlier=sums if start else None), output if last else sums)
+    return output, counts
+
+
+@pytest.mark.parametrize("compensated", [False, True])
+def test_many_terms(backend, compensated):
+    random = np.random.default_rng(0)
+    for (with_base, dtype), length in zip(
+        product([False, True], oracle.FLOATS), [1, 7, 255, 257, 1031, 16, 8200, 2049], strict=True
+    ):
+        base, *values = samples(random, random.choice(list(oracle.FLOATS)[: 3 + compensated], 12), length)
+        weights = random.standard_normal(len(values)).tolist()
+        terms = Terms(FLOAT64, values, weights, base if with_base else None, with_base, 3, compensated)
+        expected, counts = summed(NumpyBackend(), terms, dtype, len(values))
+        for at_once in (MOST_TERMS, 1):
+            found = summed(backend, terms, dtype, at_once)
+            oracle.assert_same_bits(found[0], expected)
+            assert found[1] == counts
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_one_term_in_runs_long_enough_for_the_fastest_loops(backend, dtype, monkeypatch):
+    if device := getattr(backend, "_device", None):
+        monkeypatch.setattr(device, "specialises", True)
+    base, value = samples(np.random.default_rng(1), [dtype] * 2, 20_011)
+    for start, (given, relative) in product([0, 1], [(None, False), (base, False), (base, True)]):
+        terms = Terms(FLOAT32, [value[start:]], [1.7], None if given is None else given[start:], relative)
+        (found, counts), expected = (summed(each, terms, dtype, 1) for each in (backend, NumpyBackend()))
+        oracle.assert_same_bits(found, expected[0])
+        assert counts == expected[1]
+        assert min(counts.overflowed, counts.nonzero, counts.nans) > 0
+
+
+@pytest.mark.parametrize(
+    ("kernel", "real", "hot_type"),
+    [("update_integers", FLOAT32, ""), ("update_floats", FLOAT64, "")]
+    + [("update_floats", FLOAT32, hot_type) for hot_type in ("", "float16", "bfloat16", "float32")],
+    ids=str,
+)
+def test_the_cuda_kernels_build_and_stay_in_registers(kernel, real, hot_type):
+    try:
+        compiler = nvrtc.load_nvrtc()
+    except XentError as error:
+        pytest.skip(str(error))
+    # From its own cache NVRTC would give no report.
+    options = ["--ptxas-options=--verbose", *["--no-cache"] * (compiler.getVersion() >= (12, 9))]
+    _, log = nvrtc.compile_variant(program(kernel, real, hot_type), "sm_90", *options)
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log

@@ -1,0 +1,24 @@
+"""Hands weighted terms to the compiled core; core/update_binding.h receives them."""
+
+from typing import Any
+
+from xentcli.backends.terms import Terms, UpdateCounts
+from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array
+
+# The enumeration Type of core/calls.h.
+TYPES = {FLOAT16: 0, BFLOAT16: 1, FLOAT32: 2, FLOAT64: 3}
+
+
+def _typed(array: Array | None) -> tuple[Array | None, int]:
+    return array, 0 if array is None else TYPES[array.dtype]
+
+
+def sum_terms(core: Any, build: int, terms: Terms, output: Array) -> UpdateCounts:
+    if output.dtype not in TYPES:
+        from xentcli.backends.numpy.update import update_integers
+
+        return update_integers(terms, output)
+    formula = (TYPES[terms.real], terms.relative, terms.compensated, terms.last)
+    weighted = list(zip(map(_typed, terms.values), terms.split_weights(), strict=True))
+    arrays = (len(terms.values[0]), weighted, _typed(terms.base), terms.earlier, _typed(output))
+    return UpdateCounts(*map(int, core.update(build, (*formula, *arrays))))

@@ -1,0 +1,80 @@
+"""The weighted terms that a backend sums for update and merge.
+
+    output = base + sum_i weight_i * (value_i - base)      if `relative`
+    output = base + sum_i weight_i * value_i               otherwise, where the base may be absent
+
+Terms are added in order, with no fused multiply-add and no flush of subnormals, and the result is
+rounded once. So every backend gives the same bits, however the terms are spread over calls.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xentcli.dtypes import Array, DType
+
+# The most terms in one call. More are summed in several calls, which hand on running sums.
+MOST_TERMS = 8
+
+# A compensated sum is kept times a power of two, so that it neither overflows nor loses bits among
+# the subnormals: times MAGNIFIED while all its values are under TINY, and times SHRUNK from then on.
+# That leaves room for a thousand weights whose magnitudes lie within WEIGHT_RANGE.
+TINY, MAGNIFIED, SHRUNK = 2.0**-400, 2.0**600, 2.0**-128
+WEIGHT_RANGE = (1e-30, 1e30)
+# The product of two float64 values that have no more than this many significant bits is exact.
+LEADING_BITS = 26
+LEADING_MASK = (1 << 64) - (1 << (53 - LEADING_BITS))
+
+
+class Terms(NamedTuple):
+    """Flat arrays of one length, each of any float dtype.
+
+    Or else one value with a weight of 1 or -1, and all arrays of one integer or bool dtype; sums wrap.
+    """
+
+    # The dtype of the arithmetic: float32 or float64.
+    real: DType
+    values: Sequence[Array]
+    weights: Sequence[float]
+    base: Array | None = None
+    # A value with the very bits of the base then adds nothing, even if it is infinite.
+    relative: bool = False
+    # Divides every weight, since a float cannot hold 1 / 3.
+    divisor: int = 1
+    # Rounding errors are summed too, and added at the end. Needs float64.
+    compensated: bool = False
+    # The running sums that the call for the terms before these gave.
+    earlier: Array | None = None
+    # If not, the output gets running sums: `sums_per_value(compensated)` rows of `real`, flattened.
+    last: bool = True
+
+    def split_weights(self) -> list[tuple[float, float]]:
+        """Each weight over the divisor, as a leading part and a rest that is 0 unless compensated."""
+        if not self.compensated:
+            return [(weight / self.divisor, 0.0) for weight in self.weights]
+        parts = []
+        for weight in self.weights:
+            fraction, exponent = math.frexp(weight / self.divisor)
+            leading = math.ldexp(math.trunc(math.ldexp(fraction, LEADING_BITS)), exponent - LEADING_BITS)
+            parts.append((leading, (weight - leading * self.divisor) / self.divisor))
+        return parts
+
+
+def sums_per_value(compensated: bool) -> int:
+    """A compensated sum carries its error and its power of two with it."""
+    return 3 if compensated else 1
+
+
+class UpdateCounts(NamedTuple):
+    """What became of the values of a float output. All are 0 until the last terms."""
+
+    # Finite inputs gave an infinity.
+    overflowed: int = 0
+    # The terms' sum, without the base, is not 0. Compensated sums do not count this or the next.
+    nonzero: int = 0
+    # Yet the output equals the base, or 0 if there is none.
+    rounded_away: int = 0
+    nans: int = 0
+
+    def plus(self, other: "UpdateCounts") -> "UpdateCounts":
+        return UpdateCounts(*(a + b for a, b in zip(self, other, strict=True)))
