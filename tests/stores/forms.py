@@ -2,9 +2,12 @@
 
 import json
 import os
+import shutil
+import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import h5py
 import ml_dtypes
 import numpy as np
 import oracle
@@ -84,6 +87,21 @@ def write_group(name, members, zarr_format=3):
     return name
 
 
+def write_hdf5(name, members, chunked=False, **settings):
+    with h5py.File(name, "w", userblock_size=512) as file:
+        for key, array in members.items():
+            file.create_dataset(key, data=array, chunks=tuple(halves(array)) if chunked else None, **settings)
+    return name
+
+
+def zipped(folder, method=zipfile.ZIP_STORED, top=""):
+    with zipfile.ZipFile(f"{folder}.zip", "w", method) as archive:
+        for path in sorted(Path(folder).rglob("*")):
+            archive.write(path, Path(top, path.relative_to(folder)))
+    shutil.rmtree(folder)
+    return f"{folder}.zip"
+
+
 def write_model(name, members, shards=2):
     """A Hugging Face folder."""
     os.mkdir(name)
@@ -152,6 +170,13 @@ FORMS = {
     "zarr shards": lambda n, a: _shards(f"{n}.zarr", a),
     "zarr group": lambda n, a: write_group(f"{n}.zarr", {"in/x": a}, 2),
     "zarr member": lambda n, a: write_group(f"{n}.zarr", _among(a)) + "/in/x",
+    "zarr zipped": lambda n, a: zipped(write_v2(f"{n}.zarr", a, halves(a), {"id": "blosc"})),
+    "zarr zipped member": lambda n, a: zipped(write_group(f"{n}.zarr", _among(a)), top=f"{n}.zarr") + "/in/x",
+    "zarr deflated shards": lambda n, a: zipped(_shards(f"{n}.zarr", a), zipfile.ZIP_DEFLATED),
+    "hdf5": lambda n, a: write_hdf5(f"{n}.h5", {"x": _swapped(a)}),
+    "hdf5 compressed member": lambda n, a: (
+        write_hdf5(f"{n}.hdf5", _among(_swapped(a)), True, compression="gzip", shuffle=True) + "/in/x"
+    ),
     "pattern of npy": lambda n, a: _pattern(n, a, write_npy, ".npy"),
     "pattern of zarr": lambda n, a: _pattern(n, a, lambda n, a: write_v3(n, a, halves(a)), ".zarr"),
     "pattern of npz members": lambda n, a: (

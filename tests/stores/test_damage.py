@@ -94,6 +94,16 @@ def test_a_shard_index_that_lies(entry):
         (lambda: forms.write_npz("x.npz", {"x": np.tile(LOGITS, (300, 1))}), "x.npz"),
         (lambda: forms.write_npz("x.npz", {"x": sample((300, 40))}, compressed=True), "x.npz"),
         (lambda: forms.write_v3("x.zarr", LOGITS, (8, 40), [BYTES, CRC32C]), "x.zarr/c/0/0"),
+        (lambda: forms.zipped(forms.write_v3("x.zarr", sample((300, 40)), (300, 40))), "x.zarr.zip"),
+        (lambda: FORMS["zarr deflated shards"]("x", sample((1, 9000))), "x.zarr.zip"),
+        (
+            lambda: forms.zipped(
+                forms.write_v3("x.zarr", sample((300, 40)), (300, 40), [sharded((2, 40), [BYTES])])
+            ),
+            "x.zarr.zip",
+        ),
+        (lambda: forms.write_hdf5("x.h5", {"x": sample((1, 9000))}, True, compression="gzip"), "x.h5"),
+        (lambda: forms.write_hdf5("x.h5", {"x": sample((1, 9000))}, True, fletcher32=True), "x.h5"),
     ],
 )
 def test_checksums_catch_a_flipped_bit(write, file):
@@ -107,7 +117,6 @@ def test_checksums_catch_a_flipped_bit(write, file):
 
 def test_headers_that_lie_about_sizes():
     assert_refused(npy_of_shape((2, 2), bytes(12)), "x.npy", "16 bytes of data expected, 12 found")
-    assert_refused(npy_of_shape((2, 2), bytes(20)), "x.npy", "16 bytes of data expected, 20 found")
     assert_refused(npy_of_shape((2**40, 2)), "x.npy", "0 found")
     assert_refused(npy_of_shape((-2, -2), bytes(16)), "x.npy", "no valid shape")
     for shape, offsets in (([2, 2], [0, 12]), ([2, 2], [0, 16]), ([2], [4, 12]), ([2**40], [0, 2**42])):

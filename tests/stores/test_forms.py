@@ -58,10 +58,12 @@ def test_every_dtype_is_read_bit_for_bit(form):
 def test_info(form):
     (tensor,) = info([FORMS[form]("x", sample(SHAPE, "bfloat16"))])["tensors"]
     assert (tensor["shape"], tensor["dtype"]) == (list(SHAPE), "bfloat16")
-    assert (tensor["chunks"] is not None) == ("zarr" in form)
+    assert (tensor["chunks"] is not None) == ("zarr" in form or "hdf5 compressed" in form)
 
 
-@pytest.mark.parametrize("form", [form for form in FORMS if form.startswith(("np", "safe", "pattern of n"))])
+@pytest.mark.parametrize(
+    "form", [form for form in FORMS if form.startswith(("np", "safe", "pattern of n")) or form == "hdf5"]
+)
 def test_flat_files_stream_in_blocks_along_any_axis(form):
     logits = sample((40, 130, 110))
     name = FORMS[form]("x", logits)

@@ -5,6 +5,7 @@ import json
 import random
 import struct
 import tracemalloc
+import zipfile
 from ast import literal_eval
 from contextlib import suppress
 from math import prod
@@ -82,6 +83,7 @@ TARGETS = {
     "zarr v3": (v3, "x.zarr/zarr.json", plain_json),
     "zarr shards": (shards, "x.zarr/zarr.json", plain_json),
     "zarr group": (lambda: forms.write_group("x.zarr", PAIR), "x.zarr/zarr.json", plain_json),
+    "zipped zarr": (lambda: forms.zipped(shards(), zipfile.ZIP_DEFLATED), "x.zarr.zip", None),
     "blosc chunk": (v2, "x.zarr/0.0", None),
     "shard": (shards, "x.zarr/c/0/0", None),
 }

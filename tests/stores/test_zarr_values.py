@@ -10,7 +10,6 @@ from stores import forms
 from stores.forms import refused, sample
 
 import xentcli
-from xentcli.stores.inputs import open_parts
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 LOSSY = {
@@ -39,7 +38,7 @@ def test_no_update_in_place_goes_through_a_lossy_codec(codec, layout):
     (dtype, settings), kind = LOSSY[codec], codec.split()[0]
     filtered("q.zarr", np.full(4, 30, dtype), kind, settings, layout)
     update = np.array([5, 500, 5, 5], dtype)
-    with refused("q.zarr", kind, "-o"):
+    with refused("q.zarr", kind, "use output"):
         xentcli.update("q.zarr", update, op="add", in_place=True)
     xentcli.update("q.zarr", update, op="add", output="sum.zarr")
     assert forms.read("sum.zarr").tolist() == [35, 530, 35, 35]
@@ -62,7 +61,8 @@ def test_differences_of_integers_are_exact(layout):
 )
 def test_packed_values_are_said(attributes, said):
     forms.write_v3("x.zarr", sample((2, 3)), (2, 3), attributes=attributes)
-    assert ["unpacked" in text for text in open_parts("x.zarr", "").joined().cautions] == [True] * said
+    assert ["unpacked" in text for text in xentcli.compare("x.zarr", "x.zarr").warnings] == [True] * said
+    assert len(xentcli.update(sample((2, 3)), "x.zarr", op="add", output=True).warnings) == said
 
 
 @pytest.mark.parametrize("write", [forms.write_v2, forms.write_v3])

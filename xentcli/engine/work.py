@@ -9,7 +9,7 @@ from math import prod
 from typing import Any, NamedTuple, Protocol, Self
 
 from xentcli.dtypes import Array, to_host
-from xentcli.stores.boxes import Box, extent, starts_in
+from xentcli.stores.boxes import Box, extent
 from xentcli.stores.buffers import Buffers, End
 from xentcli.stores.io.faults import failing_on_faults
 from xentcli.stores.io.writing import write_ends
@@ -44,7 +44,7 @@ class Workspace(Buffers):
             data = self.take(slot or role, extent(box), source.dtype)
             absent = source.read(box, data, self, role)
             if absent and counted is not None:
-                self.counts[f"missing {role}"] += sum(starts_in(cell, counted) for cell in absent)
+                self.counts[f"missing {role}"] += sum(holes.starting_in(counted) for holes in absent)
         if counted is not None:
             self.counts["bytes_read"] += prod(extent(counted)) * source.dtype.itemsize
         return data

@@ -22,6 +22,8 @@ from xentcli.stores.publish import open_staging
 from xentcli.stores.publish.staging import Staging
 
 DEFAULT_CHUNK_BYTES = 4 << 20
+# What is odd about one file of a pattern is often odd about thousands.
+MOST_CAUTIONS = 3
 NO_CORE = (
     "the compiled core was not built, so the slower numpy backend runs; install a C++ compiler and reinstall"
 )
@@ -98,13 +100,25 @@ class Context:
             raise BadInputError(f"{message} (an error under --strict)")
         self.warnings.append(printable(message))
 
-    def reads(self, sources: Iterable[Source]) -> None:
-        self.input_paths += [path for source in sources for path in source.paths]
+    def reads(self, sources: Iterable[Source], copied: Iterable[Source] = ()) -> None:
+        """The job computes with `sources`. It only passes on those in `copied`, so says nothing of them."""
+        sources = list(sources)
+        self.input_paths += [path for source in (*sources, *copied) for path in source.paths]
+        cautions = dict.fromkeys(caution for source in sources for caution in source.cautions)
+        fresh = [caution for caution in cautions if caution not in self.warnings]
+        for caution in fresh[:MOST_CAUTIONS]:
+            self.warn(caution)
+        if len(fresh) > MOST_CAUTIONS:
+            self.warn(
+                f"{len(fresh) - MOST_CAUTIONS:,} more warnings like these are left out; mend these first"
+            )
 
     def output_dtype(self, default: DType) -> DType:
         return default if self.options.dtype is None else FLOATS[self.options.dtype]
 
     def stage(self, name: str, output: Output, in_place: bool = False) -> None:
+        for caution in output.cautions:
+            self.warn(caution)
         self.stagings.append(open_staging(absolute(name), output, in_place))
 
     def sinks_for(

@@ -70,7 +70,13 @@ class UpdateProcedure(Procedure):
         )
         chunks = grown((1,) * len(params.shape), params.shape, self.context.chunk_bytes // dtype.itemsize)
         return Wanted(
-            params.shape, dtype, params, tuple(range(len(params.shape))), chunks, same_quantity=True
+            params.shape,
+            dtype,
+            params,
+            tuple(range(len(params.shape))),
+            chunks,
+            same_quantity=True,
+            kept=not updated,
         )
 
     def _from_pattern(self) -> list[Member]:
@@ -115,7 +121,10 @@ class UpdateProcedure(Procedure):
         if o.in_place:
             # The file is replaced whole, with its other members.
             params.selected = None
-        self.context.reads([*params.chosen.values(), *update.chosen.values()])
+        self.context.reads(
+            [*(params.members[key] for key in updates), *updates.values()],
+            [*params.chosen.values(), *update.chosen.values()],
+        )
         self.context.input_paths += [params.path] if params.path else []
         wanted = {key: self._wanted(source, key in updates) for key, source in params.chosen.items()}
         for tensor in wanted.values():

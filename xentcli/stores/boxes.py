@@ -53,10 +53,6 @@ def cells(box: Box, step: Shape) -> Iterator[Box]:
     return product(*spans)
 
 
-def starts_in(cell: Box, box: Box) -> bool:
-    return all(a <= start < b for (start, _), (a, b) in zip(cell, box, strict=True))
-
-
 def replaced(values: tuple[T, ...], axis: int, value: T) -> tuple[T, ...]:
     return (*values[:axis], value, *values[axis + 1 :])
 

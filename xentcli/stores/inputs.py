@@ -127,15 +127,14 @@ def open_container(given: Any, role: str) -> Container:
 
 
 def _lone(container: Container) -> Source:
-    names = [container.default] if container.default else list(container.chosen)
-    if not names:
+    if (source := container.sole()) is not None:
+        return require_numbers(source)
+    if not (names := list(container.chosen)):
         raise BadInputError(f"{container.name} holds no arrays; check the path")
-    if len(names) > 1:
-        raise BadInputError(
-            f"{container.name} holds {len(names)} arrays: {listing(names)}; "
-            f"name one, as in {container.name}/{names[0]}"
-        )
-    return require_numbers(container.members[names[0]])
+    raise BadInputError(
+        f"{container.name} holds {len(names)} arrays: {listing(names)}; "
+        f"name one, as in {container.name}/{names[0]}"
+    )
 
 
 def open_parts(given: Any, role: str) -> Parts:

@@ -10,6 +10,7 @@ from itertools import accumulate
 from xentcli.dtypes import Array
 from xentcli.stores.boxes import Box, moved, replaced
 from xentcli.stores.buffers import Buffers
+from xentcli.stores.chunks import Holes
 from xentcli.stores.io.scratch import restore_members
 from xentcli.stores.protocol import Source
 
@@ -88,9 +89,10 @@ class Joined(Source):
         part, start, piece = next(self._pieces(box))
         return part.view(piece) if moved(piece, start) == box else None
 
-    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
+    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
         absent = []
         for part, start, piece in self._pieces(box):
             rows = out[slice(*moved(piece, start - box[0][0])[0])]
-            absent += [moved(cell, start) for cell in part.read(piece, rows, buffers, slot)]
+            offsets = replaced((0,) * len(box), 0, start)
+            absent += [holes.moved(offsets) for holes in part.read(piece, rows, buffers, slot)]
         return absent

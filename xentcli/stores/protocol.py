@@ -4,12 +4,15 @@ Sources and sinks are plain picklable values that hold no open file, and any thr
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
-from xentcli.dtypes import Array, DType
+from xentcli.dtypes import BYTE, Array, DType
+from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape, extent
 from xentcli.stores.buffers import Buffers
+from xentcli.stores.chunks import Holes, Inventory
 
 if TYPE_CHECKING:
     from xentcli.stores.formats.zarr.metadata import ArrayMetadata
@@ -61,8 +64,23 @@ class Source(Tensor, ABC):
         return ()
 
     @abstractmethod
-    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
+    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
         """Fill the C-contiguous `out`. Returns the absent chunks that the box touches."""
+
+    def stored_chunks(self) -> Inventory | None:
+        """Which chunks exist; None if none can be absent."""
+        return None
+
+
+class Unreadable(Source):
+    """A member of which nothing is known but why it cannot be read."""
+
+    def __init__(self, name: str, refusal: str) -> None:
+        self.name, self.refusal = name, refusal
+        self.shape, self.dtype, self.opaque = (), BYTE, "unreadable"
+
+    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
+        raise BadInputError(self.refusal)
 
 
 class Sink(Tensor, ABC):
@@ -82,8 +100,6 @@ class Container:
     path: str | None = None
     # The member that the user named, if any.
     selected: str | None = None
-    # The member that stands for it where one tensor is needed, as an image's finest level does.
-    default: str | None = None
 
     def __init__(self, name: str, members: dict[str, Source], path: str | None = None) -> None:
         self.name, self.members, self.path = name, members, path
@@ -92,11 +108,15 @@ class Container:
     def chosen(self) -> dict[str, Source]:
         return self.members if self.selected is None else {self.selected: self.members[self.selected]}
 
+    def sole(self) -> Source | None:
+        """The member that stands for the container where one tensor is needed, if any does."""
+        return next(iter(self.chosen.values())) if len(self.chosen) == 1 else None
+
     def select(self, member: str) -> "Container | None":
         """What `container/member` names, if anything."""
         if member not in self.members:
             return None
-        self.selected = self.default = member
+        self.selected = member
         return self
 
 
@@ -114,6 +134,10 @@ class Wanted(NamedTuple):
     same_quantity: bool = False
     # It is `like` unchanged, so an output may copy the stored bytes and hand out no sink for it.
     kept: bool = False
+    # Its values are the numbers of classes.
+    holds_classes: bool = False
+    # Where given, it says whether a box can hold anything but zeros. No other chunk need be written.
+    occupied: Callable[[Box], bool] | None = None
 
 
 class Layout(NamedTuple):
@@ -126,6 +150,8 @@ class Layout(NamedTuple):
     in_place: bool = False
     # The tensors are a container's, so `chunks` is for those of its rank alone.
     mixed_ranks: bool = False
+    # Each output is an OME-Zarr image.
+    ome: bool = False
 
 
 class OutputSpec(NamedTuple):
@@ -160,6 +186,8 @@ class Output(ABC):
     is_folder = False
     # Its version, where it has several.
     format = 0
+    # Warnings about writing it.
+    cautions: tuple[str, ...] = ()
 
     def __init__(self, name: str) -> None:
         self.name = name

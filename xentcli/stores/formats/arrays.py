@@ -3,6 +3,7 @@
 from xentcli.dtypes import BFLOAT16, Array, is_bfloat16, on_device
 from xentcli.stores.boxes import Box, extent, index
 from xentcli.stores.buffers import Buffers
+from xentcli.stores.chunks import Holes
 from xentcli.stores.protocol import Sink, Source, Tensor
 
 
@@ -24,7 +25,7 @@ class ArraySource(_InMemory, Source):
         part = super().view(box)
         return self.array[index(box)].copy() if part is None and on_device(self.array) else part
 
-    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
+    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
         out[...] = self.array[index(box)]
         return []
 

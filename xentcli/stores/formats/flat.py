@@ -10,6 +10,7 @@ import numpy as np
 from xentcli.dtypes import Array, DType
 from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap, replaced
 from xentcli.stores.buffers import Buffers
+from xentcli.stores.chunks import Holes
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.reading import LEAST_MAPPED, as_bytes, mapped, read_all
@@ -69,7 +70,7 @@ class FlatSource(_Flat, Source):
                 return None
             return mapped(descriptor, offset, extent(box), self.dtype, self.name)
 
-    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
+    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
         if self.fortran:
             stored = buffers.take("transposed", out.shape[::-1], self.dtype)
             self._gather(box[::-1], stored, buffers, slot)

@@ -1,10 +1,11 @@
 """NumPy's .npy files."""
 
 import os
+import re
 import warnings
 from ast import literal_eval
 from math import prod
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -26,21 +27,34 @@ class Header(NamedTuple):
     shape: Shape
     stored: DType
     fortran: bool
+    # The bytes that follow the array.
+    surplus: int = 0
+
+
+def header_bytes(start: bytes) -> int:
+    """From a file's first 12 bytes, where its data begins."""
+    length_end = 10 if start[6:7] == b"\1" else 12
+    return length_end + int.from_bytes(start[8:length_end], "little")
+
+
+def _fields(text: bytes, version: int) -> Any:
+    decoded = text.decode("utf-8" if version == 3 else "latin-1")
+    # Python 2 wrote a long integer as 8L.
+    return literal_eval(re.sub(r"(?<=[0-9])L(?=\s*[,)])", "", decoded))
 
 
 def read_header(file: IO[bytes], file_bytes: int, name: str) -> Header:
-    start = file.read(8)
-    if len(start) < 8 or start[:6] != MAGIC or start[6] not in (1, 2, 3):
+    start = file.read(12)
+    if len(start) < 12 or start[:6] != MAGIC or start[6] not in (1, 2, 3):
         raise BadInputError(f"{name} is not a .npy file, or is cut short; save it with numpy.save")
-    length_bytes = 2 if start[6] == 1 else 4
-    length = int.from_bytes(file.read(length_bytes), "little")
-    if length > MAX_HEADER_BYTES:
+    if (size := header_bytes(start)) > MAX_HEADER_BYTES + 12:
         raise BadInputError(
-            f"{name} claims a header of {length} bytes, past the limit of 64 KiB; save it again"
+            f"{name} claims a header of {size} bytes, past the limit of 64 KiB; save it again"
         )
+    text = (start + file.read(max(0, size - 12)))[10 if start[6] == 1 else 12 : size]
     try:
         with warnings.catch_warnings(action="ignore"):
-            fields = literal_eval(file.read(length).decode())
+            fields = _fields(text, start[6])
             shape, descr, fortran = fields["shape"], fields["descr"], bool(fields["fortran_order"])
             stored = np.lib.format.descr_to_dtype(descr)
     except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError, OverflowError):
@@ -52,20 +66,38 @@ def read_header(file: IO[bytes], file_bytes: int, name: str) -> Header:
         stored = BFLOAT16
     if stored.subdtype is not None or not stored.itemsize:
         raise BadInputError(f"{name} has dtype {stored}; save it as plain numbers")
-    header = Header(8 + length_bytes + length, checked_shape(shape, name), stored, fortran)
-    expected, found = prod(header.shape) * stored.itemsize, file_bytes - header.size
-    if found != expected:
-        cause = (
-            "it is cut short, so copy or save it again" if found < expected else "save one array to a file"
+    shape = checked_shape(shape, name)
+    expected, found = prod(shape) * stored.itemsize, file_bytes - size
+    if found < expected:
+        raise BadInputError(
+            f"{name}: {expected} bytes of data expected, {max(found, 0)} found; "
+            "it is cut short, so copy or save it again"
         )
-        raise BadInputError(f"{name}: {expected} bytes of data expected, {max(found, 0)} found; {cause}")
-    return header
+    return Header(size, shape, stored, fortran, found - expected)
+
+
+class NpySource(FlatSource):
+    def __init__(self, name: str, path: str, header: Header, start: int = 0) -> None:
+        super().__init__(name, path, start + header.size, header.shape, header.stored, header.fortran)
+        self.surplus = header.surplus
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        if not self.surplus:
+            return ()
+        return (
+            f"{self.name} has {self.surplus:,} bytes after its array, which are ignored; "
+            "check the shape in its header, or save it again",
+        )
 
 
 def open_npy(name: str, path: str) -> Container:
     with open(path, "rb") as file:
-        header = read_header(file, os.fstat(file.fileno()).st_size, name)
-    return Container(name, {"": FlatSource(name, path, *header)}, path)
+        file_bytes = os.fstat(file.fileno()).st_size
+        header = read_header(file, file_bytes, name)
+        if os.pread(file.fileno(), len(MAGIC), file_bytes - header.surplus) == MAGIC:
+            raise BadInputError(f"{name} holds several arrays, one after another; save one array to a file")
+    return Container(name, {"": NpySource(name, path, header)}, path)
 
 
 class NpyOutput(Output):
@@ -83,7 +115,9 @@ class NpyOutput(Output):
             )
         stored, fortran = wanted.dtype, False
         if spec.layout.in_place:
-            assert isinstance(wanted.like, FlatSource)
+            assert isinstance(wanted.like, NpySource)
+            if wanted.like.surplus:
+                raise BadInputError(f"{name} has bytes after its array, which --in-place would lose; use -o")
             stored, fortran = stored.newbyteorder(wanted.like.stored.byteorder), wanted.like.fortran
         descr = "<V2" if is_bfloat16(stored) else stored.str
         text = f"{{'descr': '{descr}', 'fortran_order': {fortran}, 'shape': {wanted.shape}, }}"

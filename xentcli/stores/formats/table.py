@@ -34,7 +34,7 @@ class Format(NamedTuple):
 
 
 ZARR = Format(
-    "Zarr", (), "formats.zarr.source:open_zarr", "formats.zarr.output:ZarrOutput", "paths:is_zarr_folder"
+    "Zarr", (), "formats.zarr.tree:open_zarr", "formats.zarr.output:ZarrOutput", "paths:is_zarr_folder"
 )
 MODEL_FOLDER = Format(
     "a model folder",
@@ -45,14 +45,16 @@ MODEL_FOLDER = Format(
 )
 FORMATS = (
     Format(".npy", (".npy",), "formats.npy:open_npy", "formats.npy:NpyOutput"),
-    Format(".npz", (".npz",), "formats.npz:open_npz"),
+    Format(".npz", (".npz",), "formats.zip.npz:open_npz"),
     Format(
         ".safetensors",
         (".safetensors",),
         "formats.safetensors:SafetensorsFile",
         "formats.safetensors:plan_safetensors",
     ),
+    Format("HDF5", (".h5", ".hdf5"), "formats.hdf5:Hdf5File"),
     ZARR,
+    Format("zipped Zarr", (".zip",), "formats.zip.zarr:open_zipped_zarr"),
     MODEL_FOLDER,
 )
 

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from xentcli.stores.formats.zarr.metadata import Node, encode_json, read_node
-from xentcli.stores.io.folders import Folder, open_folder
+from xentcli.stores.formats.zarr.nodes import Node, encode_json, read_node
+from xentcli.stores.io.folders import Folder
 from xentcli.stores.patterns import natural_order
 
 
@@ -17,7 +17,7 @@ def walk(name: str, folder: Folder, node: Node, key: str = "") -> Iterator[tuple
     yield key, node
     if not node.is_array:
         for child in sorted(folder.subfolders(), key=natural_order):
-            inner = open_folder(folder.path(child))
+            inner = folder.below(child)
             if (found := read_node(f"{name}/{child}", inner)) is not None:
                 yield from walk(f"{name}/{child}", inner, found, below(key, child))
 

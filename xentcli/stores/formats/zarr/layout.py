@@ -5,11 +5,13 @@ from math import prod
 from typing import Any
 
 from xentcli.dtypes import DType, dtype_name, is_bfloat16
-from xentcli.errors import UsageError
+from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.boxes import Shape
 from xentcli.stores.formats.attributes import for_another_quantity
-from xentcli.stores.formats.zarr.codecs import BLOSC_SHUFFLES, COMPRESSORS, Codec
-from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata, Document
+from xentcli.stores.formats.zarr.codecs.names import BLOSC_SHUFFLES, COMPRESSORS, Codec
+from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata
+from xentcli.stores.formats.zarr.nodes import Document
+from xentcli.stores.formats.zarr.ome import Level, unit_level
 from xentcli.stores.protocol import Layout, Wanted
 
 # Plain LZ4 is written as Blosc, since TensorStore rejects it.
@@ -30,6 +32,7 @@ def _compressor(steps: list[Codec], zarr_format: int) -> Codec | None:
     if kind in ("gzip", "zlib") and level == -1:
         level = 6  # zlib's default, which v3 and TensorStore want spelt out
     if kind == "blosc":
+        step = {key: value for key, value in step.items() if value != "snappy"}  # numcodecs lacks it
         return {
             key: step[key] if type(step.get(key)) is type(usual) else usual for key, usual in BLOSC.items()
         }
@@ -76,7 +79,7 @@ def _grids(name: str, wanted: Wanted, layout: Layout) -> tuple[Shape, Shape | No
             f"give one for each to write {name}"
         )
     if like is None:
-        return wanted.default_chunks, None
+        return _followed(wanted.like.chunks, wanted) if wanted.like.chunks else wanted.default_chunks, None
     shards = like.shards and _followed(like.shards, wanted)
     fits = shards and prod(shards) * wanted.dtype.itemsize * SHARDS_IN_BUDGET <= layout.memory
     return _followed(like.chunks, wanted), shards if fits else None
@@ -92,9 +95,32 @@ def _dimension_names(wanted: Wanted) -> list[str]:
     ]
 
 
-def new_metadata(name: str, wanted: Wanted, layout: Layout, zarr_format: int) -> ArrayMetadata:
+def image_level(name: str, wanted: Wanted) -> Level:
+    """The input's place in its OME-Zarr image, on the output's axes."""
+    like = wanted.like
+    level = (like.zarr and like.zarr.level) or (like.dimension_names and unit_level(like.dimension_names))
+    if not level:
+        raise BadInputError(
+            f"--ome takes its axes from the input, but {like.name} is no level of a valid OME-Zarr 0.4 or "
+            "0.5 image, and its axes are not named from t, c, z, y, x; name an image, or drop --ome"
+        )
+    whole_axes = [
+        axis for axis, size in zip(wanted.axes, wanted.shape, strict=True) if size == like.shape[axis]
+    ]
+    if [level.types[axis] for axis in whole_axes].count("space") < 2:
+        raise UsageError(
+            f"{name} would have fewer than the two axes of space that an OME-Zarr image needs; "
+            "check --axis, or write it as .npy"
+        )
+    return level.on_axes(wanted.axes)
+
+
+def new_metadata(
+    name: str, wanted: Wanted, layout: Layout, zarr_format: int, coordinates: list[str], level: Level | None
+) -> ArrayMetadata:
+    """`coordinates` are for xarray's attribute of that name, and `level` is the array's place in an image."""
     like, dtype = wanted.like.zarr, wanted.dtype
-    steps = like.chain.steps if like else []
+    steps = like.chain.steps.codecs if like else []
     chunks, shards = _grids(name, wanted, layout)
     compressor = (
         NAMED_COMPRESSORS[layout.compression] if layout.compression else _compressor(steps, zarr_format)
@@ -106,16 +132,16 @@ def new_metadata(name: str, wanted: Wanted, layout: Layout, zarr_format: int) ->
     # xarray spells _FillValue differently in each format.
     dropped = (V2_DIMENSIONS,) if same else (V2_DIMENSIONS, "_FillValue")
     attributes = {key: value for key, value in inherited.items() if key not in dropped}
-    names = _dimension_names(wanted)
+    attributes |= {"coordinates": " ".join(coordinates)} if coordinates else {}
+    names = list(level.names) if level else _dimension_names(wanted)
     # xarray reads a v2 array's fill value as missing, so a zero there would hide every zero.
-    fill: Any = (
-        None if zarr_format == 2 else {"b": False, "c": [0.0, 0.0], "i": 0, "u": 0}.get(dtype.kind, 0.0)
-    )
+    zero = {"b": False, "c": [0.0, 0.0], "i": 0, "u": 0}.get(dtype.kind, 0.0)
+    fill: Any = None if zarr_format == 2 and wanted.occupied is None and level is None else zero
     if like and same and like.dtype == dtype and like.document.get("dtype") not in ("<V2", "|V2"):
         fill = like.document.get("fill_value")
     document: Document = {"zarr_format": zarr_format, "shape": wanted.shape, "fill_value": fill}
     if zarr_format == 2:
-        separator = like.separator if like and like.format == 2 else "."
+        separator = "/" if level else like.separator if like and like.format == 2 else "."
         document |= {"dtype": _v2_dtype(dtype), "chunks": chunks, "order": "C", "filters": None}
         document |= {"compressor": compressor, "dimension_separator": separator}
         return ArrayMetadata(name, document, attributes | {V2_DIMENSIONS: names})

@@ -1,18 +1,18 @@
 """A Zarr array or group as an output, with the groups above it."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 
 from xentcli.dtypes import is_number
-from xentcli.errors import BadInputError, UsageError, XentError
+from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.buffers import Buffers
-from xentcli.stores.formats.zarr.groups import below, consolidated, is_consolidated, walk
-from xentcli.stores.formats.zarr.layout import new_metadata, retyped
-from xentcli.stores.formats.zarr.lossy import lossy_codec
-from xentcli.stores.formats.zarr.metadata import (
+from xentcli.stores.formats.zarr import ome
+from xentcli.stores.formats.zarr.codecs.lossy import lossy_codec
+from xentcli.stores.formats.zarr.coordinates import Coordinates, kept_coordinates
+from xentcli.stores.formats.zarr.groups import below, consolidated, walk
+from xentcli.stores.formats.zarr.layout import image_level, new_metadata, retyped
+from xentcli.stores.formats.zarr.nodes import (
     CHUNK_KEY,
     METADATA_KEYS,
     Node,
@@ -20,101 +20,82 @@ from xentcli.stores.formats.zarr.metadata import (
     new_group,
     read_node,
 )
+from xentcli.stores.formats.zarr.parents import groups_above, parent_cautions, update_groups_above
 from xentcli.stores.formats.zarr.sink import ZarrSink
-from xentcli.stores.formats.zarr.source import ZarrTree
-from xentcli.stores.io.durable import opened
+from xentcli.stores.formats.zarr.tree import ZarrTree
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
-from xentcli.stores.paths import ancestors, is_url, suffix
+from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Layout, Output, OutputSpec, Wanted
-
-
-def _groups_above(name: str, path: str) -> dict[str, Node | None]:
-    """From the parent up to the hierarchy's root; None for those that are yet to be made."""
-    chain: dict[str, Node | None] = {}
-    for folder in ancestors(path):
-        try:
-            chain[folder] = read_node(folder, open_folder(folder))
-        except XentError:
-            # Credentials are often good for one prefix of a bucket alone.
-            if not is_url(path) or suffix(folder) == ".zarr":
-                raise
-            break
-        if (node := chain[folder]) and node.is_array:
-            raise XentError(f"{name} would lie inside the Zarr array {folder}; write it somewhere else")
-    while chain and chain[top := next(reversed(chain))] is None and not _named_as_group(top):
-        del chain[top]
-    return chain
-
-
-def _named_as_group(folder: str) -> bool:
-    return suffix(folder) == ".zarr" and not (is_url(folder) and folder.count("/") == 2)
-
-
-@contextmanager
-def _exclusive(folder: str) -> Iterator[None]:
-    """Jobs that write different arrays of one group take turns at its metadata."""
-    if is_url(folder):
-        yield
-        return
-    with opened(folder) as descriptor:
-        # NFS locks no folders.
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
 
 
 class ZarrOutput(Output):
     is_folder = True
 
     def __init__(self, spec: OutputSpec) -> None:
-        name, path, wanted, layout = spec.name, spec.path, spec.wanted, spec.layout
-        super().__init__(name)
-        self.path = path
+        super().__init__(spec.name)
+        self.path, self.layout, wanted = spec.path, spec.layout, spec.wanted
         self.tree = spec.whole_origin if isinstance(spec.whole_origin, ZarrTree) else None
-        if len(wanted) == 1 and not (self.tree and self.tree.groups):
-            wanted = {"": next(iter(wanted.values()))}
-        self.in_place = layout.in_place
-        self.format = self._choose_format(wanted, layout)
-        self.nodes = self._groups(wanted)
+        above = groups_above(self.name, self.path)
+        self.format = self._choose_format(wanted, spec.layout, [node for node in above.values() if node])
+        self.nodes: dict[str, Node] = {}
+        # The arrays whose files are copied as they are.
         self.copied: set[str] = set()
-        for key, tensor in wanted.items():
-            like = tensor.like.zarr
-            if tensor.like.opaque or not is_number(tensor.dtype):
-                if like is None or like.format != self.format:
-                    raise BadInputError(
-                        f"{tensor.like.name} has dtype {tensor.like.opaque or tensor.dtype}, which can be "
-                        f"copied only within its own format; write {name} in that format"
-                    )
-                self.nodes[key] = like
-                self.copied.add(key)
-                continue
-            if like and layout.in_place:
-                if codec := lossy_codec(like.document):
-                    self._keep_lossy(key, tensor, codec)
-                    continue
-                metadata = retyped(tensor.like.name, like, tensor.dtype)
-            else:
-                metadata = new_metadata(name, tensor, layout, self.format)
-            self.nodes[key] = metadata
-            self.sinks[key] = ZarrSink(below(name, key), self.place, key, metadata, is_url(path))
+        self.coordinates, self.is_label = Coordinates({}, []), False
+        if len(wanted) != 1 or (self.tree and self.tree.groups):
+            self.nodes = self._groups(wanted)
+            for key, tensor in wanted.items():
+                self._add(key, tensor)
+        elif spec.layout.ome:
+            self._add_image(spec.role, *wanted.values())
+        else:
+            (tensor,) = wanted.values()
+            if above and not spec.layout.in_place:
+                self.coordinates = kept_coordinates(tensor, self.format)
+            self._add("", tensor)
+        self.cautions = parent_cautions(self.name, above, self.is_label, self.coordinates)
 
-    def _keep_lossy(self, key: str, tensor: Wanted, codec: str) -> None:
-        """Even the old values might not survive another encoding, so their files are copied."""
-        if not tensor.kept:
-            raise BadInputError(
-                f"{tensor.like.name} is stored through the codec {codec}, which can change or wrap the new "
-                "values; use -o, which writes them exactly"
-            )
-        assert tensor.like.zarr is not None
-        self.nodes[key] = tensor.like.zarr
-        self.copied.add(key)
-
-    def _choose_format(self, wanted: dict[str, Wanted], layout: Layout) -> int:
+    def _choose_format(self, wanted: dict[str, Wanted], layout: Layout, groups: list[Node]) -> int:
         followed = [tensor.like.zarr.format for tensor in wanted.values() if tensor.like.zarr]
-        above = [node.format for node in _groups_above(self.name, self.path).values() if node]
+        above = [group.format for group in groups]
         if above and layout.zarr_format not in (None, above[0]):
             raise UsageError(f"{self.name} lies in a Zarr v{above[0]} group; drop --zarr-format")
         return layout.zarr_format or [*([] if layout.in_place else above), *followed, 3][0]
+
+    def _add_image(self, role: str, tensor: Wanted) -> None:
+        level, self.is_label = image_level(self.name, tensor), tensor.holds_classes
+        title = self.path.rpartition("/")[2].partition(".")[0] or role
+        self.nodes[""] = ome.image_group(title, level, self.format, self.is_label)
+        self._add(ome.ONLY_LEVEL, tensor, level)
+
+    def _add(self, key: str, tensor: Wanted, level: ome.Level | None = None) -> None:
+        source, like = tensor.like, tensor.like.zarr
+        rewritten = like if self.layout.in_place else None
+        lossy = rewritten and not source.opaque and lossy_codec(rewritten.document)
+        if lossy and not tensor.kept:
+            raise BadInputError(
+                f"{source.name} is stored through the codec {lossy}, which can change or wrap the new "
+                "values; use -o, which writes them exactly"
+            )
+        # Even the old values might not survive another pass through a lossy codec.
+        if lossy or source.opaque or not is_number(tensor.dtype):
+            if like is None or like.format != self.format or self.tree is None:
+                raise BadInputError(
+                    source.refusal
+                    or f"{source.name} has dtype {source.opaque or tensor.dtype}, which can be "
+                    f"copied only within its own format; write {self.name} in that format"
+                )
+            self.nodes[key] = like
+            self.copied.add(key)
+            return
+        if rewritten:
+            metadata = retyped(source.name, rewritten, tensor.dtype)
+        else:
+            metadata = new_metadata(
+                self.name, tensor, self.layout, self.format, self.coordinates.listed, level
+            )
+        self.nodes[key] = metadata
+        name = self.name if level else below(self.name, key)
+        self.sinks[key] = ZarrSink(name, self.place, key, metadata, is_url(self.path), tensor.occupied)
 
     def _groups(self, wanted: dict[str, Wanted]) -> dict[str, Node]:
         known = self.tree.groups if self.tree else {}
@@ -146,7 +127,7 @@ class ZarrOutput(Output):
         folder = open_folder(self.place.root)
         if isinstance(folder, LocalFolder):
             os.mkdir(folder.root)
-        if self.tree is None or not (self.in_place or self.tree.groups or self.copied):
+        if self.tree is None or not (self.layout.in_place or self.tree.groups or self.copied):
             return
         # Arrays of types that we cannot read, and whatever else was kept among them.
         for key, _, _ in self.tree.folder.files():
@@ -180,20 +161,14 @@ class ZarrOutput(Output):
             nodes = {"": self.nodes[""]}
         if nodes and not nodes[""].is_array and self.nodes[""].is_array:
             return "it is a Zarr group, not an array"
+        if nodes and self.layout.ome and (other := ome.beside_levels(nodes)):
+            return f"it holds an array that is no level of an image, {other}"
         carried = {key for key, _, _ in self.tree.folder.files()} if self.tree and self.tree.groups else set()
         stray = next((key for key in _strays(folder, nodes) if key not in carried), None)
         return stray and f"it holds other files, such as {stray}"
 
     def update_parents(self, present: bool = True) -> None:
-        for parent in _groups_above(self.name, self.path):
-            folder = open_folder(parent)
-            with _exclusive(parent):
-                group = read_node(parent, folder)
-                if group is None and present:
-                    for file, document in new_group(self.format, {}).documents().items():
-                        folder.replace(file, encode_json(document))
-                elif group and is_consolidated(folder, group):
-                    folder.replace(*consolidated(group, dict(walk(parent, folder, group))))
+        update_groups_above(self.name, self.path, self.format, present, self.is_label, self.coordinates)
 
 
 def _strays(folder: Folder, nodes: dict[str, Node]) -> Iterator[str]:

@@ -1,18 +1,15 @@
 """Writing a Zarr array's chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
-from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap
+from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap, relative
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.zarr.groups import below
-from xentcli.stores.formats.zarr.metadata import INDEX_DTYPE, ArrayMetadata
-from xentcli.stores.formats.zarr.source import ABSENT
+from xentcli.stores.formats.zarr.metadata import ArrayMetadata
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import open_folder
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
@@ -22,13 +19,18 @@ from xentcli.stores.protocol import Place, Sink
 class ZarrSink(Sink):
     chunks: Shape
 
-    def __init__(self, name: str, place: Place, key: str, metadata: ArrayMetadata, remote: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        place: Place,
+        key: str,
+        metadata: ArrayMetadata,
+        remote: bool,
+        occupied: Callable[[Box], bool] | None,
+    ) -> None:
         self.name, self.place, self.key, self.metadata, self.remote = name, place, key, metadata, remote
-        self.shape, self.dtype, self.chunks = (
-            metadata.shape,
-            metadata.dtype,
-            metadata.shards or metadata.chunks,
-        )
+        self.shape, self.dtype, self.chunks = metadata.shape, metadata.dtype, metadata.file_shape
+        self.occupied = occupied
         self.overhead = (1 if metadata.chain.plain else 2) * metadata.chain.nbytes
         self.overhead += prod(metadata.shards) * self.dtype.itemsize if metadata.shards else 0
 
@@ -50,23 +52,18 @@ class ZarrSink(Sink):
                 f"{self.name} cannot be encoded as its input is ({error}); use -o with --compression"
             ) from None
 
-    def _shard(self, shard: Box, box: Box, data: Array, buffers: Buffers) -> bytearray:
-        metadata = self.metadata
-        table = np.full(metadata.index_chain.shape, ABSENT, INDEX_DTYPE)
-        stored = bytearray(0 if metadata.index_at_end else metadata.index_bytes)
-        for cell in cells(overlap(shard, box), metadata.chunks):
-            chunk = memoryview(self._chunk(cell, box, data, buffers))
-            position = tuple((a - origin) // (b - a) for (a, b), (origin, _) in zip(cell, shard, strict=True))
-            table[position] = len(stored), len(chunk)
-            stored += chunk
-        start = len(stored) if metadata.index_at_end else 0
-        stored[start : start + metadata.index_bytes] = memoryview(metadata.index_chain.encode(table))
-        return stored
+    def _cells(self, box: Box, step: Shape) -> Iterable[Box]:
+        return cells(box, step) if self.occupied is None else filter(self.occupied, cells(box, step))
+
+    def _file(self, cell: Box, box: Box, data: Array, buffers: Buffers) -> Any:
+        if (sharding := self.metadata.sharding) is None:
+            return self._chunk(cell, box, data, buffers)
+        chunks = self._cells(overlap(cell, box), self.metadata.chunks)
+        return sharding.pack((relative(each, cell), self._chunk(each, box, data, buffers)) for each in chunks)
 
     def _files(self, box: Box, data: Array, buffers: Buffers) -> Iterator[tuple[str, Any]]:
-        encode = self._shard if self.metadata.shards else self._chunk
-        for cell in cells(box, self.chunks):
-            yield below(self.key, self.metadata.key(cell)), encode(cell, box, data, buffers)
+        for cell in self._cells(box, self.chunks):
+            yield below(self.key, self.metadata.key(cell)), self._file(cell, box, data, buffers)
 
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
         with named_failure(self.name):

@@ -1,171 +1,131 @@
-"""Reading Zarr arrays and groups."""
+"""Reading the values of a Zarr array."""
 
 import os
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from xentcli.dtypes import Array
-from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, cells, extent, index, overlap, relative
 from xentcli.stores.buffers import Buffers
+from xentcli.stores.chunks import Holes, Inventory
 from xentcli.stores.formats.attributes import packing_cautions
 from xentcli.stores.formats.flat import FlatSource
-from xentcli.stores.formats.zarr.codecs import Chain
-from xentcli.stores.formats.zarr.groups import below, is_consolidated, walk
-from xentcli.stores.formats.zarr.metadata import INDEX_DTYPE, ArrayMetadata, Node, parse_array, read_node
+from xentcli.stores.formats.zarr.files import BATCH, ChunkFiles, batches, damaged
+from xentcli.stores.formats.zarr.metadata import ArrayMetadata
 from xentcli.stores.io.failures import named_failure
-from xentcli.stores.io.folders import Folder, Request, open_folder
+from xentcli.stores.io.folders import Folder, LocalFolder, Request
 from xentcli.stores.paths import is_url
-from xentcli.stores.protocol import Container, Source
+from xentcli.stores.protocol import Source
 
-ABSENT = 2**64 - 1
 LARGE_CHUNK_BYTES = 8 << 20
 
 
-def _damaged(name: str, cause: object) -> BadInputError:
-    return BadInputError(f"{name} is damaged ({cause}); copy or save it again")
+@dataclass
+class _Memo:
+    """What one read leaves for the next, which often needs the same shards and the rest of a chunk."""
+
+    root: str
+    indexes: dict[str, Array | None] = field(default_factory=dict)
+    cell: Box | None = None
+    values: Array = None
+    holes: list[Holes] = field(default_factory=list)
 
 
 class ZarrSource(Source):
     zarr: ArrayMetadata
 
-    def __init__(self, name: str, folder: Folder, metadata: ArrayMetadata) -> None:
-        self.name, self.folder, self.zarr, self.paths = name, folder, metadata, (folder.root,)
+    def __init__(self, name: str, folder: Folder, metadata: ArrayMetadata, parent: Folder | None) -> None:
+        """`parent` is the folder above, where that may be a group."""
+        self.name, self.folder, self.zarr, self.parent = name, folder, metadata, parent
+        self.files = ChunkFiles(name, folder, metadata)
+        self.paths, self.remote = (folder.holder,), is_url(folder.root)
         self.shape, self.dtype, self.chunks = metadata.shape, metadata.dtype, metadata.chunks
-        self.opaque, self.remote = metadata.opaque, is_url(folder.root)
-        self.dimension_names = metadata.dimension_names
+        self.opaque, self.refusal = metadata.opaque, metadata.refusal
+        self.dimension_names = metadata.dimension_names or (metadata.level and metadata.level.names)
         # The stored bytes and the decoded ones.
         copies = 0 if self.opaque else 1 if metadata.chain.plain else 2
         self.overhead = copies * prod(metadata.chunks) * self.dtype.itemsize
-        self.overhead += 2 * metadata.index_bytes if metadata.shards else 0
-        if copies == 1 and not (self.remote or metadata.shards) and self.overhead > LARGE_CHUNK_BYTES:
-            # Such a chunk can be read in part, like a .npy file.
-            self.chunks, self.overhead, self.flat = None, FlatSource.overhead, True
+        self.overhead += 2 * metadata.sharding.index_bytes if metadata.sharding else 0
 
     @property
     def cautions(self) -> tuple[str, ...]:
-        return packing_cautions(self.name, self.zarr.attributes)
+        found = packing_cautions(self.name, self.zarr.attributes)
+        if not self.opaque and (stray := self.files.stray_file()):
+            first = self.zarr.key(((0, 1),) * len(self.shape))
+            found += (
+                f"{self.name} has no chunks, so it reads as its fill value, but holds other files such as "
+                f"{stray}; if those are its chunks, correct the metadata, which calls the first {first}",
+            )
+        return found
 
-    def _large_chunk(self, cell: Box) -> FlatSource | None:
-        key = self.zarr.key(cell)
-        chunk = FlatSource(f"{self.name}/{key}", self.folder.path(key), 0, extent(cell), self.dtype)
-        if not os.path.exists(chunk.paths[0]):
-            self.folder.confirm_absent(key)
-            return None
-        if (found := os.path.getsize(chunk.paths[0])) != chunk.nbytes:
-            raise _damaged(chunk.name, f"{chunk.nbytes} bytes expected, {found} found")
-        return chunk
-
-    def _read_large(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
-        absent = []
-        for cell in cells(box, self.zarr.chunks):
-            shared = overlap(cell, box)
-            part = out[index(shared, box)]
-            if (chunk := self._large_chunk(cell)) is None:
-                part[...] = self.zarr.fill
-                absent.append(cell)
-                continue
-            values = part if part.flags.c_contiguous else np.empty(part.shape, part.dtype)
-            chunk.read(relative(shared, cell), values, buffers, slot)
-            part[...] = values
-        return absent
-
-    def _decode(self, chain: Chain, request: Request, data: Any, spare: Array) -> Array:
-        try:
-            if request.size is not None and len(data) != request.size:
-                raise ValueError("it is cut short")
-            return chain.decode(data, spare)
-        except MemoryError:
-            raise
-        except Exception as error:  # Each codec has exceptions of its own.
-            raise _damaged(f"{self.name}/{request.key}", error) from None
-
-    def _shard_indexes(self, shards: list[Box], memo: dict[str, Any]) -> dict[str, Array | None]:
-        metadata, chain = self.zarr, self.zarr.index_chain
-        keys = [metadata.key(shard) for shard in shards]
-        indexes = {key: memo["indexes"][key] for key in keys if key in memo["indexes"]}
-        start = -metadata.index_bytes if metadata.index_at_end else 0
-        requests = [Request(key, start, metadata.index_bytes) for key in keys if key not in indexes]
-        for request, data in zip(requests, self.folder.fetch_chunks(requests), strict=True):
-            spare = np.empty(chain.shape, INDEX_DTYPE)
-            indexes[request.key] = None if data is None else self._decode(chain, request, data, spare)
-        memo["indexes"] = indexes
-        return indexes
-
-    def _locate(self, box: Box, memo: dict[str, Any]) -> Iterator[tuple[Box, Request | None]]:
-        """Each chunk that the box touches, and where its bytes are."""
-        metadata = self.zarr
-        if metadata.shards is None:
-            yield from ((cell, Request(metadata.key(cell))) for cell in cells(box, metadata.chunks))
-            return
-        shards = list(cells(box, metadata.shards))
-        indexes = self._shard_indexes(shards, memo)
-        for shard in shards:
-            key = metadata.key(shard)
-            for cell in cells(overlap(box, shard), metadata.chunks):
-                position = tuple(
-                    (a - origin) // (b - a) for (a, b), (origin, _) in zip(cell, shard, strict=True)
-                )
-                start, size = (
-                    (ABSENT, ABSENT) if (table := indexes[key]) is None else table[position].tolist()
-                )
-                yield cell, None if start == size == ABSENT else Request(key, start, size)
+    def stored_chunks(self) -> Inventory:
+        with named_failure(self.name):
+            return self.files.stored_chunks()
 
     def view(self, box: Box) -> Array | None:
         metadata = self.zarr
-        if self.remote or metadata.shards or not metadata.chain.plain:
+        if self.remote or metadata.sharding or not metadata.chain.plain:
             return None
-        cell = next(cells(box, metadata.chunks))
-        if self.flat:
-            chunk = self._large_chunk(cell) if overlap(cell, box) == box else None
-            return chunk and chunk.view(relative(box, cell))
+        cell = tuple([(a - a % n, a - a % n + n) for (a, _), n in zip(box, metadata.chunks, strict=True)])
         if overlap(cell, box) != box or cell[1:] != box[1:]:
             return None
+        request = Request(metadata.key(cell), most=metadata.chain.steps.most_bytes)
         with named_failure(self.name):
-            (data,) = self.folder.fetch_chunks([request := Request(metadata.key(cell))])
-        return None if data is None else self._decode(metadata.chain, request, data, None)[index(box, cell)]
+            (data,) = self.files.fetch([request])
+        if data is None:
+            return None
+        return self.files.decode(metadata.chain, request, data, None, [])[index(box, cell)]
 
-    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Box]:
-        if self.flat:
-            return self._read_large(box, out, buffers, slot)
+    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
         memo = buffers.memo.get(slot)
-        if not isinstance(memo, dict) or memo["root"] != self.folder.root:
-            memo = buffers.memo[slot] = {"root": self.folder.root, "indexes": {}, "cell": None}
-        absent, stored = [], []
+        if not isinstance(memo, _Memo) or memo.root != self.folder.root:
+            memo = buffers.memo[slot] = _Memo(self.folder.root)
+        unread, nested = Holes.all_over(box, self.zarr.chunks), list[Holes]()
+        if filled_first := unread.absent.size > BATCH:
+            out[...] = self.zarr.fill
+        if (remembered := memo.cell) and all(a < b for a, b in overlap(remembered, box)):
+            _copy_overlap(memo.values, remembered, out, box)
+            unread.mark_stored(remembered)
+            nested += memo.holes
         with named_failure(self.name):
-            for cell, request in self._locate(box, memo):
-                if cell == memo["cell"]:
-                    _copy_overlap(memo["values"], cell, out, box)
-                elif request is None:
-                    absent.append(cell)
-                else:
-                    stored.append((cell, request))
-            replies = self.folder.fetch_chunks([request for _, request in stored])
-            if self.remote:
-                with buffers.waiting():
-                    replies = iter(list(replies))
-            for (cell, request), data in zip(stored, replies, strict=True):
-                if data is None:
-                    absent.append(cell)
-                    continue
-                part = out[index(overlap(cell, box), box)]
-                if part.shape == extent(cell) and part.flags.c_contiguous:
-                    values = self._decode(self.zarr.chain, request, data, part)
-                    # Most often it was decoded right where it is wanted.
-                    if values.__array_interface__ != part.__array_interface__:
-                        part[...] = values
-                else:
-                    # The next box often needs the rest of this chunk.
-                    spare = buffers.take(f"{slot} chunk", extent(cell), self.dtype)
-                    memo.update(cell=None, values=None)
-                    memo.update(values=self._decode(self.zarr.chain, request, data, spare), cell=cell)
-                    _copy_overlap(memo["values"], cell, out, box)
-        for cell in absent:
+            for batch in batches(
+                each for each in self.files.locate(box, memo.indexes) if each[0] != remembered
+            ):
+                replies = self.files.fetch([request for _, request in batch])
+                if self.remote:
+                    with buffers.waiting():
+                        replies = iter(list(replies))
+                for (cell, request), data in zip(batch, replies, strict=True):
+                    if data is not None:
+                        nested += self._place(cell, request, data, box, out, buffers, slot)
+                        unread.mark_stored(cell)
+        if not unread.absent.any():
+            return nested
+        for cell in () if filled_first else unread.cells():
             out[index(overlap(cell, box), box)] = self.zarr.fill
-        return absent
+        return [unread, *nested]
+
+    def _place(
+        self, cell: Box, request: Request, data: Array, box: Box, out: Array, buffers: Buffers, slot: str
+    ) -> list[Holes]:
+        """Decode one chunk into its part of `out`. Returns the holes inside the chunk."""
+        part, holes = out[index(overlap(cell, box), box)], list[Holes]()
+        direct = part.shape == extent(cell) and part.flags.c_contiguous
+        memo: _Memo = buffers.memo[slot]
+        if not direct:
+            memo.cell = memo.values = None
+        spare = part if direct else buffers.take(f"{slot} chunk", extent(cell), self.dtype)
+        values = self.files.decode(self.zarr.chain, request, data, spare, holes)
+        holes = [each.moved(start for start, _ in cell) for each in holes]
+        if not direct:
+            memo.cell, memo.values, memo.holes = cell, values, holes
+            _copy_overlap(values, cell, out, box)
+        # Most often it was decoded right where it is wanted.
+        elif values.__array_interface__ != part.__array_interface__:
+            part[...] = values
+        return holes
 
 
 def _copy_overlap(chunk: Array, cell: Box, out: Array, box: Box) -> None:
@@ -173,26 +133,49 @@ def _copy_overlap(chunk: Array, cell: Box, out: Array, box: Box) -> None:
     out[index(shared, box)] = chunk[index(shared, cell)]
 
 
-class ZarrTree(Container):
-    """An array, or a group with all the arrays below it."""
+class LargeChunkSource(ZarrSource):
+    """Uncompressed local chunks, each of which is read in part like a .npy file."""
 
-    def __init__(self, name: str, folder: Folder, root: Node) -> None:
-        super().__init__(name, {}, folder.root)
-        self.folder = folder
-        self.groups: dict[str, Node] = {}
-        for key, node in walk(name, folder, root):
-            if node.is_array:
-                label = below(name, key)
-                self.members[key] = ZarrSource(label, open_folder(folder.path(key)), parse_array(label, node))
-            else:
-                self.groups[key] = node
+    flat = True
 
-    def is_consolidated(self, key: str) -> bool:
-        return is_consolidated(open_folder(self.folder.path(key)), self.groups[key])
+    def __init__(self, name: str, folder: Folder, metadata: ArrayMetadata, parent: Folder | None) -> None:
+        super().__init__(name, folder, metadata, parent)
+        self.chunks, self.overhead = None, FlatSource.overhead
+
+    def _chunk(self, cell: Box) -> FlatSource | None:
+        key = self.zarr.key(cell)
+        chunk = FlatSource(f"{self.name}/{key}", self.folder.path(key), 0, extent(cell), self.dtype)
+        with named_failure(chunk.name):
+            try:
+                found = os.path.getsize(chunk.paths[0])
+            except (FileNotFoundError, NotADirectoryError):
+                self.folder.confirm_absent(key)
+                return None
+        if found != chunk.nbytes:
+            raise damaged(chunk.name, f"{chunk.nbytes} bytes expected, {found} found")
+        return chunk
+
+    def view(self, box: Box) -> Array | None:
+        cell = next(cells(box, self.zarr.chunks))
+        chunk = self._chunk(cell) if overlap(cell, box) == box else None
+        return chunk and chunk.view(relative(box, cell))
+
+    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
+        unread = Holes.all_over(box, self.zarr.chunks)
+        for cell in cells(box, self.zarr.chunks):
+            shared = overlap(cell, box)
+            part = out[index(shared, box)]
+            if (chunk := self._chunk(cell)) is None:
+                part[...] = self.zarr.fill
+                continue
+            values = part if part.flags.c_contiguous else np.empty(part.shape, part.dtype)
+            chunk.read(relative(shared, cell), values, buffers, slot)
+            part[...] = values
+            unread.mark_stored(cell)
+        return [unread] if unread.absent.any() else []
 
 
-def open_zarr(name: str, path: str) -> Container:
-    folder = open_folder(path)
-    if (root := read_node(name, folder)) is None:
-        raise BadInputError(f"{name} holds no Zarr array or group; check the bucket and the path")
-    return ZarrTree(name, folder, root)
+def open_array(name: str, folder: Folder, metadata: ArrayMetadata, parent: Folder | None) -> ZarrSource:
+    raw = not (metadata.opaque or metadata.sharding) and metadata.chain.plain
+    large = raw and isinstance(folder, LocalFolder) and metadata.chain.nbytes > LARGE_CHUNK_BYTES
+    return (LargeChunkSource if large else ZarrSource)(name, folder, metadata, parent)

@@ -17,6 +17,8 @@ class Request(NamedTuple):
     # Negative counts from the end.
     start: int = 0
     size: int | None = None
+    # More than this would be damage, so a folder that inflates its files stops one byte past it.
+    most: int | None = None
 
 
 class NoListingError(XentError):
@@ -44,6 +46,14 @@ class Folder(ABC):
 
     def path(self, key: str) -> str:
         return f"{self.root}/{key}" if key else self.root
+
+    def below(self, key: str) -> "Folder":
+        return type(self)(self.path(key)) if key else self
+
+    @property
+    def holder(self) -> str:
+        """The path or URL that changes when any of the files does."""
+        return self.root
 
     def get(self, key: str) -> bytes | None:
         (data,) = self.fetch([Request(key)])

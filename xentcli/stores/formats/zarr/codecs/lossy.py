@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.stores.formats.zarr.codecs import CHECKSUMS, COMPRESSORS, name_and_settings
+from xentcli.stores.formats.zarr.codecs.names import CHECKSUMS, COMPRESSORS, name_and_settings
 
 EXACT = (*COMPRESSORS, *CHECKSUMS, "bytes", "transpose", "shuffle", "pcodec")
 
@@ -40,6 +40,7 @@ def lossy_codec(document: dict[str, Any]) -> str | None:
         codecs, declared = [(step["id"], step) for step in steps], document["dtype"]
     else:
         codecs, declared = list(_flattened(document["codecs"])), name_and_settings(document["data_type"])[0]
+    kind: str
     for kind, settings in codecs:
         try:
             if not _is_exact(kind, settings, declared):

@@ -1,0 +1,188 @@
+"""HDF5 files, read through h5py."""
+
+import os
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from xentcli.dtypes import BFLOAT16, Array, DType, is_bfloat16, is_number
+from xentcli.errors import BadInputError, XentError
+from xentcli.stores.boxes import Box, Shape, cells, checked_shape, grown, index, overlap
+from xentcli.stores.buffers import Buffers
+from xentcli.stores.chunks import Holes, Inventory
+from xentcli.stores.formats.attributes import PACKING, packing_cautions
+from xentcli.stores.formats.flat import FlatSource
+from xentcli.stores.patterns import natural_order
+from xentcli.stores.protocol import Container, Source, Unreadable
+
+try:
+    import h5py
+except ImportError:
+    raise XentError("HDF5 needs h5py; install xent's hdf5 extra, or pip install h5py") from None
+with suppress(ImportError):
+    import hdf5plugin  # noqa: F401  Importing it registers Blosc, zstd and other filters.
+
+# HDF5 takes several kB for each chunk that one read selects.
+MOST_CHUNKS_IN_A_READ = 256
+
+
+@contextmanager
+def _opened(name: str, path: str) -> Iterator[Any]:
+    """For one use only: a file that stayed open could not be written by the caller afterwards."""
+    try:
+        with h5py.File(path, "r", rdcc_nbytes=0) as file:
+            yield file
+    except (OSError, RuntimeError, ValueError, TypeError, KeyError, OverflowError) as error:
+        if isinstance(error, BlockingIOError):
+            raise XentError(f"{name} is being written by another program; wait until it is closed") from None
+        if isinstance(error, OSError) and error.errno:
+            raise XentError(f"{name}: {os.strerror(error.errno)}; check the path and its storage") from None
+        cause = str(error).partition("\n")[0]
+        raise BadInputError(
+            f"{name} is not HDF5, or is damaged ({cause:.200}); copy or save it again"
+        ) from None
+
+
+class _Described(Source):
+    """What a dataset says of itself, however it is laid out."""
+
+    def describe(self, dataset: Any) -> None:
+        # netCDF-4 names an axis by the dimension scale that it attaches.
+        names = [
+            axis.label or (axis[0].name.rpartition("/")[2] if len(axis) else None) for axis in dataset.dims
+        ]
+        self.dimension_names = tuple(names) if any(names) else None
+        self._cautions = packing_cautions(self.name, {key: dataset.attrs.get(key) for key in PACKING})
+        if dataset.chunks is None and dataset.size and not dataset.id.get_storage_size():
+            self._cautions += (
+                f"{self.name} was never written, so it reads as its fill value; save it again",
+            )
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        return self._cautions
+
+
+class _Contiguous(_Described, FlatSource):
+    """Plain numbers in one run of bytes, which threads can read side by side. h5py lets in one at a time."""
+
+
+class _Dataset(_Described):
+    def __init__(self, name: str, path: str, dataset: Any, shape: Shape, stored: DType) -> None:
+        self.name, self.paths, self.key = name, (path,), dataset.name
+        self.shape, self.dtype, self.chunks = shape, stored.newbyteorder("="), dataset.chunks
+        # The stored bytes, and the results of two filters.
+        self.overhead = 3 * prod(self.chunks or (0,)) * stored.itemsize
+
+    @cached_property
+    def _inventory(self) -> Inventory | None:
+        """None if no chunk is absent."""
+        if (step := self.chunks) is None:
+            return None
+        corners = array("q")
+        with _opened(self.name, self.paths[0]) as file:
+            handle = file[self.key].id
+            if handle.get_num_chunks() >= prod(
+                -(-size // n) for size, n in zip(self.shape, step, strict=True)
+            ):
+                return None
+            handle.chunk_iter(lambda chunk: corners.extend(chunk.chunk_offset))
+        return Inventory(self.shape, step, [np.asarray(corners).reshape(-1, len(step)) // step])
+
+    def stored_chunks(self) -> Inventory | None:
+        return self._inventory
+
+    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
+        step = self.shape
+        if self.chunks:
+            step = grown(self.chunks, self.shape, MOST_CHUNKS_IN_A_READ * prod(self.chunks))
+        with _opened(self.name, self.paths[0]) as file:
+            dataset = file[self.key]
+            # HDF5 leaves absent chunks untouched in a dataset that is never to be filled.
+            if self._inventory is not None or not dataset.id.get_storage_size():
+                out[...] = dataset.fillvalue
+            for cell in cells(box, step) if out.size else ():
+                part = overlap(cell, box)
+                dataset.read_direct(out, index(part), index(part, box))
+        return [] if self._inventory is None else [self._inventory.holes(box)]
+
+
+def _refusal(name: str, dataset: Any) -> str | None:
+    settings = dataset.id.get_create_plist()
+    if dataset.shape is None:
+        return f"{name} has no shape and no values; name another dataset"
+    if dataset.is_virtual or settings.get_external_count():
+        # HDF5 would give the fill value for one that is missing, and a change to one would go unseen.
+        return f"{name} takes its values from other files; name those, or save a copy of it"
+    for number in range(settings.get_nfilters()):
+        code, _, _, title = settings.get_filter(number)
+        if not h5py.h5z.filter_avail(code):
+            return (
+                f"{name} needs HDF5's filter {code} ({title.decode(errors='replace')!a:.60}), which is not "
+                "available here; pip install hdf5plugin, or save it with gzip"
+            )
+    return None
+
+
+def _member(name: str, dataset: Any) -> Source:
+    try:
+        stored = dataset.dtype
+        if refusal := _refusal(name, dataset):
+            return Unreadable(name, refusal)
+        shape = checked_shape(dataset.shape, name)
+    except BadInputError as error:
+        return Unreadable(name, str(error))
+    except TypeError:
+        return Unreadable(name, f"{name} has a type that NumPy lacks; convert it")
+    if not is_number(stored):
+        return Unreadable(name, f"{name} has dtype {stored}, which xent cannot compute with; convert it")
+    stored, path = (
+        BFLOAT16 if is_bfloat16(stored) else np.dtype(stored.str),
+        os.path.abspath(dataset.file.filename),
+    )
+    member: _Described
+    # The offset of a dataset without storage is meaningless in a file that has a user block.
+    whole_run = dataset.id.get_storage_size() == prod(shape) * stored.itemsize > 0
+    offset = dataset.id.get_offset() if whole_run and dataset.chunks is None else None
+    if offset is not None and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype):
+        member = _Contiguous(name, path, offset, shape, stored)
+    else:
+        member = _Dataset(name, path, dataset, shape, stored)
+    member.describe(dataset)
+    return member
+
+
+def _walk(name: str, group: Any, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Source]]:
+    """Links are followed, but never in a circle."""
+    for key in sorted(group, key=lambda key: natural_order(str(key))):
+        label = f"{name}/{key}"
+        try:
+            item = group[key]
+        except KeyError:
+            yield (
+                key,
+                Unreadable(label, f"{label} is a link to nothing, or is damaged; check what it points to"),
+            )
+            continue
+        if isinstance(item, h5py.Dataset):
+            yield key, _member(label, item)
+        elif isinstance(item, h5py.Group) and item not in (group, *above):
+            yield from ((f"{key}/{inner}", each) for inner, each in _walk(label, item, (group, *above)))
+
+
+class Hdf5File(Container):
+    def __init__(self, name: str, path: str) -> None:
+        with _opened(name, path) as file:
+            super().__init__(name, dict(_walk(name, file)), path)
+
+    def select(self, member: str) -> Container | None:
+        prefix = f"{member}/"
+        inside = {
+            key.removeprefix(prefix): each for key, each in self.members.items() if key.startswith(prefix)
+        }
+        return Container(f"{self.name}/{member}", inside, self.path) if inside else super().select(member)

@@ -1,0 +1,95 @@
+"""The groups above an output, which must exist and whose lists of members must stay true."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from xentcli.errors import XentError
+from xentcli.stores.formats.zarr.coordinates import Coordinates
+from xentcli.stores.formats.zarr.groups import consolidated, is_consolidated, walk
+from xentcli.stores.formats.zarr.nodes import Node, encode_json, new_group, read_node
+from xentcli.stores.formats.zarr.ome import listing_label, read_image
+from xentcli.stores.io.durable import opened
+from xentcli.stores.io.folders import Folder, open_folder
+from xentcli.stores.paths import ancestors, is_url, suffix
+
+
+def groups_above(name: str, path: str) -> dict[str, Node | None]:
+    """From the parent up to the hierarchy's root; None for those that are yet to be made."""
+    chain: dict[str, Node | None] = {}
+    for folder in ancestors(path):
+        try:
+            chain[folder] = read_node(folder, open_folder(folder))
+        except XentError:
+            # Credentials are often good for one prefix of a bucket alone.
+            if not is_url(path) or suffix(folder) == ".zarr":
+                raise
+            break
+        if (node := chain[folder]) and node.is_array:
+            raise XentError(f"{name} would lie inside the Zarr array {folder}; write it somewhere else")
+    while chain and chain[top := next(reversed(chain))] is None and not _named_as_group(top):
+        del chain[top]
+    return chain
+
+
+def _named_as_group(folder: str) -> bool:
+    return suffix(folder) == ".zarr" and not (is_url(folder) and folder.count("/") == 2)
+
+
+@contextmanager
+def _exclusive(folder: str) -> Iterator[None]:
+    """Jobs that write different arrays of one group take turns at its metadata."""
+    if is_url(folder):
+        yield
+        return
+    with opened(folder) as descriptor:
+        # NFS locks no folders.
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def parent_cautions(
+    name: str, above: dict[str, Node | None], is_label: bool, coordinates: Coordinates
+) -> tuple[str, ...]:
+    """Where an output will not agree with the groups that it is written into."""
+    paths, groups = list(above), list(above.values())
+    if above and (differing := coordinates.differing(open_folder(paths[0]))):
+        return (
+            f"the group of {name} has other values than the input for the coordinate {differing[0]}, and "
+            "keeps them; write to another group",
+        )
+    if is_label and len(above) > 1 and paths[0].endswith("/labels") and groups[1]:
+        with suppress(XentError):
+            if (image := read_image(paths[1], groups[1])) and len(image.levels) > 1:
+                return (
+                    f"{name} has one level, but OME-Zarr wants the {len(image.levels)} of its image; "
+                    "for a strict validator, write it below an image of one level",
+                )
+    return ()
+
+
+def _write(folder: Folder, group: Node) -> Node:
+    for file, document in group.documents().items():
+        folder.replace(file, encode_json(document))
+    return group
+
+
+def update_groups_above(
+    name: str, path: str, zarr_format: int, present: bool, is_label: bool, coordinates: Coordinates
+) -> None:
+    """Tell them that the output at `path` has come, or gone."""
+    nearest, _, member = path.rpartition("/")
+    for parent in groups_above(name, path):
+        folder = open_folder(parent)
+        with _exclusive(parent):
+            if (group := read_node(parent, folder)) is None:
+                if not present:
+                    continue
+                group = _write(folder, new_group(zarr_format, {}))
+            if parent == nearest and present:
+                coordinates.copy_missing(folder)
+            if parent == nearest and is_label and parent.endswith("/labels"):
+                group = _write(folder, listing_label(group, member, present))
+            if is_consolidated(folder, group):
+                folder.replace(*consolidated(group, dict(walk(parent, folder, group))))

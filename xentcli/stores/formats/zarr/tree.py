@@ -1,0 +1,98 @@
+"""A Zarr array, or a group with all the arrays below it, as a container."""
+
+from contextlib import suppress
+from itertools import islice
+
+from xentcli.errors import BadInputError, XentError
+from xentcli.stores.formats.zarr import ome
+from xentcli.stores.formats.zarr.groups import below, is_consolidated
+from xentcli.stores.formats.zarr.metadata import ArrayMetadata, parse_array
+from xentcli.stores.formats.zarr.nodes import Node, read_node
+from xentcli.stores.formats.zarr.source import open_array
+from xentcli.stores.io.folders import Folder, open_folder
+from xentcli.stores.paths import ancestors, suffix
+from xentcli.stores.patterns import natural_order
+from xentcli.stores.protocol import Container, Source, Unreadable
+
+# ngff-zarr keeps a level at `scale0/image`, and other writers at `0`.
+DEEPEST_LEVEL = 2
+
+
+class ZarrTree(Container):
+    def __init__(self, name: str, folder: Folder, root: Node, above: dict[str, Folder]) -> None:
+        """`above` has the nearest folders above, nearest first, each under the root's path from there."""
+        super().__init__(name, {}, folder.holder)
+        self.folder, self.above = folder, above
+        self.groups: dict[str, Node] = {}
+        self._add("", folder, root)
+        if (lone := self.members.get("")) is not None and lone.refusal:
+            raise BadInputError(lone.refusal)
+
+    def _add(self, key: str, folder: Folder, node: Node) -> None:
+        name = below(self.name, key)
+        if node.is_array:
+            metadata = parse_array(name, node)
+            self._find_level(key, metadata)
+            parent = (
+                self.folder.below(key.rpartition("/")[0]) if key else next(iter(self.above.values()), None)
+            )
+            self.members[key] = open_array(name, folder, metadata, parent)
+            return
+        node.require_understood(name)
+        self.groups[key] = node
+        for child in sorted(folder.subfolders(), key=natural_order):
+            inner, label = folder.below(child), f"{name}/{child}"
+            try:
+                if (found := read_node(label, inner)) is not None:
+                    self._add(below(key, child), inner, found)
+            except BadInputError as error:
+                self.members[below(key, child)] = Unreadable(label, str(error))
+
+    def _find_level(self, key: str, metadata: ArrayMetadata) -> None:
+        """An array can be used whatever is wrong above it, so only `sole` raises for a faulty image."""
+        parts = key.split("/") if key else []
+        with suppress(XentError, OSError):
+            groups = {
+                "/".join(parts[depth:]): self.groups["/".join(parts[:depth])] for depth in range(len(parts))
+            }
+            for path, folder in self.above.items() if not key and len(metadata.shape) in ome.RANKS else ():
+                # Consolidated metadata can take long to parse, and is seldom an image's.
+                if b"multiscales" in (folder.get("zarr.json" if metadata.format == 3 else ".zattrs") or b""):
+                    groups |= {path: group} if (group := read_node(folder.root, folder)) else {}
+            for path, group in groups.items():
+                if (image := ome.read_image(self.name, group)) and path in image.levels:
+                    metadata.level = image.level(path, len(metadata.shape))
+
+    def sole(self) -> Source | None:
+        root = self.groups.get("")
+        if self.selected is not None or root is None or not (image := ome.read_image(self.name, root)):
+            return super().sole()
+        finest = next(iter(image.levels))
+        if (source := self.members.get(finest)) is None:
+            raise BadInputError(
+                f"{self.name} lacks {finest}, its finest level; copy it again, or name another"
+            )
+        if not source.refusal:
+            image.level(finest, len(source.shape))
+        return source
+
+    def select(self, member: str) -> Container | None:
+        if member not in self.groups:
+            return super().select(member)
+        return ZarrTree(f"{self.name}/{member}", self.folder.below(member), self.groups[member], {})
+
+    def is_consolidated(self, key: str) -> bool:
+        return is_consolidated(self.folder.below(key), self.groups[key])
+
+
+def open_zarr(name: str, path: str) -> Container:
+    folder = open_folder(path)
+    if (root := read_node(name, folder)) is None:
+        raise BadInputError(f"{name} holds no Zarr array or group; check the bucket and the path")
+    above, inner = {}, path
+    # A name that ends in .zarr is taken for the root of its hierarchy.
+    for parent in islice(ancestors(path), DEEPEST_LEVEL):
+        if suffix(inner) == ".zarr":
+            break
+        above[path.removeprefix(f"{parent}/")], inner = open_folder(parent), parent
+    return ZarrTree(name, folder, root, above)

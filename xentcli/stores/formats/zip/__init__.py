@@ -1,0 +1,1 @@
+"""Zip archives, and the two formats that are stored in them."""
