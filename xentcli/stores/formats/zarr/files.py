@@ -64,7 +64,7 @@ class ChunkFiles:
 
         def positions() -> Iterator[tuple[int, ...]]:
             nonlocal complete
-            for key, _, _ in self.folder.files():
+            for key in self.folder.keys():  # noqa: SIM118
                 complete |= key == metadata.marker
                 if (position := metadata.position(key)) is not None:
                     yield position
@@ -86,7 +86,7 @@ class ChunkFiles:
             # An object store is only listed: a request for a chunk would fetch it a second time.
             if not is_url(self.folder.root) and next(self.folder.fetch_chunks([first])) is not None:
                 return None
-            for key, _, _ in self.folder.files():
+            for key in self.folder.keys():  # noqa: SIM118
                 if metadata.position(key) is not None:
                     return None
                 if stray is None and key != "zarr.json" and not key.rpartition("/")[2].startswith("."):

@@ -28,6 +28,16 @@ def is_consolidated(folder: Folder, group: Node) -> bool:
     return group.document.get("consolidated_metadata") is not None
 
 
+def consolidated_paths(folder: Folder, group: Node) -> list[str]:
+    """The nodes below a group, as its consolidated metadata has them."""
+    try:
+        if group.format == 3:
+            return list(map(str, group.document["consolidated_metadata"]["metadata"]))
+        return [file.rpartition("/")[0] for file in json.loads(folder.get(".zmetadata") or "")["metadata"]]
+    except (ValueError, TypeError, LookupError, AttributeError):
+        return []
+
+
 def _inline(documents: dict[str, object]) -> dict[str, object]:
     return {"consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": documents}}
 

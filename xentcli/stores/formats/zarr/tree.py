@@ -1,15 +1,17 @@
 """A Zarr array, or a group with all the arrays below it, as a container."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
 from xentcli.errors import BadInputError, XentError
 from xentcli.stores.formats.zarr import ome
-from xentcli.stores.formats.zarr.groups import below, is_consolidated
+from xentcli.stores.formats.zarr.groups import below, consolidated_paths, is_consolidated
 from xentcli.stores.formats.zarr.metadata import ArrayMetadata, parse_array
 from xentcli.stores.formats.zarr.nodes import Node, read_node
 from xentcli.stores.formats.zarr.source import open_array
 from xentcli.stores.io.folders import Folder, open_folder
+from xentcli.stores.io.folders.protocol import NoListingError
 from xentcli.stores.paths import ancestors, suffix
 from xentcli.stores.patterns import natural_order
 from xentcli.stores.protocol import Container, Source, Unreadable
@@ -24,6 +26,7 @@ class ZarrTree(Container):
         super().__init__(name, {}, folder.holder)
         self.folder, self.above = folder, above
         self.groups: dict[str, Node] = {}
+        self._declared: set[str] = set()
         self._add("", folder, root)
         if (lone := self.members.get("")) is not None and lone.refusal:
             raise BadInputError(lone.refusal)
@@ -40,13 +43,28 @@ class ZarrTree(Container):
             return
         node.require_understood(name)
         self.groups[key] = node
-        for child in sorted(folder.subfolders(), key=natural_order):
+        for child in sorted(self._children(key, folder), key=natural_order):
             inner, label = folder.below(child), f"{name}/{child}"
             try:
                 if (found := read_node(label, inner)) is not None:
                     self._add(below(key, child), inner, found)
             except BadInputError as error:
                 self.members[below(key, child)] = Unreadable(label, str(error))
+
+    def _children(self, key: str, folder: Folder) -> Iterable[str]:
+        try:
+            return folder.subfolders()
+        except NoListingError:
+            # Only the names are taken from these lists, which may be stale.
+            group = self.groups[key]
+            image = ome.read_image(below(self.name, key), group)
+            declared = [*consolidated_paths(folder, group), *(image.levels if image else ())]
+            self._declared.update(below(key, path) for path in declared)
+            if not self._declared:
+                raise
+        prefix = f"{key}/" if key else ""
+        inside = (path.removeprefix(prefix) for path in self._declared if path.startswith(prefix))
+        return {path.partition("/")[0] for path in inside} - {"", ".", ".."}
 
     def _find_level(self, key: str, metadata: ArrayMetadata) -> None:
         """An array can be used whatever is wrong above it, so only `sole` raises for a faulty image."""
