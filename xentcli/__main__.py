@@ -87,6 +87,9 @@ def main() -> NoReturn:
         # Not by its type: an import that a signal interrupts may raise an error of its own.
         if _received:
             _exit_stopped(console, _received[0], error)
+        # The job is over, and a signal could only spoil the message.
+        for number in STOPPING_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
         if isinstance(error, XentError):
             console.fail(_with_notes(str(error), error))
             _exit(error.exit_status)

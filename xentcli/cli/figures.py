@@ -87,7 +87,7 @@ def _per_class(entries: list[Summary]) -> str:
     by_dice = sorted(by_rows, key=lambda entry: entry["dice"])
     few = CLASSES_AT_EACH_END
     return (
-        f"the {few} classes with the most rows, of {len(entries):,} that occur:\n{_classes(by_rows[:few])}\n\n"
+        f"the {few} classes with the most rows, of {len(entries):,} seen:\n{_classes(by_rows[:few])}\n\n"
         f"the {few} with the lowest Dice (--json lists all):\n{_classes(by_dice[:few])}"
     )
 
