@@ -55,10 +55,16 @@ def _unraisable(console: Console, details: "sys.UnraisableHookArgs") -> None:
 def _run(console: Console) -> int:
     # Collecting garbage while modules load finds none, and takes a tenth of a short job.
     gc.disable()
-    from xentcli.cli.commands import dispatch
+    from xentcli.cli import actions
+    from xentcli.cli.plain_line import parse_plain_line
 
     gc.freeze()
     gc.enable()
+    if (values := parse_plain_line(sys.argv[1:])) is not None:
+        actions.job(sys.argv[1], console, **values)
+        return 0
+    from xentcli.cli.commands import dispatch
+
     return dispatch(console)
 
 

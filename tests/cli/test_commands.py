@@ -126,7 +126,17 @@ def test_a_plain_job_imports_nothing_heavy(folder):
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "numpy" in imported
-    assert not imported & {"zarr", "numcodecs", "rich", "yaml", "ml_dtypes", "matplotlib", "dask", "fsspec"}
+    assert not imported & {
+        "click",
+        "zarr",
+        "numcodecs",
+        "rich",
+        "yaml",
+        "ml_dtypes",
+        "matplotlib",
+        "dask",
+        "fsspec",
+    }
 
 
 @pytest.mark.parametrize("quiet", [False, True])

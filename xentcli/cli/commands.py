@@ -7,15 +7,15 @@ from typing import Any
 
 import click
 
+from xentcli.cli import actions
 from xentcli.cli.console import Console
-from xentcli.cli.terminal import show, watching
+from xentcli.cli.plain_line import SHORT
 from xentcli.options.common import RunOptions
 from xentcli.options.jobs import JOBS
 from xentcli.options.option import Option
 from xentcli.printable import printable
 from xentcli.stores.io.failures import named_failure
 
-SHORT = {"output": "-o", "quiet": "-q"}
 HELP = {
     "softmax": (
         "Write probabilities, their logarithms, the top K or the argmax.",
@@ -76,39 +76,9 @@ def _parameter(option: Option[Any]) -> click.Parameter:
     if option.kind == "flag":
         return click.Option(names, is_flag=True, help=option.help)
     text = option.help + ("" if option.default in (None, (), {}) else f"  [default: {option.default}]")
-    repeats = option.kind in ("many", "outputs")
-    return click.Option(names, metavar=option.metavar, help=text, multiple=repeats, shell_complete=complete)
-
-
-def _given(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value not in (None, False, ())}
-
-
-def _job(command: str, console: Console, /, **values: Any) -> None:
-    from xentcli.ops.perform import check_thresholds, perform
-    from xentcli.ops.table import parse_options
-
-    options = parse_options(command, _given(values))
-    with watching(console, options) as terminal:
-        summary, _ = perform(options, terminal)
-    if options.dry_run:
-        show(console, summary)
-    check_thresholds(options, summary)
-
-
-def _run(console: Console, config: str, **values: Any) -> None:
-    from xentcli.ops.run.config import read_config
-    from xentcli.ops.run.sequence import Run
-
-    parsed = read_config(config, _given(values))
-    with watching(console, parsed.options) as terminal:
-        Run(parsed, terminal).perform()
-
-
-def _info(console: Console, tensor: tuple[str, ...], json: bool, quiet: bool) -> None:
-    from xentcli.ops.info import info
-
-    show(console, info(tensor))
+    return click.Option(
+        names, metavar=option.metavar, help=text, multiple=option.repeats, shell_complete=complete
+    )
 
 
 def _command(name: str, callback: Callable[..., None], parameters: list[click.Parameter]) -> click.Command:
@@ -125,12 +95,12 @@ def build() -> click.Group:
     config = click.Argument(["config"], shell_complete=_completer(None))
     tensors = click.Argument(["tensor"], nargs=-1, shell_complete=_completer(None))
     commands = [
-        _command(job, partial(_job, job), list(map(_parameter, JOBS[job].declared().values())))
+        _command(job, partial(actions.job, job), list(map(_parameter, JOBS[job].declared().values())))
         for job in JOBS
     ]
-    commands.append(_command("run", _run, [config, *map(_parameter, shared.values())]))
+    commands.append(_command("run", actions.run, [config, *map(_parameter, shared.values())]))
     shown = [_parameter(shared[name]) for name in ("json", "quiet")]
-    commands.append(_command("info", _info, [tensors, *shown]))
+    commands.append(_command("info", actions.info, [tensors, *shown]))
     group = _Group(
         "xent",
         commands,

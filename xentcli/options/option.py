@@ -47,6 +47,10 @@ class Option(Generic[T]):
         return self.kind in ("argument", "input", "output")
 
     @property
+    def repeats(self) -> bool:
+        return self.kind in ("many", "outputs")
+
+    @property
     def spelling(self) -> str:
         return self.name.upper() if self.kind == "argument" else "--" + self.name.replace("_", "-")
 
