@@ -13,9 +13,15 @@ from xentcli.stores.protocol import Sink, Tensor
 
 # Runs to aim for in a flat file, best first: each costs a system call.
 RUN_BYTES = (64 << 10, 4 << 10, 0)
+# Where one file is in C order and another in Fortran order, a longer run in one shortens those in the other.
+OPPOSED_RUN_BYTES = (64 << 10, 4 << 10, 2 << 10, 1 << 10, 512, 256, 128, 64, 32, 0)
+# Each file that a block writes is remembered until it is synced, which counts once there are very many.
+FEW_FILES, BYTES_PER_FILE = 1 << 14, 512
 # Smaller blocks than this do not hide Python's overhead, so small jobs are not cut further.
 LEAST_SHARED_BYTES = 1 << 20
 LEAST_GROWTH_BYTES = 1 << 20
+# The last of `candidate_units`.
+UNALIGNED_UNITS = 2
 BLOCKS_PER_THREAD = 4
 BLOCKS_PER_WAITING_CORE = 3
 THREADS_AT_PREFERRED_SIZE = 6
@@ -91,6 +97,11 @@ def rounded_up(least: Shape, unit: Shape, shape: Shape) -> Shape:
     return tuple(max(1, min(size, -(-a // u) * u)) for a, u, size in zip(least, unit, shape, strict=True))
 
 
+def run_lengths(tensors: Iterable[Tensor]) -> tuple[int, ...]:
+    """The runs to aim for in the flat files among these, best first."""
+    return OPPOSED_RUN_BYTES if len({tensor.fortran for tensor in tensors if tensor.flat}) > 1 else RUN_BYTES
+
+
 def long_run(tensor: Tensor, run_bytes: int) -> Shape:
     """The smallest box that is reached in runs of that length, if the tensor is a flat file."""
     ones = (1,) * len(tensor.shape)
@@ -117,7 +128,7 @@ def candidate_units(
 
 def first_fitting(costs: list[int], budget: Budget) -> int:
     """Of `candidate_units`, the best that lets all threads work; but alignment is worth threads."""
-    aligned = range(len(RUN_BYTES))
+    aligned = range(len(costs) - UNALIGNED_UNITS)
     for numbers, limit in ((aligned, budget.share), (range(aligned[-1], len(costs)), budget.memory)):
         for number in numbers:
             if costs[number] <= limit:
@@ -140,4 +151,5 @@ def box_bytes(tensor: Tensor, elements: int) -> int:
     copies = 2 if tensor.fortran or tensor.remote else 1
     size = elements * tensor.dtype.itemsize
     rounding = HUGE_PAGE if isinstance(tensor, Sink) and size >= LEAST_ON_HUGE_PAGES else 0
-    return copies * (size + rounding) + tensor.overhead
+    files = elements // prod(tensor.chunks) if isinstance(tensor, Sink) and tensor.chunks else 0
+    return copies * (size + rounding) + tensor.overhead + BYTES_PER_FILE * max(0, files - FEW_FILES)

@@ -1,0 +1,174 @@
+"""Inputs whose chunks lie across those of a job's other tensors, as columns lie across rows.
+
+No block of bounded size holds whole chunks of both, so each chunk would be decoded again for every
+block that touches it, and the time would grow with the square of the size. Such an input is decoded
+once into a temporary file instead. It is written in *slabs* of its own chunks, and read in *windows*
+that suit the other tensors; each part that a slab and a window share is one run of that file.
+"""
+
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from xentcli.dtypes import Array
+from xentcli.engine.plan import Budget, long_run
+from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap, whole
+from xentcli.stores.buffers import Buffers
+from xentcli.stores.chunks import Holes
+from xentcli.stores.io.durable import write_all
+from xentcli.stores.io.reading import as_bytes, read_all
+from xentcli.stores.protocol import Sink, Source, Tensor
+
+# Two layouts cross if a box that spans a chunk of each is this large, and this many times the larger chunk.
+# Neither this nor the window depends on the budget, since the width of a tile follows from them.
+CROSSING_BYTES, CROSSING_RATIO = 16 << 20, 8
+WINDOW_BYTES = 4 << 20
+# What counts as a chunk of a flat file.
+RUN_BYTES = 1 << 10
+MOST_SLAB_BYTES, SLABS_IN_BUDGET = 64 << 20, 8
+# Temporary files that a process keeps, and those that one block may need.
+KEPT_FILES, MOST_RECHUNKED = 16, 8
+
+
+def _offset(part: Box, within: Box) -> int:
+    """The elements before a part, where a box is stored part after part, in C order of a grid."""
+    inner, outer = extent(part), extent(within)
+    starts = enumerate(zip(part, within, strict=True))
+    return sum(
+        (a - origin) * prod(inner[:axis] + outer[axis + 1 :]) for axis, ((a, _), (origin, _)) in starts
+    )
+
+
+class _Copy:
+    """The temporary file, which has no name and so outlasts no process."""
+
+    def __init__(self) -> None:
+        # One slab is decoded at a time, which bounds the memory.
+        self.lock = threading.Lock()
+        # The slabs that it holds, each with its absent chunks.
+        self.slabs: dict[Box, list[Holes]] = {}
+        self.descriptor: int | None = None
+        self.failed = False
+
+    def add(self, slab: Box, holes: list[Holes], data: Array, offset: int) -> None:
+        try:
+            if self.descriptor is None:
+                with tempfile.TemporaryFile(prefix="xent-") as file:
+                    self.descriptor = os.dup(file.fileno())
+                weakref.finalize(self, os.close, self.descriptor)
+            write_all(self.descriptor, as_bytes(data), offset)
+            self.slabs[slab] = holes
+        except OSError:
+            # Without room for it the job is slow, but still right.
+            self.failed = True
+            if self.descriptor is not None and not self.slabs:
+                os.ftruncate(self.descriptor, 0)
+
+
+# The latest last. Not on the sources: each Dask task brings its own copy of those.
+_copies: dict[bytes, _Copy] = {}
+_copies_lock = threading.Lock()
+
+
+def _copy_for(token: bytes) -> _Copy:
+    with _copies_lock:
+        copy = _copies[token] = _copies.pop(token, None) or _Copy()
+        for old in list(_copies)[:-KEPT_FILES]:
+            _copies.pop(old, None)
+    return copy
+
+
+class Rechunked(Source):
+    chunks: Shape
+
+    def __init__(self, source: Source, window: Shape, budget: Budget) -> None:
+        self.source, self.name, self.paths = source, source.name, source.paths
+        self.shape, self.dtype, self.chunks = source.shape, source.dtype, window
+        elements = min(MOST_SLAB_BYTES, budget.memory // SLABS_IN_BUDGET) // source.dtype.itemsize
+        self.slab = grown(_layout(source) or window, source.shape, elements, source.fortran)
+        # All threads together decode one slab at a time: as read, perhaps transposed, and as stored.
+        decoding = (2 + source.fortran) * prod(self.slab) * source.dtype.itemsize + source.overhead
+        self.overhead = decoding // min(2, budget.threads)
+        self._token = os.urandom(16)
+        weakref.finalize(self, _copies.pop, self._token, None)
+
+    def _store(self, copy: _Copy, slab: Box) -> None:
+        values, stored = np.empty(extent(slab), self.dtype), np.empty(prod(extent(slab)), self.dtype)
+        holes, start = self.source.read(slab, values, Buffers(), "slab"), 0
+        for window in cells(slab, self.chunks):
+            part = values[index(overlap(window, slab), slab)]
+            stored[start : start + part.size].reshape(part.shape)[...] = part
+            start += part.size
+        copy.add(slab, holes, stored, _offset(slab, whole(self.shape)) * self.dtype.itemsize)
+
+    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
+        copy, everything, holes = _copy_for(self._token), whole(self.shape), []
+        for cell in cells(box, self.slab):
+            if (slab := overlap(cell, everything)) not in copy.slabs:
+                with copy.lock:
+                    if slab not in copy.slabs and not copy.failed:
+                        self._store(copy, slab)
+                if slab not in copy.slabs:
+                    return self.source.read(box, out, Buffers(), slot)
+            assert copy.descriptor is not None
+            holes += copy.slabs[slab]
+            first = _offset(slab, everything)
+            for window in cells(wanted := overlap(slab, box), self.chunks):
+                part, shared = overlap(window, slab), overlap(window, wanted)
+                values = np.empty(extent(part), self.dtype)
+                read_all(
+                    copy.descriptor,
+                    as_bytes(values),
+                    (first + _offset(part, slab)) * values.itemsize,
+                    self.name,
+                )
+                out[index(shared, box)] = values if shared == part else values[index(shared, part)]
+        return holes
+
+
+def _layout(tensor: Tensor) -> Shape | None:
+    """The smallest box that is cheap to reach; None if any is."""
+    step = tensor.chunks or (long_run(tensor, RUN_BYTES) if tensor.flat else None)
+    return step and tuple(map(min, step, tensor.shape))
+
+
+def _run_length(tensor: Tensor) -> float:
+    """How far one of its chunks reaches in C order without a gap."""
+    if tensor.flat and not tensor.fortran:
+        return float("inf")
+    length = 1
+    for size, step in zip(tensor.shape[::-1], (_layout(tensor) or tensor.shape)[::-1], strict=True):
+        length *= step
+        if step < size:
+            break
+    return length
+
+
+def uncrossed(sources: Sequence[Source], sink: Sink | None, budget: Budget) -> list[Source]:
+    """The sources, with those that cross the sink or a source that lies more in rows rechunked."""
+    shape = sources[0].shape
+    if max(source.nbytes for source in sources) < CROSSING_BYTES:
+        return list(sources)
+    unit, crossing = sink and _layout(sink), []
+    for source in sorted(sources, key=_run_length, reverse=True):
+        # One that is broadcast has other coordinates than the rest.
+        if (own := _layout(source)) is None or source.shape != shape:
+            continue
+        both = tuple(map(max, own, unit or own))
+        larger = max(prod(own), prod(unit or own))
+        if prod(both) >= max(CROSSING_BYTES // source.dtype.itemsize, CROSSING_RATIO * larger):
+            crossing.append(source)
+        else:
+            unit = both
+    if unit is None or not crossing:
+        return list(sources)
+    window = grown(unit, shape, WINDOW_BYTES // sources[0].dtype.itemsize, sink is not None and sink.fortran)
+    return [
+        Rechunked(source, window, budget) if source in crossing[:MOST_RECHUNKED] else source
+        for source in sources
+    ]
