@@ -157,6 +157,13 @@ def large_update(xent):
     return "update large.npy large.npy --op add -o out.npy --threads 2", 2 * values
 
 
+def step_of(xent, line, kind, ending, **mishap):
+    """The number of the last such step of an unbroken job."""
+    steps = xent(line, at_step=-1, **mishap).steps
+    xent.reset()
+    return max(n for n, step in enumerate(steps) if step[0] == kind and step[-1].endswith(ending))
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -16,6 +16,8 @@ from importlib import import_module
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
+import places
+
 from xentcli import __main__ as command
 from xentcli.engine import checkpoints, journal, work
 from xentcli.engine.executors import threads
@@ -106,6 +108,14 @@ def child(request):
         checkpoints.FIRST_SECONDS, checkpoints.SHARE_OF_TIME = 0, float("inf")
     if request.get("without_exchange"):
         staging.exchange = lambda *paths: False
+    if "mounts" in request:
+        places.mount_privately(request["mounts"])
+    if "fuse" in request:
+        places.imitate_fuse(request["fuse"])
+    if "truncate" in request:
+        places.truncate_once_mapped(request["truncate"])
+    if "descriptors" in request:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (request["descriptors"],) * 2)
     if "file_size" in request:
         resource.setrlimit(resource.RLIMIT_FSIZE, (request["file_size"],) * 2)
     if request.get("unprivileged") and os.geteuid() == 0:

@@ -1,8 +1,13 @@
-"""moto's S3 on 127.0.0.1, with a log of requests. It prints its port."""
+"""moto's S3 on 127.0.0.1, with a log of requests and with faults on demand. It prints its port.
 
+A bucket's faults are in a JSON file of its name beside the log: by method and key, the answer to give.
+"""
+
+import json
 import logging
 import sys
 import threading
+from pathlib import Path
 
 from moto.server import create_backend_app
 from werkzeug.serving import make_server
@@ -15,6 +20,12 @@ pairs = threading.Barrier(2)
 def application(environment, respond):
     method, path = environment["REQUEST_METHOD"], environment["PATH_INFO"]
     log.write(f"{method} {path}\n")
+    bucket, _, key = path[1:].partition("/")
+    faults = Path(log.name).with_name(f"{bucket}.json")
+    if faults.exists() and (fault := json.loads(faults.read_text()).get(f"{method} {key}")):
+        environment["wsgi.input"].read(int(environment.get("CONTENT_LENGTH") or 0))
+        respond(f"{fault[0]} Fault", [("Content-Type", "application/xml")])
+        return [fault[1].encode()]
     if "/paired.zarr/c/" in path:
         try:
             pairs.wait(20)

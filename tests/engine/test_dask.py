@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -150,11 +151,18 @@ def test_no_scheduler(xent):
     assert not xent.scratch()
 
 
-def test_no_workers(xent, started):
+def test_no_workers_are_asked_for_and_then_given_up(xent, started):
     for worker in started.workers:
         worker.kill()
         worker.wait()
-    xent.environment |= {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "3s"}
+    xent.environment |= {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "2s"}
     xent.preload = ["distributed"]
-    xent(f"{LOSS} --scheduler {started.address}").refused(started.address, "no workers", "--resume")
+    with ThreadPoolExecutor(1) as pool:
+        running, wanted = pool.submit(xent, f"{LOSS} --scheduler {started.address}"), 0
+        # What an adaptive cluster asks, to learn how many workers it should start.
+        while not (running.done() or wanted):
+            time.sleep(0.05)
+            wanted = started.client.sync(started.client.scheduler.adaptive_target)
+    assert wanted > 0
+    running.result().refused(started.address, "no workers", "--resume")
     assert xent.contents("loss.npy") is None

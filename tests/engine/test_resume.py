@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import zarr
-from engine.harness import KILLED, SMALL, facts, large_update, touch
+from engine.harness import KILLED, SMALL, facts, large_update, step_of, touch
 
 LOSS = "loss long.zarr ids.npy -o loss.npy --backprop grad.zarr --reduction mean --worst 4"
 OUTPUTS = ("loss.npy", "grad.zarr")
@@ -20,13 +20,6 @@ JOURNAL = ".out.npy.xent-journal"
 
 def interrupt(xent, line, blocks=3):
     assert xent(line, after_blocks=blocks).status == KILLED
-
-
-def step_of(xent, line, kind, ending, **mishap):
-    """The number of the last such step of an unbroken job."""
-    steps = xent(line, at_step=-1, **mishap).steps
-    xent.reset()
-    return max(n for n, step in enumerate(steps) if step[0] == kind and step[-1].endswith(ending))
 
 
 @pytest.mark.parametrize("budget", ["--memory 16MiB --threads 1", "--memory 1GiB --threads 5"])
@@ -116,9 +109,15 @@ def test_restored_params_are_not_taken_for_updated_ones(xent):
     assert xent(UPDATE, at_step=step_of(xent, UPDATE, "remove", "journal")).status == KILLED
     (xent / "p.npy").write_bytes(old)
     touch(xent / "p.npy")
-    xent(f"{UPDATE} --resume").refused("p.npy has changed")
+    xent(f"{UPDATE} --resume").refused("p.npy has changed", "only if they lack the update")
     assert xent(UPDATE).summary["warnings"] == []
     assert [xent.contents("p.npy")] == once
+
+
+def test_no_new_start_is_advised_for_an_applied_update(xent):
+    assert xent(UPDATE, at_step=step_of(xent, UPDATE, "remove", "journal")).status == KILLED
+    touch(xent / "x.zarr/c/0/0")
+    xent(f"{UPDATE} --resume").refused("x.zarr has changed", "has updated", "p.npy already")
 
 
 def test_an_update_whose_summary_cannot_be_printed_is_not_repeated(xent):

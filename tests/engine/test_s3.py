@@ -1,5 +1,6 @@
 """Zarr on an object store: moto's S3 server on 127.0.0.1."""
 
+import json
 import os
 import subprocess
 import sys
@@ -26,6 +27,9 @@ class Bucket:
     def upload(self, name):
         for key, data in self.xent.contents(name).items():
             self.client.put_object(Bucket=self.name, Key=f"{name}/{key}", Body=data)
+
+    def answer(self, faults):
+        self.log.with_name(f"{self.name}.json").write_text(json.dumps(faults))
 
     def objects(self, prefix=""):
         listed = self.client.list_objects_v2(Bucket=self.name, Prefix=prefix).get("Contents", [])
@@ -155,3 +159,52 @@ def test_refusals(xent, s3):
     np.load(xent / "y.npy", mmap_mode="r+")[-1] = 32
     xent(f"loss x.zarr y.npy --backprop {s3.url}/grad.zarr").refused("y.npy")
     assert s3.objects() == before
+
+
+def error(code, more=""):
+    return f"<Error>{more}<Code>{code}</Code><Message>{code}</Message></Error>"
+
+
+def test_keys_are_not_patterns(xent, s3):
+    for folder in ("lr1", "lr[1]", "lr[1]"):
+        assert xent(f"softmax u.zarr -o {s3.url}/{folder}/w.zarr --overwrite").status == 0
+    assert s3.contents("lr1/w.zarr") == s3.contents("lr[1]/w.zarr") == local(xent, "softmax u.zarr -o OUT")
+    assert not [key for key in s3.objects() if "xent" in key]
+
+
+@pytest.mark.parametrize(
+    ("code", "phrase"), [("NoSuchBucket", "NoSuchBucket"), ("NoSuchKey", "is listed but cannot be found")]
+)
+def test_a_listed_chunk_that_is_not_served_is_no_fill_value(xent, s3, code, phrase):
+    s3.upload("x.zarr")
+    s3.answer({"GET x.zarr/c/1/0": (404, error(code))})
+    old = xent.contents("p.npy")
+    xent(f"update p.npy {s3.url}/x.zarr --op add --in-place").refused(phrase)
+    assert xent.contents("p.npy") == old
+
+
+@pytest.mark.parametrize(
+    ("failures", "phrase"),
+    [(error("AccessDenied", "<Key>x.zarr/zarr.json</Key>"), "cannot be deleted"), ("", "is still there")],
+    ids=["listed", "silent"],
+)
+def test_no_chunk_is_written_under_metadata_that_was_not_deleted(xent, s3, failures, phrase):
+    s3.upload("x.zarr")
+    s3.answer({"POST ": (200, f"<DeleteResult>{failures}</DeleteResult>")})
+    xent(f"softmax p.zarr -o {s3.url}/x.zarr --overwrite").refused(phrase)
+    assert s3.contents("x.zarr").items() >= xent.contents("x.zarr").items()
+
+
+def test_a_bucket_that_may_not_be_listed_is_read_but_not_written(xent, s3):
+    s3.upload("x.zarr")
+    forbidden = (403, error("AccessDenied"))
+    # S3 then says the same of absent keys.
+    faults = dict.fromkeys(
+        ["GET ", "GET x.zarr/.zarray", "GET x.zarr/.zgroup", "GET x.zarr/.zattrs"], forbidden
+    )
+    s3.answer(faults)
+    line = f"loss {s3.url}/x.zarr y.npy"
+    assert xent(line).summary["loss_mean"] == xent("loss x.zarr y.npy").summary["loss_mean"]
+    xent(f"softmax x.zarr -o {s3.url}/out.zarr").refused("out.zarr cannot be listed")
+    s3.answer(faults | {"GET x.zarr/c/1/0": forbidden})
+    xent(line).refused("AccessDenied")

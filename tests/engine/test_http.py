@@ -1,0 +1,38 @@
+"""Zarr from a plain web server on 127.0.0.1, which lists nothing and knows no ranges."""
+
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+import zarr
+from engine.harness import facts
+
+pytest.importorskip("aiohttp")
+pytest.importorskip("fsspec")
+
+
+class Handler(SimpleHTTPRequestHandler):
+    def list_directory(self, path):
+        self.send_error(self.server.refusal)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.mark.parametrize(("refusal", "layout"), [(403, {"zarr_format": 2}), (404, {"shards": (48, 32)})])
+def test_an_array_is_read_without_a_listing(xent, refusal, layout):
+    logits = np.load(xent / "x.npy")
+    logits[16:32] = 0
+    zarr.create_array(xent / "s.zarr", data=logits, chunks=(16, 32), **layout)
+    xent.environment["no_proxy"], xent.preload = "127.0.0.1", ["fsspec.implementations.http"]
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=xent.folder)) as server:
+        server.refusal = refusal
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            served = xent(f"loss http://127.0.0.1:{server.server_port}/s.zarr y.npy").summary
+        finally:
+            server.shutdown()
+    local = facts(xent("loss s.zarr y.npy").summary)
+    assert (served["loss_mean"], served["missing_chunks"]) == (local["loss_mean"], 1)
