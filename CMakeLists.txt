@@ -21,13 +21,35 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-exceptions -fno-strict-aliasing)
 
 set(core xentcli/backends/cpu/core)
-python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI ${core}/module.cpp)
+set(backends ${CMAKE_CURRENT_SOURCE_DIR}/xentcli/backends)
 
-function(add_kernels name)
-  add_library(${name} OBJECT ${core}/kernels.cpp)
-  target_compile_definitions(${name} PRIVATE XENT_KERNELS=kernels_${name})
-  target_compile_options(${name} PRIVATE ${ARGN})
+# The structs and lists that schema.py declares.
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+set(headers ${generated}/schema_lists.h ${generated}/schema_structs.h)
+add_custom_command(
+  OUTPUT ${headers}
+  COMMAND Python::Interpreter -B ${backends}/cpu/core/write_headers.py ${generated}
+  DEPENDS ${core}/write_headers.py ${backends}/schema.py ${backends}/generate.py)
+add_custom_target(schema DEPENDS ${headers})
+include_directories(${generated} ${backends})
+
+python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI ${core}/module.cpp)
+add_dependencies(_core schema)
+
+function(add_object name source definitions options)
+  add_library(${name} OBJECT ${core}/${source})
+  add_dependencies(${name} schema)
+  target_compile_definitions(${name} PRIVATE ${definitions})
+  target_compile_options(${name} PRIVATE ${options})
   target_link_libraries(_core PRIVATE ${name})
+endfunction()
+
+function(add_kernels set)
+  add_object(${set} kernels.cpp
+    "XENT_KERNELS=kernels_${set};XENT_FLOAT_ROWS=rows_${set}_float;XENT_DOUBLE_ROWS=rows_${set}_double" "${ARGN}")
+  foreach(real float double)
+    add_object(${set}_${real} rows/rows.cpp "XENT_REAL=${real};XENT_ROWS=rows_${set}_${real}" "${ARGN}")
+  endforeach()
 endfunction()
 
 add_kernels(baseline)

@@ -34,7 +34,7 @@ def check_loss(found, expected):
     oracle.assert_close(found.values, expected.output, expected.output_scale)
     if found.output is not None:
         oracle.assert_close(found.output, expected.backprop, expected.backprop_scale)
-    np.testing.assert_array_equal(found.predicted, expected.predicted)
+    np.testing.assert_array_equal(found.predicted, np.where(expected.live, expected.predicted, -1))
     assert (found.totals.ignored, found.totals.nonfinite) == (expected.ignored, expected.nonfinite)
     np.testing.assert_allclose(found.totals.value_sum, found.values.sum(dtype=float), rtol=1e-12)
 

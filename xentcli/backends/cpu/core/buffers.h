@@ -8,7 +8,7 @@ namespace xent {
 
 // Holds the arguments' memory for the length of a call.
 class Buffers {
-  Py_buffer views[12];
+  Py_buffer views[64];
   int held = 0;
 
  public:

@@ -1,4 +1,4 @@
-// Loads and stores of the four stored types, converted in registers and rounded once.
+// Loads and stores of the stored types, converted in registers and rounded once.
 #pragma once
 #include "calls.h"
 #include "simd.h"
@@ -6,25 +6,97 @@
 namespace xent {
 namespace {
 
-struct Half {
+struct Float16 {
   uint16_t bits;
 };
-struct Brain {
+struct BFloat16 {
   uint16_t bits;
 };
 
 template <class R>
-constexpr Type kTypeOf = sizeof(R) == 4 ? Type::f32 : Type::f64;
+constexpr Type kTypeOf = sizeof(R) == 4 ? Type::float32 : Type::float64;
 
-// Calls `use` with a pointer of the array's element type.
+// round(255 * p)
+struct ByteProbability {
+  uint8_t level;
+};
+
+// These call `use` with a pointer of the array's element type. It is compiled once for each type, so each
+// of them lists only the types that its arrays can have: first the floats.
 template <class Use>
 XENT_INLINE auto typed(const Array& array, Use use) {
   switch (array.type) {
-    case Type::f16: return use(static_cast<Half*>(array.data));
-    case Type::bf16: return use(static_cast<Brain*>(array.data));
-    case Type::f32: return use(static_cast<float*>(array.data));
+    case Type::float16: return use(static_cast<Float16*>(array.data));
+    case Type::bfloat16: return use(static_cast<BFloat16*>(array.data));
+    case Type::float32: return use(static_cast<float*>(array.data));
     default: return use(static_cast<double*>(array.data));
   }
+}
+
+template <class Use>
+XENT_INLINE void typed_input(const Array& array, Use use) {
+  if (is_float(array.type)) typed(array, use);
+  else if (array.type == Type::uint8) use(static_cast<uint8_t*>(array.data));
+  else use(static_cast<uint16_t*>(array.data));
+}
+
+template <class Use>
+XENT_INLINE void typed_probabilities(const Array& array, Use use) {
+  if (is_float(array.type)) typed(array, use);
+  else use(static_cast<ByteProbability*>(array.data));
+}
+
+template <class Use>
+XENT_INLINE void typed_classes(const Array& array, Use use) {
+  if (array.type == Type::int32) use(static_cast<int32_t*>(array.data));
+  else if (array.type == Type::uint8) use(static_cast<uint8_t*>(array.data));
+  else use(static_cast<uint16_t*>(array.data));
+}
+
+// A uint64 is read as the int64 of the same bits.
+template <class Use>
+XENT_INLINE void typed_integers(const Array& array, Use use) {
+  switch (array.type) {
+    case Type::int64:
+    case Type::uint64: return use(static_cast<int64_t*>(array.data));
+    case Type::uint32: return use(static_cast<uint32_t*>(array.data));
+    case Type::int16: return use(static_cast<int16_t*>(array.data));
+    case Type::int8: return use(static_cast<int8_t*>(array.data));
+    default: return typed_classes(array, use);
+  }
+}
+
+// GCC splits the generic forms of these conversions into halves, or into single lanes.
+template <class I, class T>
+XENT_INLINE I read_integers(const T* from) {
+  [[maybe_unused]] constexpr bool to_int32 = sizeof(LaneOf<I>) == 4;
+#if defined(__AVX512F__)
+  if constexpr (to_int32 && std::is_same_v<T, uint8_t>) return (I)_mm512_cvtepu8_epi32(load<__m128i>(from));
+  if constexpr (to_int32 && std::is_same_v<T, int8_t>) return (I)_mm512_cvtepi8_epi32(load<__m128i>(from));
+  if constexpr (to_int32 && std::is_same_v<T, uint16_t>) return (I)_mm512_cvtepu16_epi32(load<__m256i>(from));
+  if constexpr (to_int32 && std::is_same_v<T, int16_t>) return (I)_mm512_cvtepi16_epi32(load<__m256i>(from));
+#elif defined(__AVX2__)
+  if constexpr (to_int32 && std::is_same_v<T, uint8_t>) return (I)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+  if constexpr (to_int32 && std::is_same_v<T, int8_t>) return (I)_mm256_cvtepi8_epi32(_mm_loadu_si64(from));
+  if constexpr (to_int32 && std::is_same_v<T, uint16_t>) return (I)_mm256_cvtepu16_epi32(load<__m128i>(from));
+  if constexpr (to_int32 && std::is_same_v<T, int16_t>) return (I)_mm256_cvtepi16_epi32(load<__m128i>(from));
+#endif
+  return cast<I>(load<Vec<T, kCount<I>>>(from));
+}
+
+// Keeps each lane's low bits.
+template <class T, class I>
+XENT_INLINE void write_integers(T* to, I v) {
+  [[maybe_unused]] constexpr bool to_bytes = sizeof(LaneOf<I>) == 4 && sizeof(T) == 1;
+#if defined(__AVX512F__)
+  if constexpr (to_bytes) return store(to, _mm512_cvtepi32_epi8((__m512i)v));
+#elif defined(__AVX2__)
+  if constexpr (to_bytes) {
+    const __m256i words = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0C080400));
+    return _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+  }
+#endif
+  store(to, cast<Vec<T, kCount<I>>>(v));
 }
 
 template <size_t N>
@@ -52,8 +124,8 @@ struct Singles {
   }
 
   static XENT_INLINE F read(const float* from) { return load<F>(from); }
-  static XENT_INLINE F read(const Brain* from) { return (F)(extend(load<H>(from)) << 16); }
-  static XENT_INLINE F read(const Half* from) {
+  static XENT_INLINE F read(const BFloat16* from) { return (F)(extend(load<H>(from)) << 16); }
+  static XENT_INLINE F read(const Float16* from) {
 #if defined(__AVX512F__)
     if constexpr (N == 16) return _mm512_cvtph_ps(load<__m256i>(from));
 #endif
@@ -69,12 +141,12 @@ struct Singles {
     return (F)((U)(size < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
   }
 
-  static XENT_INLINE void write(Brain* to, F v) {
+  static XENT_INLINE void write(BFloat16* to, F v) {
     U bits = (U)v;
     U rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
     store(to, truncate(v == v ? rounded : splat<U>(0x7FC0)));
   }
-  static XENT_INLINE void write(Half* to, F v) {
+  static XENT_INLINE void write(Float16* to, F v) {
 #if defined(__AVX512F__)
     if constexpr (N == 16) return store(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #endif
@@ -101,13 +173,23 @@ struct Singles {
 template <class R, class T>
 XENT_INLINE Reals<R> read(const T* from) {
   if constexpr (std::is_same_v<T, double>) return cast<Reals<R>>(load<Vec<double, kLanes<R>>>(from));
+  else if constexpr (std::is_integral_v<T>) return cast<Reals<R>>(read_integers<Ints<R>>(from));
   else return cast<Reals<R>>(Singles<kLanes<R>>::read(from));
+}
+
+// Adding 2^mantissa rounds to a whole number, which lands in the low bits. NaN gives 0.
+template <class V>
+XENT_INLINE auto level_of(V p) {
+  using R = LaneOf<V>;
+  return (Ints<R>)mul_add(greater(p, V{}), splat<V>(255), splat<V>(1 / std::numeric_limits<R>::epsilon()));
 }
 
 template <class T, class V>
 XENT_INLINE void write(T* to, V v) {
   using Convert = Singles<kCount<V>>;
-  if constexpr (sizeof(T) > 2) store(to, cast<Vec<T, kCount<V>>>(v));
+  if constexpr (std::is_integral_v<T>) write_integers(to, v);
+  else if constexpr (std::is_same_v<T, ByteProbability>) write_integers(&to->level, level_of(v));
+  else if constexpr (sizeof(T) > 2) store(to, cast<Vec<T, kCount<V>>>(v));
   else if constexpr (sizeof(LaneOf<V>) == 4) Convert::write(to, v);
   else Convert::write(to, Convert::round_to_odd(v));
 }
@@ -128,27 +210,6 @@ XENT_INLINE R read_one(const T* from) {
   } else {
     const Vec<uint16_t, kLanes<R>> bits{load<uint16_t>(from)};
     return read<R>(reinterpret_cast<const T*>(&bits))[0];
-  }
-}
-
-struct EvenLanes {
-  static constexpr size_t from(size_t j) { return 2 * j + (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__); }
-};
-
-template <class R>
-XENT_INLINE Ints<R> read_labels(const int64_t* from, size_t count) {
-  using I = Ints<R>;
-  int64_t some[kLanes<R>];
-  if (count < kLanes<R>) {
-    memset(some, 0, sizeof some);
-    from = static_cast<int64_t*>(memcpy(some, static_cast<const void*>(from), count * sizeof *from));
-  }
-  if constexpr (sizeof(R) == 8) {
-    return load<I>(from);
-  } else {
-    // Any negative label must stay negative.
-    auto clamped = [](const int64_t* at) { return (I)(load<Ints<double>>(at) | load<Ints<double>>(at) >> 63); };
-    return shuffle<EvenLanes>(clamped(from), clamped(from + kLanes<double>));
   }
 }
 

@@ -41,7 +41,7 @@ struct OctaveTable {
 constexpr OctaveTable kOctave;
 #endif
 
-// exp(rate * d) for d <= 0. It is exactly 1 at 0, flushes to 0 on underflow, and keeps NaN.
+// exp(rate * d), where that cannot overflow. It is exactly 1 at 0, flushes to 0 on underflow, and keeps NaN.
 template <class R>
 class Decay {
   using V = Reals<R>;
@@ -108,7 +108,7 @@ XENT_INLINE V atanh_series(V squared) {
 
 // log(x) for normal positive x, given x - 1 as exactly as the caller knows it.
 template <class V>
-XENT_INLINE V log_normal(V x, V x_minus_one) {
+XENT_INLINE V log_of_normal(V x, V x_minus_one) {
   using R = LaneOf<V>;
   using I = Ints<R>;
   using F = Format<R>;
@@ -122,15 +122,15 @@ XENT_INLINE V log_normal(V x, V x_minus_one) {
 // For finite x >= 0.
 template <class V>
 XENT_INLINE V log_one_plus(V x) {
-  return log_normal(x + 1, x);
+  return log_of_normal(x + 1, x);
 }
 
 template <class V>
-XENT_INLINE V log_any(V x) {
+XENT_INLINE V logarithm(V x) {
   using R = LaneOf<V>;
   auto subnormal = x < std::numeric_limits<R>::min();
   V scaled = subnormal ? x * R(0x1p64) : x;
-  V result = log_normal(scaled, scaled - 1) - (subnormal ? splat<V>(64 * kLn2) : V{});
+  V result = log_of_normal(scaled, scaled - 1) - (subnormal ? splat<V>(64 * kLn2) : V{});
   return x > 0 ? (x < kInf<R> ? result : x) : x == 0 ? splat<V>(-kInf<R>) : splat<V>(kNaN<R>);
 }
 

@@ -204,7 +204,7 @@ class CompensatedSum {
 
 UpdateCounts update(const UpdateCall& call) {
   if (call.compensated) return CompensatedSum(call).run();
-  return call.real == Type::f32 ? PlainSum<float>(call).run() : PlainSum<double>(call).run();
+  return call.real == Type::float32 ? PlainSum<float>(call).run() : PlainSum<double>(call).run();
 }
 
 }  // namespace

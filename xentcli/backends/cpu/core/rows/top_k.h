@@ -9,9 +9,8 @@
 namespace xent {
 namespace {
 
-template <class R>
 struct Candidate {
-  R value;
+  real value;
   int32_t index;
   bool operator<(const Candidate& other) const {
     return value > other.value || (value == other.value && index < other.index);
@@ -21,38 +20,38 @@ struct Candidate {
 inline float nextafter_up(float value) { return nextafterf(value, kInf<float>); }
 inline double nextafter_up(double value) { return nextafter(value, kInf<double>); }
 
+inline size_t selection_bytes(const RowCall& call, bool along) {
+  return along ? (2 * call.top_k + W) * sizeof(Candidate) : 2 * call.top_k * sizeof(reals);
+}
+
 // Up to so many values are ranked by comparing all pairs, which has no branch to mispredict.
 constexpr size_t kRanked = 128;
 
 // A value that at least K of the row's reach, and not many more: the K-th largest of the maxima of 2K
 // or more parts of the row. It is -inf where that would not pay.
-template <class R, class T>
-XENT_INLINE R first_bar(const T* x, size_t whole, size_t k) {
-  using V = Reals<R>;
-  constexpr size_t W = kLanes<R>;
+template <class T>
+XENT_INLINE real first_bar(const T* x, size_t whole, size_t k) {
   const size_t parts = (2 * k + 4 * W - 1) / (4 * W) * 4;  // vectors of them
-  if (parts > whole || parts * W > kRanked) return -kInf<R>;
-  V maxima[kRanked / W], bar = splat<V>(-kInf<R>);
+  if (parts > whole || parts * W > kRanked) return -kInf<real>;
+  reals maxima[kRanked / W], bar = all_reals(-kInf<real>);
   for (size_t part = 0; part < parts; part += 4) {
-    V best[4] = {bar, bar, bar, bar};
+    reals best[4] = {bar, bar, bar, bar};
     for (size_t step = part; step + 4 <= whole; step += parts)
-      for (size_t j = 0; j < 4; j++) best[j] = greater(read<R>(x + (step + j) * W), best[j]);
+      for (size_t j = 0; j < 4; j++) best[j] = greater(read<real>(x + (step + j) * W), best[j]);
     for (size_t j = 0; j < 4; j++) maxima[part + j] = best[j];
   }
   for (size_t part = 0; part < parts; part += 4) {
-    Ints<R> reached[4] = {};
+    ints reached[4] = {};
     for (size_t i = 0; i < parts * W; i++) {
-      const V other = splat<V>(load<R>(reinterpret_cast<R*>(maxima) + i));
+      const reals other = all_reals(load<real>(reinterpret_cast<real*>(maxima) + i));
       for (size_t j = 0; j < 4; j++) reached[j] = counted(reached[j], other >= maxima[part + j]);
     }
-    for (size_t j = 0; j < 4; j++) bar = reached[j] >= IntOf<R>(k) ? greater(maxima[part + j], bar) : bar;
+    for (size_t j = 0; j < 4; j++) bar = reached[j] >= IntOf<real>(k) ? greater(maxima[part + j], bar) : bar;
   }
-  return fold(bar, [](V a, V b) { return greater(a, b); })[0];
+  return fold(bar, [](reals a, reals b) { return greater(a, b); })[0];
 }
 
-template <class R>
-void write_in_order(Candidate<R>* kept, size_t count, size_t k, R* values, int32_t* indices) {
-  constexpr size_t W = kLanes<R>;
+void write_in_order(Candidate* kept, size_t count, size_t k, real* values, int32_t* indices) {
   if (count > kRanked) {
     std::sort(kept, kept + count);
     for (size_t j = 0; j < lesser(count, k); j++) values[j] = kept[j].value, indices[j] = kept[j].index;
@@ -60,37 +59,34 @@ void write_in_order(Candidate<R>* kept, size_t count, size_t k, R* values, int32
   }
   for (size_t first = 0; first < count; first += W) {
     const size_t lanes = lesser(W, count - first);
-    Reals<R> value{};
-    Ints<R> index{}, rank{};
+    reals value{};
+    ints index{}, rank{};
     for (size_t j = 0; j < lanes; j++) value[j] = kept[first + j].value, index[j] = kept[first + j].index;
     for (size_t j = 0; j < count; j++)
-      rank -= (kept[j].value > value) | ((kept[j].value == value) & (IntOf<R>(kept[j].index) < index));
+      rank -= (kept[j].value > value) | ((kept[j].value == value) & (IntOf<real>(kept[j].index) < index));
     for (size_t j = 0; j < lanes; j++)
       if (size_t(rank[j]) < k) values[rank[j]] = value[j], indices[rank[j]] = index[j];
   }
 }
 
 // Gathers what beats the K-th best so far, and thins it out whenever there are 2K.
-template <class R>
-XENT_APART void select_top(Along<R> layout, const Reals<R>*, void* scratch) {
-  using V = Reals<R>;
-  constexpr size_t W = kLanes<R>;
+XENT_APART void select_top(Along layout, reals* staged, void* scratch) {
   constexpr unsigned kAll = (1u << W) - 1;
   const RowCall& call = layout.call;
   const size_t k = call.top_k, start = call.start, whole = layout.whole;
-  R* values = static_cast<R*>(call.top_logits) + layout.row * k;
-  int32_t* indices = call.top_indices + layout.row * k;
-  auto* kept = static_cast<Candidate<R>*>(scratch);
+  real* values = static_cast<real*>(call.top_logits.data) + layout.row * k;
+  int32_t* indices = static_cast<int32_t*>(call.top_indices.data) + layout.row * k;
+  auto* kept = static_cast<Candidate*>(scratch);
   size_t count = lesser(start, k);
   for (size_t j = 0; j < count; j++) kept[j] = {values[j], indices[j]};
 
-  layout.with_row(call.logits, nullptr, [&](auto* x) XENT_LAMBDA {
+  layout.with_row(call.logits, staged, [&](auto* x) XENT_LAMBDA {
     // A value passes unless it is below the bar, so -inf and NaN can fill a row that has nothing else.
-    auto above = [](R value) { return splat<V>(nextafter_up(value)); };
-    V bar = count == k ? above(values[k - 1]) : splat<V>(first_bar<R>(x, whole, k));
-    auto take = [&](V v, size_t step, unsigned valid) XENT_LAMBDA {
+    auto above = [](real value) { return all_reals(nextafter_up(value)); };
+    reals bar = count == k ? above(values[k - 1]) : all_reals(first_bar(x, whole, k));
+    auto take = [&](reals v, size_t step, unsigned valid) XENT_LAMBDA {
       unsigned lanes = ~lane_bits(v < bar) & valid;
-      v = greater(v, splat<V>(-kInf<R>));  // NaN has no place in a sort
+      v = greater(v, all_reals(-kInf<real>));  // NaN has no place in a sort
       for (; lanes; lanes &= lanes - 1)
         kept[count++] = {v[__builtin_ctz(lanes)], int32_t(start + step * W + __builtin_ctz(lanes))};
       if (count < 2 * k) return;
@@ -104,11 +100,11 @@ XENT_APART void select_top(Along<R> layout, const Reals<R>*, void* scratch) {
       uint64_t passing = 0;
       for (size_t j = 0, end = lesser<size_t>(64, whole - first); j < end; j++) {
         later.fetch(first + j);
-        passing |= uint64_t(lane_bits(read<R>(x + (first + j) * W) < bar) != kAll) << j;
+        passing |= uint64_t(lane_bits(read<real>(x + (first + j) * W) < bar) != kAll) << j;
       }
       for (; passing; passing &= passing - 1) {
         const size_t step = first + __builtin_ctzll(passing);
-        take(read<R>(x + step * W), step, kAll);
+        take(read<real>(x + step * W), step, kAll);
       }
     }
     if (whole < layout.steps) take(layout.tail(x), whole, (1u << layout.width % W) - 1);
@@ -117,23 +113,22 @@ XENT_APART void select_top(Along<R> layout, const Reals<R>*, void* scratch) {
 }
 
 // An insertion sort in every lane at once.
-template <class R>
-XENT_APART void select_top(Across<R> layout, const Reals<R>* staged, void* scratch) {
+XENT_APART void select_top(Across layout, const reals* staged, void* scratch) {
   const RowCall& call = layout.call;
   const size_t k = call.top_k;
-  auto* values = static_cast<Reals<R>*>(scratch);
-  auto* indices = reinterpret_cast<Ints<R>*>(values + k);
+  auto* values = static_cast<reals*>(scratch);
+  auto* indices = reinterpret_cast<ints*>(values + k);
   size_t count = lesser(call.start, k);
   auto each_entry = [&](auto use) {
     for (size_t lane = 0; lane < layout.count(); lane++)
       for (size_t j = 0, at = layout.offset(lane, k); j < count; j++, at += call.inner)
-        use(j, lane, static_cast<R*>(call.top_logits)[at], call.top_indices[at]);
+        use(j, lane, static_cast<real*>(call.top_logits.data)[at], static_cast<int32_t*>(call.top_indices.data)[at]);
   };
-  each_entry([&](size_t j, size_t lane, R value, int32_t index) { values[j][lane] = value, indices[j][lane] = index; });
+  each_entry([&](size_t j, size_t lane, real value, int32_t index) { values[j][lane] = value, indices[j][lane] = index; });
 
-  Ints<R> here = layout.first_classes();
+  ints here = layout.first_classes();
   for (size_t step = 0; step < layout.steps; step++, here += 1) {
-    Reals<R> v = staged[step];
+    reals v = staged[step];
     if (count < k) {
       values[count] = v, indices[count++] = here;
     } else {
@@ -148,7 +143,7 @@ XENT_APART void select_top(Across<R> layout, const Reals<R>* staged, void* scrat
     }
   }
   each_entry(
-      [&](size_t j, size_t lane, R& value, int32_t& index) { value = values[j][lane], index = indices[j][lane]; });
+      [&](size_t j, size_t lane, real& value, int32_t& index) { value = values[j][lane], index = indices[j][lane]; });
 }
 
 }  // namespace

@@ -1,20 +1,14 @@
-// Consecutive rows, one in each lane: for short rows, and for classes on an inner axis.
+// The layout for short rows, and for classes on an inner axis: a vector's lanes are consecutive rows.
 // along.h says what each method does.
 #pragma once
-#include "convert.h"
-#include "statistics.h"
 #include "sum.h"
 
 namespace xent {
 namespace {
 
-template <class R>
 struct Across {
-  using V = Reals<R>;
-  using I = Ints<R>;
-  static constexpr size_t W = kLanes<R>;
   static constexpr size_t kRows = W;
-  static constexpr IntOf<R> kClassesPerStep = 1;
+  static constexpr IntOf<real> kClassesPerStep = 1;
   static constexpr bool kNeedsStaging = true;
   // Elements to fetch ahead in each class's plane.
   static constexpr size_t kPlaneAhead = 256;
@@ -23,9 +17,10 @@ struct Across {
   const size_t steps = call.width;
 
   size_t count() const { return lesser(W, call.outer * call.inner - row); }
-  I first_classes() const { return splat<I>(call.start); }
-  static XENT_INLINE V total(V v) { return v; }
-  V class_weights(size_t step) const { return splat<V>(static_cast<const R*>(call.class_weights)[call.start + step]); }
+  ints first_classes() const { return all_ints(call.start); }
+  static real& staged_at(reals* staged, size_t lane, size_t index) { return reinterpret_cast<real*>(staged + index)[lane]; }
+  static XENT_INLINE reals total(reals v) { return v; }
+  reals class_weights(size_t step) const { return all_reals(static_cast<const real*>(call.class_weights.data)[call.start + step]); }
 
   // Where the lane's row starts in an array of that many classes.
   size_t offset(size_t lane, size_t width) const {
@@ -42,29 +37,31 @@ struct Across {
   };
   Ahead ahead(const Array& array) const {
     const size_t stride = call.inner == 1 ? W * size_of(array.type) : 0;
-    return {static_cast<const char*>(array.data) + (row / W * steps + 2 * kBatchBytes / sizeof(V)) * stride, stride};
+    return {static_cast<const char*>(array.data) + (row / W * steps + 2 * kBatchBytes / sizeof(reals)) * stride, stride};
   }
 
-  XENT_INLINE void stage(const Array& array, V* staged, R) const {
-    if (side_by_side())
-      typed(array, [&](auto* data) XENT_LAMBDA {
-        const size_t inner = call.inner;
-        auto* x = data + offset(0, steps);
-        for (size_t step = 0; step < steps; step++) {
-          __builtin_prefetch(x + step * inner + kPlaneAhead, 0, 2);
-          staged[step] = read<R>(x + step * inner);
-        }
-      });
-    else if (packed()) typed(array, [&](auto* data) { transpose_in(data + row * steps, steps, staged); });
-    else typed(array, [&](auto* data) { gather(*this, data, staged); });
+  XENT_INLINE void stage(const Array& array, reals* staged, real) const {
+    typed_input(array, [&](auto* data) XENT_LAMBDA {
+      if (!side_by_side()) return packed() ? transpose_in(data + row * steps, steps, staged) : gather(*this, data, staged);
+      const size_t inner = call.inner;
+      auto* x = data + offset(0, steps);
+      for (size_t step = 0; step < steps; step++) {
+        __builtin_prefetch(x + step * inner + kPlaneAhead, 0, 2);
+        staged[step] = read<real>(x + step * inner);
+      }
+    });
   }
 
-  XENT_INLINE Scanned<R> scan(const Array& array, V* staged, R padding, I label) const {
+  XENT_INLINE Scanned scan(const Array& array, reals* staged, real padding, ints label) const {
     stage(array, staged, padding);
-    Scanned<R> found{splat<V>(-kInf<R>), splat<I>(-1), V{}};
-    I here = first_classes();
+    return scan_staged(staged, label);
+  }
+
+  XENT_INLINE Scanned scan_staged(const reals* staged, ints label) const {
+    Scanned found{all_reals(-kInf<real>), all_ints(-1), reals{}};
+    ints here = first_classes();
     for (size_t step = 0; step < steps; step++, here += 1) {
-      V v = staged[step];
+      reals v = staged[step];
       found.top = v > found.peak ? here : found.top;
       found.peak = greater(v, found.peak);
       found.label = here == label ? v : found.label;
@@ -72,42 +69,44 @@ struct Across {
     return found;
   }
 
-  template <class Term>
-  XENT_INLINE V sum_others(const Array& array, V* staged, I top, V* keep, Term term) const {
+  template <size_t N, class Add>
+  XENT_INLINE Sums<N> sum_others(const Array& array, reals* staged, ints top, Add add) const {
     const Ahead later = ahead(array);
-    I here = first_classes() - 1;
-    return sum_steps<V>(steps, [&](V run, size_t step) XENT_LAMBDA {
+    ints here = first_classes() - 1;
+    return sum_steps<N>(steps, [&](Sums<N> run, size_t step) XENT_LAMBDA {
       later.fetch(step);
-      const Product<V> e = term(staged[step]);
-      if (keep) keep[step] = e.value();
       here += 1;
-      return here == top ? run : e.plus(run);
+      return add(run, step, staged[step]).except_where(here == top, run);
     });
   }
 
   template <class Term>
-  XENT_INLINE V sum_pairs(V* staged, V* other_staged, Term term) const {
-    return sum_steps<V>(
-        steps, [&](V run, size_t step) XENT_LAMBDA { return run + term(step, staged[step], other_staged[step]); });
+  XENT_INLINE reals sum_pairs(reals* staged, reals* other_staged, Term term) const {
+    return sum_terms(steps, [&](size_t step) XENT_LAMBDA { return term(step, staged[step], other_staged[step]); });
   }
 
-  // Lanes past the last row hold zeros or NaN, which `see` does not count.
-  template <class Value, class See>
-  XENT_INLINE void put(const Array& array, V* staged, Value value, See see) const {
-    if (side_by_side())
-      return typed(array, [&](auto* data) XENT_LAMBDA {
-        const size_t inner = call.inner;
-        auto* out = data + offset(0, steps);
-        for (size_t step = 0; step < steps; step++) {
-          __builtin_prefetch(out + step * inner + kPlaneAhead, 1);
-          V v = value(step);
-          see(v);
-          write(out + step * inner, v);
-        }
-      });
-    for (size_t step = 0; step < steps; step++) see(staged[step] = value(step));
-    if (packed()) typed(array, [&](auto* data) { transpose_out(staged, steps, data + row * steps); });
-    else typed(array, [&](auto* data) { scatter(*this, staged, data); });
+  XENT_INLINE ints count_before(const Array&, reals* staged, ints label, reals bar) const {
+    ints count{}, here = first_classes();
+    for (size_t step = 0; step < steps; step++, here += 1)
+      count -= (staged[step] > bar) | ((here < label) & (staged[step] == bar));
+    return count;
+  }
+
+  // Lanes past the last row hold zeros, which `see` does not count.
+  template <class T, class Value, class See>
+  XENT_INLINE void put(T* block, reals* staged, Value value, See see) const {
+    if (!side_by_side()) {
+      for (size_t step = 0; step < steps; step++) see(staged[step] = value(step));
+      return packed() ? transpose_out(staged, steps, block + row * steps) : scatter(*this, staged, block);
+    }
+    const size_t inner = call.inner;
+    T* const out = block + offset(0, steps);
+    for (size_t step = 0; step < steps; step++) {
+      __builtin_prefetch(out + step * inner + kPlaneAhead, 1);
+      reals v = value(step);
+      see(v);
+      write(out + step * inner, v);
+    }
   }
 
  private:
@@ -120,17 +119,17 @@ struct Across {
 
   // The compiler drops the shuffles that the first `Wanted` classes do not need.
   template <size_t Wanted, class T>
-  static XENT_INLINE void transpose_square(const T* x, size_t width, V* staged) {
-    V square[W];
+  static XENT_INLINE void transpose_square(const T* x, size_t width, reals* staged) {
+    reals square[W];
 #pragma GCC unroll 16
-    for (size_t lane = 0; lane < W; lane++) square[lane] = read<R>(x + lane * width);
+    for (size_t lane = 0; lane < W; lane++) square[lane] = read<real>(x + lane * width);
     transpose(square);
 #pragma GCC unroll 16
     for (size_t step = 0; step < Wanted; step++) staged[step] = square[step];
   }
 
   template <class T>
-  static XENT_APART void transpose_in(const T* x, size_t width, V* staged) {
+  static XENT_APART void transpose_in(const T* x, size_t width, reals* staged) {
     size_t left = width;
     for (; left > W * 3 / 4; left -= lesser(left, W), x += W, staged += W) transpose_square<W>(x, width, staged);
     if (left > W / 2) transpose_square<W * 3 / 4>(x, width, staged);
@@ -140,9 +139,9 @@ struct Across {
 
   // Last classes first: what they spill into the following rows is then overwritten.
   template <class T>
-  static XENT_APART void transpose_out(const V* staged, size_t width, T* out) {
+  static XENT_APART void transpose_out(const reals* staged, size_t width, T* out) {
     for (size_t first = (width - 1) / W * W; first < width; first -= W) {
-      V square[W];
+      reals square[W];
 #pragma GCC unroll 16
       for (size_t step = 0; step < W; step++) square[step] = staged[lesser(first + step, width - 1)];
       transpose(square);
@@ -152,19 +151,19 @@ struct Across {
   }
 
   template <class T>
-  static XENT_APART void gather(Across rows, const T* data, V* staged) {
+  static XENT_APART void gather(Across rows, const T* data, reals* staged) {
     const size_t count = rows.count(), inner = rows.call.inner;
     size_t offsets[W];
     for (size_t lane = 0; lane < count; lane++) offsets[lane] = rows.offset(lane, rows.steps);
     T some[W] = {};
     for (size_t step = 0; step < rows.steps; step++) {
       for (size_t lane = 0; lane < count; lane++) store(some + lane, load<T>(data + offsets[lane] + step * inner));
-      staged[step] = read<R>(some);
+      staged[step] = read<real>(some);
     }
   }
 
   template <class T>
-  static XENT_APART void scatter(Across rows, const V* staged, T* data) {
+  static XENT_APART void scatter(Across rows, const reals* staged, T* data) {
     const size_t count = rows.count(), inner = rows.call.inner;
     size_t offsets[W];
     for (size_t lane = 0; lane < count; lane++) offsets[lane] = rows.offset(lane, rows.steps);

@@ -1,0 +1,144 @@
+// The passes that write a value for each class: the softmax, or the gradient.
+#pragma once
+#include "reduce.h"
+
+namespace xent {
+namespace {
+
+// What an output narrower than the arithmetic loses.
+class Rounding {
+  bool narrows, half_gradient;
+  real too_large;
+  ints overflowed{}, nonzero{}, survived{};
+
+ public:
+  Rounding(Type type, bool is_gradient)
+      : narrows(size_of(type) < sizeof(real)),
+        half_gradient(type == Type::float16 && is_gradient),
+        too_large(type == Type::float16 ? 65520.0 : type == Type::bfloat16 ? 0x1.ffp127 : 0x1.ffffffp127) {}
+
+  XENT_INLINE void see(reals v) {
+    if (!narrows) return;
+    const reals size = magnitude(v);
+    if (__builtin_expect(lane_bits(size >= too_large), 0)) overflowed -= (size < kInf<real> ? size : reals{}) >= too_large;
+    if (!half_gradient) return;
+    nonzero = counted(nonzero, size > 0);
+    // Half of float16's least subnormal still rounds to 0.
+    survived = counted(survived, size > real(0x1p-25));
+  }
+
+  void report(Totals& totals) const {
+    totals.overflowed = lane_sum(overflowed);
+    totals.nonzero = lane_sum(nonzero);
+    totals.rounded_away = lane_sum(nonzero - survived);
+  }
+};
+
+// Exactly 0 in an ignored row, even in place of NaN.
+XENT_INLINE reals only_if(flags live, reals value) { return (reals)((ints)value & live); }
+
+template <class Layout>
+XENT_APART void emit_softmax(const Passes& passes, const Batch& batch, const Side& model) {
+  typed_probabilities(passes.call.output, [&](auto* block) XENT_LAMBDA {
+    passes.each<Layout>(batch, [&](const Layout layout, const Row& row, auto slot) XENT_LAMBDA {
+      reals* const exps = slot(model.exps);
+      const reals scale = top_probability(&row.model);
+      const flags live = row.live;
+      layout.put(block, exps, [&](size_t step) XENT_LAMBDA { return only_if(live, exps[step] * scale); }, [](reals) {});
+    });
+  });
+}
+
+template <class Layout>
+XENT_APART void emit_log_softmax(const Passes& passes, const Batch& batch, const Side& model, Rounding& rounding) {
+  const Constants constants = passes.constants, *const k = &constants;
+  Rounding counts = rounding;  // a copy can stay in registers
+  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
+    take_logs(k, &row);
+    reals* const logits = slot(model.staged);
+    const Distribution d = row.model;
+    const flags live = row.live;
+    auto value = [&](size_t step) XENT_LAMBDA { return only_if(live, log_probability(k, &d, logits[step])); };
+    typed(passes.call.output, [&](auto* block) XENT_LAMBDA {
+      layout.put(block, logits, value, [&](reals v) XENT_LAMBDA { counts.see(v); });
+    });
+  });
+  rounding = counts;
+}
+
+// Replaces the model's exponentials by the gradient, where more than one class has a target.
+template <class Layout>
+XENT_APART void stage_gradient(const Passes& passes, const Layout layout, const Row& row, const Gradient g, reals* exps,
+                               reals* targets, const reals* other_exps) {
+  const Constants constants = passes.constants, *const k = &constants;
+  const Row known = row;
+  ints here = layout.first_classes();
+  auto fill = [&](auto value) XENT_LAMBDA {
+    for (size_t step = 0; step < layout.steps; step++, here += Layout::kClassesPerStep) exps[step] = g.scale * value(step);
+  };
+  auto with_target = [&](size_t step, reals t) XENT_LAMBDA {
+    return here == known.model.top ? gradient_at_top(k, &known, g, t) : exps[step] * g.pull - t;
+  };
+  if (HAS(REFERENCE)) {
+    const reals p_top = top_probability(&row.other);
+    return fill([&](size_t step) XENT_LAMBDA { return with_target(step, other_exps[step] * p_top); });
+  }
+  // A negative target marks a class that is not listed.
+  const double* listed = static_cast<const double*>(passes.call.listed_probabilities.data);
+  for (size_t step = 0; step < layout.steps; step++) targets[step] = all_reals(-1);
+  each_listed(layout, targets, [&](real& t, size_t entry) { t = load<double>(listed + entry); });
+  fill([&](size_t step) XENT_LAMBDA {
+    return targets[step] < 0 ? other_exps[step] * g.unlisted_pull : with_target(step, targets[step]);
+  });
+}
+
+template <class Layout>
+XENT_APART void emit_gradient(const Passes& passes, const Batch& batch, const Side& model, Rounding& rounding) {
+  const RowCall& call = passes.call;
+  const Constants constants = passes.constants, *const k = &constants;
+  const bool capped = k->softcap;
+  Rounding counts = rounding;
+  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
+    reals *const exps = slot(model.exps), *const targets = slot(kOthers), *const slopes = slot(HAS(REFERENCE) ? kOthers : kSpare);
+    if (capped) {
+      layout.stage(call.logits, slopes, 0);
+      for (size_t step = 0; step < layout.steps; step++) slopes[step] = passes.softcap.slope(slopes[step]);
+    }
+    if (k->z_loss) take_logs(k, &row);
+    const Gradient g = gradient_of(k, &row);
+    const ints live = row.live, top = row.model.top;
+    ints here = layout.first_classes() - Layout::kClassesPerStep;
+    auto put = [&](auto uncapped) XENT_LAMBDA {
+      auto value = [&](size_t step) XENT_LAMBDA {
+        here += Layout::kClassesPerStep;
+        return only_if(live, capped ? uncapped(step) * slopes[step] : uncapped(step));
+      };
+      typed(call.output, [&](auto* block) XENT_LAMBDA {
+        layout.put(block, exps, value, [&](reals v) XENT_LAMBDA { counts.see(v); });
+      });
+    };
+    if (HAS(SOFT)) {
+      const Row known = row;
+      const Constants loss_only{};
+      return put([&](size_t step) XENT_LAMBDA {
+        const reals t = targets[step];
+        return g.scale * (here == top ? gradient_at_top(&loss_only, &known, g, t) : exps[step] * g.pull - t);
+      });
+    }
+    // With one label, every other class has a multiple of its exponential.
+    ints label = all_ints(-1);
+    reals at_label{}, scale = all_reals(1);
+    if (HAS(KL)) {
+      stage_gradient(passes, layout, row, g, exps, targets, slot(kOtherExps));
+    } else {
+      const reals e = passes.decay(row.model.label_logit - row.model.shift);
+      label = row.label, scale = g.scale * g.pull;
+      at_label = g.scale * (label == top ? gradient_at_top(k, &row, g, g.mass) : e * g.pull - g.mass);
+    }
+    put([&](size_t step) XENT_LAMBDA { return here == label ? at_label : exps[step] * scale; });
+  });
+  rounding = counts;
+}
+
+}  // namespace
+}  // namespace xent

@@ -1,0 +1,148 @@
+// The passes that turn a tile's values into what is known of its rows.
+//
+// They also run before a tile is emitted, to leave its exponentials in the buffers. `kReduce` is then
+// not among the call's steps, and they take each row's largest logit as given.
+#pragma once
+#include "listed.h"
+#include "top_k.h"
+
+namespace xent {
+namespace {
+
+// One of the two distributions of a Row: where its values lie, where they are staged, and where their
+// exponentials are kept.
+struct Side {
+  Distribution Row::*distribution;
+  const Array& array;
+  Buffer staged, exps;
+};
+
+XENT_INLINE void note_peak(Distribution& d, const Scanned& found) {
+  d.peak = d.shift = found.peak, d.top = found.top, d.label_logit = found.label;
+}
+
+template <class Layout>
+XENT_APART void transform(const Passes& passes, const Layout layout, reals* staged, Distribution& d) {
+  if (passes.call.steps & kReduce) {
+    d.stored_sum = Layout::total(sum_terms(layout.steps, [&](size_t step) XENT_LAMBDA { return staged[step]; }));
+    d.shift = passes.to_logit(d.peak), d.label_logit = passes.to_logit(d.label_logit, d.shift);
+  }
+  const reals shift = d.shift;
+  for (size_t step = 0; step < layout.steps; step++) staged[step] = passes.to_logit(staged[step], shift);
+}
+
+// Finds each row's largest value, and stages the stored values if the side has a buffer for them.
+template <class Layout>
+XENT_APART void scan(const Passes& passes, const Batch& batch, const Side& side) {
+  const bool reducing = passes.call.steps & kReduce;
+  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
+    if (reducing) note_peak(row.*side.distribution, layout.scan(side.array, slot(side.staged), passes.padding, row.label));
+    else if (side.staged != kNoBuffer) layout.stage(side.array, slot(side.staged), passes.padding);
+  });
+}
+
+// The same for the classes that a top k leaves out.
+template <class Layout>
+XENT_APART void scan_unlisted(const Passes& passes, const Batch& batch, const Side& side) {
+  const RowCall& call = passes.call;
+  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
+    layout.stage(side.array, slot(side.staged), passes.padding);
+    each_listed(layout, slot(side.staged), [&](real& value, size_t entry) {
+      static_cast<real*>(call.listed_values.data)[entry] = value;
+      value = passes.padding;
+    });
+    if (call.steps & kReduce) note_peak(row.other, layout.scan_staged(slot(side.staged), row.label));
+  });
+}
+
+// This needs the values as stored, because a softcap can tie those that differ.
+template <class Layout>
+XENT_APART void count_ranks(const Passes& passes, const Batch& batch, const Side& model) {
+  const RowCall& call = passes.call;
+  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
+    if (call.steps & kReduce) row.stored_label = row.model.label_logit, row.rank = ints{};
+    if (call.steps & kEmit) row.rank += layout.count_before(model.array, slot(model.staged), row.label, row.stored_label);
+  });
+}
+
+#define COUNT(name) +1
+constexpr size_t kClassSums = 0 EACH_CLASS_SUM(COUNT);
+#undef COUNT
+
+// Sums the exponentials, and with them the class sums if they are wanted.
+template <class Layout, bool WithClassSums>
+XENT_APART void exponentiate(const Passes& passes, const Batch& batch, const Side& side) {
+  constexpr size_t N = 1 + WithClassSums * kClassSums;
+  const Decay<real> decay = passes.decay;
+  const reals rate = all_reals(passes.k->inverse_temperature);
+  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
+    Distribution& d = row.*side.distribution;
+    const reals shift = centre(d.shift);
+    auto sum = [&](reals* exps) XENT_LAMBDA {
+      return layout.template sum_others<N>(side.array, slot(side.staged), d.top, [&](Sums<N> run, size_t step, reals logit) XENT_LAMBDA {
+        const Product<reals> e = decay.factors(logit - shift);
+        if (exps) exps[step] = e.value();
+        run.at[0] = e.plus(run.at[0]);
+        if constexpr (WithClassSums) {
+          const reals gap = finite_gap((shift - logit) * rate);
+          size_t i = 1;
+#define ADD(name) run.at[i++] += name##_term(gap, e.value());
+          EACH_CLASS_SUM(ADD)
+#undef ADD
+        }
+        return run;
+      });
+    };
+    // The plain loss gets a loop without the test for `exps`.
+    const Sums<N> sums = WithClassSums || side.exps != kNoBuffer ? sum(slot(side.exps)) : sum(nullptr);
+    if (!(passes.call.steps & kReduce)) return;
+    d.rest = sums.at[0];
+    if constexpr (WithClassSums) memcpy(&row.sums, sums.at + 1, sizeof row.sums);
+  });
+}
+
+// For dense or smoothed labels. It reads the logits from kLogits, and leaves each class's target in kOthers.
+template <class Layout>
+XENT_APART void stage_targets(const Passes& passes, const Batch& batch) {
+  const RowCall& call = passes.call;
+  const Constants constants = passes.constants, *const k = &constants;
+  const bool dense = HAS(DENSE), weighted = call.class_weights.data;
+  const ints last = all_ints(call.start + call.width - 1);
+  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
+    reals *const z = slot(kLogits), *const targets = slot(kOthers);
+    if (dense) layout.stage(call.other, targets, 0);
+    const reals shift = centre(row.model.shift);
+    const ints label = row.label;
+    const auto later = layout.ahead(dense ? call.other : call.logits);
+    ints here = layout.first_classes() - Layout::kClassesPerStep;
+    const auto sums = sum_steps<4>(layout.steps, [&](Sums<4> run, size_t step) XENT_LAMBDA {
+      later.fetch(step);
+      here += Layout::kClassesPerStep;
+      const reals y = dense ? targets[step] : here == label ? all_reals(1) : reals{};
+      const reals w = weighted ? layout.class_weights(step) : all_reals(1);
+      const reals t = targets[step] = here <= last ? soft_target(k, y, w) : reals{};
+      return Sums<4>{run.at[0] + t, run.at[1] + times(t, half_gap(shift, z[step])), run.at[2] + y, run.at[3] + w * y};
+    });
+    if (!(call.steps & kReduce)) return;
+    row.targets.mass = Layout::total(sums.at[0]), row.targets.half_gap = Layout::total(sums.at[1]);
+    row.targets.label_sum = Layout::total(sums.at[2]), row.targets.label_weight = Layout::total(sums.at[3]);
+  });
+}
+
+// The KL between the two sides, as if the rows had no classes but this tile's.
+template <class Layout>
+XENT_APART void sum_kl(const Passes& passes, const Batch& batch, const Side& model, const Side& reference) {
+  const Constants constants = passes.constants, *const k = &constants;
+  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
+    take_logs(k, &row);
+    const LogRatio ratio = log_ratio_of(&row);
+    const reals *const ps = slot(reference.exps), *const qs = slot(model.exps);
+    const reals p_top = top_probability(&row.other), q_top = top_probability(&row.model);
+    row.kl = layout.sum_pairs(slot(model.staged), slot(reference.staged), [&](size_t step, reals z, reals x) XENT_LAMBDA {
+      return reference_kl_term(k, ratio, x, z, ps[step] * p_top, qs[step] * q_top);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace xent

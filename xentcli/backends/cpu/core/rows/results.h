@@ -1,0 +1,102 @@
+// Finishes vectors of rows: their columns, and their part in the block's totals.
+#pragma once
+#include "listed.h"
+
+namespace xent {
+namespace {
+
+class Results {
+  const Passes& passes;
+  const RowCall& call = passes.call;
+
+#define DECLARE_SUM(name, needs) WideSum<real> name;
+#define DECLARE_COUNT(name, needs) ints name{};
+  struct {
+    EACH_ROW_SUM(DECLARE_SUM) EACH_ROW_COUNT(DECLARE_COUNT)
+  } gathered;
+#undef DECLARE_SUM
+#undef DECLARE_COUNT
+
+#define IS_WANTED(name) || call.columns.name.data
+  const bool wants_reals = false EACH_REAL_COLUMN(IS_WANTED), wants_ints = false EACH_INT_COLUMN(IS_WANTED);
+#undef IS_WANTED
+
+  template <class Formula>
+  XENT_APART void put_reals(const Batch& batch, const Array& column, Formula formula) const {
+    const Constants constants = passes.constants;
+    for (size_t i = 0, first = batch.first; i < batch.size; i++, first += W) {
+      const Row* row = batch.rows + i;
+      write_first(static_cast<real*>(column.data) + first, if_live(row, formula(&constants, row)), Across{call, first}.count());
+    }
+  }
+
+  template <class Formula>
+  XENT_APART void put_ints(const Batch& batch, const Array& column, Formula formula) const {
+    const Constants constants = passes.constants;
+    typed_classes(column, [&](auto* data) XENT_LAMBDA {
+      for (size_t i = 0, first = batch.first; i < batch.size; i++, first += W) {
+        const Row* row = batch.rows + i;
+        write_first(data + first, formula(&constants, row) | ~row->live, Across{call, first}.count());
+      }
+    });
+  }
+
+  void erase_top_indices(const Batch& batch) const {
+    for (size_t i = 0; i < batch.size; i++) {
+      const Across rows{call, batch.first + i * W};
+      const flags kept = batch.rows[i].live & is_valid(&batch.rows[i].model);
+      for (size_t lane = 0; lane < rows.count(); lane++)
+        for (size_t j = 0; !kept[lane] && j < call.top_k; j++)
+          static_cast<int32_t*>(call.top_indices.data)[rows.offset(lane, call.top_k) + j * call.inner] = -1;
+    }
+  }
+
+  XENT_APART void gather(const Batch& batch) {
+    const Constants constants = passes.constants, *const k = &constants;
+    // A plain softmax has no use for the logarithm, which would be a large part of a short row's cost.
+    const bool needs_logs = HAS(TARGET) || wants_reals;
+    for (size_t i = 0, first = batch.first; i < batch.size; i++, first += W) {
+      Row* const row = batch.rows + i;
+      if (needs_logs) take_logs(k, row);
+      if (HAS(LISTED)) row->kl = listed_kl(passes, first, *row);
+      take_value(k, row);
+      const flags present = iota<ints>() < IntOf<real>(Across{call, first}.count());
+#define ADD_SUM(name, needs) \
+  if (HAS_ALL(needs)) gathered.name.add(name##_term(k, row));
+#define ADD_COUNT(name, needs) \
+  if (HAS_ALL(needs)) gathered.name -= name##_term(k, row) & present;
+      EACH_ROW_SUM(ADD_SUM) EACH_ROW_COUNT(ADD_COUNT)
+#undef ADD_SUM
+#undef ADD_COUNT
+    }
+  }
+
+ public:
+  explicit Results(const Passes& passes) : passes(passes) {}
+
+  XENT_INLINE void finish(const Batch& batch) {
+    gather(batch);
+#define FORMULA_OF(name) [](const Constants* k, const Row* row) XENT_LAMBDA { return name##_of(k, row); }
+#define PUT_REALS(name) \
+  if (call.columns.name.data) put_reals(batch, call.columns.name, FORMULA_OF(name));
+#define PUT_INTS(name) \
+  if (call.columns.name.data) put_ints(batch, call.columns.name, FORMULA_OF(name));
+    if (wants_reals) { EACH_REAL_COLUMN(PUT_REALS) }
+    if (wants_ints) { EACH_INT_COLUMN(PUT_INTS) }
+#undef FORMULA_OF
+#undef PUT_REALS
+#undef PUT_INTS
+    if (call.top_k) erase_top_indices(batch);
+  }
+
+  void report(Totals& totals) const {
+#define REPORT_SUM(name, needs) totals.name = gathered.name.total();
+#define REPORT_COUNT(name, needs) totals.name = lane_sum(gathered.name);
+    EACH_ROW_SUM(REPORT_SUM) EACH_ROW_COUNT(REPORT_COUNT)
+#undef REPORT_SUM
+#undef REPORT_COUNT
+  }
+};
+
+}  // namespace
+}  // namespace xent

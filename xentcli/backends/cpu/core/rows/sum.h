@@ -1,0 +1,50 @@
+// Long sums that stay accurate.
+#pragma once
+#include "arithmetic.h"
+
+namespace xent {
+namespace {
+
+// A plain running sum drifts past the accuracy bound, so runs of this many terms are added with compensation.
+constexpr size_t kRun = 32;
+
+// N sums that are taken in one loop.
+template <size_t N>
+struct Sums {
+  reals at[N];
+
+  template <class Change>
+  XENT_INLINE Sums map(Change change) const {
+    Sums changed;
+#pragma GCC unroll 16
+    for (size_t i = 0; i < N; i++) changed.at[i] = change(at[i], i);
+    return changed;
+  }
+
+  XENT_INLINE Sums except_where(flags where, Sums instead) const {
+    return map([&](reals sum, size_t i) XENT_LAMBDA { return where ? instead.at[i] : sum; });
+  }
+};
+
+// `add(run, step)` gives `run` plus that step's terms.
+template <size_t N, class Add>
+XENT_INLINE Sums<N> sum_steps(size_t steps, Add add) {
+  Sums<N> total{}, lost{};
+  for (size_t step = 0; step < steps;) {
+    Sums<N> run{};
+    const size_t end = lesser(steps, step + kRun);
+    for (; step < end; step++) run = add(run, step);
+    if (steps <= kRun) return run;
+#pragma GCC unroll 16
+    for (size_t i = 0; i < N; i++) add_carefully(&total.at[i], &lost.at[i], run.at[i]);
+  }
+  return total;
+}
+
+template <class Term>
+XENT_INLINE reals sum_terms(size_t steps, Term term) {
+  return sum_steps<1>(steps, [&](Sums<1> run, size_t step) XENT_LAMBDA { return Sums<1>{run.at[0] + term(step)}; }).at[0];
+}
+
+}  // namespace
+}  // namespace xent

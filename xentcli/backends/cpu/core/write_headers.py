@@ -1,0 +1,45 @@
+"""Writes the schema's C for the core. CMake runs it as `write_headers.py DIRECTORY`."""
+
+import sys
+from pathlib import Path
+from string import ascii_lowercase
+from types import ModuleType
+
+# The packages' own __init__ files import NumPy, which a build does not have.
+for name, folder in (("xentcli", Path(__file__).parents[3]), ("xentcli.backends", Path(__file__).parents[2])):
+    sys.modules[name] = ModuleType(name)
+    sys.modules[name].__path__ = [str(folder)]
+
+from xentcli.backends import generate, schema  # noqa: E402
+
+
+def type_mask(types: tuple[str, ...]) -> int:
+    """A bit for each type; 0 stands for the arithmetic's."""
+    return sum(1 << schema.TYPES.index(name) for name in types if name != "real")
+
+
+def core_lists() -> str:
+    operands = [
+        (name, per_row if per_row == "1" else f"call.{per_row}", type_mask(types), int(written))
+        for name, (per_row, types, written) in schema.OPERANDS.items()
+    ]
+    inputs = [[name] for name, member in schema.STRUCTS["Row"].items() if member.kept is None]
+    reduced = [
+        (kept.path.removeprefix("row->"), kept.needs.value) for kept in schema.state() if "row->" in kept.path
+    ]
+    sizes = [str(int(name.lstrip(ascii_lowercase)) // 8) for name in schema.TYPES]
+    return (
+        generate.each("OPERAND", operands)
+        + generate.each("ROW_INPUT", inputs)
+        + generate.each("REDUCED", reduced)
+        + f"#define CLASS_TYPES {type_mask(schema.CLASS_TYPES)}\n"
+        + f"#define TYPE_SIZES {', '.join(sizes)}\n"
+        + f"#define TYPE_NAMES {', '.join(schema.TYPES)}\n"
+    )
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "schema_lists.h").write_text("#pragma once\n" + generate.lists() + core_lists())
+    (folder / "schema_structs.h").write_text(generate.structs())

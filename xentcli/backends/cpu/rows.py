@@ -1,0 +1,84 @@
+"""Hands a block's rows to the compiled core, by the schema's names; core/rows/binding.h receives them."""
+
+from types import ModuleType
+
+import numpy as np
+
+from xentcli.backends import schema
+from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, constants, sum_tolerance
+from xentcli.backends.schema import Has
+from xentcli.dtypes import BYTE, FLOATS, Array
+
+TYPES = {FLOATS.get(name) or np.dtype(name): code for code, name in enumerate(schema.TYPES)}
+REDUCE, EMIT, FINISH = 1, 2, 4
+TILE_ARRAYS = [name for name in schema.OPERANDS if name in Tile._fields]
+ROW_ARRAYS = [name for name in schema.OPERANDS if name not in Tile._fields]
+
+
+def _typed(arrays: dict[str, Array | None]) -> dict[str, object]:
+    return {name: (array, TYPES[array.dtype]) for name, array in arrays.items() if array is not None}
+
+
+def _ignored(math: RowMath, labels: Array | None) -> dict[str, object]:
+    """The ignored label as a signed 64-bit pattern, if the labels' dtype can hold it."""
+    label = math.ignore_index
+    if (
+        labels is None
+        or label is None
+        or not np.iinfo(labels.dtype).min <= label <= np.iinfo(labels.dtype).max
+    ):
+        return {}
+    return {"ignore_index": label - (label >= 2**63) * 2**64}
+
+
+def scratch_bytes(core: ModuleType, build: int, math: RowMath, rows: int, width: int, tiled: bool) -> int:
+    # Whatever the labels and columns turn out to be.
+    call = constants(math, Rows(rows, 1))
+    call["has"] = int(call["has"]) | (Has.LABELS | Has.CLASS_SUMS | Has.RANK).value
+    sizes = {"real": TYPES[math.real], "outer": rows, "inner": 1, "width": width}
+    state, staging = core.row_sizes(build, call | sizes)
+    return int(staging + tiled * state + rows * math.listed * math.real.itemsize)
+
+
+class CpuRows(TiledRows):
+    def __init__(self, core: ModuleType, build: int, math: RowMath, rows: Rows) -> None:
+        self.core, self.build, self.emitted = core, build, Totals()
+        arrays = {name: getattr(rows, name) for name in ROW_ARRAYS}
+        arrays |= {f"column {name}": column for name, column in rows.columns.items()}
+        arrays["class_weights"] = math.class_weights
+        if math.listed:
+            # Padding is never overwritten, and so must hold the value of a class with no probability.
+            shape, absent = (rows.outer * rows.inner, math.listed), 0 if math.from_probs else -np.inf
+            arrays["listed_values"] = np.full(shape, absent, math.real)
+        self.call: dict[str, object] = {
+            **constants(math, rows),
+            **_typed(arrays),
+            **_ignored(math, rows.labels),
+            "real": TYPES[math.real],
+            "outer": rows.outer,
+            "inner": rows.inner,
+            "listed": math.listed,
+            "top_k": 0 if rows.top_logits is None else rows.top_logits.shape[1],
+        }
+
+    def run(self, steps: int, tile: Tile) -> Totals:
+        if steps & REDUCE:
+            self.call |= {
+                "logits_tolerance": sum_tolerance(tile.logits),
+                "other_tolerance": sum_tolerance(tile.other),
+            }
+        arrays = _typed({name: getattr(tile, name) for name in TILE_ARRAYS})
+        place = {"steps": steps, "start": tile.start, "width": tile.logits.shape[1]}
+        return Totals(*self.core.rows(self.build, {**self.call, **arrays, **place}))
+
+    def reduce(self, tile: Tile) -> None:
+        if "state" not in self.call:
+            state_bytes, _ = self.core.row_sizes(self.build, self.call)
+            self.call |= _typed({"state": np.empty(state_bytes, BYTE)})
+        self.run(REDUCE, tile)
+
+    def emit(self, tile: Tile) -> None:
+        self.emitted = self.emitted.plus(self.run(EMIT, tile))
+
+    def finish(self) -> Totals:
+        return self.emitted.plus(Totals(*self.core.rows(self.build, self.call | {"steps": FINISH})))
