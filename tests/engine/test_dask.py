@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from engine.idle import Idle
 
 from xentcli.engine.executors.cluster import IN_FLIGHT_PER_THREAD, Cluster
 from xentcli.engine.work import Ledger
+from xentcli.errors import XentError
 
 distributed = pytest.importorskip("distributed")
 
@@ -116,6 +118,13 @@ def test_workers_remember_no_chunk_from_an_earlier_job(xent, dask):
     for _ in range(3):
         assert facts(xent(f"{line} {dask.option}").summary) == facts(xent(line).summary)
         logits[:] = logits[:] * 2
+
+
+def test_a_worker_that_sees_another_file_is_refused(xent, dask):
+    with closing(Cluster(dask.address, [str(xent / "x.npy")], [])) as cluster:
+        (xent / "p.npy").rename(xent / "x.npy")
+        with pytest.raises(XentError, match="a worker finds another file"):
+            cluster.run(Idle(1), Ledger(Idle(1).partial()), 1, lambda: None)
 
 
 def test_tasks_in_flight_are_bounded(dask):

@@ -16,6 +16,8 @@ Summary: TypeAlias = dict[str, Any]
 
 
 class Job(ABC):
+    """Planned work with its inputs and outputs. An `Attempt` runs it."""
+
     work: Work
     stagings: list[Staging]
     # Absolute, of everything that is read.
@@ -24,6 +26,7 @@ class Job(ABC):
     headers: Headers
     # The options that affect the result; None if arrays in memory make resuming meaningless.
     identity: Record | None
+    # The budget that decided the blocks. A resumed job keeps its first one.
     planned_for: Budget
 
     @abstractmethod
@@ -53,6 +56,8 @@ class Job(ABC):
 
 
 class Settings(NamedTuple):
+    """How one attempt runs. None of it affects the result."""
+
     budget: Budget
     overwrite: bool
     resume: bool

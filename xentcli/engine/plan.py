@@ -1,4 +1,8 @@
-"""Cutting tensors into blocks that are aligned to their chunks and fit the memory budget."""
+"""Cutting tensors into blocks that are aligned to their chunks and fit the memory budget.
+
+A *block* is a box that one thread takes as one piece of work. A *unit* is the smallest block that a plan
+allows, and a *step* the shape of its blocks, a multiple of that. A *run* is a file's adjacent bytes.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
@@ -19,11 +23,15 @@ OPPOSED_RUN_BYTES = (64 << 10, 4 << 10, 2 << 10, 1 << 10, 512, 256, 128, 64, 32,
 FEW_FILES, BYTES_PER_FILE = 1 << 14, 512
 # Smaller blocks than this do not hide Python's overhead, so small jobs are not cut further.
 LEAST_SHARED_BYTES = 1 << 20
+# A block may always take this much more than its unit, even if fewer threads then fit the budget.
 LEAST_GROWTH_BYTES = 1 << 20
-# The last of `candidate_units`.
+# How many of `candidate_units`, at their end, are not aligned to the inputs.
 UNALIGNED_UNITS = 2
+# A few each, so that the threads end at about the same time.
 BLOCKS_PER_THREAD = 4
+# Blocks under way for each core, where they spend most of their time waiting for storage.
 BLOCKS_PER_WAITING_CORE = 3
+# With more threads than this, blocks grow in proportion.
 THREADS_AT_PREFERRED_SIZE = 6
 
 
@@ -36,6 +44,7 @@ class Budget(NamedTuple):
         return self.memory // self.threads
 
     def workers(self, block_memory: int, waits: bool = False) -> int:
+        """How many such blocks may be under way at once. Raises if not even one fits."""
         if block_memory > self.memory:
             needed = (
                 f"{-(-block_memory >> 20)}MiB" if block_memory > 1 << 20 else f"{-(-block_memory >> 10)}KiB"
@@ -53,12 +62,14 @@ class Budget(NamedTuple):
         return int(size * max(1, self.threads / THREADS_AT_PREFERRED_SIZE))
 
     def block_bytes(self, preferred: int, total: int) -> int:
-        """Fewer than preferred where that gives every thread a few blocks."""
+        """The size to aim for: less than `preferred` where that gives every thread a few blocks."""
         shared = max(LEAST_SHARED_BYTES, total // (self.threads * BLOCKS_PER_THREAD))
         return min(self.scaled(preferred), shared)
 
 
 class Grid(NamedTuple):
+    """A shape cut into boxes of `step`, which are numbered in C order."""
+
     shape: Shape
     step: Shape
 
@@ -94,6 +105,7 @@ def common_unit(shape: Shape, grids: Iterable[Shape | None]) -> Shape:
 
 
 def rounded_up(least: Shape, unit: Shape, shape: Shape) -> Shape:
+    """The smallest multiple of `unit` that holds `least`, clipped to `shape`."""
     return tuple(max(1, min(size, -(-a // u) * u)) for a, u, size in zip(least, unit, shape, strict=True))
 
 
@@ -113,9 +125,11 @@ def long_run(tensor: Tensor, run_bytes: int) -> Shape:
 def candidate_units(
     shape: Shape, lead: Shape | None, read: Shape, written: Shape, runs: list[Shape]
 ) -> list[Shape]:
-    """Smallest blocks, best first. All are multiples of `written`: no two tasks share a chunk.
+    """Units, best first. All are multiples of `written`, so that no two blocks write one chunk.
 
-    The last is not aligned to the inputs, whose chunks may then be decoded once more along each axis.
+    `read` holds whole chunks of every input, and `lead` is the chunk of the input with the largest.
+    First come units aligned to all chunks, one for each of `runs`; then one aligned to `lead` alone
+    among the inputs; then one aligned to none, whose chunks may be decoded once more along each axis.
     """
     aligned = common_unit(shape, [read, written])
     units = [rounded_up(run, aligned, shape) for run in runs]
@@ -127,7 +141,11 @@ def candidate_units(
 
 
 def first_fitting(costs: list[int], budget: Budget) -> int:
-    """Of `candidate_units`, the best that lets all threads work; but alignment is worth threads."""
+    """Which of `candidate_units` to take, given the memory that each needs.
+
+    An aligned one that lets every thread work is best. Failing that, fewer threads on aligned blocks
+    are quicker than all threads decoding chunks several times over.
+    """
     aligned = range(len(costs) - UNALIGNED_UNITS)
     for numbers, limit in ((aligned, budget.share), (range(aligned[-1], len(costs)), budget.memory)):
         for number in numbers:
@@ -139,7 +157,7 @@ def first_fitting(costs: list[int], budget: Budget) -> int:
 def grown_to_fit(
     unit: Shape, shape: Shape, elements: int, cost: Callable[[Shape], int], budget: Budget, fortran: bool
 ) -> Shape:
-    # Fewer threads do better than blocks of next to nothing.
+    """The step: a multiple of `unit`, of up to that many elements, whose `cost` fits a thread's share."""
     limit = max(budget.share, min(budget.memory, cost(unit) + LEAST_GROWTH_BYTES))
     while (step := grown(unit, shape, elements, fortran)) != unit and cost(step) > limit:
         elements = min(elements, prod(step)) * 3 // 4

@@ -20,8 +20,8 @@ from xentcli.engine.plan import Budget, long_run
 from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap, whole
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes
-from xentcli.stores.io.durable import write_all
 from xentcli.stores.io.reading import as_bytes, read_all
+from xentcli.stores.io.writing import write_all
 from xentcli.stores.protocol import Sink, Source, Tensor
 
 # Two layouts cross if a box that spans a chunk of each is this large, and this many times the larger chunk.

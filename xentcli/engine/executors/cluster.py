@@ -10,6 +10,7 @@ import warnings
 from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 from xentcli.engine.executors.protocol import TICK_SECONDS
@@ -17,6 +18,7 @@ from xentcli.engine.work import Ledger, Outcome, Work, Workspace
 from xentcli.errors import XentError
 from xentcli.stores.io.durable import sync
 from xentcli.stores.io.failures import named_failure
+from xentcli.stores.io.stamps import sample
 from xentcli.stores.io.writing import write_ends
 from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Place
@@ -30,6 +32,7 @@ INLINE_BYTES = 64 << 10
 POLL_SECONDS = 1.0
 # Jobs whose buffers a worker keeps, so that two may share a cluster.
 MOST_LOADED = 2
+MOST_SAMPLED_INPUTS = 16
 
 
 class Assignment(NamedTuple):
@@ -37,6 +40,8 @@ class Assignment(NamedTuple):
     # Tasks that one process may run at once within the budget.
     workers: int
     inputs: list[str]
+    # Of some of the input files, by path, as the client sees them.
+    samples: dict[str, str]
     places: list[Place]
 
 
@@ -45,16 +50,21 @@ _loading = threading.Lock()
 _loaded: dict[str, tuple[Assignment, "queue.LifoQueue[Workspace]"]] = {}
 
 
+def _check_storage(assignment: Assignment) -> None:
+    remedy = "mount the storage at the same path everywhere"
+    for path in assignment.inputs:
+        if not is_url(path) and not os.path.exists(path):
+            raise XentError(f"a worker cannot see {path}; {remedy}")
+    for path, values in assignment.samples.items():
+        if sample(path) != values:
+            raise XentError(f"a worker finds another file at {path}; {remedy}")
+
+
 def _load(name: str, pickled: bytes) -> tuple[Assignment, "queue.LifoQueue[Workspace]"]:
     with _loading:
         if name not in _loaded:
             assignment: Assignment = pickle.loads(pickled)
-            for path in assignment.inputs:
-                # Unseen Zarr chunks would otherwise be read as the fill value.
-                if not is_url(path) and not os.path.exists(path):
-                    raise XentError(
-                        f"a worker cannot see {path}; mount the storage at the same path everywhere"
-                    )
+            _check_storage(assignment)
             spaces: queue.LifoQueue[Workspace] = queue.LifoQueue()
             for _ in range(assignment.workers):
                 spaces.put(assignment.work.workspace())
@@ -104,6 +114,8 @@ class Cluster:
             ) from error
         self.address, self.inputs, self.places = address, inputs, places
         self.patience = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+        files = islice(filter(os.path.isfile, inputs), MOST_SAMPLED_INPUTS)
+        self.samples = {path: sample(path) for path in files}
         # Its tracebacks would bury our one message.
         self._handlers = [h for name in ("distributed", "tornado") for h in logging.getLogger(name).handlers]
         for handler in self._handlers:
@@ -167,7 +179,8 @@ class Cluster:
         return gathered
 
     def run(self, work: Work, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
-        pickled, name = pickle.dumps(Assignment(work, workers, self.inputs, self.places)), os.urandom(8).hex()
+        pickled = pickle.dumps(Assignment(work, workers, self.inputs, self.samples, self.places))
+        name = os.urandom(8).hex()
         with warnings.catch_warnings(action="ignore"):
             payload = (
                 pickled if len(pickled) <= INLINE_BYTES else self.client.submit(bytes, pickled, pure=False)

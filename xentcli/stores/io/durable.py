@@ -31,7 +31,8 @@ def _last_error(path: str) -> OSError:
 
 def sync(paths: Collection[str]) -> None:
     """Returns once these files and folders would survive a power cut."""
-    by_folder, by_device = defaultdict(list), defaultdict(list)
+    by_folder: dict[str, list[str]] = defaultdict(list)
+    by_device: dict[int, list[str]] = defaultdict(list)
     for path in paths:
         by_folder[os.path.dirname(path)].append(path)
     for folder, inside in by_folder.items():

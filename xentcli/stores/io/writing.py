@@ -34,7 +34,7 @@ def _reserve(descriptor: int, size: int) -> None:
             raise OSError(code, os.strerror(code))
 
 
-def _write_all(descriptor: int, data: Array | bytes, offset: int) -> None:
+def write_all(descriptor: int, data: Array | bytes, offset: int) -> None:
     rest = memoryview(data)
     while rest:
         count = os.pwrite(descriptor, rest, offset)
@@ -51,7 +51,7 @@ def _write_direct(path: str, data: Array, offset: int, buffers: Buffers) -> bool
     """False where the system or the file system cannot."""
     if hasattr(os, "O_DIRECT"):
         with if_supported(), opened(path, os.O_WRONLY | os.O_DIRECT) as descriptor, buffers.waiting():
-            _write_all(descriptor, data, offset)
+            write_all(descriptor, data, offset)
             return True
     return False
 
@@ -69,7 +69,7 @@ def write_runs(
                 pieces = ((offset, data[:head]), (offset + tail, data[tail:]))
                 ends += [End(path, start, piece.tobytes()) for start, piece in pieces if len(piece)]
                 continue
-        _write_all(descriptor, data, offset)
+        write_all(descriptor, data, offset)
         _start_writeback(descriptor, offset, len(data))
     return ends
 
@@ -78,7 +78,7 @@ def write_ends(ends: Iterable[End]) -> None:
     """Best done for many blocks at once: a cached write stalls all direct writes to its file."""
     for end in ends:
         with named_failure(end.path), opened(end.path, os.O_WRONLY) as descriptor:
-            _write_all(descriptor, end.data, end.offset)
+            write_all(descriptor, end.data, end.offset)
 
 
 def create_file(path: str, header: bytes, data_bytes: int) -> None:
