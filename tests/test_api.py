@@ -62,7 +62,7 @@ def test_messages_name_keywords(message, expected):
 
 def test_warnings_go_to_the_logger_with_keywords(caplog):
     (warning,) = xentcli.softmax(LOGITS[:, :1], output=True).warnings
-    assert warning.endswith("check axis")
+    assert "check axis." in warning
     assert caplog.record_tuples == [("xentcli", logging.WARNING, warning)]
 
 

@@ -15,6 +15,7 @@ FLOAT16: DType = np.dtype("float16")
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 INT32: DType = np.dtype("int32")
+INT64: DType = np.dtype("int64")
 BYTE: DType = np.dtype("uint8")
 FLOATS = {"float16": FLOAT16, "bfloat16": BFLOAT16, "float32": FLOAT32, "float64": FLOAT64}
 

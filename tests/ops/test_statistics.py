@@ -1,6 +1,5 @@
 """What is merged across blocks: the worst rows, quantiles, and the picture's figures."""
 
-import json
 from functools import reduce
 
 import numpy as np
@@ -10,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 import xentcli
-from xentcli.ops.statistics.tally import Spread, Tally, Worst
+from xentcli.ops.statistics.spread import Spread
 
 SMALL = {"memory": "128KiB", "threads": 2}
 random = np.random.default_rng(0)
@@ -81,13 +80,6 @@ def test_quantiles_are_within_one_percent_over_the_whole_range(count):
     shares = [0, 0.5, 0.99, 1]
     expected = np.quantile(values.astype(float), shares)
     assert [spread.quantile(share) for share in shares] == pytest.approx(expected, rel=0.01, abs=0)
-
-
-def test_a_tally_survives_the_journal():
-    table = np.array([[np.nan, 0, 3, 1, 2]])
-    tally = Tally(spread=Spread.of(np.array([0.1, 0.7])), worst=Worst(3, table), positions=np.ones((1, 3)))
-    restored = Tally.from_json(json.loads(json.dumps(tally.to_json())))
-    assert json.dumps(restored.plus(tally).to_json()) == json.dumps(tally.plus(tally).to_json())
 
 
 @pytest.fixture

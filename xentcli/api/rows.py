@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from xentcli.api.calling import job
@@ -20,10 +20,12 @@ def softmax(
     log: bool = False,
     top_k: int | None = None,
     indices: Destination | None = None,
+    write: Mapping[str, Destination] | None = None,
     axis: int = -1,
     temperature: float = 1.0,
     softcap: float | None = None,
     from_probs: bool = False,
+    classes: int | None = None,
     dtype: DTypeLike | None = None,
     backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
     device: int = 0,
@@ -48,10 +50,13 @@ def softmax(
         log: write their logarithms.
         top_k: keep each row's K largest, largest first.
         indices: their classes as int32 (..., K), or without `top_k` the argmax (...).
+        write: more outputs (...) by name, as in {"entropy": True}, which gives `result.entropy`:
+            "entropy", "logsumexp", "confidence" and "predicted".
         axis: the class axis.
         temperature: divides the logits.
         softcap: uses softcap * tanh(x / softcap) for each logit x, before the temperature.
         from_probs: the stored values are probabilities.
+        classes: use the first so many classes alone, for padded vocabularies.
 
     Returns:
         The outputs, and `rows`, `classes` and `nonfinite`.
@@ -68,13 +73,19 @@ def loss(
     *,
     output: Destination | None = None,
     backprop: Destination | None = None,
-    reduction: Literal["sum", "mean"] = "sum",
     class_weights: Tensor | None = None,
     sample_weights: Tensor | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    top_k: int | None = None,
+    per_class: bool = False,
+    calibration: bool = False,
+    fit_temperature: bool = False,
+    write: Mapping[str, Destination] | None = None,
+    reduction: Literal["sum", "mean"] = "sum",
     ignore_index: int = -100,
     mask: Tensor | None = None,
+    label_mask: Tensor | None = None,
     shift: bool = False,
     worst: int = 0,
     plot: Path | None = None,
@@ -82,6 +93,7 @@ def loss(
     temperature: float = 1.0,
     softcap: float | None = None,
     from_probs: bool = False,
+    classes: int | None = None,
     dtype: DTypeLike | None = None,
     backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
     device: int = 0,
@@ -105,13 +117,21 @@ def loss(
         labels: a class for each row (...), or a distribution for each (..., C).
         output: each row's loss (...).
         backprop: the gradient with respect to the logits, in their shape and dtype.
-        reduction: the total that `backprop` differentiates.
         class_weights: a weight for each class (C,).
         sample_weights: a weight for each row (...); 0 ignores the row.
         label_smoothing: the share of each label that is spread over all classes.
         z_loss: adds z_loss * logsumexp(z)^2 to each row.
+        top_k: report `top_k_accuracy`.
+        per_class: report `per_class`, `recall_mean`, `dice_mean` and `iou_mean`.
+        calibration: report `ece`, `brier`, `entropy_mean` and the bins, in `calibration`.
+        fit_temperature: find the `temperature` of least mean loss, and use it.
+        write: more outputs by name, as in {"entropy": True}, which gives `result.entropy`. For each row
+            (...): "entropy", "logsumexp", "confidence", "predicted" and "rank". Along the last axis of
+            the rows: "sequence_sum", "sequence_rows" and "sequence_matches". And "confusion" (C, C).
+        reduction: the total that `backprop` differentiates.
         ignore_index: rows with this label are ignored.
         mask: rows with a 0 here are ignored (...).
+        label_mask: rows whose label has a 0 here are ignored (...); it moves with the labels.
         shift: score position i against label i + 1, as causal language models do.
         worst: list so many of the highest rows.
         plot: draw the rows' values, as PNG, SVG or PDF.
@@ -119,6 +139,7 @@ def loss(
         temperature: divides the logits.
         softcap: uses softcap * tanh(x / softcap) for each logit x, before the temperature.
         from_probs: the stored values are probabilities.
+        classes: use the first so many classes alone, for padded vocabularies.
 
     Returns:
         The outputs, and `loss_mean`, `loss_sum`, `weight_sum`, `rows`, `classes`, `ignored`,
@@ -137,9 +158,14 @@ def compare(
     *,
     output: Destination | None = None,
     labels: Tensor | None = None,
-    classes: int | None = None,
+    backprop: Destination | None = None,
+    reference_indices: Tensor | None = None,
+    tail: Literal["bucket", "renormalise"] = "bucket",
+    write: Mapping[str, Destination] | None = None,
+    reduction: Literal["sum", "mean"] = "sum",
     ignore_index: int = -100,
     mask: Tensor | None = None,
+    label_mask: Tensor | None = None,
     shift: bool = False,
     worst: int = 0,
     plot: Path | None = None,
@@ -147,6 +173,7 @@ def compare(
     temperature: float = 1.0,
     softcap: float | None = None,
     from_probs: bool = False,
+    classes: int | None = None,
     dtype: DTypeLike | None = None,
     backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
     device: int = 0,
@@ -169,9 +196,15 @@ def compare(
         reference, candidate: logits of shape (..., C), whose softmaxes are p and q.
         output: each row's KL (...).
         labels: a class for each row (...), to report both perplexities.
-        classes: use the first so many classes, for padded vocabularies.
+        backprop: the gradient with respect to the candidate, in its shape and dtype.
+        reference_indices: classes (..., K), padded with -1, whose log-probabilities `reference` holds.
+        tail: with those, "bucket" takes all other classes as one, and "renormalise" leaves them out.
+        write: more outputs by name, as in {"sequence_sum": True}: "delta_p" (...), and along the last
+            axis of the rows "sequence_sum", "sequence_rows" and "sequence_matches".
+        reduction: the total that `backprop` differentiates.
         ignore_index: rows with this label are ignored.
         mask: rows with a 0 here are ignored (...).
+        label_mask: rows whose label has a 0 here are ignored (...); it moves with the labels.
         shift: score position i against label i + 1, as causal language models do.
         worst: list so many of the highest rows.
         plot: draw the rows' values, as PNG, SVG or PDF.
@@ -179,11 +212,13 @@ def compare(
         temperature: divides the logits.
         softcap: uses softcap * tanh(x / softcap) for each logit x, before the temperature.
         from_probs: the stored values are probabilities.
+        classes: use the first so many classes alone, for padded vocabularies.
 
     Returns:
-        The outputs, and `kl_mean`, `kl_stderr`, `kl_median`, `kl_p99`, `kl_max`, `top1_agreement`,
-        `rows`, `classes`, `ignored`, `nonfinite` and `worst`; with labels also
-        `reference_perplexity` and `candidate_perplexity`.
+        The outputs, and `kl_mean`, `kl_stderr`, `kl_median`, `kl_p90`, `kl_p99`, `kl_p999`, `kl_max`,
+        `top1_agreement`, `top1_agreement_stderr`, `rows`, `classes`, `ignored`, `nonfinite` and `worst`.
+        With labels also `reference_perplexity`, `candidate_perplexity`, `perplexity_ratio`,
+        `perplexity_ratio_stderr`, `delta_p_mean` and `delta_p_rms`; with a top k, `covered_mass`.
 
     >>> compare([[2.0, 3.0]], [[2.0, 3.0]]).kl_mean
     0.0

@@ -11,7 +11,7 @@ of a row's sums may depend on `RowMath` and on the tile's width and dtype alone.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from math import inf
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xentcli.backends import schema
+from xentcli.backends import exact_sums, schema
 from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.schema import Has, Target
 from xentcli.backends.schema import Totals as Totals
@@ -222,6 +222,13 @@ class Backend(ABC):
 
     @abstractmethod
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows: ...
+
+    def sum_by_key(self, keys: Sequence[exact_sums.Key], values: Array | None) -> Array:
+        """A table on the host, as exact_sums.py describes it, with a line for each combination of keys.
+
+        There are up to two keys, the last varying fastest. Values are float32 or float64.
+        """
+        return exact_sums.sum_by_key(keys, values)
 
     def whole(self, math: RowMath, rows: Rows, tile: Tile) -> Totals:
         """All three steps on whole rows; backends override this to fuse them."""

@@ -1,97 +1,127 @@
-"""The KL divergence of a candidate's rows from a reference's."""
+"""The KL divergence of a candidate's rows from a reference's, and its gradient."""
 
-from math import sqrt
+from typing import Any
 
 from xentcli.dtypes import dtype_name
-from xentcli.engine.job import Summary
-from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError
-from xentcli.ops.loss import perplexity
-from xentcli.ops.rows.inputs import is_per_row, mismatch, require_real
-from xentcli.ops.rows.job import ROW_NUMBERS, RowJob, Wiring
-from xentcli.ops.rows.pairing import Pairing
-from xentcli.ops.statistics.band import Statistics
-from xentcli.ops.statistics.tally import Tally
-from xentcli.ops.wording import finite
-from xentcli.stores.boxes import Shape, without
-from xentcli.stores.protocol import Source
-
-
-class CompareJob(RowJob):
-    roles = ("reference", "candidate", "labels", "mask")
-    logit_roles = 2
-
-    def class_count(self, lead: Source) -> int:
-        stored, wanted = lead.shape[self.axis], self.options.classes
-        if wanted and wanted > stored:
-            raise BadInputError(
-                f"--classes is {wanted}, but {lead.name} has {stored} on axis {self.axis}; lower it"
-            )
-        return wanted or stored
-
-    def statistics(self) -> Statistics:
-        return Statistics(spread=True, worst=self.options.worst or 0)
-
-    def build(self) -> None:
-        super().build()
-        if len({parts.sources[0].dtype for parts in self.logits}) > 1:
-            both = " and ".join(
-                f"{parts.name} is {dtype_name(parts.sources[0].dtype)}" for parts in self.logits
-            )
-            self.warn(f"{both}, so rounding is part of the KL; store both in one dtype to leave it out")
-
-    def _check_candidate(self, reference: Source, candidate: Source) -> None:
-        one, other = reference.shape, candidate.shape
-        differing = [axis for axis, sizes in enumerate(zip(one, other, strict=False)) if sizes[0] != sizes[1]]
-        if len(one) == len(other) and without(one, self.axis) == without(other, self.axis):
-            if self.class_count(candidate) == self.classes:
-                return
-            remedy = f"if one vocabulary is padded, add --classes {min(one[self.axis], other[self.axis])}"
-        elif len(one) == len(other) and len(differing) == 1 and self.options.classes:
-            remedy = f"--axis {differing[0]} would fit"
-        else:
-            remedy = "compare logits of the same rows"
-        raise BadInputError(f"{reference.name} has shape {one} but {candidate.name} has {other}; {remedy}")
-
-    def wire(self, pairing: Pairing, shape: Shape) -> Wiring:
-        wide = {role: pairing.sources[role] for role in self.roles[:2]}
-        self._check_candidate(*wide.values())
-        if (labels := pairing.sources.get("labels")) is not None:
-            require_real(labels)
-            if labels.shape != shape and not is_per_row(labels.shape, shape, self.axis):
-                raise mismatch(labels, wide["reference"], shape, self.axis, may_be_dense=False)
-        return Wiring(wide, labels, value_sink=self.sink(pairing, "output", self.value_dtype, None))
-
-    def facts(self, ledger: Ledger) -> Summary:
-        tally: Tally = ledger.partial
-        totals, spread = tally.totals, tally.spread
-        summary = super().facts(ledger) | {"ignored": int(totals.ignored)} | dict.fromkeys(KL_KEYS)
-        live = self.rows - int(totals.ignored)
-        if spread is not None:
-            summary |= {
-                "kl_mean": finite(totals.value_sum / live),
-                "kl_stderr": finite(sqrt(spread.squares / (live - 1) / live)) if live > 1 else None,
-                "kl_median": finite(spread.quantile(0.5)),
-                "kl_p99": finite(spread.quantile(0.99)),
-                "kl_max": finite(spread.peak),
-                "top1_agreement": totals.matches / live,
-            }
-        elif self.rows:
-            self.warn("every row is ignored, so there is no mean; check the labels and mask")
-        if self.options.labels is not None:
-            summary["reference_perplexity"] = perplexity(totals.reference_nll_sum, live)
-            summary["candidate_perplexity"] = perplexity(totals.nll_sum, live)
-        summary["worst"] = [
-            entry | {"reference_top": reference, "candidate_top": candidate}
-            for entry, _, _, reference, candidate in self.worst_rows(tally, "kl")
-        ]
-        self.draw(tally, "KL divergence")
-        return summary
-
-
-KL_KEYS = ("kl_mean", "kl_stderr", "kl_median", "kl_p99", "kl_max", "top1_agreement")
-
-plan = CompareJob
-NUMBERS = dict.fromkeys((*ROW_NUMBERS, "ignored", *KL_KEYS)) | dict.fromkeys(
-    ("reference_perplexity", "candidate_perplexity"), "labels"
+from xentcli.ops.context import Context
+from xentcli.ops.first_passes.shifted_mask import mask_checks
+from xentcli.ops.first_passes.total_weight import TotalWeight
+from xentcli.ops.operation import Procedure
+from xentcli.ops.rows.opening import (
+    Inputs,
+    Operands,
+    open_inputs,
+    open_labelling,
+    open_logits,
+    row_math,
+    value_dtype,
 )
+from xentcli.ops.rows.outputs import GRADIENT, RowOutput, column_outputs
+from xentcli.ops.rows.pairing import Pairing
+from xentcli.ops.rows.procedure import RowJob, RowProcedure
+from xentcli.ops.rows.providers import Provider
+from xentcli.ops.rows.shapes import is_per_row, mismatch, require_real
+from xentcli.ops.rows.statistic import Statistic
+from xentcli.ops.rows.targets import Reference, Target
+from xentcli.ops.rows.top_k_reference import TopKReference
+from xentcli.ops.statistics.divergence import CoveredMass, Divergence
+from xentcli.ops.statistics.faults import IgnoredRows, logit_checks
+from xentcli.ops.statistics.label_drift import CandidatePerplexity, LabelDrift
+from xentcli.ops.statistics.mistaken_inputs import SortedRows
+from xentcli.ops.statistics.scores import score_statistics
+from xentcli.options.rows import CompareOptions
+from xentcli.stores.boxes import without
+
+NUMBERS = {
+    **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", *Divergence.keys)),
+    **dict.fromkeys(LabelDrift.keys, "labels"),
+    **dict.fromkeys(CoveredMass.keys, "reference_indices"),
+}
+WHY_INFINITE = (
+    "the candidate gives probability 0 to a class that the reference does not, so the KL is infinite"
+)
+
+
+def plan(options: CompareOptions, context: Context) -> Procedure:
+    roles = ("reference", "candidate", "reference_indices", "labels", "mask", "label_mask")
+    inputs = open_inputs(options, context, *roles)
+    candidates = open_logits(options, context, inputs, "candidate")
+    targets = _targets(options, context, inputs, candidates)
+    operands = [_operands(options, *each) for each in zip(inputs.pairings, candidates, targets, strict=True)]
+    candidate, providers = candidates[0], operands[0].providers
+    if len({provider.dtype for provider in providers}) > 1:
+        both = " and ".join(f"{inputs.parts[p.role].name} is {dtype_name(p.dtype)}" for p in providers[::-1])
+        context.warn(f"{both}, so rounding is part of the KL; store both in one dtype to leave it out")
+
+    math = row_math(options, context, targets[0], *providers)._replace(ignore_index=options.ignore_index)
+    outputs = column_outputs(options.write, value_dtype(context, *providers)) | {
+        "output": RowOutput("value", value_dtype(context, *providers)),
+        "backprop": RowOutput(GRADIENT, context.output_dtype(candidate.dtype), candidate.read_width),
+    }
+    first_passes = mask_checks(options, inputs)
+    if options.reduction == "mean" and options.backprop is not None:
+        first_passes.append(TotalWeight())
+    return RowProcedure(RowJob(operands, math, outputs, _statistics(options, inputs), first_passes), context)
+
+
+def _statistics(options: CompareOptions, inputs: Inputs) -> list[Statistic[Any]]:
+    is_top_k = options.reference_indices is not None
+    logits = inputs.names("candidate") if is_top_k else inputs.names("reference", "candidate")
+    statistics = [
+        *logit_checks(options, logits, WHY_INFINITE),
+        SortedRows(logits),
+        IgnoredRows(),
+        Divergence(),
+    ]
+    if is_top_k:
+        statistics.append(CoveredMass())
+    if options.labels is not None:
+        statistics.append(CandidatePerplexity() if is_top_k else LabelDrift())
+    title = " against ".join(inputs.names("candidate", "reference").values())
+    listed = {"reference_top": "reference_predicted", "candidate_top": "predicted"}
+    return statistics + score_statistics(options, inputs, "kl", "KL divergence", title, listed)
+
+
+def _targets(
+    options: CompareOptions, context: Context, inputs: Inputs, candidates: list[Provider]
+) -> list[Target]:
+    if options.reference_indices is not None:
+        renormalise = options.tail == "renormalise"
+        return [
+            TopKReference(
+                each.sources["reference"], each.sources["reference_indices"], candidate, renormalise
+            )
+            for each, candidate in zip(inputs.pairings, candidates, strict=True)
+        ]
+    references = open_logits(options, context, inputs, "reference")
+    for reference, candidate in zip(references, candidates, strict=True):
+        _require_same_shape(options, reference, candidate)
+    return [Reference(reference) for reference in references]
+
+
+def _require_same_shape(options: CompareOptions, reference: Provider, candidate: Provider) -> None:
+    if reference.shape == candidate.shape:
+        return
+    axis, one, other = reference.axis, reference.source.shape, candidate.source.shape
+    differing = [at for at, sizes in enumerate(zip(one, other, strict=False)) if sizes[0] != sizes[1]]
+    if len(one) == len(other) and without(one, axis) == without(other, axis):
+        remedy = f"if one vocabulary is padded, add --classes {min(reference.classes, candidate.classes)}"
+        if reference.classes * 2 <= candidate.classes:
+            remedy += "; if the reference is a top k, give its classes with --reference-indices"
+    elif len(one) == len(other) and len(differing) == 1 and options.classes:
+        remedy = f"--axis {differing[0]} would fit"
+    else:
+        remedy = "compare logits of the same rows"
+    raise BadInputError(
+        f"{reference.source.name} has shape {one} but {candidate.source.name} has {other}; {remedy}"
+    )
+
+
+def _operands(options: CompareOptions, pairing: Pairing, candidate: Provider, target: Target) -> Operands:
+    shape, axis = candidate.shape, candidate.axis
+    if (labels := pairing.sources.get("labels")) is not None:
+        require_real(labels)
+        if labels.shape != shape and not is_per_row(labels.shape, shape, axis):
+            raise mismatch(labels, candidate.source.name, shape, axis, may_be_dense=False)
+    return Operands(pairing, candidate, target, open_labelling(options, pairing, candidate, labels))

@@ -3,17 +3,21 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from xentcli.backends import open_backend
 from xentcli.backends.cpu import CoreMissingError
 from xentcli.backends.protocol import Backend
 from xentcli.device_array import Memory
 from xentcli.dtypes import FLOATS, Array, DType, dtype_name, is_bfloat16, on_device
 from xentcli.engine.plan import Budget
+from xentcli.engine.work import Workspace
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.arrays import as_array, is_writeable, new_array, overlaps
 from xentcli.options.common import Options
 from xentcli.options.values import Tensors
 from xentcli.printable import printable
+from xentcli.stores.boxes import Box
 from xentcli.stores.formats.arrays import ArraySink
 from xentcli.stores.outputs import plan_output
 from xentcli.stores.paths import absolute
@@ -35,6 +39,8 @@ class Context:
     def __init__(self, options: Options, budget: Budget) -> None:
         self.given, self.budget = options, budget
         self.warnings: list[str] = []
+        # For what is read or written outside the blocks, with its counts of bytes.
+        self.space = Workspace(lambda size: np.empty(size, np.uint8))
         # Absolute, of everything that is read.
         self.input_paths: list[str] = []
         self.stagings: list[Staging] = []
@@ -112,6 +118,10 @@ class Context:
             self.warn(
                 f"{len(fresh) - MOST_CAUTIONS:,} more warnings like these are left out; mend these first"
             )
+
+    def read_now(self, source: Source, box: Box, role: str) -> Array:
+        """For a small input that planning needs."""
+        return self.space.read(source, box, role, box)
 
     def output_dtype(self, default: DType) -> DType:
         return default if self.options.dtype is None else FLOATS[self.options.dtype]

@@ -14,7 +14,7 @@ from xentcli.engine.work import Ledger, Work
 from xentcli.errors import UsageError
 from xentcli.ops.context import Context
 from xentcli.ops.identity import changed_option, format_1_identity, identity
-from xentcli.ops.table import OPERATIONS
+from xentcli.ops.table import operation
 from xentcli.options.common import Options
 from xentcli.stores.io.headers import Headers
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
@@ -29,7 +29,7 @@ class PlannedJob(Job):
         self.context = context = Context(options, budget)
         self.headers = Headers()
         with self.headers.noting():
-            self.procedure = OPERATIONS[options.command].plan(context.options, context)
+            self.procedure = operation(options.command).plan(context.options, context)
         # With the backend that really computes, since another gives other bits.
         self.options = context.options.replace(backend=context.backend_name)
         self.work, self.stagings, self.planned_for = self.procedure.work, context.stagings, budget

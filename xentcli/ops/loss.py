@@ -1,138 +1,160 @@
 """Cross-entropy with sparse or dense labels, and its gradient."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from xentcli.backends.schema import COLUMNS
 from xentcli.dtypes import FLOAT64, Array, to_host, widen
-from xentcli.engine.job import Summary
-from xentcli.engine.work import Ledger, Work, Workspace
 from xentcli.errors import BadInputError, UsageError
-from xentcli.ops.rows.inputs import is_dense, is_per_row, mismatch, read_dense, require_real
-from xentcli.ops.rows.job import ROW_NUMBERS, RowJob, Wiring
+from xentcli.ops.context import Context
+from xentcli.ops.first_passes.shifted_mask import mask_checks
+from xentcli.ops.first_passes.temperature import FittedTemperature, FitTemperature
+from xentcli.ops.first_passes.total_weight import TotalWeight
+from xentcli.ops.operation import Procedure
+from xentcli.ops.rows.opening import (
+    Inputs,
+    Operands,
+    open_inputs,
+    open_labelling,
+    open_logits,
+    require_top_k,
+    row_math,
+    value_dtype,
+)
+from xentcli.ops.rows.outputs import GRADIENT, RowOutput, column_outputs
 from xentcli.ops.rows.pairing import Pairing
-from xentcli.ops.rows.total_weight import TotalWeight
-from xentcli.ops.rows.work import Piece
-from xentcli.ops.statistics.band import Statistics
-from xentcli.ops.statistics.tally import Tally
-from xentcli.ops.wording import counted, finite
-from xentcli.stores.boxes import Shape, replaced, whole
+from xentcli.ops.rows.procedure import RowJob, RowProcedure
+from xentcli.ops.rows.providers import Provider, Stored
+from xentcli.ops.rows.shapes import is_dense, is_per_row, mismatch, require_real
+from xentcli.ops.rows.statistic import Statistic
+from xentcli.ops.rows.targets import DenseLabels, SparseLabels
+from xentcli.ops.statistics.accuracy import Accuracy, TopKAccuracy
+from xentcli.ops.statistics.calibration import Calibration
+from xentcli.ops.statistics.confusion import Confusion
+from xentcli.ops.statistics.faults import IgnoredRows, logit_checks
+from xentcli.ops.statistics.mean_loss import MeanLoss
+from xentcli.ops.statistics.mistaken_inputs import UnnormalisedLabels
+from xentcli.ops.statistics.per_class import PerClass
+from xentcli.ops.statistics.scores import score_statistics
+from xentcli.ops.statistics.spread import ValueSpread
+from xentcli.options.rows import LossOptions
+from xentcli.stores.boxes import replaced
 from xentcli.stores.inputs import open_parts
 
+NUMBERS = {
+    **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", *MeanLoss.keys, *Accuracy.keys)),
+    **dict.fromkeys(TopKAccuracy.keys, "top_k"),
+    **dict.fromkeys(PerClass.keys, "per_class"),
+    **dict.fromkeys(Calibration.keys, "calibration"),
+    **dict.fromkeys(FittedTemperature.keys, "fit_temperature"),
+}
+WHY_INFINITE = "the label has probability 0, so its loss is infinite; check the labels, or ignore such rows"
 
-def perplexity(nll_sum: float, rows: int) -> float | None:
-    with np.errstate(over="ignore"):
-        return finite(float(np.exp(nll_sum / rows))) if rows else None
+
+def plan(options: LossOptions, context: Context) -> Procedure:
+    inputs = open_inputs(options, context, "logits", "labels", "mask", "label_mask", "sample_weights")
+    all_logits = open_logits(options, context, inputs, "logits")
+    logits, dense = all_logits[0], _takes_dense_labels(options, inputs.pairings[0], all_logits[0])
+    operands = [_operands(options, *each, dense) for each in zip(inputs.pairings, all_logits, strict=True)]
+    require_top_k(options.top_k, logits)
+    class_weights = _read_class_weights(options, context, logits)
+
+    math = row_math(options, context, operands[0].target, logits)
+    math = math._replace(
+        ignore_index=options.ignore_index,
+        smoothing=options.label_smoothing,
+        z_loss=options.z_loss,
+        class_weights=None if class_weights is None else class_weights.astype(math.real),
+    )
+    outputs = column_outputs(options.write, value_dtype(context, logits)) | {
+        "output": RowOutput("value", value_dtype(context, logits)),
+        "backprop": RowOutput(GRADIENT, context.output_dtype(logits.dtype), logits.read_width),
+    }
+    first_passes = mask_checks(options, inputs)
+    if options.fit_temperature:
+        first_passes.append(FitTemperature())
+    if options.reduction == "mean" and options.backprop is not None:
+        first_passes.append(TotalWeight(class_weights))
+    statistics = _statistics(options, inputs, logits.classes, dense, class_weights)
+    return RowProcedure(RowJob(operands, math, outputs, statistics, first_passes), context)
 
 
-class LossJob(RowJob):
-    roles = ("logits", "labels", "mask", "sample_weights")
-    dense: bool | None = None
+def _statistics(
+    options: LossOptions, inputs: Inputs, classes: int, dense: bool, class_weights: Array | None
+) -> list[Statistic[Any]]:
+    weighted = options.sample_weights is not None
+    statistics = [*logit_checks(options, inputs.names("logits"), WHY_INFINITE), IgnoredRows()]
+    statistics += [UnnormalisedLabels(inputs.names("labels"))] if dense else []
+    statistics += [MeanLoss(weighted, class_weights)] + ([] if dense else [Accuracy()])
+    if options.top_k:
+        statistics.append(TopKAccuracy(options.top_k))
+    if options.fit_temperature:
+        statistics.append(FittedTemperature())
+    if options.calibration:
+        statistics.append(Calibration())
+    if options.per_class:
+        statistics.append(PerClass(classes, weighted, class_weights))
+    if options.plot is not None:
+        statistics.append(ValueSpread())
+    listed = {"predicted": "predicted", "label": "label"}
+    statistics += score_statistics(options, inputs, "loss", "loss", inputs.parts["logits"].name, listed)
+    return statistics + ([Confusion()] if "confusion" in options.write else [])
 
-    def _read_class_weights(self) -> Array:
-        source = open_parts(self.options.class_weights, "class_weights").joined()
-        self.reads([source])
-        require_real(source)
-        if source.shape != (self.classes,):
-            raise BadInputError(
-                f"{source.name} has shape {source.shape}, but there are {self.classes} classes on axis "
-                f"{self.axis}; give one weight for each"
-            )
-        box = whole(source.shape)
-        weights = widen(to_host(self.space.read(source, box, "class_weights", box)), FLOAT64).copy()
-        if not np.isfinite(weights).all():
-            raise BadInputError(
-                f"{source.name}: weight {np.isfinite(weights).argmin()} is not finite; correct it"
-            )
-        return weights
 
-    def constants(self) -> dict[str, Any]:
-        o = self.options
-        self.space = Workspace(lambda size: np.empty(size, np.uint8))
-        self.class_weights = None if o.class_weights is None else self._read_class_weights()
-        class_weights = None if self.class_weights is None else self.class_weights.astype(self.real)
-        return {"smoothing": o.label_smoothing, "z_loss": o.z_loss, "class_weights": class_weights}
+def _takes_dense_labels(options: LossOptions, pairing: Pairing, logits: Provider) -> bool:
+    """Labels in the logits' shape are dense, unless the job needs classes: then they must be one-hot."""
+    labels = pairing.sources["labels"]
+    if not any(is_dense(labels.shape, shape, logits.axis) for shape in _dense_shapes(logits)):
+        return False
+    if options.shift:
+        raise BadInputError(f"{labels.name} holds dense labels, but --shift needs class numbers")
+    written = [name for name in options.write if name not in COLUMNS or "dense" not in COLUMNS[name].writable]
+    if (
+        options.top_k
+        or options.per_class
+        or options.calibration
+        or set(written) - {"sequence_sum", "sequence_rows"}
+    ):
+        return False
+    if any(condition.key in Accuracy.keys for condition in options.fail_if):
+        raise UsageError(f"{labels.name} holds dense labels, so --fail-if has no perplexity or accuracy")
+    return True
 
-    def statistics(self) -> Statistics:
-        return Statistics(worst=self.options.worst or 0, class_weights=self.class_weights)
 
-    def wire(self, pairing: Pairing, shape: Shape) -> Wiring:
-        o, logits, labels = self.options, pairing.sources["logits"], pairing.sources["labels"]
-        require_real(labels)
-        dense = is_dense(labels.shape, shape, self.axis)
-        if not (dense or is_per_row(labels.shape, shape, self.axis)) or self.dense not in (None, dense):
-            raise mismatch(labels, logits, shape, self.axis, may_be_dense=self.dense is not False)
-        self.dense = dense
-        if dense and o.shift:
-            raise BadInputError(f"{labels.name} holds dense labels, but --shift needs class numbers")
-        if dense and any(condition.key in ("perplexity", "accuracy") for condition in o.fail_if):
-            raise UsageError(f"{labels.name} holds dense labels, so --fail-if has no perplexity or accuracy")
-        return Wiring(
-            {"logits": logits} | ({"labels": labels} if dense else {}),
-            None if dense else labels,
-            value_sink=self.sink(pairing, "output", self.value_dtype, None),
-            wide_sink=self.sink(pairing, "backprop", self.output_dtype(logits.dtype), self.classes),
+def _dense_shapes(logits: Provider) -> list[tuple[int, ...]]:
+    """Under --classes, dense labels and class weights may be padded just as the logits are."""
+    return [logits.shape, replaced(logits.shape, logits.axis, logits.padded_classes)]
+
+
+def _operands(options: LossOptions, pairing: Pairing, logits: Provider, dense: bool) -> Operands:
+    labels, shape, axis = pairing.sources["labels"], logits.shape, logits.axis
+    require_real(labels)
+    if dense and any(is_dense(labels.shape, each, axis) for each in _dense_shapes(logits)):
+        target = DenseLabels(Stored("labels", labels, shape, axis))
+        return Operands(pairing, logits, target, open_labelling(options, pairing, logits, None))
+    if dense or not (is_per_row(labels.shape, shape, axis) or labels.shape == shape):
+        raise mismatch(labels, logits.source.name, shape, axis, may_be_dense=True)
+    return Operands(pairing, logits, SparseLabels(), open_labelling(options, pairing, logits, labels))
+
+
+def _read_class_weights(options: LossOptions, context: Context, logits: Provider) -> Array | None:
+    """In float64."""
+    if options.class_weights is None:
+        return None
+    source = open_parts(options.class_weights, "class_weights").joined()
+    context.reads([source])
+    require_real(source)
+    if source.shape not in ((logits.classes,), (logits.padded_classes,)):
+        raise BadInputError(
+            f"{source.name} has shape {source.shape}, but there are {logits.classes} classes on axis "
+            f"{logits.axis}; give one weight for each"
         )
-
-    def prepare(self, run: Callable[[Work], Any], ledger: Ledger) -> None:
-        if self.options.reduction == "mean" and self.options.backprop is not None:
-            total = run(TotalWeight(self.context, self.work, self.class_weights)).weight_sum
-            scale = 1 / total if total else 0.0
-            self.work.pieces = [
-                p._replace(math=p.math._replace(gradient_scale=scale)) for p in self.work.pieces
-            ]
-
-    def _likeliest_label(self, piece: Piece, position: list[int]) -> int:
-        box = replaced(tuple((i, i + 1) for i in position), self.axis, (0, self.classes))
-        return int(
-            widen(
-                to_host(read_dense(piece.wide["labels"], box, "labels", False, self.space)), FLOAT64
-            ).argmax()
+    weights = widen(
+        to_host(context.read_now(source, ((0, logits.classes),), "class_weights")), FLOAT64
+    ).copy()
+    if not np.isfinite(weights).all():
+        raise BadInputError(
+            f"{source.name}: weight {np.isfinite(weights).argmin()} is not finite; correct it"
         )
-
-    def facts(self, ledger: Ledger) -> Summary:
-        ledger.counts += self.space.counts
-        tally: Tally = ledger.partial
-        totals, o = tally.totals, self.options
-        summary, live = super().facts(ledger), self.rows - int(totals.ignored)
-        weighted = o.sample_weights is not None or o.class_weights is not None
-        weight = float(totals.dense_weight_sum if self.dense else tally.weight_sum if weighted else live)
-        if totals.unnormalised:
-            name = self.inputs["labels"].name
-            self.warn(
-                f"{name} has {counted(totals.unnormalised, 'row')} whose sum is not 1; "
-                "check the labels and --axis"
-            )
-        if not weight and self.rows:
-            self.warn("the rows' weights sum to 0, so there is no mean; check the labels, mask and weights")
-        if o.reduction == "mean" and totals.rounded_away * 2 > totals.nonzero:
-            self.warn(
-                f"{totals.rounded_away / totals.nonzero:.0%} of the mean's gradient rounds to 0 in float16; "
-                "use --dtype float32 or bfloat16, or --reduction sum"
-            )
-        summary |= {
-            "ignored": int(totals.ignored),
-            "loss_sum": finite(totals.value_sum),
-            "weight_sum": finite(weight),
-        }
-        summary["loss_mean"] = finite(totals.value_sum / weight) if weight else None
-        if not self.dense:
-            summary["perplexity"] = perplexity(totals.nll_sum, live)
-            summary["accuracy"] = totals.matches / live if live else None
-        summary["worst"] = [
-            entry
-            | {
-                "label": self._likeliest_label(piece, position) if self.dense else label,
-                "predicted": predicted,
-            }
-            for entry, piece, position, predicted, label in self.worst_rows(tally, "loss")
-        ]
-        self.draw(tally, "loss")
-        return summary
-
-
-plan = LossJob
-NUMBERS = dict.fromkeys(
-    (*ROW_NUMBERS, "ignored", "loss_sum", "weight_sum", "loss_mean", "perplexity", "accuracy")
-)
+    return weights

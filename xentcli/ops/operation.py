@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 from xentcli.backends import open_backend
 from xentcli.backends.protocol import Backend
@@ -43,8 +43,11 @@ class Procedure(ABC):
         """The command's own keys of the summary, once every block is done. It may still warn or fail."""
 
 
-class Operation(NamedTuple):
-    # Takes the command's options and a context.
-    plan: Callable[[Any, Context], Procedure]
+class Operation(Protocol):
+    """The module of one command, such as `loss.py`."""
+
     # The numbers in its summary, each with the option without which it is not reported, or None.
-    numbers: Mapping[str, str | None]
+    NUMBERS: Mapping[str, str | None]
+
+    def plan(self, options: Any, context: Context) -> Procedure:
+        """`options` is of the command's own class."""

@@ -1,31 +1,43 @@
 """Softmax, log-softmax, top-k and argmax."""
 
-from typing import Any
-
 from xentcli.dtypes import INT32
-from xentcli.errors import BadInputError
-from xentcli.ops.rows.job import ROW_NUMBERS, RowJob, Wiring
-from xentcli.ops.rows.pairing import Pairing
-from xentcli.stores.boxes import Shape
+from xentcli.ops.context import Context
+from xentcli.ops.operation import Procedure
+from xentcli.ops.rows.labels import Labelling
+from xentcli.ops.rows.opening import Operands, open_inputs, open_logits, require_top_k, row_math, value_dtype
+from xentcli.ops.rows.outputs import PROBABILITIES, TOP_CLASSES, TOP_VALUES, RowOutput, column_outputs
+from xentcli.ops.rows.procedure import RowJob, RowProcedure
+from xentcli.ops.rows.targets import Target
+from xentcli.ops.statistics.faults import logit_checks
+from xentcli.options.rows import SoftmaxOptions
+
+NUMBERS = dict.fromkeys(("rows", "classes", "nonfinite"))
 
 
-class SoftmaxJob(RowJob):
-    roles = ("logits",)
+def plan(options: SoftmaxOptions, context: Context) -> Procedure:
+    inputs = open_inputs(options, context, "logits")
+    operands = [
+        Operands(pairing, logits, Target(), Labelling(logits.shape, logits.axis))
+        for pairing, logits in zip(
+            inputs.pairings, open_logits(options, context, inputs, "logits"), strict=True
+        )
+    ]
+    logits, top_k = operands[0].logits, options.top_k
+    require_top_k(top_k, logits)
 
-    def constants(self) -> dict[str, Any]:
-        return {"log": self.options.log}
+    dtype = context.output_dtype(logits.dtype)
+    outputs = column_outputs(options.write, value_dtype(context, logits))
+    if top_k:
+        outputs |= {
+            "output": RowOutput(TOP_VALUES, dtype, top_k),
+            "indices": RowOutput(TOP_CLASSES, INT32, top_k),
+        }
+    else:
+        outputs |= {
+            "output": RowOutput(PROBABILITIES, dtype, logits.classes),
+            "indices": RowOutput("predicted", INT32),
+        }
 
-    def wire(self, pairing: Pairing, shape: Shape) -> Wiring:
-        logits, top_k = pairing.sources["logits"], self.options.top_k
-        if top_k and top_k > self.classes:
-            raise BadInputError(
-                f"--top-k is {top_k}, but {logits.name} has {self.classes} classes on axis {self.axis}; "
-                "lower it"
-            )
-        output = self.sink(pairing, "output", self.output_dtype(logits.dtype), top_k or self.classes)
-        wiring = Wiring({"logits": logits}, class_sink=self.sink(pairing, "indices", INT32, top_k))
-        return wiring._replace(value_sink=output) if top_k else wiring._replace(wide_sink=output)
-
-
-plan = SoftmaxJob
-NUMBERS = dict.fromkeys(ROW_NUMBERS)
+    math = row_math(options, context, Target(), logits)._replace(log=options.log)
+    statistics = logit_checks(options, inputs.names("logits"))
+    return RowProcedure(RowJob(operands, math, outputs, statistics, top_k=top_k or 0), context)

@@ -1,26 +1,31 @@
 """The operations, by command. No other shared code knows one by name."""
 
 from collections.abc import Mapping
-from typing import Any
+from importlib import import_module
+from typing import Any, cast
 
 from xentcli.errors import UsageError
-from xentcli.ops import compare, loss, softmax, update
 from xentcli.ops.operation import Operation
 from xentcli.options.common import Options, unknown
 from xentcli.options.jobs import JOBS
 
+# Each module is an `Operation`. It is imported when its command runs, which keeps start-up short.
 OPERATIONS = {
-    "softmax": Operation(softmax.plan, softmax.NUMBERS),
-    "loss": Operation(loss.plan, loss.NUMBERS),
-    "update": Operation(update.plan, update.NUMBERS),
-    "compare": Operation(compare.plan, compare.NUMBERS),
+    "softmax": "xentcli.ops.softmax",
+    "loss": "xentcli.ops.loss",
+    "update": "xentcli.ops.update",
+    "compare": "xentcli.ops.compare",
 }
 COMMON_NUMBERS = ("seconds", "bytes_read", "bytes_written", "blocks", "blocks_resumed", "missing_chunks")
 
 
+def operation(command: str) -> Operation:
+    return cast(Operation, import_module(OPERATIONS[command]))
+
+
 def numbers_of(command: str) -> dict[str, str | None]:
     """The keys that --fail-if can ask about, each with the option that it needs, or None."""
-    return dict.fromkeys(COMMON_NUMBERS) | dict(OPERATIONS[command].numbers)
+    return dict.fromkeys(COMMON_NUMBERS) | dict(operation(command).NUMBERS)
 
 
 def parse_options(command: str, given: Mapping[str, Any]) -> Options:

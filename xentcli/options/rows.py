@@ -1,15 +1,33 @@
 """The options of softmax, loss and compare."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from xentcli.backends.schema import COLUMNS, Target
 from xentcli.options import values
 from xentcli.options.common import Options
-from xentcli.options.option import Option, argument, choice, flag, tensor_input, tensor_output, value
+from xentcli.options.option import (
+    Option,
+    argument,
+    choice,
+    flag,
+    named_outputs,
+    tensor_input,
+    tensor_output,
+    value,
+)
+from xentcli.tensors import Destination
 
 MAX_CLASSES = 2**31 - 1
 MAX_WORST = 100_000
 POSITIVE = values.number(1e-30, 1e30)
 COUNT = values.integer(1, MAX_CLASSES)
+SEQUENCE_OUTPUTS = ("sequence_sum", "sequence_rows", "sequence_matches")
+
+
+def _write(targets: tuple[Target, ...], *others: str) -> Option[Mapping[str, Destination]]:
+    """Offers the columns that the schema allows with these targets, and the other outputs."""
+    columns = [name for name, column in COLUMNS.items() if set(targets) & set(column.writable)]
+    return named_outputs([*columns, *others], "Write one more output")
 
 
 class RowOptions(Options):
@@ -17,18 +35,27 @@ class RowOptions(Options):
     temperature = value(POSITIVE, "T", "Divide the logits by T.", 1.0)
     softcap = value(POSITIVE, "C", "Use C * tanh(x / C) for each logit x.", None)
     from_probs = flag("The stored values are probabilities.")
+    classes = value(COUNT, "N", "Use the first N classes alone, for a padded vocabulary.", None)
 
 
 class ScoreOptions(RowOptions):
     """Of the commands that give each row a score: its loss, or its KL."""
 
+    backprop: Option[Destination | None]
+    reduction = choice(("sum", "mean"), "The total that --backprop differentiates.", "sum")
     ignore_index = value(values.integer(), "I", "Ignore rows with this label.", -100)
     mask = tensor_input("Ignore rows where this is 0.")
+    label_mask = tensor_input("Ignore rows whose label has a 0 here; it moves with the labels under --shift.")
     shift = flag("Score position i against label i + 1.")
     worst = value(values.integer(0, MAX_WORST), "N", "List the N highest rows.", 0)
     plot: Option[str | None] = Option(
         "output", values.picture, None, "FILE", "Draw the rows' values: PNG, SVG or PDF."
     )
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.from_probs and self.backprop is not None:
+            yield "--from-probs excludes --backprop, which is a gradient with respect to logits"
 
 
 class SoftmaxOptions(RowOptions):
@@ -39,10 +66,12 @@ class SoftmaxOptions(RowOptions):
     log = flag("Write their logarithms.")
     top_k = value(COUNT, "K", "Keep the K largest of each row, largest first.", None)
     indices = tensor_output("Write the classes of the top K, or without --top-k the argmax.")
+    write = _write(("none",))
 
     def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
         if not self.outputs():
-            yield "softmax has nothing to write; give -o or --indices"
+            yield "softmax has nothing to write; give -o, --indices or --write"
 
 
 class LossOptions(ScoreOptions):
@@ -52,15 +81,22 @@ class LossOptions(ScoreOptions):
     labels = argument(values.tensor)
     output = tensor_output("Write each row's loss.")
     backprop = tensor_output("Write the gradient with respect to the logits.")
-    reduction = choice(("sum", "mean"), "The total that --backprop differentiates.", "sum")
     class_weights = tensor_input("One weight for each class.")
     sample_weights = tensor_input("One weight for each row; 0 ignores it.")
     label_smoothing = value(values.number(0, 1), "E", "Share spread over all classes.", 0.0)
     z_loss = value(values.number(0, 1e30), "L", "Add L * logsumexp^2 to each row.", 0.0)
+    top_k = value(COUNT, "K", "Report how often the label is among the K likeliest classes.", None)
+    per_class = flag("Report each class's precision, recall, Dice, IoU and loss.")
+    calibration = flag("Report the calibration error, Brier score and mean entropy.")
+    fit_temperature = flag("Find the temperature of least mean loss, and use it.")
+    write = _write(("sparse", "dense"), *SEQUENCE_OUTPUTS, "confusion")
 
     def conflicts(self) -> Iterator[str]:
-        if self.from_probs and self.backprop is not None:
-            yield "--from-probs excludes --backprop, which is a gradient with respect to logits"
+        yield from super().conflicts()
+        if self.fit_temperature and self.temperature != 1:
+            yield "--fit-temperature finds the temperature itself; drop --temperature"
+        if self.fit_temperature and self.z_loss:
+            yield "with --z-loss the loss may have several minima; fit without it, then give --temperature"
 
 
 class CompareOptions(ScoreOptions):
@@ -70,4 +106,19 @@ class CompareOptions(ScoreOptions):
     candidate = argument(values.tensor)
     output = tensor_output("Write each row's KL divergence.")
     labels = tensor_input("Also report both perplexities on these labels.")
-    classes = value(COUNT, "N", "Use the first N classes of both.", None)
+    backprop = tensor_output("Write the gradient with respect to the candidate.")
+    reference_indices = tensor_input("REFERENCE holds the log-probabilities of these K classes.")
+    tail = choice(("bucket", "renormalise"), "What becomes of the classes that are not listed.", "bucket")
+    write = _write(("reference",), *SEQUENCE_OUTPUTS)
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        is_top_k = self.reference_indices is not None
+        if self.tail != "bucket" and not is_top_k:
+            yield "--tail is for a reference's top k; add --reference-indices"
+        if is_top_k and self.temperature != 1 and self.tail == "bucket":
+            yield "a top k does not tell what its tail becomes under --temperature; add --tail renormalise"
+        if "delta_p" in self.write and is_top_k:
+            yield "a top k may not list the label, so with --reference-indices there is no delta_p to write"
+        if "delta_p" in self.write and self.labels is None:
+            yield "writing delta_p needs --labels"

@@ -13,7 +13,7 @@ from xentcli.engine.plan import Budget, Grid, Grids
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
 from xentcli.ops.operation import BackendWork
-from xentcli.ops.statistics.tally import Tally
+from xentcli.ops.rows.statistic import Tally
 from xentcli.stores.boxes import Box, Shape, moved
 from xentcli.stores.protocol import Sink, Source, Tensor
 
@@ -86,7 +86,9 @@ class UpdateWork(BackendWork):
         return Grid(shape, step), cost(step)
 
     def partial(self, stored: Any = None) -> Tally:
-        return Tally() if stored is None else Tally.from_json(stored)
+        return Tally(
+            Totals(**{k: v for k, v in (stored or {}).get("totals", {}).items() if k in Totals._fields}), {}
+        )
 
     def compute(self, number: int, space: Workspace) -> Tally:
         which, box = self.grids.locate(number)
@@ -101,8 +103,8 @@ class UpdateWork(BackendWork):
         unchanged = member.update is None or (self.op == "assign" and self.scale == 1)
         if unchanged and sources[0].dtype == member.sink.dtype:
             space.write(member.sink, box, arrays[0])
-            return Tally()
-        return Tally(self._apply(member, box, arrays, space))
+            return Tally(Totals(), {})
+        return Tally(self._apply(member, box, arrays, space), {})
 
     def _apply(self, member: Member, box: Box, arrays: list[Array], space: Workspace) -> Totals:
         assert member.update is not None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.inputs import Parts
-from xentcli.stores.patterns import filled
+from xentcli.stores.patterns import Joined, filled, natural_order
 from xentcli.stores.protocol import Source
 
 
@@ -16,11 +16,36 @@ class Pairing(NamedTuple):
     part: Source
     start: int = 0
 
+    def part_of(self, role: str) -> Source:
+        """The file of that input which holds just these rows; or else the leading input's."""
+        source = self.sources[role]
+        if self.part is next(iter(self.sources.values())):
+            return source
+        part, start = source.locate(self.start) if isinstance(source, Joined) else (source, 0)
+        return part if (start, part.shape[0]) == (self.start, self.part.shape[0]) else self.part
+
 
 def refuse_patterns(lead: str, outputs: list[Any]) -> None:
     for name in outputs:
         if isinstance(name, str) and "*" in name and not os.path.exists(name):
             raise UsageError(f"{name} is a pattern, but {lead} is not; give a plain name")
+
+
+def unlike_names(lead: Parts, other: Parts) -> str | None:
+    """A warning for patterns that share some of their files' names, but pair others with each other."""
+    if not lead.stems or not other.stems or len(lead.stems) != len(other.stems):
+        return None
+    # By their numbers, so that 007 is 7.
+    ours, theirs = (
+        [str(natural_order("/".join(s))[0]) for s in stems] for stems in (lead.stems, other.stems)
+    )
+    if ours == theirs or set(ours).isdisjoint(theirs):
+        return None
+    first = next(i for i, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a != b)
+    return (
+        f"{lead.name} and {other.name} match different sets of names, so {lead.sources[first].name} is "
+        f"paired with {other.sources[first].name}; check that no file is missing"
+    )
 
 
 def pair(inputs: dict[str, Parts], outputs: dict[str, Any]) -> list[Pairing]:

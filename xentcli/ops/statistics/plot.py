@@ -1,69 +1,81 @@
-"""The picture of `--plot`: how the rows' values are spread, and their mean by position."""
+"""--plot: what is gathered for the picture, beside the spread of the rows' values."""
 
-from importlib.util import find_spec
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from xentcli.errors import XentError
-from xentcli.ops.statistics.tally import Spread, Tally
-from xentcli.stores.io.failures import named_failure
-from xentcli.stores.paths import suffix
-from xentcli.stores.protocol import Output
+from xentcli.dtypes import Array
+from xentcli.engine.job import Summary
+from xentcli.ops.context import Context
+from xentcli.ops.rows.band import Band
+from xentcli.ops.rows.opening import Operands
+from xentcli.ops.rows.statistic import Findings, Statistic
+from xentcli.ops.statistics.picture import Picture
+from xentcli.ops.statistics.spread import ValueSpread, add_by_key
+from xentcli.stores.boxes import without
 
-BARS = 60
-BLUE = "#4878a8"
-QUANTILES = ((0.5, "median", "#222222", "-"), (0.9, "90 %", "#d08a1d", "--"), (0.99, "99 %", "#c03a2b", ":"))
-
-
-def _distribution(axes: Any, quantity: str, spread: Spread | None) -> None:
-    axes.set(xlabel=f"{quantity} of a row (nats)", ylabel="rows")
-    centres, counts = (spread.centres, spread.bins[:, 1]) if spread else (np.zeros(0), np.zeros(0))
-    shown = (centres > 0) & np.isfinite(centres)
-    if hidden := int(counts[~shown].sum()):
-        axes.set_title(
-            f"{hidden:,} of {int(counts.sum()):,} rows are 0 or not finite", loc="right", fontsize=9
-        )
-    if spread is None or not shown.any():
-        axes.text(0.5, 0.5, "no row has a positive value", ha="center", transform=axes.transAxes)
-        return
-    edges = np.geomspace(centres[shown].min() / 1.1, centres[shown].max() * 1.1, BARS + 1)
-    axes.stairs(np.histogram(centres[shown], edges, weights=counts[shown])[0], edges, fill=True, color=BLUE)
-    axes.set_xscale("log")
-    for share, label, colour, style in QUANTILES:
-        if 0 < (value := spread.quantile(share)) < np.inf:
-            axes.axvline(value, color=colour, linestyle=style, label=f"{label}: {value:.3g}")
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="best", framealpha=0.9, edgecolor="none")
+# In longer sequences, neighbouring positions are averaged together.
+MOST_POSITIONS = 2048
+SPATIAL_NAMES = {"x", "y", "z", "width", "height", "depth", "lat", "lon", "latitude", "longitude"}
 
 
-class Picture(Output):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        if find_spec("matplotlib") is None:
-            raise XentError("--plot needs matplotlib; install xent's plot extra, or pip install matplotlib")
+class Positions(NamedTuple):
+    # Lines of (position, sum, count).
+    table: Array
 
-    def create(self) -> None:
-        open(self.place.root, "wb").close()
+    def plus(self, other: "Positions") -> "Positions":
+        return Positions(add_by_key(self.table, other.table))
 
-    def draw(self, title: str, quantity: str, tally: Tally, position_step: int) -> None:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator
+    def to_json(self) -> Any:
+        return self.table.tolist()
 
-        panels = 1 if tally.positions is None else 2
-        figure = Figure(figsize=(6.5 if panels == 1 else 11, 4), dpi=120, layout="constrained")
-        axes = figure.subplots(1, panels, squeeze=False)[0]
-        figure.suptitle(title if len(title) <= 100 else f"...{title[-97:]}", parse_math=False)
-        _distribution(axes[0], quantity, tally.spread)
-        if tally.positions is not None:
-            steps, sums, counts = tally.positions.T
-            axes[1].plot(
-                steps * position_step, sums / counts, color=BLUE, marker="." if len(steps) < 40 else ""
-            )
-            axes[1].set(xlabel="position", ylabel=f"mean {quantity} (nats)")
-            axes[1].set_ylim(bottom=min(0, axes[1].get_ylim()[0]))
-            axes[1].xaxis.set_major_locator(MaxNLocator(integer=True))
-        for panel in axes:
-            panel.spines[["top", "right"]].set_visible(False)
-        with named_failure(self.name):
-            figure.savefig(self.place.root, format=suffix(self.name)[1:])
+
+class Plot(Statistic[Positions]):
+    """It must follow a `ValueSpread` among a job's statistics."""
+
+    name = "positions"
+    columns = ("value",)
+
+    def __init__(self, path: str, title: str, quantity: str) -> None:
+        self.picture, self.title, self.quantity = Picture(path), title, quantity
+        # How many positions are averaged together; 0 if the rows are no sequences.
+        self.step = 0
+
+    def plan_outputs(self, operands: Sequence[Operands], context: Context) -> None:
+        context.stage(self.picture.name, self.picture)
+        if _are_sequences(operands[0]):
+            longest = max(without(each.pairing.part.shape, each.logits.axis)[-1] for each in operands)
+            self.step = -(-longest // MOST_POSITIONS)
+
+    @np.errstate(all="ignore")
+    def of(self, band: Band) -> Positions | None:
+        if not self.step:
+            return None
+        rows = np.arange(band.rows) if band.live is None else np.flatnonzero(band.live)
+        start, stop = band.row_box[-1]
+        steps = (rows % (stop - start) + start) // self.step
+        counts, sums = np.bincount(steps), np.bincount(steps, band.live_column("value"))
+        present = np.flatnonzero(counts)
+        return Positions(np.column_stack([present, sums[present], counts[present]])) if len(rows) else None
+
+    def from_json(self, stored: Any) -> Positions:
+        return Positions(np.array(stored))
+
+    def report(self, value: Positions | None, findings: Findings) -> Summary:
+        by_position = None
+        if value is not None and self.step:
+            steps, sums, counts = value.table.T
+            by_position = steps * self.step, sums / counts
+        spread, bins = findings.values[ValueSpread.name], findings.summary.get("calibration")
+        self.picture.draw(self.title, self.quantity, spread, by_position, bins)
+        return {}
+
+
+def _are_sequences(operands: Operands) -> bool:
+    """True of a batch of sequences; false of an image or a volume, as far as shape and names tell."""
+    logits = operands.logits
+    if operands.labelling.shift:
+        return True
+    names = {name.lower() for name in logits.source.dimension_names or () if name}
+    return len(logits.shape) == 3 and logits.axis > 0 and not names & SPATIAL_NAMES

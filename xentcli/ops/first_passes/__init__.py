@@ -1,0 +1,1 @@
+"""Passes over the inputs that some row jobs need before their blocks."""

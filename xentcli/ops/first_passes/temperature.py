@@ -1,0 +1,123 @@
+"""--fit-temperature: the temperature of least mean loss.
+
+The loss is convex in b = 1 / temperature, so its slope rises with b and has at most one zero. Each
+pass over the logits gives the slope and the curvature at one b.
+"""
+
+from collections.abc import Callable, Mapping
+from math import exp, isfinite, log, log1p, sqrt
+from typing import Any, NamedTuple
+
+from xentcli.engine.job import Summary
+from xentcli.errors import BadInputError
+from xentcli.ops.context import Context
+from xentcli.ops.rows.band import Band
+from xentcli.ops.rows.procedure import FirstPass, Runner, without_outputs
+from xentcli.ops.rows.statistic import Findings
+from xentcli.ops.rows.work import RowWork
+from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing, SumsByName
+
+LOWEST, HIGHEST = 1e-3, 1e3
+# With the job itself, that makes ten.
+MOST_PASSES = 9
+# Newton's method squares the error, so after a relative step this small it is far below 1e-3.
+LAST_STEP = 4e-3
+SIGNIFICANT_DIGITS = 6
+
+
+class Probe(NamedTuple):
+    inverse: float
+    slope: float
+    curvature: float
+
+
+class _Derivatives(Summing):
+    name = "derivatives"
+    columns = ("slope", "curvature")
+
+    def of(self, band: Band) -> SumsByName:
+        return SumsByName({name: KeyedSums.of(band, (), band.columns[name]) for name in self.columns})
+
+
+class FitTemperature(FirstPass):
+    def run(self, work: RowWork, context: Context, runner: Runner) -> Mapping[str, Any]:
+        def probe(inverse: float) -> Probe:
+            tally = runner(without_outputs(work, context, [_Derivatives()], temperature=1 / inverse))
+            if (sums := tally.values[_Derivatives.name]) is None:
+                return Probe(inverse, 0.0, 0.0)
+            return Probe(inverse, sums["slope"].total(), sums["curvature"].total())
+
+        try:
+            return {"temperature": float(f"{1 / find_zero(probe):.{SIGNIFICANT_DIGITS}g}")}
+        except NoMinimumError as error:
+            name = work.pieces[0].providers[0].source.name
+            raise BadInputError(
+                f"no temperature from {LOWEST:g} to {HIGHEST:g} fits {name}: {error}"
+            ) from None
+
+
+class FittedTemperature(Summing):
+    keys = ("temperature",)
+    row_bytes = 0
+
+    def report(self, value: SumsByName | None, findings: Findings) -> Summary:
+        return {"temperature": findings.math.temperature}
+
+
+class NoMinimumError(Exception):
+    pass
+
+
+def find_zero(probe: Callable[[float], Probe]) -> float:
+    """The inverse temperature at which the slope is 0."""
+    low, high = probe(1 / HIGHEST), probe(1 / LOWEST)
+    _require_zero_between(low, high)
+    # The slope levels off at both ends, where Newton's method would leap far away. Its log-odds between
+    # those two levels are close to a straight line in log b.
+    bottom, top = low.slope - low.inverse * low.curvature, high.slope + high.inverse * high.curvature / 2
+    goal = _straightened(-bottom / top)[0]
+
+    def newton(at: Probe) -> float | None:
+        """The step in log b, or None where the slope is as level as rounding can tell."""
+        above, below = at.slope - bottom, top - at.slope
+        if above <= 0 or below <= 1e-5 * top or at.curvature <= 0:
+            return None
+        height, gain = _straightened(above / below)
+        return (goal - height) / (gain * at.inverse * at.curvature * (1 / above + 1 / below))
+
+    for _ in range(MOST_PASSES - 2):
+        steps = [
+            (abs(step), log(end.inverse) + step) for end in (low, high) if (step := newton(end)) is not None
+        ]
+        inside = [guess for _, guess in sorted(steps) if log(low.inverse) < guess < log(high.inverse)]
+        found = probe(exp(inside[0]) if inside else sqrt(low.inverse * high.inverse))
+        if abs(found.slope) <= LAST_STEP * found.inverse * found.curvature:
+            return found.inverse - (found.slope and found.slope / found.curvature)
+        low, high = (found, high) if found.slope < 0 else (low, found)
+    raise NoMinimumError(
+        f"the least loss lies between {1 / high.inverse:.4g} and {1 / low.inverse:.4g}, but {MOST_PASSES} "
+        "passes did not settle it; give one of those as --temperature"
+    )
+
+
+def _straightened(odds: float) -> tuple[float, float]:
+    """Log-odds, flattened where confident rows make them grow exponentially; and the flattening's slope."""
+    height = log(odds)
+    return (height, 1.0) if height < 0 else (log1p(height), 1 / (1 + height))
+
+
+def _require_zero_between(low: Probe, high: Probe) -> None:
+    if not all(map(isfinite, (*low, *high))):
+        raise NoMinimumError("the loss is not finite; look for NaN, infinities and labels of probability 0")
+    if low.slope == high.slope == 0:
+        raise NoMinimumError("the loss does not depend on it; check the labels, mask and weights")
+    if high.slope <= 0:
+        raise NoMinimumError(
+            "the loss falls all the way to the lowest, as when every prediction is right; fit on rows that "
+            "the model was not trained on"
+        )
+    if low.slope >= 0:
+        raise NoMinimumError(
+            "the loss falls all the way to the highest, so the logits do no better than a guess; check that "
+            "the labels belong to them, and --shift"
+        )

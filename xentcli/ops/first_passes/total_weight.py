@@ -1,0 +1,77 @@
+"""The sum of all rows' weights, by which the gradient of a mean is divided.
+
+Its blocks depend on the inputs' layout alone, so the total is the same bits under any budget.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from xentcli.dtypes import FLOAT64, Array, to_host, widen
+from xentcli.engine.plan import Grid, Grids, common_unit
+from xentcli.engine.work import Workspace
+from xentcli.ops.context import Context
+from xentcli.ops.operation import BackendWork
+from xentcli.ops.rows.piece import Piece
+from xentcli.ops.rows.procedure import FirstPass, Runner
+from xentcli.ops.rows.providers import read_broadcast
+from xentcli.ops.rows.work import RowWork
+from xentcli.ops.statistics.mean_loss import weight_of
+from xentcli.ops.statistics.simple_values import Sum
+from xentcli.stores.boxes import extent, grown, replaced
+from xentcli.stores.protocol import Source
+
+BLOCK_ELEMENTS = 1 << 18
+BYTES_PER_ELEMENT = 64
+
+
+class TotalWeight(FirstPass):
+    def __init__(self, class_weights: Array | None = None) -> None:
+        self.class_weights = class_weights
+
+    def run(self, work: RowWork, context: Context, runner: Runner) -> Mapping[str, Any]:
+        total = runner(_Weighing(context, work, self.class_weights)).value
+        return {"gradient_scale": 1 / total if total else 0.0}
+
+
+def _dense_labels(piece: Piece) -> Source | None:
+    return piece.providers[1].source if piece.target.kind == "dense" else None
+
+
+def _grid(piece: Piece) -> Grid:
+    dense = _dense_labels(piece)
+    shape = piece.shape if dense else piece.frame
+    unit = common_unit(shape, [dense.chunks if dense and dense.shape == shape else None])
+    # A target's own tensors have several values for each row.
+    elements = BLOCK_ELEMENTS * BYTES_PER_ELEMENT // (BYTES_PER_ELEMENT + piece.target.row_bytes)
+    return Grid(shape, grown(unit, shape, elements, bool(dense and dense.fortran)))
+
+
+class _Weighing(BackendWork):
+    def __init__(self, context: Context, work: RowWork, class_weights: Array | None) -> None:
+        super().__init__(context)
+        self.pieces, self.class_weights = work.pieces, class_weights
+        self.grids = Grids(map(_grid, self.pieces))
+        self.blocks, self.input_bytes = self.grids.size, self.grids.size * BLOCK_ELEMENTS * 8
+        self.block_memory = max(work.block_memory, BLOCK_ELEMENTS * BYTES_PER_ELEMENT)
+
+    def partial(self, stored: Any = None) -> Sum:
+        return Sum(0.0)
+
+    @np.errstate(all="ignore")
+    def compute(self, number: int, space: Workspace) -> Sum:
+        which, box = self.grids.locate(number)
+        piece = self.pieces[which]
+        axis, dense = piece.axis, _dense_labels(piece)
+        band, _ = piece.read_band(which, replaced(box, axis, (0, 1)), self.backend, space)
+        if dense is None:
+            piece.labelling.check_labels(band.input_box, space)
+            return Sum(weight_of(band, self.class_weights))
+        labels = to_host(read_broadcast(dense, band.classes_box(box[axis]), "labels", False, space))
+        weights = 1.0 if self.class_weights is None else self.class_weights[slice(*box[axis])]
+        sums = np.expand_dims((widen(np.moveaxis(labels, axis, -1), FLOAT64) * weights).sum(axis=-1), axis)
+        sums = np.broadcast_to(sums, extent(band.box)).reshape(-1)
+        if band.weights is not None:
+            sums = (sums * to_host(band.weights))[band.live]
+        return Sum(float(sums.sum()))

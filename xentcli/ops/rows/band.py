@@ -1,0 +1,93 @@
+"""A band: the rows that one thread has in hand at a time."""
+
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from xentcli.backends.protocol import Backend, RowMath
+from xentcli.dtypes import Array, to_host
+from xentcli.engine.work import Workspace
+from xentcli.stores.boxes import Box, Shape, extent, moved, replaced, without
+
+# A range of classes: start and stop.
+Span = tuple[int, int]
+
+
+def spans(within: Span, step: int) -> list[Span]:
+    return [(start, min(start + step, within[1])) for start in range(*within, step)]
+
+
+class Band:
+    """Where the rows lie, and then, as the work goes on, what is known of each of them.
+
+    Arrays with a value for each row are flat, in C order of the box.
+    """
+
+    # Each row's label, of any integer dtype: a class, -1 or `math.ignore_index`. None without sparse labels.
+    labels: Array | None = None
+    # Each row's sample weight, 0 where it is ignored; None if all are 1.
+    weights: Array | None = None
+
+    def __init__(
+        self, piece: int, shape: Shape, axis: int, start: int, box: Box, math: RowMath,
+        backend: Backend, space: Workspace,
+    ) -> None:  # fmt: skip
+        # The piece's number, and the shape of its logits.
+        self.piece, self.shape, self.axis = piece, shape, axis
+        # In the piece's outputs, and in its inputs. Both have (0, 1) on the class axis.
+        self.box, self.input_box = box, moved(box, start)
+        self.math, self.backend, self.space = math, backend, space
+        sizes = extent(box)
+        self.outer, self.inner = prod(sizes[:axis]), prod(sizes[axis + 1 :])
+        self.rows = self.outer * self.inner
+        # What the kernels and the target have found, by name.
+        self.columns: dict[str, Array] = {}
+        # What statistics have seen of its tiles so far, by their names.
+        self.notes: dict[str, Any] = {}
+
+    @property
+    def row_box(self) -> Box:
+        return without(self.box, self.axis)
+
+    @property
+    def row_shape(self) -> Shape:
+        """Of the whole piece."""
+        return without(self.shape, self.axis)
+
+    @property
+    def is_first(self) -> bool:
+        return self.piece == 0 and not any(start for start, _ in self.box)
+
+    @cached_property
+    def live(self) -> Array | None:
+        """On the host: which rows are not ignored. None if nothing could ignore a row."""
+        live = None
+        if self.labels is not None:
+            live = ((labels := self.column("label")) >= 0) & (labels != self.math.ignore_index)
+        if self.weights is not None:
+            live = (to_host(self.weights) != 0) & (True if live is None else live)
+        return live
+
+    def ignore(self, rows: Array) -> None:
+        """Ignores the rows at which this host array is true."""
+        self.weights = np.where(rows, 0.0, 1.0 if self.weights is None else to_host(self.weights))
+        vars(self).pop("live", None)
+
+    def column(self, name: str) -> Array:
+        """On the host. The sparse labels count as the column "label"."""
+        return to_host(self.labels if name == "label" else self.columns[name])
+
+    def live_column(self, name: str) -> Array:
+        """Without the ignored rows."""
+        column, live = self.column(name), self.live
+        return column if live is None or live.all() else column[live]
+
+    def classes_box(self, span: Span) -> Box:
+        """Those classes of these rows, in the inputs."""
+        return replaced(self.input_box, self.axis, span)
+
+    def folded(self, array: Array) -> Array:
+        """An array in the shape of a box of these rows, as kernels see it: `(outer, width, inner)`."""
+        return array.reshape(self.outer, -1, self.inner)

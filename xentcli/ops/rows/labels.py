@@ -1,0 +1,175 @@
+"""Sparse labels, sample weights and masks: which rows count, and against which class."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xentcli.dtypes import FLOAT64, Array, is_float, to_host, widen
+from xentcli.engine.work import Workspace
+from xentcli.errors import BadInputError
+from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, place_of
+from xentcli.stores.boxes import Box, Shape, extent, replaced, without
+from xentcli.stores.protocol import Source
+
+ONE_HOT_ELEMENTS = 1 << 15
+
+
+class Labelling(NamedTuple):
+    """The inputs with one value for each row. A box here has (0, 1) on the class axis."""
+
+    # Of the logits.
+    shape: Shape
+    axis: int
+    # Class numbers, or one-hot rows that stand for them.
+    labels: Source | None = None
+    mask: Source | None = None
+    label_mask: Source | None = None
+    sample_weights: Source | None = None
+    ignore_index: int = -100
+    shift: bool = False
+
+    @property
+    def sources(self) -> list[Source]:
+        return [s for s in (self.labels, self.mask, self.label_mask, self.sample_weights) if s is not None]
+
+    @property
+    def position_axis(self) -> int:
+        """The last axis of the row shape, along which a sequence runs."""
+        return len(self.shape) - (2 if self.axis == len(self.shape) - 1 else 1)
+
+    @property
+    def passes_labels_on(self) -> bool:
+        """Integer labels go to the kernels as they are stored, which count any that are no class."""
+        if self.labels is None or self.shift:
+            return False
+        return self.labels.dtype.kind in "biu" and is_per_row(self.labels.shape, self.shape, self.axis)
+
+    def check_labels(self, box: Box, space: Workspace) -> None:
+        """Raises for the first label that `read` passed on, and that is neither a class nor ignored."""
+        if self.labels is not None and self.passes_labels_on:
+            self._labels(self.labels, box, box, space)
+
+    def read(self, own: Box, space: Workspace) -> tuple[Array | None, Array | None]:
+        """Flat labels and weights, as `Band` holds them."""
+        if not self.sources and not self.shift:
+            return None, None
+        box, along = own, self.position_axis
+        if self.shift:
+            box = replaced(own, along, (own[along][0], min(own[along][1] + 1, self.shape[along])))
+        labels = None
+        if self.labels is not None and self.passes_labels_on:
+            labels = space.read(self.labels, fitted := self._fitted(self.labels, box), "labels", fitted)
+            labels = labels.view(np.uint8) if labels.dtype.kind == "b" else labels
+        elif self.labels is not None:
+            labels = self._labels(self.labels, box, own, space)
+        weights = self._weights(self.sample_weights, box, own, space) if self.sample_weights else None
+        mask = self.values(self.mask, "mask", box, own, space) if self.mask else None
+        kept = self.values(self.label_mask, "label_mask", box, own, space) != 0 if self.label_mask else None
+
+        def following(values: Any, last: Any) -> Array:
+            """Each position's successor."""
+            moved, before = np.full(extent(own), last, values.dtype), (slice(None),) * along
+            moved[(*before, slice(values.shape[along] - 1))] = values[(*before, slice(1, None))]
+            return moved
+
+        if self.shift:
+            if mask is None and labels is None:
+                # Something must ignore the last position.
+                mask = np.ones(extent(box), bool)
+            labels = None if labels is None else following(labels, -1)
+            weights = None if weights is None else following(weights, 0)
+            kept = None if kept is None else following(kept, False)
+            if mask is not None:
+                mask = continues(mask[tuple(map(slice, extent(own)))], following(mask, 0))
+        elif mask is not None:
+            mask = mask != 0
+        for counts in (mask, kept):
+            if counts is not None:
+                weights = counts.astype(FLOAT64) if weights is None else weights * counts
+        return None if labels is None else labels.reshape(-1), None if weights is None else weights.reshape(
+            -1
+        )
+
+    def values(self, source: Source, role: str, box: Box, counted: Box, space: Workspace) -> Array:
+        """In the shape of the box, whether or not the source has the class axis."""
+        values = to_host(space.read(source, self._fitted(source, box), role, self._fitted(source, counted)))
+        return (widen(values, FLOAT64) if is_float(source.dtype) else values).reshape(extent(box))
+
+    def _fitted(self, source: Source, box: Box) -> Box:
+        return box if len(source.shape) == len(box) else without(box, self.axis)
+
+    def _refuse(self, source: Source, box: Box, bad: Array, values: Array, problem: str) -> BadInputError:
+        sparse = is_per_row(source.shape, self.shape, self.axis)
+        return refusal(
+            source, self._fitted(source, box) if sparse else without(box, self.axis), bad, values, problem
+        )
+
+    def _labels(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
+        """Checked, as int64, and -1 where ignored."""
+        if not is_per_row(source.shape, self.shape, self.axis):
+            return self._from_one_hot(source, box, own, space)
+        stored, classes = self.values(source, "labels", box, own, space), self.shape[self.axis]
+        if stored.dtype.kind == "b":
+            stored = stored.view(np.uint8)
+        if stored.dtype.kind != "f" and not 0 <= self.ignore_index < classes:
+            labels = stored.astype(np.int64, copy=False)
+            # One pass: a negative label is huge as an unsigned number.
+            if labels.view(np.uint64).max() < classes:
+                return labels
+        ignored = stored == self.ignore_index
+        valid = (stored >= 0) & (stored < classes)
+        if stored.dtype.kind == "f":
+            valid &= stored == np.floor(stored)
+        if not (valid | ignored).all():
+            remedy = NO_SIGMOID if classes == 1 else "correct it, or skip such rows with --ignore-index"
+            problem = f"label {{value}} at {{position}} is not a class from 0 to {classes - 1}; {remedy}"
+            raise self._refuse(source, box, ~(valid | ignored), stored, problem)
+        with np.errstate(invalid="ignore"):
+            labels = stored.astype(np.int64)
+        labels[ignored] = -1
+        return labels
+
+    def _from_one_hot(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
+        classes, labels, ones = self.shape[self.axis], np.zeros(extent(box), np.int64), np.zeros(extent(box))
+        width = max(1, ONE_HOT_ELEMENTS // prod(extent(box)))
+        for start in range(0, classes, width):
+            span = (start, min(classes, start + width))
+            tile = space.read(
+                source, replaced(box, self.axis, span), "labels", replaced(own, self.axis, span)
+            )
+            tile = widen(to_host(tile), FLOAT64)
+            # Any value but 0 and 1 counts twice, which spoils its row.
+            ones += np.where(tile == 1, 1, 2 * (tile != 0)).sum(self.axis, keepdims=True)
+            labels += np.where(
+                tile.any(self.axis, keepdims=True), start + tile.argmax(self.axis, keepdims=True), 0
+            )
+        if (ones != 1).any():
+            raise self._refuse(
+                source, box, ones != 1, ones, "row {position} is not one-hot; give class numbers"
+            )
+        return labels
+
+    def _weights(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
+        weights = self.values(source, "sample_weights", box, own, space).astype(FLOAT64, copy=False)
+        usable = np.isfinite(weights)
+        if not usable.all():
+            raise self._refuse(
+                source, box, ~usable, weights, "weight {value} at {position} is not finite; correct it"
+            )
+        return weights
+
+
+def continues(mask: Array, following: Array) -> Array:
+    """Where a position and its successor lie in one sequence. Integers number packed sequences."""
+    return (mask != 0) & ((following != 0) if mask.dtype.kind == "f" else (following == mask))
+
+
+def refusal(source: Source, box: Box, bad: Array, values: Array, problem: str) -> BadInputError:
+    """Names the first bad value of a box. `problem` has places for its {value} and {position}."""
+    first = int(bad.argmax())
+    offsets = np.unravel_index(first, extent(box))
+    name, position = place_of(source, [int(a + start) for a, (start, _) in zip(offsets, box, strict=True)])
+    return BadInputError(
+        f"{name}: {problem.format(value=values.reshape(-1)[first].item(), position=position)}"
+    )

@@ -1,0 +1,160 @@
+"""Opening a row job's inputs, and checking that they belong together."""
+
+from typing import NamedTuple
+
+from xentcli.backends.protocol import RowMath, least_real
+from xentcli.dtypes import FLOAT32, FLOAT64, DType, dtype_name, is_float
+from xentcli.errors import BadInputError
+from xentcli.ops.context import Context
+from xentcli.ops.rows.labels import Labelling
+from xentcli.ops.rows.pairing import Pairing, pair, unlike_names
+from xentcli.ops.rows.providers import Provider, Stored
+from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, mismatch, require_real, swapped_axes
+from xentcli.ops.rows.targets import Target
+from xentcli.options.rows import MAX_CLASSES, RowOptions, ScoreOptions
+from xentcli.stores.boxes import replaced
+from xentcli.stores.inputs import Parts, open_parts
+from xentcli.stores.protocol import Source
+
+# Outputs that describe all rows together, and so stay one file when the inputs are patterns.
+WHOLE_JOB_OUTPUTS = ("plot", "confusion")
+
+
+class Inputs(NamedTuple):
+    # By role. The first leads: outputs follow its layout, and its files name the rows.
+    parts: dict[str, Parts]
+    pairings: list[Pairing]
+    # The class axis, counted from 0.
+    axis: int
+
+    def names(self, *roles: str) -> dict[str, str]:
+        return {role: self.parts[role].name for role in roles}
+
+
+class Operands(NamedTuple):
+    """What is read for one pairing."""
+
+    pairing: Pairing
+    logits: Provider
+    target: Target
+    labelling: Labelling
+
+    @property
+    def providers(self) -> list[Provider]:
+        """In the order of a tile's arrays."""
+        return [self.logits] if self.target.provider is None else [self.logits, self.target.provider]
+
+
+def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
+    """Of these roles, those that were given are paired row by row."""
+    given = options.inputs()
+    parts = {role: open_parts(given[role], role) for role in roles if role in given}
+    context.reads(source for each in parts.values() for source in each.sources)
+    lead, *others = parts.values()
+    axis = _class_axis(lead.sources[0], options.axis)
+    outputs = options.outputs()
+    pairings = pair(parts, {name: outputs[name] for name in outputs if name not in WHOLE_JOB_OUTPUTS})
+    if axis == 0 and pairings[0].part is not (joined := pairings[0].sources[roles[0]]):
+        raise BadInputError(
+            f"{joined.name} is joined along its class axis, so its outputs cannot be patterns"
+        )
+    for other in others:
+        for warning in (unlike_names(lead, other), swapped_axes(lead.sources[0], other.sources[0], axis)):
+            if warning:
+                context.warn(warning)
+    return Inputs(parts, pairings, axis)
+
+
+def _class_axis(source: Source, axis: int) -> int:
+    rank = len(source.shape)
+    if not is_float(source.dtype):
+        raise BadInputError(
+            f"{source.name} has dtype {dtype_name(source.dtype)}, but logits are float16, bfloat16, float32 "
+            "or float64; convert it, or check the order of the arguments"
+        )
+    if not rank:
+        raise BadInputError(f"{source.name} is a scalar, but logits need a class axis")
+    if not -rank <= axis < rank:
+        raise BadInputError(
+            f"{source.name} has shape {source.shape}, so --axis must be from {-rank} to {rank - 1}"
+        )
+    return axis % rank
+
+
+def open_logits(options: RowOptions, context: Context, inputs: Inputs, role: str) -> list[Provider]:
+    """The logits of that input, for each pairing. All have one number of classes."""
+    _class_axis(inputs.parts[role].sources[0], options.axis)
+    axis = inputs.axis
+    providers = [_stored(role, pairing.sources[role], options) for pairing in inputs.pairings]
+    first = providers[0]
+    for other in providers:
+        if other.classes != first.classes:
+            raise BadInputError(
+                f"{first.source.name} has {first.classes} classes but {other.source.name} has "
+                f"{other.classes}; check --axis and the pattern"
+            )
+    if not 0 < first.classes <= MAX_CLASSES:
+        problem = f"{first.classes} classes, past the limit of 2^31 - 1," if first.classes else "no classes"
+        raise BadInputError(f"{first.source.name} has {problem} on axis {axis}; check --axis")
+    return providers
+
+
+def _stored(role: str, source: Source, options: RowOptions) -> Provider:
+    axis = options.axis % len(source.shape)
+    stored = source.shape[axis]
+    if options.classes and options.classes > stored:
+        raise BadInputError(
+            f"--classes is {options.classes}, but {source.name} has {stored} on axis {axis}; lower it"
+        )
+    return Stored(role, source, replaced(source.shape, axis, options.classes or stored), axis)
+
+
+def require_top_k(top_k: int | None, logits: Provider) -> None:
+    if top_k and top_k > logits.classes:
+        raise BadInputError(
+            f"--top-k is {top_k}, but {logits.source.name} has {logits.classes} classes on axis "
+            f"{logits.axis}; lower it"
+        )
+
+
+def open_labelling(
+    options: ScoreOptions, pairing: Pairing, logits: Provider, labels: Source | None
+) -> Labelling:
+    """`labels` are the sparse ones, if any, and are checked already."""
+    shape, axis, name = logits.shape, logits.axis, logits.source.name
+    per_row = [pairing.sources.get(role) for role in ("mask", "label_mask", "sample_weights")]
+    for source in filter(None, per_row):
+        require_real(source)
+        if not is_per_row(source.shape, shape, axis):
+            raise mismatch(source, name, shape, axis, may_be_dense=False)
+    if options.shift and len(shape) < 2:
+        raise BadInputError(f"{name} is a single row, so --shift has no positions to move along")
+    mask, label_mask, weights = per_row
+    return Labelling(shape, axis, labels, mask, label_mask, weights, options.ignore_index, options.shift)
+
+
+def value_dtype(context: Context, *logits: Provider) -> DType:
+    """Of an output with one float for each row."""
+    return context.output_dtype(FLOAT64 if any(each.dtype == FLOAT64 for each in logits) else FLOAT32)
+
+
+def row_math(options: RowOptions, context: Context, target: Target, *logits: Provider) -> RowMath:
+    """The constants that all row jobs have."""
+    classes = logits[0].classes
+    if classes == 1:
+        context.warn(
+            f"{logits[0].source.name} has one class on axis {logits[0].axis}, so every probability is 1; "
+            f"check --axis. If it is binary: {NO_SIGMOID}"
+        )
+    math = RowMath(
+        target.kind,
+        classes,
+        FLOAT32,
+        temperature=options.temperature,
+        softcap=options.softcap or 0.0,
+        from_probs=options.from_probs,
+        listed=target.listed,
+    )
+    return math._replace(
+        real=least_real(math, value_dtype(context, *logits), *(each.dtype for each in logits))
+    )

@@ -1,0 +1,57 @@
+"""Taking one band's tiles through the kernels."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from xentcli.backends.protocol import Rows, Tile, Totals, second_passes
+from xentcli.dtypes import Array
+from xentcli.ops.rows.band import Band, Span, spans
+from xentcli.ops.rows.outputs import GRADIENT
+from xentcli.ops.rows.piece import Piece
+from xentcli.ops.rows.providers import Tiling, output_tiles
+from xentcli.ops.rows.statistic import Statistic
+
+
+def run_kernels(
+    piece: Piece,
+    band: Band,
+    tiling: Tiling,
+    rows: Rows,
+    top_values: Array | None,
+    statistics: Sequence[Statistic[Any]],
+) -> Totals:
+    """Fills the arrays of `rows`, and `top_values` if it is given, and writes the wide output."""
+    backend, math = band.backend, band.math
+    opened = {provider.role: provider.open(band, tiling) for provider in piece.providers}
+    all_spans = spans((0, math.classes), tiling.width)
+
+    def tile(span: Span, first_pass: bool, output: Array | None = None) -> Tile:
+        arrays = {role: tiles.get(span, first_pass) for role, tiles in opened.items()}
+        for statistic in statistics if first_pass else ():
+            statistic.see(band, arrays)
+        logits, *other = arrays.values()
+        return Tile(span[0], logits, other[0] if other else None, output)
+
+    sink = piece.wide_sink
+    outputs: Iterator[tuple[Span, Array | None]]
+    if sink is None:
+        outputs = ((span, None) for span in all_spans)
+    elif piece.wide_content == GRADIENT:
+        outputs = opened[piece.providers[0].role].gradient_tiles(sink)
+    else:
+        outputs = output_tiles(band, tiling, sink)
+
+    if len(all_spans) == 1 and not piece.top_k:
+        # Whole rows: the kernel does every step while a row is in the cache.
+        (totals,) = [backend.whole(math, rows, tile(span, True, output)) for span, output in outputs]
+        return totals
+
+    state = backend.tiled(math, rows)
+    for span in all_spans:
+        state.reduce(tile(span, True))
+    if top_values is not None:
+        state.emit(Tile(0, rows.top_logits, output=top_values))
+    if second_passes(math, rows.columns, sink is not None):
+        for span, output in outputs:
+            state.emit(tile(span, False, output))
+    return state.finish()

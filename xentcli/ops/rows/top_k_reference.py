@@ -1,0 +1,110 @@
+"""A reference that lists only each row's K likeliest classes, with their log-probabilities."""
+
+import numpy as np
+
+from xentcli.backends.protocol import Rows
+from xentcli.backends.schema import NO_CLASS
+from xentcli.dtypes import FLOAT64, INT32, Array, dtype_name, to_host, widen
+from xentcli.errors import BadInputError
+from xentcli.ops.rows.band import Band
+from xentcli.ops.rows.labels import refusal
+from xentcli.ops.rows.providers import Provider
+from xentcli.ops.rows.targets import Target
+from xentcli.stores.boxes import without
+from xentcli.stores.protocol import Source
+
+PADDING = -1
+# Rounding may lift a log-probability a little past 0, and a total a little past 1.
+LARGEST_VALUE, LARGEST_TOTAL = 1e-3, 1.01
+# For each listed class: the stored value and index, and their sorted and widened copies.
+BYTES_PER_ENTRY = 96
+HOW_TO_SAVE = "save log-probabilities, as xent softmax --top-k K --log does"
+
+
+class TopKReference(Target):
+    kind = "top_k"
+
+    def __init__(self, values: Source, indices: Source, candidate: Provider, renormalise: bool) -> None:
+        if indices.dtype.kind not in "iu":
+            raise BadInputError(
+                f"{indices.name} has dtype {dtype_name(indices.dtype)}, but --reference-indices holds "
+                "classes; save it as integers, or check the order of the arguments"
+            )
+        if indices.shape != values.shape:
+            raise BadInputError(
+                f"{values.name} has shape {values.shape} but {indices.name} has {indices.shape}; "
+                "give one class for each value"
+            )
+        axis, name = candidate.axis, candidate.source.name
+        if len(values.shape) != len(candidate.shape) or without(values.shape, axis) != without(
+            candidate.shape, axis
+        ):
+            raise BadInputError(
+                f"{values.name} has shape {values.shape} but {name} has {candidate.source.shape}; "
+                "compare the same rows"
+            )
+        self.values, self.indices, self.renormalise = values, indices, renormalise
+        self.sources, self.listed = (values, indices), values.shape[axis]
+        self.row_bytes = self.listed * BYTES_PER_ENTRY
+
+    @np.errstate(all="ignore")
+    def read(self, band: Band, rows: Rows) -> None:
+        """Also ignores the rows that list nothing, and leaves the column "covered_mass"."""
+        classes, logs = self._read_checked(band)
+        classes, logs = _in_order_of_class(classes, logs)
+        has_entries = classes[:, 0] != NO_CLASS
+        if not has_entries.all():
+            band.ignore(~has_entries)
+        if band.live is not None:
+            logs[~band.live] = -np.inf
+        probabilities = np.exp(logs)
+        covered = band.columns["covered_mass"] = probabilities.sum(axis=1)
+        if (covered > LARGEST_TOTAL).any():
+            problem = f"the probabilities of row {{position}} sum to {{value:.4g}}, past 1; {HOW_TO_SAVE}"
+            box = without(band.input_box, band.axis)
+            raise refusal(self.values, box, covered > LARGEST_TOTAL, covered, problem)
+        rows.listed_classes = classes.astype(INT32)
+        rows.reference_top = rows.listed_classes[np.arange(band.rows), logs.argmax(axis=1)]
+        if self.renormalise:
+            relative = np.exp((logs - logs.max(axis=1, keepdims=True)) / band.math.temperature)
+            rows.listed_probabilities = relative / relative.sum(axis=1, keepdims=True)
+            rows.tail = np.zeros(band.rows)
+        else:
+            rows.listed_probabilities, rows.tail = probabilities, np.maximum(0, 1 - covered)
+
+    def _read_checked(self, band: Band) -> tuple[Array, Array]:
+        """Classes and log-probabilities, each `(rows, K)`."""
+        box, count = band.classes_box((0, self.listed)), band.math.classes
+        classes = to_host(band.space.read(self.indices, box, "reference_indices", box))
+        outside = (classes >= count) | (classes < PADDING)
+        if outside.any():
+            problem = (
+                f"index {{value}} at {{position}} is not one of the {count} classes of the candidate; "
+                f"check that both models have one vocabulary, and pad with {PADDING}"
+            )
+            raise refusal(self.indices, box, outside, classes, problem)
+        logs = widen(to_host(band.space.read(self.values, box, "reference", box)), FLOAT64)
+        positive = band.folded((logs > LARGEST_VALUE) & (classes >= 0))
+        if band.live is not None:
+            positive &= band.folded(band.live)
+        if positive.any():
+            problem = f"{{value:.4g}} at {{position}} is above 0, so it is no log-probability; {HOW_TO_SAVE}"
+            raise refusal(self.values, box, positive, logs, problem)
+        classes, logs = (band.folded(a).transpose(0, 2, 1).reshape(band.rows, -1) for a in (classes, logs))
+        return classes.astype(np.int64), logs
+
+
+def _in_order_of_class(classes: Array, logs: Array) -> tuple[Array, Array]:
+    """Padding, and every repeat of a class after its first, go to the row's end with a probability of 0."""
+
+    def in_order(classes: Array, logs: Array) -> tuple[Array, Array]:
+        order = np.argsort(classes, axis=1, kind="stable")
+        return np.take_along_axis(classes, order, 1), np.take_along_axis(logs, order, 1)
+
+    classes, logs = in_order(np.where(classes == PADDING, NO_CLASS, classes), logs)
+    repeated = (classes[:, 1:] == classes[:, :-1]) & (classes[:, 1:] != NO_CLASS)
+    if repeated.any():
+        classes[:, 1:][repeated] = NO_CLASS
+        classes, logs = in_order(classes, logs)
+    logs[classes == NO_CLASS] = -np.inf
+    return classes, logs

@@ -1,0 +1,84 @@
+"""How the rows' values are distributed: their variance, and a histogram from which quantiles come."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xentcli.dtypes import Array
+from xentcli.ops.rows.band import Band
+from xentcli.ops.rows.statistic import Statistic
+
+# A float32's top 16 bits name its bin, which is under 0.8 % wide.
+BIN_SHIFT = 16
+
+
+def add_by_key(*tables: Array) -> Array:
+    """Lines of `(key, amounts...)`, with the lines of each small whole key added up."""
+    table = np.vstack(tables)
+    keys = table[:, 0].astype(np.intp)
+    present = np.flatnonzero(np.bincount(keys))
+    return np.column_stack([present, *(np.bincount(keys, column)[present] for column in table.T[1:])])
+
+
+class Spread(NamedTuple):
+    rows: int
+    mean: float
+    # The sum of the squared distances from the mean.
+    squares: float
+    peak: float
+    # Lines of (bin, count).
+    bins: Array
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, values: Array) -> "Spread":
+        wide = values.astype(np.float64)
+        mean = wide.mean()
+        wide -= mean
+        # The first shift drops the sign of a negative zero.
+        counts = np.bincount(np.fmax(values.astype(np.float32), 0).view(np.uint32) << 1 >> BIN_SHIFT + 1)
+        present = np.flatnonzero(counts)
+        bins = np.column_stack([present, counts[present]]).astype(np.float64)
+        return cls(
+            len(values), float(mean), float(np.square(wide, out=wide).sum()), float(values.max()), bins
+        )
+
+    def plus(self, other: "Spread") -> "Spread":
+        rows, gap = self.rows + other.rows, other.mean - self.mean
+        squares = self.squares + other.squares + gap * gap * self.rows * other.rows / rows
+        peak, bins = float(np.maximum(self.peak, other.peak)), add_by_key(self.bins, other.bins)
+        return Spread(rows, self.mean + gap * other.rows / rows, squares, peak, bins)
+
+    def to_json(self) -> Any:
+        return [*self[:-1], self.bins.tolist()]
+
+    @property
+    def centres(self) -> Array:
+        """The value that stands for each bin."""
+        bits = self.bins[:, 0].astype(np.uint32) << BIN_SHIFT
+        edge = bits.view(np.float32)
+        centre = (bits | 1 << BIN_SHIFT - 1).view(np.float32)
+        return np.fmin(np.where((edge == 0) | np.isinf(edge), edge, centre).astype(np.float64), self.peak)
+
+    def quantile(self, share: float) -> float:
+        """Between the two nearest rows, as NumPy's default is."""
+        if np.isnan(self.peak):
+            return self.peak
+        rank, fraction = divmod(share * (self.rows - 1), 1)
+        ranks = [rank, min(rank + 1, self.rows - 1)]
+        low, high = self.centres[np.searchsorted(self.bins[:, 1].cumsum(), ranks, "right")].tolist()
+        return float(low + fraction * (high - low) if fraction and high != low else low)
+
+
+class ValueSpread(Statistic[Spread]):
+    """Over the rows that count. The KL's figures and the picture are made from it."""
+
+    name = "spread"
+    columns = ("value",)
+
+    def of(self, band: Band) -> Spread | None:
+        values = band.live_column("value")
+        return Spread.of(values) if len(values) else None
+
+    def from_json(self, stored: Any) -> Spread:
+        return Spread._make([*stored[:-1], np.array(stored[-1])])

@@ -1,0 +1,130 @@
+"""The rows with the highest values. NaN is highest of all, and ties go to the earlier row."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xentcli.dtypes import FLOAT64, INT64, Array, to_host, widen
+from xentcli.engine.job import Summary
+from xentcli.engine.work import Workspace
+from xentcli.ops.rows.band import Band, spans
+from xentcli.ops.rows.piece import Piece
+from xentcli.ops.rows.providers import read_broadcast
+from xentcli.ops.rows.shapes import place_of
+from xentcli.ops.rows.statistic import Findings, Statistic
+from xentcli.ops.wording import finite
+from xentcli.stores.boxes import extent, grown, replaced, without
+
+VALUE, PIECE, POSITION, FIRST_CLASS = range(4)
+# Of dense labels that are read at a time, to find the largest of each listed row.
+LABEL_ELEMENTS = 1 << 18
+
+
+def _highest(values: Array, count: int) -> tuple[Array, Array]:
+    """Where the values are that are surely among the highest `count`, and those that tie for the rest."""
+    if len(values) <= count:
+        return np.arange(len(values)), np.arange(0)
+    threshold = np.partition(values, -count)[-count]
+    if np.isnan(threshold):
+        return np.arange(0), np.flatnonzero(np.isnan(values))
+    return np.flatnonzero(~(values <= threshold)), np.flatnonzero(values == threshold)
+
+
+class Shortlist(NamedTuple):
+    most: int
+    # In no order, a line for each row: its value, its piece, its flat position in that, and its classes.
+    table: Array
+
+    def plus(self, other: "Shortlist") -> "Shortlist":
+        table = np.concatenate([self.table, other.table])
+        above, tied = _highest(table[:, VALUE], self.most)
+        tied = tied[np.lexsort((table[tied, POSITION], table[tied, PIECE]))[: self.most - len(above)]]
+        return Shortlist(self.most, table.take(np.concatenate([above, tied]), axis=0))
+
+    def to_json(self) -> Any:
+        return [self.most, self.table.tolist()]
+
+    def ranked(self) -> Array:
+        value, piece, position = self.table.T[:FIRST_CLASS]
+        return self.table[np.lexsort((position, piece, -value, ~np.isnan(value)))]
+
+
+class WorstRows(Statistic[Shortlist]):
+    def __init__(self, most: int, value_key: str, classes: Mapping[str, str], names_files: bool) -> None:
+        """`classes` has the keys of the two classes that an entry lists, each with its column."""
+        self.most, self.value_key, self.classes, self.names_files = most, value_key, classes, names_files
+        if most:
+            self.name, self.columns = "worst", ("value", *(c for c in classes.values() if c != "label"))
+
+    def of(self, band: Band) -> Shortlist | None:
+        values = band.live_column("value")
+        if not len(values):
+            return None
+        above, tied = _highest(values, self.most)
+        picked = np.concatenate([above, tied[: self.most - len(above)]])
+        rows = picked if band.live is None else np.flatnonzero(band.live)[picked]
+        position = np.zeros(len(rows), INT64)
+        offsets = np.unravel_index(rows, extent(band.row_box)) if band.row_box else ()
+        for offset, (start, _), size in zip(offsets, band.row_box, band.row_shape, strict=True):
+            position = position * size + start + offset
+        classes = [
+            np.full(len(rows), -1) if name == "label" and band.labels is None else band.column(name)[rows]
+            for name in self.classes.values()
+        ]
+        table = np.column_stack([values[picked], np.full(len(rows), band.piece), position, *classes])
+        return Shortlist(self.most, table.astype(FLOAT64, copy=False))
+
+    def from_json(self, stored: Any) -> Shortlist:
+        return Shortlist(stored[0], np.array(stored[1]))
+
+    def report(self, value: Shortlist | None, findings: Findings) -> Summary:
+        if value is None:
+            return {"worst": []}
+        table = value.ranked()
+        entries: list[Summary] = [{}] * len(table)
+        for number in np.unique(table[:, PIECE]):
+            lines = np.flatnonzero(table[:, PIECE] == number)
+            found = self._entries(findings.pieces[int(number)], table[lines], findings.context.space)
+            for line, entry in zip(lines.tolist(), found, strict=True):
+                entries[line] = entry
+        return {"worst": entries}
+
+    def _entries(self, piece: Piece, table: Array, space: Workspace) -> list[Summary]:
+        positions = np.column_stack(np.unravel_index(table[:, POSITION].astype(INT64), piece.frame))
+        positions[:, 0] += piece.start
+        fields: dict[str, list[Any]] = {"index": np.delete(positions, piece.axis, axis=1).tolist()}
+        if self.names_files:
+            places = [place_of(piece.lead, position) for position in positions.tolist()]
+            fields["index"] = [list(without(tuple(within), piece.axis)) for _, within in places]
+            fields["file"] = [file for file, _ in places]
+        fields[self.value_key] = list(map(finite, table[:, VALUE].tolist()))
+        classes = dict(zip(self.classes, table[:, FIRST_CLASS:].astype(INT64).T, strict=True))
+        if piece.target.kind == "dense":
+            classes["label"] = _likeliest_labels(piece, positions, space)
+        # The label is shown before the prediction.
+        fields |= {key: classes[key].tolist() for key in sorted(classes, key=lambda key: key != "label")}
+        return [dict(zip(fields, line, strict=True)) for line in zip(*fields.values(), strict=True)]
+
+
+def _likeliest_labels(piece: Piece, positions: Array, space: Workspace) -> Array:
+    """The class of each row's largest dense label. Rows that lie close together are read together."""
+    labels, axis, classes = piece.providers[1], piece.axis, piece.math.classes
+    frame = replaced(labels.shape, axis, 1)
+    step = grown((1,) * len(frame), frame, LABEL_ELEMENTS // classes)
+    groups = np.unique(positions // step, axis=0, return_inverse=True)[1].reshape(-1)
+    order = np.argsort(groups, kind="stable")
+    found, largest = np.zeros(len(positions), INT64), np.full(len(positions), -np.inf)
+    for lines in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
+        corner = positions[lines].min(axis=0)
+        box = tuple(zip(corner.tolist(), (positions[lines].max(axis=0) + 1).tolist(), strict=True))
+        within = tuple(np.delete(positions[lines] - corner, axis, axis=1).T)
+        for span in spans((0, classes), LABEL_ELEMENTS // prod(extent(box))):
+            part = replaced(box, axis, span)
+            tile = widen(to_host(read_broadcast(labels.source, part, "labels", False, space)), FLOAT64)
+            rows = np.moveaxis(np.broadcast_to(tile, extent(part)), axis, -1)[within].reshape(len(lines), -1)
+            rises = rows.max(axis=1) > largest[lines]
+            found[lines[rises]] = span[0] + rows.argmax(axis=1)[rises]
+            largest[lines[rises]] = rows.max(axis=1)[rises]
+    return found
