@@ -26,6 +26,8 @@ def softmax(
     softcap: float | None = None,
     from_probs: bool = False,
     classes: int | None = None,
+    head: Tensor | None = None,
+    head_bias: Tensor | None = None,
     dtype: DTypeLike | None = None,
     backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
     device: int = 0,
@@ -57,6 +59,8 @@ def softmax(
         softcap: uses softcap * tanh(x / softcap) for each logit x, before the temperature.
         from_probs: the stored values are probabilities.
         classes: use the first so many classes alone, for padded vocabularies.
+        head: a matrix (C, D) or a model's folder. The input is then hidden states (..., D).
+        head_bias: added to the logits that `head` gives (C,).
 
     Returns:
         The outputs, and `rows`, `classes` and `nonfinite`.
@@ -94,6 +98,8 @@ def loss(
     softcap: float | None = None,
     from_probs: bool = False,
     classes: int | None = None,
+    head: Tensor | None = None,
+    head_bias: Tensor | None = None,
     dtype: DTypeLike | None = None,
     backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
     device: int = 0,
@@ -140,6 +146,8 @@ def loss(
         softcap: uses softcap * tanh(x / softcap) for each logit x, before the temperature.
         from_probs: the stored values are probabilities.
         classes: use the first so many classes alone, for padded vocabularies.
+        head: a matrix (C, D) or a model's folder. The input is then hidden states (..., D).
+        head_bias: added to the logits that `head` gives (C,).
 
     Returns:
         The outputs, and `loss_mean`, `loss_sum`, `weight_sum`, `rows`, `classes`, `ignored`,
@@ -174,6 +182,10 @@ def compare(
     softcap: float | None = None,
     from_probs: bool = False,
     classes: int | None = None,
+    head: Tensor | None = None,
+    head_bias: Tensor | None = None,
+    reference_head: Tensor | None = None,
+    candidate_head: Tensor | None = None,
     dtype: DTypeLike | None = None,
     backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
     device: int = 0,
@@ -213,6 +225,10 @@ def compare(
         softcap: uses softcap * tanh(x / softcap) for each logit x, before the temperature.
         from_probs: the stored values are probabilities.
         classes: use the first so many classes alone, for padded vocabularies.
+        head: a matrix (C, D) or a model's folder. The input is then hidden states (..., D).
+        head_bias: added to the logits that `head` gives (C,).
+        reference_head: as `head`, for the reference alone.
+        candidate_head: as `head`, for the candidate alone.
 
     Returns:
         The outputs, and `kl_mean`, `kl_stderr`, `kl_median`, `kl_p90`, `kl_p99`, `kl_p999`, `kl_max`,

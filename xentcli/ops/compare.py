@@ -31,7 +31,7 @@ from xentcli.ops.statistics.label_drift import CandidatePerplexity, LabelDrift
 from xentcli.ops.statistics.mistaken_inputs import SortedRows
 from xentcli.ops.statistics.scores import score_statistics
 from xentcli.options.rows import CompareOptions
-from xentcli.stores.boxes import without
+from xentcli.stores.boxes import Shape, replaced, without
 
 NUMBERS = {
     **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", *Divergence.keys)),
@@ -50,7 +50,7 @@ def plan(options: CompareOptions, context: Context) -> Procedure:
     targets = _targets(options, context, inputs, candidates)
     operands = [_operands(options, *each) for each in zip(inputs.pairings, candidates, targets, strict=True)]
     candidate, providers = candidates[0], operands[0].providers
-    if len({provider.dtype for provider in providers}) > 1:
+    if not context.heads and len({provider.dtype for provider in providers}) > 1:
         both = " and ".join(f"{inputs.parts[p.role].name} is {dtype_name(p.dtype)}" for p in providers[::-1])
         context.warn(f"{both}, so rounding is part of the KL; store both in one dtype to leave it out")
 
@@ -70,7 +70,7 @@ def _statistics(options: CompareOptions, inputs: Inputs) -> list[Statistic[Any]]
     logits = inputs.names("candidate") if is_top_k else inputs.names("reference", "candidate")
     statistics = [
         *logit_checks(options, logits, WHY_INFINITE),
-        SortedRows(logits),
+        SortedRows(options.without_head(logits)),
         IgnoredRows(),
         Divergence(),
     ]
@@ -103,19 +103,30 @@ def _targets(
 def _require_same_shape(options: CompareOptions, reference: Provider, candidate: Provider) -> None:
     if reference.shape == candidate.shape:
         return
-    axis, one, other = reference.axis, reference.source.shape, candidate.source.shape
+    axis, one, other = reference.axis, _padded_shape(reference), _padded_shape(candidate)
     differing = [at for at, sizes in enumerate(zip(one, other, strict=False)) if sizes[0] != sizes[1]]
     if len(one) == len(other) and without(one, axis) == without(other, axis):
         remedy = f"if one vocabulary is padded, add --classes {min(reference.classes, candidate.classes)}"
         if reference.classes * 2 <= candidate.classes:
             remedy += "; if the reference is a top k, give its classes with --reference-indices"
+        narrow = min(reference, candidate, key=lambda each: each.classes)
+        if narrow.classes * 2 <= max(one[axis], other[axis]) and not options.head_option(narrow.role):
+            remedy += (
+                f"; if {narrow.source.name} holds hidden states, give its model with --{narrow.role}-head"
+            )
     elif len(one) == len(other) and len(differing) == 1 and options.classes:
         remedy = f"--axis {differing[0]} would fit"
     else:
         remedy = "compare logits of the same rows"
-    raise BadInputError(
-        f"{reference.source.name} has shape {one} but {candidate.source.name} has {other}; {remedy}"
+    first, second = (
+        each.source.name + (" times its head" if options.head_option(each.role) else "")
+        for each in (reference, candidate)
     )
+    raise BadInputError(f"{first} has shape {one} but {second} has {other}; {remedy}")
+
+
+def _padded_shape(logits: Provider) -> Shape:
+    return replaced(logits.shape, logits.axis, logits.padded_classes)
 
 
 def _operands(options: CompareOptions, pairing: Pairing, candidate: Provider, target: Target) -> Operands:

@@ -43,6 +43,8 @@ class Context:
         self.space = Workspace(lambda size: np.empty(size, np.uint8))
         # Absolute, of everything that is read.
         self.input_paths: list[str] = []
+        # By option: the name of each tensor that serves as a head, or as the bias of one.
+        self.heads: dict[str, str] = {}
         self.stagings: list[Staging] = []
         # By option: each output's path or array, as the caller gets it back.
         unused = (name for name, option in options.declared().items() if option.kind == "output")

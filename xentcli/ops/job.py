@@ -91,6 +91,7 @@ class PlannedJob(Job):
             "blocks": self.work.blocks,
             "blocks_resumed": resumed,
             "missing_chunks": sum(count for key, count in counts.items() if key.startswith("missing")),
+            **({"heads": context.heads} if context.heads else {}),
             "outputs": {name: place for name, place in context.results.items() if isinstance(place, str)},
             "warnings": context.warnings,
         }

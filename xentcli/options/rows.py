@@ -36,6 +36,23 @@ class RowOptions(Options):
     softcap = value(POSITIVE, "C", "Use C * tanh(x / C) for each logit x.", None)
     from_probs = flag("The stored values are probabilities.")
     classes = value(COUNT, "N", "Use the first N classes alone, for a padded vocabulary.", None)
+    head = tensor_input("The input holds hidden states; this matrix or model makes them logits.")
+    head_bias = tensor_input("Add these values to the logits that --head gives.")
+
+    def head_option(self, role: str) -> str | None:
+        """The option that gives that input's head, if it holds hidden states."""
+        return None if self.head is None else "head"
+
+    def without_head(self, names: Mapping[str, str]) -> dict[str, str]:
+        """Those of these inputs, by role, whose logits are stored."""
+        return {role: name for role, name in names.items() if not self.head_option(role)}
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.head_bias is not None and self.head is None:
+            yield "--head-bias needs --head"
+        if self.from_probs and (self.head_option("reference") or self.head_option("candidate")):
+            yield "a head gives logits, so it excludes --from-probs"
 
 
 class ScoreOptions(RowOptions):
@@ -109,11 +126,23 @@ class CompareOptions(ScoreOptions):
     backprop = tensor_output("Write the gradient with respect to the candidate.")
     reference_indices = tensor_input("REFERENCE holds the log-probabilities of these K classes.")
     tail = choice(("bucket", "renormalise"), "What becomes of the classes that are not listed.", "bucket")
+    reference_head = tensor_input("As --head, for REFERENCE alone.")
+    candidate_head = tensor_input("As --head, for CANDIDATE alone.")
     write = _write(("reference",), *SEQUENCE_OUTPUTS)
+
+    def head_option(self, role: str) -> str | None:
+        if getattr(self, f"{role}_head") is not None:
+            return f"{role}_head"
+        is_top_k = role == "reference" and self.reference_indices is not None
+        return None if is_top_k else super().head_option(role)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         is_top_k = self.reference_indices is not None
+        if self.head is not None and not (self.reference_head is None and self.candidate_head is None):
+            yield "--head is for both inputs, so it excludes --reference-head and --candidate-head"
+        if is_top_k and self.reference_head is not None:
+            yield "with --reference-indices the reference holds log-probabilities; drop --reference-head"
         if self.tail != "bucket" and not is_top_k:
             yield "--tail is for a reference's top k; add --reference-indices"
         if is_top_k and self.temperature != 1 and self.tail == "bucket":

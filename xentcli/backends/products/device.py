@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from math import prod
 from typing import TypeAlias
 
@@ -33,7 +34,7 @@ MOST_TILE_ELEMENTS, MOST_PRODUCTS_IN_BAND = 1 << 27, 8
 # One band computes while the next is sent. More would only fill the device.
 BANDS_AT_ONCE = 2
 # The parts of a device's memory that the head and each band may take.
-HEAD_SHARE, BAND_SHARE = 1 / 2, 1 / 10
+HEAD_SHARE, BAND_SHARE = 1 / 3, 1 / 10
 # The head is read in pieces of this size. On a device that uses the host's memory, no larger one stays.
 PIECE_BYTES = 4 << 20
 # Tensor cores round each partial sum down and drop what is small beside it, so long sums are cut up.
@@ -53,6 +54,9 @@ class DeviceMultiplier(Multiplier):
         most_classes = min(most_classes, max(CLASS_STEP, MOST_TILE_ELEMENTS // factors.features))
         self.product_rows = rounded_up(max(1, min(factors.rows, most_rows)), ROW_STEP)
         self.width = _tile_width(factors.classes, most_classes)
+        self.read_classes = min(
+            self.width, max(1, PIECE_BYTES // (factors.features * factors.head_dtype.itemsize))
+        )
         self._tile_count = -(-factors.classes // self.width)
 
         narrow = self.dtype == FLOAT32
@@ -65,27 +69,24 @@ class DeviceMultiplier(Multiplier):
         free, total = channels.device.memory_bytes()
         head_bytes = factors.classes * factors.features * factors.head_dtype.itemsize
         self._keeps_head = head_bytes <= (PIECE_BYTES if self._on_host else free * HEAD_SHARE)
-        self._kept: dict[Span, DeviceArray] = {}
-        self._uploading, self._bands = threading.Lock(), threading.Semaphore(BANDS_AT_ONCE)
-        self._room = int(free * BAND_SHARE)
+        self._bands, self._room = threading.Semaphore(BANDS_AT_ONCE), int(free * BAND_SHARE)
         # A job on files may be resumed, so its bands must not depend on what is free today.
-        self.band_rows = self._band_rows(self._room if factors.on_device else int(total * BAND_SHARE))
-        self.least_band_rows = self.product_rows
+        self._planned_room = self._room if factors.on_device else int(total * BAND_SHARE)
 
     def _row_bytes(self) -> int:
         """On the device: a tile and a hidden state in each of the forms that they take."""
         forms = 5 if self.factors.backward else 2
         return forms * (self.width + self.factors.features) * self.dtype.itemsize
 
-    def _band_rows(self, room: int) -> int:
-        held = self.factors.classes * self.dtype.itemsize if self.factors.repeated else 0
-        products = room // (self.product_rows * (self._row_bytes() + held))
-        return self.product_rows * min(max(products, 1), MOST_PRODUCTS_IN_BAND)
+    def band_rows(self, shown_twice: bool) -> tuple[int, int]:
+        held = self.factors.classes * self.dtype.itemsize * shown_twice
+        products = self._planned_room // (self.product_rows * (self._row_bytes() + held))
+        return self.product_rows, self.product_rows * min(max(products, 1), MOST_PRODUCTS_IN_BAND)
 
     def host_bytes(self, rows: int) -> int:
         tile = 2 * self.width * self.factors.features * self.dtype.itemsize
         buffers = rounded_up(rows, self.product_rows) * self._row_bytes() + tile
-        return min(PIECE_BYTES, tile) + buffers * self._on_host
+        return buffers * self._on_host
 
     def held_tiles(self, rows: int, spare_bytes: int) -> tuple[int, int]:
         seats = rounded_up(rows, self.product_rows)
@@ -105,13 +106,9 @@ class DeviceMultiplier(Multiplier):
 
     def head_tile(self, head: HeadReader, span: Span) -> DeviceArray:
         """As stored."""
-        if not self._keeps_head:
-            return self._uploaded(head, span)
-        if span not in self._kept:
-            with self._uploading:
-                if span not in self._kept:
-                    self._kept[span] = self._uploaded(head, span)
-        return self._kept[span]
+        upload = partial(self._uploaded, head, span)
+        tile: DeviceArray = head.placed.get(span, upload) if self._keeps_head else upload()
+        return tile
 
     def _uploaded(self, head: HeadReader, span: Span) -> DeviceArray:
         factors, (start, stop) = self.factors, span
@@ -120,9 +117,8 @@ class DeviceMultiplier(Multiplier):
             return placed
         shape = (stop - start, factors.features)
         tile = self.channels.empty(shape[::-1] if factors.transposed else shape, factors.head_dtype)
-        step = max(1, PIECE_BYTES // (factors.features * tile.itemsize))
-        for first in range(start, stop, step):
-            last = min(first + step, stop)
+        for first in range(start, stop, self.read_classes):
+            last = min(first + self.read_classes, stop)
             part = slice(first - start, last - start)
             tile[(slice(None), part) if factors.transposed else part] = head.weights((first, last))
         return tile
@@ -168,8 +164,8 @@ class _DeviceBand(BandProducts):
         bias = self._head.bias(span)
         if bias is not None:
             bias = self._placed(bias, "bias").astype(self._dtype, copy=False)
-        seated = self._take(slot if self._in_order else "seated logits", (self._seats, width), self._dtype)
-        tile = seated[: self._rows] if self._in_order else self._take(slot, (self._rows, width), self._dtype)
+        seated = self.buffer(slot if self._in_order else "seated logits", (self._seats, width), self._dtype)
+        tile = seated[: self._rows] if self._in_order else self.buffer(slot, (self._rows, width), self._dtype)
         with self._channels.lend() as work:
             transposed = not self._multiplier.factors.transposed
             self._multiply(work, self._hidden, weights, transposed, seated, FORWARD_DEPTH, adds=False)
@@ -178,7 +174,7 @@ class _DeviceBand(BandProducts):
         return tile
 
     def gradient_buffer(self, span: Span) -> Array:
-        return self._take("logit gradient", (self._rows, span[1] - span[0]), self._dtype)
+        return self.buffer("logit gradient", (self._rows, span[1] - span[0]), self._dtype)
 
     def multiply_back(self, span: Span) -> None:
         multiplier = self._multiplier
@@ -192,7 +188,7 @@ class _DeviceBand(BandProducts):
     def gradient(self) -> Array:
         if self._in_order:
             return self._total()[: self._rows]
-        gradient = self._take("gradient", (self._rows, self._features), self._dtype)
+        gradient = self.buffer("gradient", (self._rows, self._features), self._dtype)
         with self._channels.lend() as work:
             kernels.arrange(work, self._dtype, gradient, self._total(), self._seat_of)
         return gradient
@@ -227,7 +223,7 @@ class _DeviceBand(BandProducts):
         if self._row_of is None and values.dtype == dtype:
             return [values]
         shape = (self._seats, values.shape[1])
-        seated = self._take(slot, (terms, *shape) if terms else shape, dtype)
+        seated = self.buffer(slot, (terms, *shape) if terms else shape, dtype)
         kernels.arrange(work, self._dtype, seated, values, self._row_of)
         return [seated[term] for term in range(terms)] or [seated]
 
@@ -238,15 +234,15 @@ class _DeviceBand(BandProducts):
         return self._tile[1].astype(dtype, copy=False)
 
     def _total(self) -> DeviceArray:
-        return self._take("total", (self._seats, self._features), self._dtype)
+        return self.buffer("total", (self._seats, self._features), self._dtype)
 
     def _placed(self, values: Array, slot: str) -> DeviceArray:
         if isinstance(values, DeviceArray):
             return values
-        placed = self._take(slot, values.shape, values.dtype)
+        placed = self.buffer(slot, values.shape, values.dtype)
         placed[...] = values
         return placed
 
-    def _take(self, slot: str, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+    def buffer(self, slot: str, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         nbytes = prod(shape) * dtype.itemsize
         return self._buffers.get(slot, nbytes)[:nbytes].view(dtype).reshape(shape)

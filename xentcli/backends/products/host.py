@@ -48,10 +48,12 @@ class HostMultiplier(Multiplier):
         # Of the factors that give the logits.
         self.factor_dtype = BFLOAT16 if onednn else dtype
         side = min(MOST_SIDE, max(LEAST_SIDE, 1 << (FACTOR_ELEMENTS // factors.features).bit_length() >> 1))
-        self.width, self.band_rows = min(side, factors.classes), MOST_SIDE
+        self.width = self.read_classes = min(side, factors.classes)
         self.product_rows = rounded_up(max(1, min(factors.rows, max(side, 2 * LEAST_SIDE))), ROW_STEP)
-        self.least_band_rows = 2 * LEAST_SIDE
         self._fingerprints: dict[int, Array] = {}
+
+    def band_rows(self, shown_twice: bool) -> tuple[int, int]:
+        return 2 * LEAST_SIDE, MOST_SIDE
 
     def host_bytes(self, rows: int) -> int:
         features, width = self.factors.features, self.width
@@ -137,9 +139,12 @@ class _HostBand(BandProducts):
         self._hidden = stored if same else self._wide(stored, "seated")
         self._extreme_seats = _extreme_rows(stored[: len(seating.rows)]) if multiplier.onednn else ()
 
+    def buffer(self, slot: str, shape: tuple[int, ...], dtype: DType) -> Array:
+        return self._take(slot, shape, dtype)
+
     def logits(self, span: Span, slot: str) -> Array:
         multiplier, in_order, width = self._multiplier, self._seating.in_order, span[1] - span[0]
-        seated = self._take(slot if in_order else "seated logits", (self._seats, width), self._dtype)
+        seated = self.buffer(slot if in_order else "seated logits", (self._seats, width), self._dtype)
         weights = multiplier.by_class(self._head.weights(span)) if multiplier.onednn else self._weights(span)
         for seats in self._products:
             multiplier.multiply(self._hidden[seats], weights.T, seated[seats])
@@ -150,35 +155,35 @@ class _HostBand(BandProducts):
                 seated += self._wide(bias, "wide bias")
         if in_order:
             return seated[: self._rows]
-        return _gather(seated, self._seating.seats, self._take(slot, (self._rows, width), self._dtype))
+        return _gather(seated, self._seating.seats, self.buffer(slot, (self._rows, width), self._dtype))
 
     def gradient_buffer(self, span: Span) -> Array:
         rows = self._seats if self._seating.in_order else self._rows
-        return self._take("logit gradient", (rows, span[1] - span[0]), self._dtype)[: self._rows]
+        return self.buffer("logit gradient", (rows, span[1] - span[0]), self._dtype)[: self._rows]
 
     def multiply_back(self, span: Span) -> None:
         shape, weights = (self._seats, span[1] - span[0]), self._weights(span)
         if self._seating.in_order:
-            seated = self._take("logit gradient", shape, self._dtype)
+            seated = self.buffer("logit gradient", shape, self._dtype)
             seated[self._rows :] = 0
         else:
-            seated = self._take("seated gradient", shape, self._dtype)
+            seated = self.buffer("seated gradient", shape, self._dtype)
             self._fill_seats(self.gradient_buffer(span), seated)
-        total = self._take("total", (self._seats, self._features), self._dtype)
+        total = self.buffer("total", (self._seats, self._features), self._dtype)
         for seats in self._products:
             if not span[0]:
                 self._multiplier.multiply(seated[seats], weights, total[seats])
                 continue
-            term = self._take("term", total[seats].shape, self._dtype)
+            term = self.buffer("term", total[seats].shape, self._dtype)
             self._multiplier.multiply(seated[seats], weights, term)
             with np.errstate(all="ignore"):
                 total[seats] += term
 
     def gradient(self) -> Array:
-        total = self._take("total", (self._seats, self._features), self._dtype)
+        total = self.buffer("total", (self._seats, self._features), self._dtype)
         if self._seating.in_order:
             return total[: self._rows]
-        gradient = self._take("gradient", (self._rows, self._features), self._dtype)
+        gradient = self.buffer("gradient", (self._rows, self._features), self._dtype)
         _gather(total, self._seating.seats, gradient)[self._seating.seats < 0] = 0
         return gradient
 
@@ -195,7 +200,7 @@ class _HostBand(BandProducts):
     def _wide(self, values: Array, slot: str) -> Array:
         if values.dtype == self._dtype:
             return values
-        wide = self._take(slot, values.shape, self._dtype)
+        wide = self.buffer(slot, values.shape, self._dtype)
         self._multiplier.widen(values, wide)
         return wide
 

@@ -4,6 +4,7 @@ A row's results depend on that row, its place in the tensor and `Factors`, never
 its band. That is what makes outputs the same bits under any budget or thread count.
 """
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,7 +19,7 @@ Take: TypeAlias = Callable[[str, tuple[int, ...], DType], Array]
 
 
 class Factors(NamedTuple):
-    """The constants of a job's products. Their shapes follow from the first seven alone."""
+    """The constants of a job's products. No budget is among them, so none can change a product's shape."""
 
     rows: int
     features: int
@@ -31,18 +32,35 @@ class Factors(NamedTuple):
     real: DType
     # Gradients will be multiplied back.
     backward: bool
-    # Each tile will be asked for twice.
-    repeated: bool = False
     # The hidden states lie on the device.
-    on_device: bool = False
+    on_device: bool
+
+
+class KeptTiles:
+    """Tiles of one head that stay at hand, for all threads of a process. A pickle holds none of them."""
+
+    def __init__(self) -> None:
+        self._tiles: dict[Span, Array] = {}
+        self._loading = threading.Lock()
+
+    def get(self, span: Span, load: Callable[[], Array]) -> Array:
+        if span not in self._tiles:
+            with self._loading:
+                if span not in self._tiles:
+                    self._tiles[span] = load()
+        return self._tiles[span]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return KeptTiles, ()
 
 
 class HeadReader(Protocol):
     """What it gives is C-contiguous, on the host or the device, and good until its next call."""
 
-    @property
-    def on_device(self) -> bool:
-        """The head lies on the device, so its tiles are views that last."""
+    # The head lies on the device, so its tiles last.
+    on_device: bool
+    # For a backend to keep tiles that it has placed on its device.
+    placed: KeptTiles
 
     def weights(self, span: Span) -> Array:
         """As stored: `(width, features)`, or `(features, width)`."""
@@ -61,6 +79,10 @@ class HiddenRows(NamedTuple):
 
 class BandProducts(ABC):
     """The products of one band. Tiles are `(rows, width)`, of the multiplier's dtype."""
+
+    @abstractmethod
+    def buffer(self, slot: str, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Memory where the tiles lie."""
 
     @abstractmethod
     def logits(self, span: Span, slot: str) -> Array:
@@ -86,10 +108,12 @@ class Multiplier(ABC):
     dtype: DType
     # Classes in a tile. Every span starts at a multiple of it.
     width: int
-    # So many rows make a band that runs at full speed.
-    band_rows: int
-    # A band of fewer rows than these is slow enough that fewer threads do better.
-    least_band_rows: int
+    # Classes of the head that it reads at a time.
+    read_classes: int
+
+    @abstractmethod
+    def band_rows(self, shown_twice: bool) -> tuple[int, int]:
+        """The rows of a band below which fewer threads do better, and those for full speed."""
 
     @abstractmethod
     def host_bytes(self, rows: int) -> int:

@@ -37,12 +37,12 @@ class Head(NamedTuple):
     def sources(self) -> list[Source]:
         return [self.weight] if self.bias is None else [self.weight, self.bias]
 
-    def warnings(self, softcap: float | None, temperature: float) -> list[str]:
-        """What the model does to its logits that the job, with these options, would leave out."""
+    def warnings(self, capped: bool, scaled: bool) -> list[str]:
+        """What the model does to its logits that the job leaves out, unless it caps or scales them."""
         found = []
-        if not softcap and (cap := self.config.softcap()):
+        if not capped and (cap := self.config.softcap()):
             found.append(f"{self.config.name} caps the logits ({cap[0]}); add --softcap {cap[1]:.9g}")
-        if temperature == 1 and (scale := self.config.temperature()):
+        if not scaled and (scale := self.config.temperature()):
             found.append(
                 f"{self.config.name} scales the logits ({scale[0]}); add --temperature {scale[1]:.9g}, "
                 "unless the hidden states are scaled already"

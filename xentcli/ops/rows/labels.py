@@ -28,6 +28,8 @@ class Labelling(NamedTuple):
     sample_weights: Source | None = None
     ignore_index: int = -100
     shift: bool = False
+    # The logits could be hidden states that were given without their head.
+    may_be_hidden: bool = False
 
     @property
     def sources(self) -> list[Source]:
@@ -123,6 +125,8 @@ class Labelling(NamedTuple):
             valid &= stored == np.floor(stored)
         if not (valid | ignored).all():
             remedy = NO_SIGMOID if classes == 1 else "correct it, or skip such rows with --ignore-index"
+            if self.may_be_hidden and (stored[~ignored] > classes).any():
+                remedy += "; if the input holds hidden states, give the model with --head"
             problem = f"label {{value}} at {{position}} is not a class from 0 to {classes - 1}; {remedy}"
             raise self._refuse(source, box, ~(valid | ignored), stored, problem)
         with np.errstate(invalid="ignore"):

@@ -1,6 +1,7 @@
 """Opening a row job's inputs, and checking that they belong together."""
 
-from typing import NamedTuple
+import re
+from typing import TYPE_CHECKING, NamedTuple
 
 from xentcli.backends.protocol import RowMath, least_real
 from xentcli.dtypes import FLOAT32, FLOAT64, DType, dtype_name, is_float
@@ -16,8 +17,12 @@ from xentcli.stores.boxes import replaced
 from xentcli.stores.inputs import Parts, open_parts
 from xentcli.stores.protocol import Source
 
+if TYPE_CHECKING:
+    from xentcli.ops.heads.reading import SharedHead
+
 # Outputs that describe all rows together, and so stay one file when the inputs are patterns.
 WHOLE_JOB_OUTPUTS = ("plot", "confusion")
+NAMED_HIDDEN = r"(.*/)?(last_)?hidden(_states?)?[\d_*-]*(\.\w+)?"
 
 
 class Inputs(NamedTuple):
@@ -26,6 +31,8 @@ class Inputs(NamedTuple):
     pairings: list[Pairing]
     # The class axis, counted from 0.
     axis: int
+    # Those that are open so far, by option and by whether they are taken as transposed.
+    heads: dict[tuple[str, bool], "SharedHead"]
 
     def names(self, *roles: str) -> dict[str, str]:
         return {role: self.parts[role].name for role in roles}
@@ -62,7 +69,7 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
         for warning in (unlike_names(lead, other), swapped_axes(lead.sources[0], other.sources[0], axis)):
             if warning:
                 context.warn(warning)
-    return Inputs(parts, pairings, axis)
+    return Inputs(parts, pairings, axis, {})
 
 
 def _class_axis(source: Source, axis: int) -> int:
@@ -85,7 +92,15 @@ def open_logits(options: RowOptions, context: Context, inputs: Inputs, role: str
     """The logits of that input, for each pairing. All have one number of classes."""
     _class_axis(inputs.parts[role].sources[0], options.axis)
     axis = inputs.axis
-    providers = [_stored(role, pairing.sources[role], options) for pairing in inputs.pairings]
+    sources, name = [pairing.sources[role] for pairing in inputs.pairings], inputs.parts[role].name
+    if options.head_option(role):
+        from xentcli.ops.heads.opening import project
+
+        providers = project(options, context, role, sources, inputs.heads)
+    else:
+        providers = [_stored(role, source, options) for source in sources]
+        if "hidden" in name and re.fullmatch(NAMED_HIDDEN, name):
+            context.warn(f"{name} is taken for logits; if it holds hidden states, give the model with --head")
     first = providers[0]
     for other in providers:
         if other.classes != first.classes:
@@ -130,7 +145,10 @@ def open_labelling(
     if options.shift and len(shape) < 2:
         raise BadInputError(f"{name} is a single row, so --shift has no positions to move along")
     mask, label_mask, weights = per_row
-    return Labelling(shape, axis, labels, mask, label_mask, weights, options.ignore_index, options.shift)
+    may_be_hidden = isinstance(logits, Stored) and axis == len(shape) - 1 and not options.from_probs
+    return Labelling(
+        shape, axis, labels, mask, label_mask, weights, options.ignore_index, options.shift, may_be_hidden
+    )
 
 
 def value_dtype(context: Context, *logits: Provider) -> DType:

@@ -8,7 +8,7 @@ from xentcli.dtypes import Array
 from xentcli.ops.rows.band import Band, Span, spans
 from xentcli.ops.rows.outputs import GRADIENT
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.providers import Tiling, output_tiles
+from xentcli.ops.rows.providers import Tiles, Tiling, output_tiles
 from xentcli.ops.rows.statistic import Statistic
 
 
@@ -21,8 +21,28 @@ def run_kernels(
     statistics: Sequence[Statistic[Any]],
 ) -> Totals:
     """Fills the arrays of `rows`, and `top_values` if it is given, and writes the wide output."""
+    opened: dict[str, Tiles] = {}
+    try:
+        for provider in piece.providers:
+            opened[provider.role] = provider.open(band, tiling)
+        totals = _run_passes(piece, band, tiling, opened, rows, top_values, statistics)
+    finally:
+        for tiles in opened.values():
+            tiles.close()
+    rounding = opened[piece.providers[0].role].totals
+    return totals if rounding is None else totals.plus(rounding)
+
+
+def _run_passes(
+    piece: Piece,
+    band: Band,
+    tiling: Tiling,
+    opened: dict[str, Tiles],
+    rows: Rows,
+    top_values: Array | None,
+    statistics: Sequence[Statistic[Any]],
+) -> Totals:
     backend, math = band.backend, band.math
-    opened = {provider.role: provider.open(band, tiling) for provider in piece.providers}
     all_spans = spans((0, math.classes), tiling.width)
 
     def tile(span: Span, first_pass: bool, output: Array | None = None) -> Tile:

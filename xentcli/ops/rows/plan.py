@@ -17,7 +17,7 @@ from xentcli.ops.rows.outputs import GRADIENT
 from xentcli.ops.rows.piece import Cut, Piece
 from xentcli.ops.rows.providers import Tiling, output_bytes
 from xentcli.ops.rows.statistic import Statistic
-from xentcli.stores.boxes import Shape, replaced
+from xentcli.stores.boxes import Shape, grown, replaced
 from xentcli.stores.protocol import Source, Tensor
 
 # Tile widths depend on the inputs' layout alone, which keeps results the same under any budget.
@@ -78,7 +78,9 @@ class _Planner:
         self.wide_content, self.wide_sink = piece.wide_content, piece.wide_sink
         self.wide_tensors: list[Tensor] = [*self.wide, *filter(None, [self.wide_sink])]
         self.narrow_sinks = [sink for _, sink in piece.narrow]
-        self.columns = COLUMNS.keys() & {content for content, _ in piece.narrow} | {c for s in statistics for c in s.columns}
+        columns = COLUMNS.keys() & {content for content, _ in piece.narrow}
+        columns.update(*(statistic.columns for statistic in statistics))
+        self.shown_twice = bool(second_passes(self.math, columns, self.wide_sink is not None))
         self.statistics_units = [statistic.block_unit(number) for statistic in statistics]
         self.row_bytes = ROW_RESULT_BYTES + ROW_INPUT_BYTES * len(piece.labelling.sources)
         self.row_bytes += piece.top_k * TOP_ENTRY_BYTES + piece.target.row_bytes
@@ -86,29 +88,54 @@ class _Planner:
 
     def cut(self, job_bytes: int) -> Cut:
         piece, lead, budget = self.piece, self.wide[0], self.budget
-        own_widths = [each.tile_width for each in piece.providers if each.tile_width]
-        own_rows = [each.preferred_rows for each in piece.providers if each.preferred_rows]
-        width = min(own_widths, default=0) or tile_width(piece.shape, self.axis, self.wide)
-        tiling = Tiling(width, written=width, hold=False, needs_ignored_rows=self.math.target == "none")
-        if not own_rows and all(tensor.on_device for tensor in self.wide_tensors):
+        if wishes := [rows for each in piece.providers if (rows := each.band_rows(self.shown_twice))]:
+            return self._cut_computed(*map(min, zip(*wishes, strict=True)), job_bytes)
+        width = tile_width(piece.shape, self.axis, self.wide)
+        if all(tensor.on_device for tensor in self.wide_tensors):
             # A GPU's own arrays need no buffers, and it is fastest on all rows at once.
             everything = plan.common_unit(self.frame, [self.frame])
-            return Cut(everything, everything, tiling, memory=0)
+            return Cut(everything, everything, Tiling(width, width), memory=0)
 
-        candidates = [(unit, tiling._replace(written=written)) for unit, written in self._candidates(width)]
+        candidates = self._candidates(width)
         costs = [self._cost(unit, unit, tiling) for unit, tiling in candidates]
         unit, tiling = candidates[plan.first_fitting(costs, budget)]
-        cost = partial(self._cost, unit=unit, tiling=tiling)
-        rows = budget.block_bytes(self._preferred_bytes(), job_bytes) // (
-            tiling.written * lead.dtype.itemsize
-        )
-        rows = min(own_rows, default=min(rows, budget.scaled(MOST_BAND_ROWS)))
-        band = plan.grown_to_fit(unit, self.frame, rows, cost, budget, lead.fortran)
+        band_bytes = budget.block_bytes(self._preferred_bytes(), job_bytes)
+        rows = min(band_bytes // (tiling.written * lead.dtype.itemsize), budget.scaled(MOST_BAND_ROWS))
+        return self._grown(unit, tiling, rows, budget)
 
-        held = sum(each.holding_bytes(prod(band), width) for each in piece.providers)
-        twice = second_passes(self.math, self.columns, self.wide_sink is not None)
-        hold = bool(twice) and held > 0 and cost(band) + held <= budget.share
-        return Cut(self._block(band, unit), band, tiling._replace(hold=hold), cost(band) + held * hold)
+    def _cut_computed(self, least_rows: int, best_rows: int, job_bytes: int) -> Cut:
+        """Computing tiles costs far more than reading or writing them, so bands of many rows come first."""
+        piece, lead = self.piece, self.wide[0]
+        shared = sum(each.shared_bytes for each in piece.providers)
+        memory = self.budget.memory - shared
+        candidates = self._candidates(self._computed_width())
+        costs = [self._cost(grown(unit, self.frame, least_rows), unit, tiling) for unit, tiling in candidates]
+        threads = min(self.budget.threads, max(1, memory // min(costs[: len(plan.RUN_BYTES)])))
+        budget = Budget(memory, threads)
+        unit, tiling = candidates[plan.first_fitting(costs, budget)]
+        job_rows = job_bytes // (lead.shape[self.axis] * lead.dtype.itemsize)
+        rows = best_rows if lead.on_device else min(best_rows, max(least_rows, -(-job_rows // threads)))
+        cut = self._grown(unit, tiling, rows, budget)
+        return cut._replace(memory=cut.memory + shared // threads)
+
+    def _computed_width(self) -> int:
+        """The providers' own, but whole chunks of any stored tiles that go with them."""
+        providers = self.piece.providers
+        width = min(each.tile_width for each in providers if each.tile_width)
+        if not (chunked := [each.source for each in providers if not each.tile_width and each.source.chunks]):
+            return width
+        step = tile_width(self.piece.shape, self.axis, chunked)
+        return min(self.math.classes, max(1, width // step) * step)
+
+    def _grown(self, unit: Shape, tiling: Tiling, rows: int, budget: Budget) -> Cut:
+        """With bands of up to that many rows. What they leave of the budget holds tiles for a second pass."""
+        cost = partial(self._cost, unit=unit, tiling=tiling)
+        band = plan.grown_to_fit(unit, self.frame, rows, cost, budget, self.wide[0].fortran)
+        memory, holding = cost(band), {}
+        for each in self.piece.providers if self.shown_twice else ():
+            holding[each.role] = each.holding_bytes(prod(band), tiling.width, max(0, budget.share - memory))
+            memory += holding[each.role]
+        return Cut(self._block(band, unit), band, tiling._replace(holding=holding), memory)
 
     def _over_rows(self, tensor: Tensor, step: Shape | None) -> Shape | None:
         """One of the tensor's grids, with 1 on the class axis and on axes that it broadcasts."""
@@ -146,7 +173,7 @@ class _Planner:
             cost += plan.box_bytes(sink, (block_rows if sink.chunks else rows) * max(1, piece.top_k))
         return cost
 
-    def _candidates(self, width: int) -> list[tuple[Shape, int]]:
+    def _candidates(self, width: int) -> list[tuple[Shape, Tiling]]:
         """Smallest bands, best first, each with the classes of the wide output to write at a time."""
         classes, sink = self.math.classes, self.wide_sink
         # A long run of per-row results is not worth more rows than a band would have anyway.
@@ -165,7 +192,8 @@ class _Planner:
             self.frame, self._unit([coarsest]), self._unit(self.wide), self._unit([sink]), runs
         )
         step = sink.chunks[self.axis] if sink and sink.chunks else 1
-        return list(zip(units, [*written, written[-1], min(classes, -(-width // step) * step)], strict=True))
+        written += [written[-1], min(classes, -(-width // step) * step)]
+        return [(unit, Tiling(width, each)) for unit, each in zip(units, written, strict=True)]
 
     def _preferred_bytes(self) -> int:
         """Of logits in a band."""

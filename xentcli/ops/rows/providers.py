@@ -1,10 +1,11 @@
 """Where tiles come from. A stored tensor is one provider; hidden states times a head is another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import NamedTuple
 
+from xentcli.backends.protocol import Totals
 from xentcli.dtypes import Array, DType, broadcast, is_float
 from xentcli.engine import plan
 from xentcli.engine.work import Workspace
@@ -20,17 +21,21 @@ class Tiling(NamedTuple):
     width: int
     # Classes of the wide output that are written at a time.
     written: int
-    # Every tile is asked for a second time, and the budget has room for `Provider.holding_bytes`.
-    hold: bool
-    # Some output shows even the ignored rows, so their logits are needed.
-    needs_ignored_rows: bool
+    # If every tile is asked for a second time: by role, the memory in which to hold tiles until then.
+    holding: Mapping[str, int] = {}
 
 
 class Tiles(ABC):
     """One band's tiles of one provider. Each is `(outer, width, inner)`, on the host or on the device."""
 
+    # What became of a gradient that the provider rounded itself.
+    totals: Totals | None = None
+
     def __init__(self, band: Band, tiling: Tiling) -> None:
         self.band, self.tiling = band, tiling
+
+    def close(self) -> None:  # noqa: B027
+        """The band is done, or has failed."""
 
     @abstractmethod
     def get(self, span: Span, first_pass: bool) -> Array:
@@ -53,8 +58,8 @@ class Provider(ABC):
     dtype: DType
     # None leaves the width of a tile to the planner, which follows the layout of the sources.
     tile_width: int | None = None
-    # The rows that it would like in a band, which the planner lowers to fit the budget.
-    preferred_rows: int | None = None
+    # Memory that all threads share.
+    shared_bytes = 0
 
     @property
     def classes(self) -> int:
@@ -70,6 +75,10 @@ class Provider(ABC):
         """How many of the source's values a row takes, which is also the width of its gradient."""
         return self.classes
 
+    def band_rows(self, shown_twice: bool) -> tuple[int, int] | None:
+        """The rows of a band below which fewer threads do better, and those for full speed; or no wish."""
+        return None
+
     @abstractmethod
     def band_bytes(self, rows: int, width: int) -> int:
         """The host memory that it takes to give tiles of that size."""
@@ -79,8 +88,8 @@ class Provider(ABC):
         return output_bytes(rows, tiling, sink)
 
     @abstractmethod
-    def holding_bytes(self, rows: int, width: int) -> int:
-        """The further memory to keep a band's tiles for a second pass; 0 if that would gain nothing."""
+    def holding_bytes(self, rows: int, width: int, room: int) -> int:
+        """How much of that room it takes to keep a band's tiles for a second pass."""
 
     @abstractmethod
     def open(self, band: Band, tiling: Tiling) -> Tiles: ...
@@ -96,10 +105,11 @@ class Stored(Provider):
     def band_bytes(self, rows: int, width: int) -> int:
         return plan.box_bytes(self.source, rows * width) + rows * width * 8 * self.is_copied
 
-    def holding_bytes(self, rows: int, width: int) -> int:
+    def holding_bytes(self, rows: int, width: int, room: int) -> int:
         source = self.source
         is_costly = source.remote or (source.zarr is not None and not source.zarr.chain.plain)
-        return rows * (self.classes - width) * (self.dtype.itemsize + 8 * self.is_copied) * is_costly
+        needed = rows * (self.classes - width) * (self.dtype.itemsize + 8 * self.is_copied)
+        return needed if is_costly and needed <= room else 0
 
     def open(self, band: Band, tiling: Tiling) -> Tiles:
         return _StoredTiles(self, band, tiling)
@@ -109,7 +119,7 @@ class _StoredTiles(Tiles):
     def __init__(self, stored: Stored, band: Band, tiling: Tiling) -> None:
         super().__init__(band, tiling)
         self.stored = stored
-        self.keeps = tiling.hold and stored.holding_bytes(band.rows, tiling.width) > 0
+        self.keeps = bool(tiling.holding.get(stored.role))
         self.kept: dict[Span, Array] = {}
 
     def get(self, span: Span, first_pass: bool) -> Array:

@@ -19,7 +19,8 @@ class Faults(Statistic[Sum]):
 
     def report(self, value: Sum | None, findings: Findings) -> Summary:
         totals, warn = findings.totals, findings.context.warn
-        for role, name in self.logits.items():
+        read = {**self.logits, **findings.context.heads}
+        for role, name in read.items():
             if missing := findings.counts[f"missing {role}"]:
                 warn(
                     f"{name} lacks {counted(missing, 'chunk')}, read as the fill value; "
@@ -33,7 +34,7 @@ class Faults(Statistic[Sum]):
         if totals.nonfinite:
             # One NaN would have made the sum NaN, so these rows' logits are sound.
             is_infinite = self.why_infinite and totals.value_sum == inf
-            search = f"look for NaN or infinities in {' or '.join(self.logits.values())}"
+            search = f"look for NaN or infinities in {' or '.join(read.values())}"
             cause = self.why_infinite if is_infinite else search
             warn(f"{counted(totals.nonfinite, 'row')} gave a non-finite result; {cause}")
         if findings.math.gradient_scale != 1 and totals.rounded_away * 2 > totals.nonzero:
@@ -51,7 +52,7 @@ def logit_checks(
 ) -> list[Statistic[Any]]:
     """What every row job warns of."""
     faults = Faults(logits, why_infinite)
-    return [faults] if options.from_probs else [LikeProbabilities(logits), faults]
+    return [faults] if options.from_probs else [LikeProbabilities(options.without_head(logits)), faults]
 
 
 class IgnoredRows(Statistic[Sum]):

@@ -78,6 +78,9 @@ def _grids(name: str, wanted: Wanted, layout: Layout) -> tuple[Shape, Shape | No
             f"--chunks has {len(given)} entries, but {wanted.like.name} has {len(wanted.like.shape)} axes; "
             f"give one for each to write {name}"
         )
+    if any(size > wanted.like.shape[axis] for axis, size in zip(wanted.axes, wanted.shape, strict=True)):
+        # Rows that are longer than the input's, as logits are than hidden states, would make its chunks huge.
+        return wanted.default_chunks, None
     if like is None:
         return _followed(wanted.like.chunks, wanted) if wanted.like.chunks else wanted.default_chunks, None
     shards = like.shards and _followed(like.shards, wanted)
@@ -90,7 +93,9 @@ def _dimension_names(wanted: Wanted) -> list[str]:
     like = wanted.like
     names = like.dimension_names or (None,) * len(like.shape)
     return [
-        f"top_{size}" if size != like.shape[axis] else names[axis] or f"dim_{axis}_{size}"
+        f"top_{size}"
+        if size < like.shape[axis]
+        else (size == like.shape[axis] and names[axis]) or f"dim_{axis}_{size}"
         for axis, size in zip(wanted.axes, wanted.shape, strict=True)
     ]
 

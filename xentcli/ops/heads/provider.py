@@ -1,0 +1,173 @@
+"""The provider whose tiles are hidden states times a head."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from xentcli.backends import open_backend
+from xentcli.backends.products.protocol import Factors, HiddenRows, Multiplier
+from xentcli.backends.protocol import Totals
+from xentcli.backends.terms import Terms
+from xentcli.dtypes import FLOAT16, Array
+from xentcli.engine import plan
+from xentcli.ops.heads.reading import SharedHead, TileReader
+from xentcli.ops.rows.band import Band, Span, spans
+from xentcli.ops.rows.providers import Provider, Tiles, Tiling
+from xentcli.stores.boxes import extent, replaced
+from xentcli.stores.protocol import Sink, Source
+
+
+class Projection:
+    """What the parts of one input share: its head, and the backend's products with it."""
+
+    def __init__(self, shared: SharedHead, factors: Factors, backend: str, device: int) -> None:
+        self.shared, self.factors, self.backend = shared, factors, (backend, device)
+
+    @cached_property
+    def multiplier(self) -> Multiplier:
+        return open_backend(*self.backend).multiplier(self.factors)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each process makes its own multiplier."""
+        return {name: value for name, value in vars(self).items() if name != "multiplier"}
+
+
+class Projected(Provider):
+    def __init__(self, role: str, hidden: Source, projection: Projection) -> None:
+        self.role, self.source, self.projection = role, hidden, projection
+        self.axis, self.dtype = len(hidden.shape) - 1, hidden.dtype
+        self.shape = replaced(hidden.shape, self.axis, projection.factors.classes)
+        self.tile_width, self.shared_bytes = projection.multiplier.width, projection.shared.kept_bytes
+
+    @property
+    def padded_classes(self) -> int:
+        return self.projection.shared.head.classes
+
+    @property
+    def read_width(self) -> int:
+        return self.projection.factors.features
+
+    def band_rows(self, shown_twice: bool) -> tuple[int, int]:
+        return self.projection.multiplier.band_rows(shown_twice)
+
+    def band_bytes(self, rows: int, width: int) -> int:
+        multiplier, head = self.projection.multiplier, self.projection.shared.head
+        cost = multiplier.host_bytes(rows) + plan.box_bytes(self.source, rows * head.features)
+        cost += plan.box_bytes(head.weight, multiplier.read_classes * head.features)
+        return cost + self._recut_bytes(rows, width)
+
+    def gradient_bytes(self, rows: int, tiling: Tiling, sink: Sink) -> int:
+        return plan.box_bytes(sink, rows * self.read_width) + self._recut_bytes(rows, tiling.width)
+
+    def _recut_bytes(self, rows: int, width: int) -> int:
+        """For a tile that is cut otherwise than the products."""
+        multiplier = self.projection.multiplier
+        return rows * width * multiplier.dtype.itemsize * (width != multiplier.width)
+
+    def holding_bytes(self, rows: int, width: int, room: int) -> int:
+        return self.projection.multiplier.held_tiles(rows, room)[1]
+
+    def open(self, band: Band, tiling: Tiling) -> Tiles:
+        reader = TileReader(self.projection.shared, band.space)
+        if band.is_first:
+            reader.count(self.projection.multiplier.read_classes)
+        box = band.classes_box((0, self.read_width))
+        hidden = band.space.read(self.source, box, self.role, box).reshape(band.rows, -1)
+        live = np.arange(band.rows) if band.live is None else np.flatnonzero(band.live)
+        if not len(live):
+            return _IgnoredTiles(self, band, tiling)
+        places = sum(np.ix_(*(np.arange(*span) for span in band.input_box)), np.zeros(extent(band.box), int))
+        return _ProjectedTiles(self, band, tiling, HiddenRows(hidden, live, places.ravel()[live]), reader)
+
+
+class _ProjectedTiles(Tiles):
+    """The products have their own width, which fixes their bits. Tiles of another are copied together."""
+
+    def __init__(
+        self, provider: Projected, band: Band, tiling: Tiling, hidden: HiddenRows, reader: TileReader
+    ) -> None:
+        super().__init__(band, tiling)
+        multiplier, role = provider.projection.multiplier, provider.role
+        self._width, self._dtype = multiplier.width, multiplier.dtype
+        self._held_tiles = multiplier.held_tiles(band.rows, tiling.holding[role])[0] if tiling.holding else 0
+        # By slot: which classes it has now, and their logits.
+        self._computed: dict[str, tuple[Span, Array]] = {}
+        self._opened = ExitStack()
+        self._products = self._opened.enter_context(
+            multiplier.band(hidden, reader, lambda slot, *kind: band.space.take(f"{role} {slot}", *kind))
+        )
+
+    def close(self) -> None:
+        self._computed.clear()
+        self._opened.close()
+
+    def get(self, span: Span, first_pass: bool) -> Array:
+        parts = list(self._parts(span))
+        if parts[0][0] == span:
+            return self.band.folded(self._logits(span))
+        tile = self._products.buffer("recut", (self.band.rows, span[1] - span[0]), self._dtype)
+        for own, in_own, in_tile in parts:
+            tile[:, in_tile] = self._logits(own)[:, in_own]
+        return self.band.folded(tile)
+
+    def gradient_tiles(self, sink: Sink) -> Iterator[tuple[Span, Array]]:
+        band, products = self.band, self._products
+        for span in spans((0, band.math.classes), self.tiling.width):
+            parts = list(self._parts(span))
+            if parts[0][0] == span:
+                yield span, band.folded(products.gradient_buffer(span))
+                products.multiply_back(span)
+                continue
+            tile = products.buffer("recut gradient", (band.rows, span[1] - span[0]), self._dtype)
+            yield span, band.folded(tile)
+            for own, in_own, in_tile in parts:
+                products.gradient_buffer(own)[:, in_own] = tile[:, in_tile]
+                if own[1] <= span[1]:
+                    products.multiply_back(own)
+        self._write(products.gradient(), sink)
+
+    def _write(self, gradient: Array, sink: Sink) -> None:
+        band = self.band
+        with band.space.writing(sink, replaced(band.box, band.axis, (0, sink.shape[-1])), "wide") as output:
+            counts = band.backend.update(
+                Terms(self._dtype, [gradient.reshape(-1)], [1.0]), output.reshape(-1)
+            )
+        self.totals = Totals(overflowed=counts.overflowed)
+        if sink.dtype == FLOAT16:
+            self.totals = self.totals._replace(nonzero=counts.nonzero, rounded_away=counts.rounded_away)
+
+    def _parts(self, span: Span) -> Iterator[tuple[Span, slice, slice]]:
+        """Each product that the span touches, and where their common classes lie in it and in the span."""
+        for start in range(span[0] - span[0] % self._width, span[1], self._width):
+            stop = min(start + self._width, self.band.math.classes)
+            first, last = max(start, span[0]), min(stop, span[1])
+            yield (start, stop), slice(first - start, last - start), slice(first - span[0], last - span[0])
+
+    def _logits(self, own: Span) -> Array:
+        number = own[0] // self._width
+        slot = f"held {number}" if number < self._held_tiles else "logits"
+        if slot not in self._computed or self._computed[slot][0] != own:
+            self._computed[slot] = own, self._products.logits(own, slot)
+        return self._computed[slot][1]
+
+
+class _IgnoredTiles(Tiles):
+    """Of a band in which no row counts. Kernels make nothing of an ignored row's values."""
+
+    def __init__(self, provider: Projected, band: Band, tiling: Tiling) -> None:
+        super().__init__(band, tiling)
+        shape, dtype = (band.rows * tiling.width,), provider.projection.multiplier.dtype
+        self._unset = band.backend.empty(shape, dtype)
+
+    def get(self, span: Span, first_pass: bool) -> Array:
+        return self.band.folded(self._unset[: self.band.rows * (span[1] - span[0])])
+
+    def gradient_tiles(self, sink: Sink) -> Iterator[tuple[Span, Array]]:
+        band = self.band
+        with band.space.writing(sink, replaced(band.box, band.axis, (0, sink.shape[-1])), "wide") as output:
+            output[...] = np.zeros(output.shape, output.dtype)
+        for span in spans((0, band.math.classes), self.tiling.width):
+            yield span, self.get(span, False)

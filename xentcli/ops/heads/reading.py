@@ -1,0 +1,55 @@
+"""Reading a head tile by tile."""
+
+from functools import partial
+
+from xentcli.backends.products.protocol import KeptTiles, Span
+from xentcli.dtypes import Array
+from xentcli.engine.work import Workspace
+from xentcli.ops.heads.finding import Head
+from xentcli.ops.rows.band import spans
+from xentcli.stores.boxes import Box
+
+# A head that is slow to read stays in memory if it takes no more than this share of --memory.
+KEPT_SHARE = 1 / 3
+
+
+class SharedHead:
+    """A head, with the tiles of it that a process keeps for all its bands."""
+
+    def __init__(self, option: str, head: Head, memory: int) -> None:
+        self.option, self.head = option, head
+        weight = head.weight
+        is_costly = weight.remote or weight.chunks is not None or weight.fortran
+        self.kept_bytes = weight.nbytes if is_costly and weight.nbytes <= memory * KEPT_SHARE else 0
+        self.kept, self.placed = KeptTiles(), KeptTiles()
+
+    def box(self, span: Span) -> Box:
+        box = (span, (0, self.head.features))
+        return box[::-1] if self.head.transposed else box
+
+
+class TileReader:
+    """One thread's `HeadReader`. Every band reads the head again, so only `count` counts its bytes."""
+
+    def __init__(self, shared: SharedHead, space: Workspace) -> None:
+        self._shared, self._head, self._space = shared, shared.head, space
+        self.on_device, self.placed = shared.head.weight.on_device, shared.placed
+
+    def weights(self, span: Span) -> Array:
+        shared = self._shared
+        read = partial(self._space.read, self._head.weight, shared.box(span), shared.option, None)
+        return shared.kept.get(span, lambda: read().copy()) if shared.kept_bytes else read()
+
+    def bias(self, span: Span) -> Array | None:
+        bias = self._head.bias
+        return None if bias is None else self._space.read(bias, (span,), f"{self._shared.option} bias", None)
+
+    def count(self, step: int) -> None:
+        """Counts the head's bytes as read. To find absent chunks it is read, `step` classes at a time."""
+        shared, space, head = self._shared, self._space, self._head
+        space.counts["bytes_read"] += 0 if head.bias is None else head.bias.nbytes
+        if head.weight.chunks is None:
+            space.counts["bytes_read"] += head.weight.nbytes
+            return
+        for box in map(shared.box, spans((0, head.classes), step)):
+            space.read(head.weight, box, shared.option, box)
