@@ -1,10 +1,13 @@
 """The compiled core, behind the backend protocol."""
 
 import os
+from collections.abc import Sequence
 from importlib import import_module
 
+from xentcli.backends.cpu.exact_sums import sum_by_key
 from xentcli.backends.cpu.rows import EMIT, FINISH, REDUCE, CpuRows, scratch_bytes
 from xentcli.backends.cpu.update import sum_terms
+from xentcli.backends.exact_sums import Key
 from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals
 from xentcli.backends.terms import Terms, UpdateCounts
@@ -49,6 +52,9 @@ class CpuBackend(Backend):
 
     def whole(self, math: RowMath, rows: Rows, tile: Tile) -> Totals:
         return CpuRows(self.core, self.build, math, rows).run(REDUCE | EMIT | FINISH, tile)
+
+    def sum_by_key(self, keys: Sequence[Key], values: Array | None) -> Array:
+        return sum_by_key(self.core, keys, values)
 
     def update(self, terms: Terms, output: Array) -> UpdateCounts:
         return sum_terms(self.core, self.build, terms, output)

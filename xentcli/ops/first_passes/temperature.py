@@ -5,7 +5,7 @@ pass over the logits gives the slope and the curvature at one b.
 """
 
 from collections.abc import Callable, Mapping
-from math import exp, isfinite, log, log1p, sqrt
+from math import exp, inf, isfinite, log, log1p, sqrt
 from typing import Any, NamedTuple
 
 from xentcli.engine.job import Summary
@@ -22,6 +22,8 @@ LOWEST, HIGHEST = 1e-3, 1e3
 MOST_PASSES = 9
 # Newton's method squares the error, so after a relative step this small it is far below 1e-3.
 LAST_STEP = 4e-3
+# As a share of the bracket's width in log b.
+LONGEST_STEP = 0.7
 SIGNIFICANT_DIGITS = 6
 
 
@@ -77,20 +79,20 @@ def find_zero(probe: Callable[[float], Probe]) -> float:
     bottom, top = low.slope - low.inverse * low.curvature, high.slope + high.inverse * high.curvature / 2
     goal = _straightened(-bottom / top)[0]
 
-    def newton(at: Probe) -> float | None:
-        """The step in log b, or None where the slope is as level as rounding can tell."""
+    def newton(at: Probe) -> float:
+        """The step in log b, or infinity where the slope is as level as rounding can tell."""
         above, below = at.slope - bottom, top - at.slope
         if above <= 0 or below <= 1e-5 * top or at.curvature <= 0:
-            return None
+            return inf
         height, gain = _straightened(above / below)
         return (goal - height) / (gain * at.inverse * at.curvature * (1 / above + 1 / below))
 
     for _ in range(MOST_PASSES - 2):
-        steps = [
-            (abs(step), log(end.inverse) + step) for end in (low, high) if (step := newton(end)) is not None
-        ]
-        inside = [guess for _, guess in sorted(steps) if log(low.inverse) < guess < log(high.inverse)]
-        found = probe(exp(inside[0]) if inside else sqrt(low.inverse * high.inverse))
+        # A step that nearly crosses the bracket has overshot before, and halving does better.
+        longest = LONGEST_STEP * log(high.inverse / low.inverse)
+        steps = [(newton(low), low), (newton(high), high)]
+        guesses = sorted((abs(step), end.inverse * exp(step)) for step, end in steps if abs(step) < longest)
+        found = probe(guesses[0][1] if guesses else sqrt(low.inverse * high.inverse))
         if abs(found.slope) <= LAST_STEP * found.inverse * found.curvature:
             return found.inverse - (found.slope and found.slope / found.curvature)
         low, high = (found, high) if found.slope < 0 else (low, found)

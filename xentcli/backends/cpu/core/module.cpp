@@ -1,4 +1,5 @@
 // The Python module: a row for each function, which a header of its own defines.
+#include "exact_sums.h"
 #include "instruction_sets.h"
 #include "rows/binding.h"
 #include "update_binding.h"
@@ -11,6 +12,7 @@ PyMethodDef methods[] = {
     {"row_sizes", on_build<row_sizes, &PyDict_Type>, METH_VARARGS, "Bytes of state for tiled rows, and of scratch."},
     {"rows", on_build<run_rows, &PyDict_Type>, METH_VARARGS, "Run steps of a row job on a tile."},
     {"update", on_build<run_update, &PyTuple_Type>, METH_VARARGS, "Sum weighted terms of floats."},
+    {"sum_by_key", sum_by_key, METH_VARARGS, "Add counts and exact sums to a table."},
     {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_core", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
 

@@ -41,3 +41,9 @@ def test_many_threads_get_larger_blocks_within_the_budget(tmp_path):
 
     assert planned(32, "16GiB").blocks < planned(2, "16GiB").blocks / 4
     assert planned(32, "1GiB").plan["memory"] <= 1 << 30
+
+
+def test_a_very_wide_row_is_written_in_chunks(tmp_path):
+    logits = sparse_file(tmp_path / "logits.npy", (1, 500_000_000))
+    plan = xentcli.softmax(logits, output=tmp_path / "p.zarr", memory="64MiB", dry_run=True).plan
+    assert plan["memory"] <= 64 << 20
