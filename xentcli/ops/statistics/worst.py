@@ -32,16 +32,29 @@ def _highest(values: Array, count: int) -> tuple[Array, Array]:
     return np.flatnonzero(~(values <= threshold)), np.flatnonzero(values == threshold)
 
 
+class Bar:
+    """A value that enough rows are known to reach, so that bands can pass over every row below it.
+
+    Threads share it without a lock: any value that was once right stays right.
+    """
+
+    def __init__(self) -> None:
+        self.value = -np.inf
+
+
 class Shortlist(NamedTuple):
     most: int
+    bar: Bar
     # In no order, a line for each row: its value, its piece, its flat position in that, and its classes.
     table: Array
 
     def plus(self, other: "Shortlist") -> "Shortlist":
         table = np.concatenate([self.table, other.table])
         above, tied = _highest(table[:, VALUE], self.most)
+        if len(tied):
+            self.bar.value = float(np.fmax(self.bar.value, table[tied[0], VALUE]))
         tied = tied[np.lexsort((table[tied, POSITION], table[tied, PIECE]))[: self.most - len(above)]]
-        return Shortlist(self.most, table.take(np.concatenate([above, tied]), axis=0))
+        return Shortlist(self.most, self.bar, table.take(np.concatenate([above, tied]), axis=0))
 
     def to_json(self) -> Any:
         return [self.most, self.table.tolist()]
@@ -55,16 +68,21 @@ class WorstRows(Statistic[Shortlist]):
     def __init__(self, most: int, value_key: str, classes: Mapping[str, str], names_files: bool) -> None:
         """`classes` has the keys of the two classes that an entry lists, each with its column."""
         self.most, self.value_key, self.classes, self.names_files = most, value_key, classes, names_files
+        self.bar = Bar()
         if most:
             self.name, self.columns = "worst", ("value", *(c for c in classes.values() if c != "label"))
 
     def of(self, band: Band) -> Shortlist | None:
-        values = band.live_column("value")
-        if not len(values):
+        values = band.column("value")
+        bar = self.bar.value
+        passes = ~(values < bar)
+        # An ignored row's value is 0.
+        if bar <= 0 and band.live is not None:
+            passes &= band.live
+        if not len(rows := np.flatnonzero(passes)):
             return None
-        above, tied = _highest(values, self.most)
-        picked = np.concatenate([above, tied[: self.most - len(above)]])
-        rows = picked if band.live is None else np.flatnonzero(band.live)[picked]
+        above, tied = _highest(values[rows], self.most)
+        rows = rows[np.concatenate([above, tied[: self.most - len(above)]])]
         position = np.zeros(len(rows), INT64)
         offsets = np.unravel_index(rows, extent(band.row_box)) if band.row_box else ()
         for offset, (start, _), size in zip(offsets, band.row_box, band.row_shape, strict=True):
@@ -73,11 +91,11 @@ class WorstRows(Statistic[Shortlist]):
             np.full(len(rows), -1) if name == "label" and band.labels is None else band.column(name)[rows]
             for name in self.classes.values()
         ]
-        table = np.column_stack([values[picked], np.full(len(rows), band.piece), position, *classes])
-        return Shortlist(self.most, table.astype(FLOAT64, copy=False))
+        table = np.column_stack([values[rows], np.full(len(rows), band.piece), position, *classes])
+        return Shortlist(self.most, self.bar, table.astype(FLOAT64, copy=False))
 
     def from_json(self, stored: Any) -> Shortlist:
-        return Shortlist(stored[0], np.array(stored[1]))
+        return Shortlist(stored[0], self.bar, np.array(stored[1]))
 
     def report(self, value: Shortlist | None, findings: Findings) -> Summary:
         if value is None:
