@@ -45,7 +45,7 @@ class CpuBackend(Backend):
     def multiplier(self, factors: Factors) -> Multiplier:
         from xentcli.backends.products.host import HostMultiplier, bfloat16_library
 
-        return HostMultiplier(factors, factors.real, onednn=bfloat16_library(factors))
+        return HostMultiplier(self, factors, factors.real, bfloat16_library(factors))
 
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
         return CpuRows(self.core, self.build, math, rows)

@@ -20,7 +20,7 @@ class NumpyBackend(Backend):
     def multiplier(self, factors: Factors) -> Multiplier:
         from xentcli.backends.products.host import HostMultiplier
 
-        return HostMultiplier(factors, FLOAT64)
+        return HostMultiplier(self, factors, FLOAT64)
 
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
         return NumpyRows(math, rows)

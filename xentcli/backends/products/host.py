@@ -1,8 +1,8 @@
 """Products on the host: NumPy's BLAS, or oneDNN where both factors are bfloat16."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,17 +18,16 @@ from xentcli.backends.products.protocol import (
     Take,
 )
 from xentcli.backends.products.seating import Seating, rounded_up, seat
-from xentcli.dtypes import BFLOAT16, FLOAT32, Array, DType, widen
+from xentcli.backends.protocol import Backend
+from xentcli.backends.terms import Terms
+from xentcli.dtypes import BFLOAT16, FLOAT32, Array, DType
 
 if TYPE_CHECKING:
     from xentcli.backends.products.onednn import OneDnn
 
-# Fills its second argument, which is at least as wide, with the values of the first.
-Widen: TypeAlias = Callable[[Array, Array], None]
-
 # A product repacks both factors, which costs little once it has some hundreds of rows and classes.
 MOST_SIDE, LEAST_SIDE = 1024, 128
-FACTOR_ELEMENTS = 1 << 21
+FACTOR_ELEMENTS, SMALL_HEAD_ELEMENTS = 1 << 21, 1 << 28
 # Whole turns of the usual kernels, which take 4, 8, 12 or 24 rows at a time.
 ROW_STEP = 24
 PERIODS = (1, 12, ROW_STEP)
@@ -36,15 +35,11 @@ PERIODS = (1, 12, ROW_STEP)
 HUGE = (127 + 60) << 7
 
 
-def widen_with_numpy(values: Array, out: Array) -> None:
-    out[...] = widen(values, FLOAT32) if values.dtype == BFLOAT16 else values
-
-
 class HostMultiplier(Multiplier):
     def __init__(
-        self, factors: Factors, dtype: DType, widen: Widen = widen_with_numpy, onednn: "OneDnn | None" = None
+        self, backend: Backend, factors: Factors, dtype: DType, onednn: "OneDnn | None" = None
     ) -> None:
-        self.factors, self.dtype, self.widen, self.onednn = factors, dtype, widen, onednn
+        self.backend, self.factors, self.dtype, self.onednn = backend, factors, dtype, onednn
         # Of the factors that give the logits.
         self.factor_dtype = BFLOAT16 if onednn else dtype
         side = min(MOST_SIDE, max(LEAST_SIDE, 1 << (FACTOR_ELEMENTS // factors.features).bit_length() >> 1))
@@ -53,7 +48,9 @@ class HostMultiplier(Multiplier):
         self._fingerprints: dict[int, Array] = {}
 
     def band_rows(self, shown_twice: bool) -> tuple[int, int]:
-        return 2 * LEAST_SIDE, MOST_SIDE
+        """A long band shares out the reading of the head; a short one holds its tiles, and ends sooner."""
+        is_small = self.factors.classes * self.factors.features <= SMALL_HEAD_ELEMENTS
+        return 2 * LEAST_SIDE, MOST_SIDE * (2 if is_small and not shown_twice else 1)
 
     def host_bytes(self, rows: int) -> int:
         features, width = self.factors.features, self.width
@@ -201,7 +198,7 @@ class _HostBand(BandProducts):
         if values.dtype == self._dtype:
             return values
         wide = self.buffer(slot, values.shape, self._dtype)
-        self._multiplier.widen(values, wide)
+        self._multiplier.backend.update(Terms(self._dtype, [values.reshape(-1)], [1.0]), wide.reshape(-1))
         return wide
 
 

@@ -105,18 +105,27 @@ class _Planner:
 
     def _cut_computed(self, least_rows: int, best_rows: int, job_bytes: int) -> Cut:
         """Computing tiles costs far more than reading or writing them, so bands of many rows come first."""
-        piece, lead = self.piece, self.wide[0]
-        shared = sum(each.shared_bytes for each in piece.providers)
-        memory = self.budget.memory - shared
+        lead, aligned = self.wide[0], len(plan.RUN_BYTES)
+        shared = sum(each.shared_bytes for each in self.piece.providers)
         candidates = self._candidates(self._computed_width())
-        costs = [self._cost(grown(unit, self.frame, least_rows), unit, tiling) for unit, tiling in candidates]
-        threads = min(self.budget.threads, max(1, memory // min(costs[: len(plan.RUN_BYTES)])))
-        budget = Budget(memory, threads)
+        # So many rows make long runs in a file anyway, so bands follow the chunks alone.
+        candidates[:aligned] = [(candidates[aligned - 1][0], tiling) for _, tiling in candidates[:aligned]]
+
+        def cost(rows: int, unit: Shape, tiling: Tiling) -> int:
+            return self._cost(grown(unit, self.frame, rows, lead.fortran), unit, tiling)
+
+        costs, memory = [cost(least_rows, *each) for each in candidates], self.budget.memory - shared
+        budget = Budget(memory, min(self.budget.threads, max(1, memory // min(costs[:aligned]))))
         unit, tiling = candidates[plan.first_fitting(costs, budget)]
-        job_rows = job_bytes // (lead.shape[self.axis] * lead.dtype.itemsize)
-        rows = best_rows if lead.on_device else min(best_rows, max(least_rows, -(-job_rows // threads)))
+        # Equal bands, as many for each thread. On a GPU's own arrays one thread does all.
+        threads = 1 if lead.on_device else budget.threads
+        job_rows = max(1, job_bytes // (lead.shape[self.axis] * lead.dtype.itemsize))
+        bands = threads * -(-job_rows // (threads * best_rows))
+        rows = least_rows * -(-job_rows // (bands * least_rows))
+        while rows > least_rows and cost(rows, unit, tiling) > budget.share:
+            rows -= least_rows
         cut = self._grown(unit, tiling, rows, budget)
-        return cut._replace(memory=cut.memory + shared // threads)
+        return cut._replace(memory=cut.memory + shared // budget.threads)
 
     def _computed_width(self) -> int:
         """The providers' own, but whole chunks of any stored tiles that go with them."""
