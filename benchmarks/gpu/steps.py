@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from gpu import calls, stored
+from gpu import calls, heads, stored
 from harness.processes import ROOT, xent
 from harness.tables import describe_machine
 
@@ -48,6 +48,7 @@ STEPS = {
     "tests": run_tests,
     "sanitizer": run_sanitizer,
     "calls": calls.report,
+    "heads": heads.report,
     "file": stored.report_file,
     "threads": stored.report_threads,
 }
