@@ -21,7 +21,7 @@ LABELS = random.integers(0, 11, 300)
 
 
 def test_public_names():
-    assert sorted(xentcli.__all__) == ["XentError", "compare", "loss", "run", "softmax", "update"]
+    assert sorted(xentcli.__all__) == ["XentError", "compare", "loss", "merge", "run", "softmax", "update"]
     assert all(inspect.getdoc(getattr(xentcli, name)) for name in xentcli.__all__)
 
 

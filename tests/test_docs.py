@@ -20,7 +20,7 @@ def help_of(command):
     return CliRunner().invoke(build(), [command, "--help"]).output
 
 
-@pytest.mark.parametrize("command", ["softmax", "loss", "update", "compare", "run"])
+@pytest.mark.parametrize("command", ["softmax", "loss", "update", "merge", "compare", "run"])
 def test_manual_lists_exactly_the_options_in_the_help(command):
     documented = set()
     for section in MANUAL.split("\n## "):

@@ -29,14 +29,14 @@ def backend(request, monkeypatch):
 
 @pytest.fixture
 def xent(backend):
-    """The four jobs, on that backend."""
+    """The jobs, on that backend."""
 
     def run(job, *inputs, **options):
         result = job(*inputs, backend=backend.name, **options)
         assert (result.backend, result.device) == (backend.name, backend.device)
         return result
 
-    jobs = ("softmax", "loss", "compare", "update")
+    jobs = ("softmax", "loss", "compare", "update", "merge")
     return SimpleNamespace(**{name: partial(run, getattr(xentcli, name)) for name in jobs})
 
 

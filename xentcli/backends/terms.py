@@ -18,9 +18,8 @@ MOST_TERMS = 8
 
 # A compensated sum is kept times a power of two, so that it neither overflows nor loses bits among
 # the subnormals: times MAGNIFIED while all its values are under TINY, and times SHRUNK from then on.
-# That leaves room for a thousand weights whose magnitudes lie within WEIGHT_RANGE.
+# That leaves room for a thousand weights whose magnitudes lie between 1e-30 and 1e30.
 TINY, MAGNIFIED, SHRUNK = 2.0**-400, 2.0**600, 2.0**-128
-WEIGHT_RANGE = (1e-30, 1e30)
 # The product of two float64 values that have no more than this many significant bits is exact.
 LEADING_BITS = 26
 LEADING_MASK = (1 << 64) - (1 << (53 - LEADING_BITS))

@@ -32,6 +32,11 @@ HELP = {
         "xent update params.npy gradient.npy --op sub --scale 0.1 --in-place",
         "xent update model_a/ model_b/ --op lerp --scale 0.5 -o average/",
     ),
+    "merge": (
+        "Average many arrays or checkpoints, or add their weighted differences to a base.",
+        "xent merge 'step-*' -o soup/",
+        "xent merge maths/ code/ --base pretrained/ --weights 0.6,0.4 -o both/",
+    ),
     "compare": (
         "Measure KL(REFERENCE || CANDIDATE) for each row of two models' logits.",
         "xent compare full.npy int8.npy --labels ids.npy --fail-if 'kl_mean>0.01'",

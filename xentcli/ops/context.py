@@ -110,9 +110,12 @@ class Context:
 
     def reads(self, sources: Iterable[Source], copied: Iterable[Source] = ()) -> None:
         """The job computes with `sources`. It only passes on those in `copied`, so says nothing of them."""
-        sources = list(sources)
-        self.input_paths += [path for source in (*sources, *copied) for path in source.paths]
-        cautions = dict.fromkeys(caution for source in sources for caution in source.cautions)
+        paths: dict[str, None] = {}
+        cautions: dict[str, None] = {}
+        for source in sources:
+            paths |= dict.fromkeys(source.paths)
+            cautions |= dict.fromkeys(source.cautions)
+        self.input_paths += paths | {path: None for source in copied for path in source.paths}
         fresh = [caution for caution in cautions if caution not in self.warnings]
         for caution in fresh[:MOST_CAUTIONS]:
             self.warn(caution)

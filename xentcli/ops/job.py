@@ -42,7 +42,7 @@ class PlannedJob(Job):
         written = sum(sink.nbytes for staging in self.stagings for sink in staging.output.sinks.values())
         paths = (*self.input_paths, *(staging.path for staging in self.stagings))
         self.work.waits = written >= LEAST_DIRECT_TENSOR or any(map(is_url, paths))
-        tensors = (*options.inputs().values(), *options.outputs().values())
+        tensors = (*options.input_tensors().values(), *options.outputs().values())
         self.identity = identity(self.options) if all(isinstance(each, str) for each in tensors) else None
 
     @cached_property

@@ -14,6 +14,7 @@ OPERATIONS = {
     "softmax": "xentcli.ops.softmax",
     "loss": "xentcli.ops.loss",
     "update": "xentcli.ops.update",
+    "merge": "xentcli.ops.merge",
     "compare": "xentcli.ops.compare",
 }
 COMMON_NUMBERS = ("seconds", "bytes_read", "bytes_written", "blocks", "blocks_resumed", "missing_chunks")

@@ -95,7 +95,7 @@ class Options:
         vars(changed).update(vars(self) | changes)
         return changed
 
-    def inputs(self) -> dict[str, Any]:
+    def input_tensors(self) -> dict[str, Any]:
         """The tensors to read, by option. Of a list of tensors, the second is `name[1]`."""
         found: dict[str, Any] = {}
         for name, given in self.of_kind("argument", "input"):

@@ -1,9 +1,10 @@
 """The commands that run a job, and the options of each."""
 
 from xentcli.options.common import Options
-from xentcli.options.members import UpdateOptions
+from xentcli.options.members import MergeOptions, UpdateOptions
 from xentcli.options.rows import CompareOptions, LossOptions, SoftmaxOptions
 
 JOBS: dict[str, type[Options]] = {
-    options.command: options for options in (SoftmaxOptions, LossOptions, UpdateOptions, CompareOptions)
+    options.command: options
+    for options in (SoftmaxOptions, LossOptions, UpdateOptions, MergeOptions, CompareOptions)
 }

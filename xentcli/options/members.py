@@ -1,24 +1,54 @@
 """The options of the commands that work on checkpoints."""
 
+import os
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
 from xentcli.options import values
 from xentcli.options.common import LAYOUT_OPTIONS, Options
-from xentcli.options.option import argument, choice, flag, many, required, tensor_output, value
+from xentcli.options.option import argument, choice, flag, many, required, tensor_input, tensor_output, value
 from xentcli.tensors import Tensor
 
+MOST_INPUTS = 1000
+# Of a weight's magnitude. A compensated sum has room for these; backends/terms.py says how.
+WEIGHT_RANGE = (1e-30, 1e30)
 
-class UpdateOptions(Options):
+
+def _tensors(given: Any) -> values.Tensors:
+    if isinstance(given, str | os.PathLike):
+        given = [given]
+    if not isinstance(given, list | tuple) or not given:
+        raise ValueError("a list of arrays or paths, or a pattern")
+    return values.Tensors(map(values.tensor, given))
+
+
+def _weights(given: Any) -> tuple[float, ...]:
+    least, most = WEIGHT_RANGE
+    entries = given.tolist() if hasattr(given, "tolist") else given
+    with suppress(ValueError):
+        weights = values.many(values.number(-most, most))(
+            entries.split(",") if isinstance(entries, str) else entries
+        )
+        if weights and not any(0 < abs(weight) < least for weight in weights):
+            return weights
+    raise ValueError(f"numbers such as 0.5,0.3,0.2, each 0 or of a size from {least:g} to {most:g}")
+
+
+class MemberOptions(Options):
+    output = tensor_output("Write the result.")
+    exclude = many(values.text, "GLOB", "Keep these members unchanged.")
+    strip_prefix = many(values.text, "P", "Match member names without this prefix.")
+
+
+class UpdateOptions(MemberOptions):
     command = "update"
 
     params = argument(values.tensor)
     update = argument(values.tensor)
     op = required(choice(("assign", "add", "sub", "lerp"), "What to do with UPDATE. Required.", None))
-    output = tensor_output("Write the new params.")
     in_place = flag("Replace PARAMS, in one step.")
     scale = value(values.number(), "S", "Multiply the step by S. Required for lerp.", 1.0)
-    exclude = many(values.text, "GLOB", "Keep these members unchanged.")
-    strip_prefix = many(values.text, "P", "Match member names without this prefix.")
 
     @property
     def rewritten(self) -> Tensor | None:
@@ -31,3 +61,18 @@ class UpdateOptions(Options):
             yield "--op lerp needs --scale, the share of UPDATE in the result"
         for name in filter(self.is_given, LAYOUT_OPTIONS if self.in_place else ()):
             yield f"--in-place keeps the layout of PARAMS; drop {self.declared()[name].spelling}, or use -o"
+
+
+class MergeOptions(MemberOptions):
+    command = "merge"
+
+    inputs = argument(_tensors)
+    inputs.takes_several = True
+    weights = value(_weights, "0.5,0.3,0.2", "One for each input.  [default: 1 / N each]", None)
+    base = tensor_input("Add the inputs' weighted differences from this checkpoint to it.")
+
+    def conflicts(self) -> Iterator[str]:
+        if self.output is None:
+            yield "merge needs -o, to say where the result goes"
+        if self.weights and not any(self.weights) and self.base is None:
+            yield "--weights are all 0, which leaves nothing to merge; give an input a weight"

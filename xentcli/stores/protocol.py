@@ -4,7 +4,7 @@ Sources and sinks are plain picklable values that hold no open file, and any thr
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -101,11 +101,11 @@ class Container:
     # The member that the user named, if any.
     selected: str | None = None
 
-    def __init__(self, name: str, members: dict[str, Source], path: str | None = None) -> None:
+    def __init__(self, name: str, members: Mapping[str, Source], path: str | None = None) -> None:
         self.name, self.members, self.path = name, members, path
 
     @property
-    def chosen(self) -> dict[str, Source]:
+    def chosen(self) -> Mapping[str, Source]:
         return self.members if self.selected is None else {self.selected: self.members[self.selected]}
 
     def sole(self) -> Source | None:
@@ -118,6 +118,10 @@ class Container:
             return None
         self.selected = member
         return self
+
+    def unread_weights(self) -> Iterable[str]:
+        """The paths within it of files or folders that seem to hold weights, but none of its members."""
+        return ()
 
 
 class Wanted(NamedTuple):
@@ -184,6 +188,8 @@ class Output(ABC):
     """One file or folder in some format."""
 
     is_folder = False
+    # It gets the files that lie among the members of the container which it is made from.
+    copies_other_files = False
     # Its version, where it has several.
     format = 0
     # Warnings about writing it.

@@ -5,7 +5,7 @@ import os
 from typing import Any, NamedTuple
 
 from xentcli.errors import BadInputError
-from xentcli.stores.formats.model_folder import is_model_folder
+from xentcli.stores.formats.model_folder.files import is_model_folder
 from xentcli.stores.protocol import Container
 
 MAX_CONFIG_BYTES = 16 << 20

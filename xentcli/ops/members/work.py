@@ -1,36 +1,44 @@
-"""The blocks of update."""
+"""The blocks of update and merge."""
 
 from math import prod
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from xentcli.backends.protocol import Totals
-from xentcli.backends.terms import Terms
-from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, is_float, widen
-from xentcli.engine import plan
-from xentcli.engine.plan import Budget, Grid, Grids
+from xentcli.backends.terms import Terms, UpdateCounts, sums_per_value
+from xentcli.dtypes import Array, DType, is_float, widen
+from xentcli.engine.plan import Grids
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
+from xentcli.ops.members.formula import Formula
+from xentcli.ops.members.member import Member
+from xentcli.ops.members.nans import count_nans, trace_nan
+from xentcli.ops.members.plan import MemberPlan, Planner
 from xentcli.ops.operation import BackendWork
-from xentcli.ops.rows.statistic import Tally
-from xentcli.stores.boxes import Box, Shape, moved
-from xentcli.stores.protocol import Sink, Source, Tensor
+from xentcli.stores.boxes import Box, moved
 
-UpdateOp = Literal["assign", "add", "sub", "lerp"]
-
-
-class Member(NamedTuple):
-    params: Source
-    # None for a member that is copied unchanged.
-    update: Source | None
-    sink: Sink
-    # Where the sources' axis 0 has the sink's first entry.
-    start: int = 0
+# Terms are read into slots numbered from 0.
+BASE_SLOT = -1
 
 
-def _is_double(dtype: DType) -> bool:
-    return dtype in (FLOAT64, np.complex128)
+class Findings(NamedTuple):
+    """What blocks add to the summary."""
+
+    counts: UpdateCounts = UpdateCounts()
+    # Where the first NaN came from, in words.
+    first_nan: str = ""
+
+    def plus(self, other: "Findings") -> "Findings":
+        return Findings(self.counts.plus(other.counts), self.first_nan or other.first_nan)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"totals": self.counts._asdict(), "first_nan": self.first_nan}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Findings":
+        """Journals of format 1 have other totals too, and no NaNs."""
+        counts = UpdateCounts(*(int(stored["totals"].get(name, 0)) for name in UpdateCounts._fields))
+        return cls(counts, stored.get("first_nan", ""))
 
 
 def _as_reals(array: Array) -> Array:
@@ -38,86 +46,99 @@ def _as_reals(array: Array) -> Array:
     return flat.view(np.finfo(flat.dtype).dtype) if flat.dtype.kind == "c" else flat
 
 
-class UpdateWork(BackendWork):
-    def __init__(self, context: Context, members: list[Member], op: UpdateOp, scale: float) -> None:
+def _as_term(array: Array, output: DType, real: DType) -> Array:
+    """Flat, and of a dtype that the backend can add to such an output."""
+    if output.kind == "c" and array.dtype.kind != "c":
+        array = widen(array, real).astype(np.result_type(real, np.complex64))
+    elif output.kind != "c" and not is_float(array.dtype):
+        array = array.astype(real if is_float(output) else output, copy=False)
+    return _as_reals(array)
+
+
+def _uncrossed(member: Member, context: Context) -> Member:
+    """The same, unless some input's chunks lie across those of the others, and it must be rechunked."""
+    sources = list(member.sources())
+    if not any(tensor.chunks or tensor.fortran for tensor in (member.sink, *sources)):
+        return member
+    from xentcli.engine.rechunk import uncrossed
+
+    better = uncrossed(sources, member.sink, context.budget)
+    if better == sources:
+        return member
+    return Member.of_sources(better, member.sink, member.start)._replace(is_kept=member.is_kept)
+
+
+class MembersWork(BackendWork):
+    def __init__(self, context: Context, formula: Formula, members: list[Member]) -> None:
         super().__init__(context)
-        budget = context.budget
-        self.members, self.op, self.scale = members, op, scale
-        self.input_bytes = sum(
-            prod(m.sink.shape) * s.dtype.itemsize for m in members for s in self._sources(m)
-        )
-        preferred = self.backend.block_bytes * (
-            2 if any(m.sink.remote or m.params.remote for m in members) else 1
-        )
-        planned = [
-            self._plan(member, budget, budget.block_bytes(preferred, self.input_bytes)) for member in members
-        ]
-        self.grids = Grids(grid for grid, _ in planned)
+        self.formula = formula
+        self.input_bytes, remote = 0, False
+        for member in members:
+            sources = list(member.sources())
+            remote |= member.sink.remote or sources[0].remote
+            read = sources[-1:] if formula.op == "assign" else sources
+            self.input_bytes += prod(member.sink.shape) * sum(source.dtype.itemsize for source in read)
+        block_bytes = context.budget.block_bytes(self.backend.block_bytes * (1 + remote), self.input_bytes)
+        planner = Planner(formula, context.budget, block_bytes, self.backend_name == "sycl")
+        self.members = [_uncrossed(member, context) for member in members]
+        plans = planner.plan_all(self.members)
+        self.plans, self.at_once = plans, planner.at_once
+        self.grids = Grids(each.grid for each in plans)
         self.blocks, self.plan = self.grids.size, self.grids.grids
-        self.block_memory = max((memory for grid, memory in planned if grid.size), default=0)
+        self.block_memory = max((each.memory for each in plans if each.grid.size), default=0)
 
-    def _sources(self, member: Member) -> list[Source]:
-        if member.update is None:
-            return [member.params]
-        return [member.update] if self.op == "assign" else [member.params, member.update]
+    def partial(self, stored: Any = None) -> Findings:
+        return Findings() if stored is None else Findings.from_json(stored)
 
-    def _plan(self, member: Member, budget: Budget, block_bytes: int) -> tuple[Grid, int]:
-        sources, sink = self._sources(member), member.sink
-        shape = sink.shape
-        tensors: list[Tensor] = [*sources, sink]
-        # Converted on the host, or mirrored on a device that shares its memory.
-        spare = 16 * (len({tensor.dtype for tensor in tensors}) > 1) + 24 * (self.backend_name == "sycl")
-
-        def cost(step: Shape) -> int:
-            return sum(plan.box_bytes(tensor, prod(step)) for tensor in tensors) + spare * prod(step)
-
-        runs = [
-            tuple(map(max, zip(*(plan.long_run(tensor, run_bytes) for tensor in tensors), strict=True)))
-            for run_bytes in plan.RUN_BYTES
-        ]
-        read = plan.common_unit(shape, [source.chunks for source in sources])
-        lead = max(sources, key=lambda source: prod(source.chunks or ())).chunks
-        units = plan.candidate_units(shape, lead, read, plan.common_unit(shape, [sink.chunks]), runs)
-        costs = [cost(unit) for unit in units]
-        unit = units[plan.first_fitting(costs, budget)]
-        step = plan.grown_to_fit(
-            unit, shape, block_bytes // sink.dtype.itemsize, cost, budget, sources[0].fortran
-        )
-        return Grid(shape, step), cost(step)
-
-    def partial(self, stored: Any = None) -> Tally:
-        return Tally(
-            Totals(**{k: v for k, v in (stored or {}).get("totals", {}).items() if k in Totals._fields}), {}
-        )
-
-    def compute(self, number: int, space: Workspace) -> Tally:
+    def compute(self, number: int, space: Workspace) -> Findings:
         which, box = self.grids.locate(number)
         member = self.members[which]
-        sources, within = self._sources(member), moved(box, member.start)
-        roles = (
-            ("params", "update") if len(sources) == 2 else ("params" if member.update is None else "update",)
-        )
-        arrays = [
-            space.read(source, within, role, within) for source, role in zip(sources, roles, strict=True)
-        ]
-        unchanged = member.update is None or (self.op == "assign" and self.scale == 1)
-        if unchanged and sources[0].dtype == member.sink.dtype:
-            space.write(member.sink, box, arrays[0])
-            return Tally(Totals(), {})
-        return Tally(self._apply(member, box, arrays, space), {})
+        if member.is_kept:
+            space.write(member.sink, box, self._read(member, 0, 0, box, space))
+            return Findings()
+        copied = self.formula.copied
+        # A copy must be searched for NaNs too, which on a device takes the kernel.
+        if copied is not None and member.source(copied).dtype == member.sink.dtype and not self.inline:
+            space.write(member.sink, box, output := self._read(member, copied, 0, box, space))
+            counts = UpdateCounts(nans=count_nans(_as_reals(output)))
+        else:
+            with space.writing(member.sink, box, "output") as output:
+                counts = self._sum(member, self.plans[which], box, _as_reals(output), space)
+        # Only the first NaN is reported, so a thread need trace none after its own first.
+        if not counts.nans or space.memo.get("first block with NaN", number) < number:
+            return Findings(counts)
+        space.memo["first block with NaN"] = number
+        return Findings(counts, trace_nan(self.formula, member, box, output, space))
 
-    def _apply(self, member: Member, box: Box, arrays: list[Array], space: Workspace) -> Totals:
-        assert member.update is not None
-        dtype, update = member.sink.dtype, arrays[-1]
-        double = any(map(_is_double, (member.params.dtype, member.update.dtype, dtype)))
-        real = FLOAT64 if double else FLOAT32
-        if dtype.kind == "c" and update.dtype.kind != "c":
-            update = widen(update, real).astype(np.result_type(real, np.complex64))
-        elif dtype.kind != "c" and not is_float(update.dtype):
-            update = update.astype(real if is_float(dtype) else dtype, copy=False)
-        params = _as_reals(arrays[0]) if len(arrays) == 2 else None
-        weight = -self.scale if self.op == "sub" else self.scale
-        terms = Terms(real, [_as_reals(update)], [weight], params, relative=self.op == "lerp")
-        with space.writing(member.sink, box, "output") as output:
-            counts = self.backend.update(terms, _as_reals(output))
-        return Totals(overflowed=counts.overflowed, nonzero=counts.nonzero, rounded_away=counts.rounded_away)
+    def _read(self, member: Member, position: int, slot: int, box: Box, space: Workspace) -> Array:
+        source, within = member.source(position), moved(box, member.start)
+        # A source remembers its last decoded chunk, or its place in a compressed stream, under its role.
+        # A place is small and costly to find again, so only chunks must share their roles.
+        role = f"slot {slot}" if source.chunks else f"input {position}"
+        return space.read(source, within, role, within, f"slot {slot}")
+
+    def _sum(
+        self, member: Member, plan: MemberPlan, box: Box, output: Array, space: Workspace
+    ) -> UpdateCounts:
+        formula, at_once, dtype = self.formula, self.at_once, member.sink.dtype
+        real, compensated = plan.real, plan.compensated
+        base = _as_reals(self._read(member, 0, BASE_SLOT, box, space)) if formula.on_base else None
+        shared = Terms(real, (), (), base, formula.on_base and formula.mixes, formula.divisor, compensated)
+        sums = None
+        for first in range(0, len(formula.terms), at_once):
+            positions, weights = zip(*formula.terms[first : first + at_once], strict=True)
+            last = first + at_once >= len(formula.terms)
+            if sums is None and not last:
+                shape = (len(output) * sums_per_value(compensated),)
+                sums = self.backend.empty(shape, real) if self.inline else space.take("sums", shape, real)
+            values = [
+                _as_term(self._read(member, position, slot, box, space), dtype, real)
+                for slot, position in enumerate(positions)
+            ]
+            terms = shared._replace(
+                values=values, weights=weights, earlier=sums if first else None, last=last
+            )
+            counts = self.backend.update(terms, output if last else sums)
+            # Before the next are read: a mapped input holds pages and a descriptor.
+            del values, terms
+        return counts

@@ -54,7 +54,7 @@ class Operands(NamedTuple):
 
 def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
     """Of these roles, those that were given are paired row by row."""
-    given = options.inputs()
+    given = options.input_tensors()
     parts = {role: open_parts(given[role], role) for role in roles if role in given}
     context.reads(source for each in parts.values() for source in each.sources)
     lead, *others = parts.values()

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from xentcli.options.common import Options
-from xentcli.stores.formats.model_folder import is_model_folder
+from xentcli.stores.formats.model_folder.files import is_model_folder
 from xentcli.stores.paths import absolute, ancestors, contains, suffix
 
 
@@ -20,7 +20,7 @@ class Step(NamedTuple):
 
     @property
     def reads(self) -> list[str]:
-        return [absolute(path) for path in self.options.inputs().values()]
+        return [absolute(path) for path in self.options.input_tensors().values()]
 
     @property
     def in_place(self) -> bool:

@@ -39,9 +39,9 @@ ZARR = Format(
 MODEL_FOLDER = Format(
     "a model folder",
     (),
-    "formats.model_folder:ModelFolder",
-    "formats.model_folder:plan_model_folder",
-    "formats.model_folder:is_model_folder",
+    "formats.model_folder.source:ModelFolder",
+    "formats.model_folder.output:ModelFolderOutput",
+    "formats.model_folder.files:is_model_folder",
 )
 FORMATS = (
     Format(".npy", (".npy",), "formats.npy:open_npy", "formats.npy:NpyOutput"),
@@ -49,8 +49,8 @@ FORMATS = (
     Format(
         ".safetensors",
         (".safetensors",),
-        "formats.safetensors:SafetensorsFile",
-        "formats.safetensors:plan_safetensors",
+        "formats.safetensors.source:SafetensorsFile",
+        "formats.safetensors.output:plan_safetensors",
     ),
     Format("HDF5", (".h5", ".hdf5"), "formats.hdf5:Hdf5File"),
     ZARR,

@@ -35,6 +35,7 @@ class ZarrOutput(Output):
         super().__init__(spec.name)
         self.path, self.layout, wanted = spec.path, spec.layout, spec.wanted
         self.tree = spec.whole_origin if isinstance(spec.whole_origin, ZarrTree) else None
+        self.copies_other_files = bool(self.tree and self.tree.groups)
         above = groups_above(self.name, self.path)
         self.format = self._choose_format(wanted, spec.layout, [node for node in above.values() if node])
         self.nodes: dict[str, Node] = {}

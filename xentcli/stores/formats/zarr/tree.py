@@ -1,16 +1,19 @@
 """A Zarr array, or a group with all the arrays below it, as a container."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
 from xentcli.errors import BadInputError, XentError
+from xentcli.stores.formats.weight_files import holds_weights
 from xentcli.stores.formats.zarr import ome
+from xentcli.stores.formats.zarr.bare_levels import contents_of_level
 from xentcli.stores.formats.zarr.groups import below, consolidated_paths, is_consolidated
 from xentcli.stores.formats.zarr.metadata import ArrayMetadata, parse_array
 from xentcli.stores.formats.zarr.nodes import Node, read_node
 from xentcli.stores.formats.zarr.source import open_array
-from xentcli.stores.io.folders import Folder, open_folder
+from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
 from xentcli.stores.io.folders.protocol import NoListingError
 from xentcli.stores.paths import ancestors, suffix
 from xentcli.stores.patterns import natural_order
@@ -21,12 +24,15 @@ DEEPEST_LEVEL = 2
 
 
 class ZarrTree(Container):
+    members: dict[str, Source]
+
     def __init__(self, name: str, folder: Folder, root: Node, above: dict[str, Folder]) -> None:
         """`above` has the nearest folders above, nearest first, each under the root's path from there."""
         super().__init__(name, {}, folder.holder)
         self.folder, self.above = folder, above
         self.groups: dict[str, Node] = {}
         self._declared: set[str] = set()
+        self._orphans: list[str] = []
         self._add("", folder, root)
         if (lone := self.members.get("")) is not None and lone.refusal:
             raise BadInputError(lone.refusal)
@@ -44,12 +50,34 @@ class ZarrTree(Container):
         node.require_understood(name)
         self.groups[key] = node
         for child in sorted(self._children(key, folder), key=natural_order):
-            inner, label = folder.below(child), f"{name}/{child}"
-            try:
-                if (found := read_node(label, inner)) is not None:
-                    self._add(below(key, child), inner, found)
-            except BadInputError as error:
-                self.members[below(key, child)] = Unreadable(label, str(error))
+            if not self._add_if_node(below(key, child), folder.below(child)):
+                self._search_below(below(key, child), folder.below(child))
+
+    def _add_if_node(self, key: str, folder: Folder) -> bool:
+        try:
+            if (node := read_node(below(self.name, key), folder)) is None:
+                return False
+            self._add(key, folder, node)
+        except BadInputError as error:
+            self.members[key] = Unreadable(below(self.name, key), str(error))
+        return True
+
+    def _search_below(self, key: str, folder: Folder) -> None:
+        """The folder is no node, but may hold some."""
+        try:
+            nodes, orphans = contents_of_level(folder.keys())
+        except NoListingError:
+            declared = (path.removeprefix(f"{key}/") for path in self._declared if path.startswith(f"{key}/"))
+            nodes, orphans = contents_of_level(f"{path}/zarr.json" for path in declared)
+        for path in sorted(nodes, key=natural_order):
+            self._add_if_node(below(key, path), folder.below(path))
+        self._orphans += (below(key, path) for path in orphans)
+
+    def unread_weights(self) -> Iterator[str]:
+        yield from self._orphans
+        for key in self.groups if isinstance(self.folder, LocalFolder) else ():
+            files = (entry.name for entry in os.scandir(self.folder.path(key)) if entry.is_file())
+            yield from (below(key, file) for file in files if holds_weights(file))
 
     def _children(self, key: str, folder: Folder) -> Iterable[str]:
         try:
@@ -70,9 +98,8 @@ class ZarrTree(Container):
         """An array can be used whatever is wrong above it, so only `sole` raises for a faulty image."""
         parts = key.split("/") if key else []
         with suppress(XentError, OSError):
-            groups = {
-                "/".join(parts[depth:]): self.groups["/".join(parts[:depth])] for depth in range(len(parts))
-            }
+            splits = (("/".join(parts[:depth]), "/".join(parts[depth:])) for depth in range(len(parts)))
+            groups = {path: self.groups[holder] for holder, path in splits if holder in self.groups}
             for path, folder in self.above.items() if not key and len(metadata.shape) in ome.RANKS else ():
                 # Consolidated metadata can take long to parse, and is seldom an image's.
                 if b"multiscales" in (folder.get("zarr.json" if metadata.format == 3 else ".zattrs") or b""):

@@ -30,11 +30,6 @@ each_writable = pytest.mark.parametrize("kind", list(WRITERS)[:-1])
 save = WRITERS["safetensors"]
 
 
-@pytest.fixture(autouse=True)
-def _in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def checkpoint(seed, prefix=""):
     members = {
         "embed": sample((9, 4), "bfloat16", seed),

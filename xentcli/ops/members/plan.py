@@ -1,0 +1,120 @@
+"""Cutting a member into blocks, and its inputs into groups that are read together."""
+
+import resource
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from xentcli.backends.terms import MOST_TERMS, sums_per_value
+from xentcli.dtypes import FLOAT32, FLOAT64, DType, is_float
+from xentcli.engine import plan
+from xentcli.engine.plan import Budget, Grid
+from xentcli.ops.members.formula import Formula
+from xentcli.ops.members.member import Member
+from xentcli.stores.boxes import Shape
+from xentcli.stores.formats.arrays import ArraySink, ArraySource
+from xentcli.stores.protocol import Sink, Source, Tensor
+
+# For each element of two inputs: room to convert them on the host, and to mirror them on a SYCL device.
+CONVERSION_BYTES, MIRROR_BYTES = 16, 24
+
+
+class MemberPlan(NamedTuple):
+    grid: Grid
+    # What one thread needs for a block.
+    memory: int
+    # How its terms are summed.
+    real: DType
+    compensated: bool
+
+
+def _layout_of(tensor: Tensor) -> tuple[object, ...]:
+    """All that planning asks of a tensor."""
+    traits = (tensor.fortran, tensor.flat, tensor.remote, tensor.on_device, tensor.overhead)
+    return (tensor.shape, tensor.dtype, tensor.chunks, *traits)
+
+
+def _most_mapped(threads: int) -> int:
+    """Terms for each thread. A mapped input holds a descriptor, and half of those are left for all else."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return MOST_TERMS if limit == resource.RLIM_INFINITY else max(1, limit // 2 // threads - 2)
+
+
+class Planner:
+    def __init__(self, formula: Formula, budget: Budget, block_bytes: int, mirrored: bool) -> None:
+        self.formula, self.budget, self.block_bytes, self.mirrored = formula, budget, block_bytes, mirrored
+        # The terms that are read, and given to the backend, together. This changes no bit of the result.
+        self.at_once = min(len(formula.terms), MOST_TERMS, _most_mapped(budget.threads))
+
+    def plan_all(self, members: Sequence[Member]) -> list[MemberPlan]:
+        """Lowers `at_once` until the members' smallest blocks let every thread work."""
+        while True:
+            by_layout: dict[tuple[object, ...], MemberPlan] = {}
+            plans = []
+            for member in members:
+                layouts = map(_layout_of, member.sources())
+                key = (member.is_kept, _layout_of(member.sink), *dict.fromkeys(layouts))
+                if key not in by_layout:
+                    by_layout[key] = self._plan(list(member.sources()), member.sink)
+                plans.append(by_layout[key])
+            if self.at_once == 1 or all(each.memory <= self.budget.share for each in by_layout.values()):
+                return plans
+            self.at_once //= 2
+
+    def _plan(self, sources: list[Source], sink: Sink) -> MemberPlan:
+        formula = self.formula
+        double = any(tensor.dtype in (FLOAT64, np.complex128) for tensor in (*sources, sink))
+        merges, in_one_call = formula.op == "merge", len(formula.terms) == self.at_once
+        real, compensated = FLOAT64 if double or merges else FLOAT32, double and merges
+        if in_one_call and _needs_no_buffers(sources, sink):
+            grid, memory = Grid(sink.shape, tuple(max(1, size) for size in sink.shape)), 0
+        elif merges:
+            distinct = list({_layout_of(source): source for source in sources}.values())
+            sums = real.itemsize * sums_per_value(compensated) * (2 if sink.dtype.kind == "c" else 1)
+            # A SYCL device mirrors both the earlier sums and the new.
+            sum_bytes = 0 if in_one_call else sums * (3 if self.mirrored else 1)
+            grid, memory = self._blocks(distinct, self.at_once + formula.on_base, sink, sum_bytes)
+        else:
+            # An assignment does not read PARAMS.
+            read = sources[-1:] if formula.op == "assign" else sources
+            grid, memory = self._blocks(read, None, sink, 0)
+        return MemberPlan(grid, memory, real, compensated)
+
+    def _blocks(
+        self, sources: list[Source], slots: int | None, sink: Sink, sum_bytes: int
+    ) -> tuple[Grid, int]:
+        """The blocks and their cost, where the sources take turns in that many buffers, or each has one."""
+        shape, budget, pairs = sink.shape, self.budget, -(-(slots or len(sources)) // 2)
+        tensors: list[Tensor] = [*sources, sink]
+        mixed = len({tensor.dtype for tensor in tensors}) > 1
+        spare = sum_bytes + pairs * (CONVERSION_BYTES * mixed + MIRROR_BYTES * self.mirrored)
+
+        def cost(step: Shape) -> int:
+            each = [plan.box_bytes(source, prod(step)) for source in sources]
+            inputs = slots * max(each) if slots else sum(each)
+            return inputs + plan.box_bytes(sink, prod(step)) + spare * prod(step)
+
+        runs = [
+            tuple(map(max, zip(*(plan.long_run(tensor, run_bytes) for tensor in tensors), strict=True)))
+            for run_bytes in plan.run_lengths(tensors)
+        ]
+        read = plan.common_unit(shape, [source.chunks for source in sources])
+        lead = max(sources, key=lambda source: prod(source.chunks or ())).chunks
+        units = plan.candidate_units(shape, lead, read, plan.common_unit(shape, [sink.chunks]), runs)
+        unit = units[plan.first_fitting([cost(unit) for unit in units], budget)]
+        elements = self.block_bytes // pairs // sink.dtype.itemsize
+        step = plan.grown_to_fit(unit, shape, elements, cost, budget, sources[0].fortran)
+        return Grid(shape, step), cost(step)
+
+
+def _needs_no_buffers(sources: Sequence[Source], sink: Sink) -> bool:
+    """Contiguous floats on a device are summed where they lie, and fastest in one launch."""
+    return all(
+        isinstance(tensor, ArraySink | ArraySource)
+        and tensor.on_device
+        and is_float(tensor.dtype)
+        and tensor.array.flags.c_contiguous
+        for tensor in (sink, *sources)
+    )

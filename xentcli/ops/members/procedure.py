@@ -1,0 +1,143 @@
+"""The road that update and merge share, from their opened inputs to the summary."""
+
+from collections.abc import Iterable
+from itertools import chain
+from math import prod
+
+from xentcli.dtypes import is_float
+from xentcli.engine.job import Summary
+from xentcli.engine.work import Ledger
+from xentcli.errors import UsageError
+from xentcli.ops.context import Context
+from xentcli.ops.members.formula import Formula
+from xentcli.ops.members.member import Input, Member
+from xentcli.ops.members.selection import Selection
+from xentcli.ops.members.work import MembersWork
+from xentcli.ops.operation import Procedure
+from xentcli.ops.rows.pairing import refuse_patterns
+from xentcli.ops.wording import counted, overflow_warning
+from xentcli.options.members import MemberOptions
+from xentcli.stores.boxes import grown, whole
+from xentcli.stores.buffers import Buffers
+from xentcli.stores.formats.arrays import ArraySink
+from xentcli.stores.inputs import require_numbers
+from xentcli.stores.outputs import check_rewritable
+from xentcli.stores.protocol import Container, Sink, Source, Wanted
+
+
+def wanted_like(params: Source, context: Context, kept: bool = False) -> Wanted:
+    """The output's tensor for a member of PARAMS."""
+    shape = params.shape
+    dtype = context.output_dtype(params.dtype) if is_float(params.dtype) and not kept else params.dtype
+    chunks = grown((1,) * len(shape), shape, context.chunk_bytes // dtype.itemsize)
+    return Wanted(shape, dtype, params, tuple(range(len(shape))), chunks, same_quantity=True, kept=kept)
+
+
+class MembersProcedure(Procedure):
+    work: MembersWork
+
+    def __init__(self, context: Context, formula: Formula, members: list[Member], known: Summary) -> None:
+        """`known` has the summary's keys that do not depend on any value, but for `elements`."""
+        self.context, self.formula = context, formula
+        self.work = MembersWork(context, formula, members)
+        elements = sum(prod(member.sink.shape) for member in members if not member.is_kept)
+        self.known = {"tensors": known["tensors"], "elements": elements} | known
+
+    def report(self, ledger: Ledger) -> Summary:
+        counts, first_nan = ledger.partial
+        if counts.rounded_away * 2 > counts.nonzero:
+            step, factor = (
+                ("merged change", "") if self.formula.op == "merge" else ("update", " or a larger --scale")
+            )
+            self.context.warn(
+                f"{counts.rounded_away / counts.nonzero:.1%} of the {step}'s non-zero values round away "
+                f"in the output's dtype; use a wider --dtype{factor}"
+            )
+        if counts.overflowed:
+            self.context.warn(overflow_warning(counts.overflowed))
+        if counts.nans:
+            self.context.warn(
+                f"the output holds {counted(counts.nans, 'NaN')}, the first because {first_nan}; "
+                "mend that input or leave it out"
+            )
+        return self.known
+
+
+class _InPlaceArray(MembersProcedure):
+    """The new values are staged like a file's, so that an error or an interrupt leaves the array all old."""
+
+    def report(self, ledger: Ledger) -> Summary:
+        summary = super().report(ledger)
+        staged = self.work.members[0].sink
+        own = ArraySink("params", self.context.options.rewritten)
+        own.write(whole(own.shape), staged.view(whole(own.shape)), Buffers())
+        return summary
+
+
+def combine(
+    params: Container,
+    others: Iterable[Container],
+    formula: Formula,
+    options: MemberOptions,
+    context: Context,
+    listed: Summary | None = None,
+) -> Procedure:
+    """Plans new values for the members of `params`. `listed` is added to the summary."""
+    refuse_patterns(params.name, [options.output])
+    selection = Selection(params, formula, options, context)
+    for other in others:
+        selection.add(other)
+    combined, inputs = selection.finish(), selection.inputs
+    known = {"tensors": len(combined), "kept": [key for key in params.chosen if key not in combined]}
+    in_place = options.rewritten is not None
+    if in_place:
+        # A container is replaced whole, with its other members.
+        params.selected = None
+    everything = chain(params.chosen.values(), *(each.members.values() for each in inputs[1:]))
+    context.reads((each.source(key) for each in inputs for key in combined), everything)
+    context.input_paths += [params.path] if params.path else []
+
+    wanted = {key: wanted_like(source, context, key not in combined) for key, source in params.chosen.items()}
+    _check_storable(params, wanted, options, is_lone=len(inputs[0].members) == 1)
+    context.layout = context.layout._replace(in_place=in_place, mixed_ranks=len(wanted) > 1)
+    sinks = (
+        _in_place_sinks(params, wanted, context)
+        if in_place
+        else context.sinks_for("output", options.output, wanted, params)
+    )
+    selection.report_unread(any(staging.output.copies_other_files for staging in context.stagings))
+    unchanged = [Input(params.members, {})]
+    members = [
+        Member(inputs, key, sink) if key in combined else Member(unchanged, key, sink, is_kept=True)
+        for key, sink in sinks.items()
+    ]
+    procedure = _InPlaceArray if in_place and params.path is None else MembersProcedure
+    return procedure(context, formula, members, known | (listed or {}))
+
+
+def _check_storable(
+    params: Container, wanted: dict[str, Wanted], options: MemberOptions, is_lone: bool
+) -> None:
+    to_memory = options.rewritten is None and not isinstance(options.output, str)
+    for tensor in wanted.values():
+        if tensor.dtype.hasobject or (tensor.like.opaque and to_memory):
+            require_numbers(tensor.like)
+    ranks = {len(tensor.shape) for tensor in wanted.values()}
+    if options.chunks and not is_lone and len(options.chunks) not in ranks:
+        raise UsageError(
+            f"--chunks has {len(options.chunks)} entries, but no member of {params.name} has that rank"
+        )
+
+
+def _in_place_sinks(params: Container, wanted: dict[str, Wanted], context: Context) -> dict[str, Sink]:
+    context.results["output"] = context.given.rewritten
+    if params.path is not None:
+        check_rewritable(params)
+        return context.sinks_for("output", params.name, wanted, params)
+    from xentcli.ops.arrays import empty_like, is_writeable
+
+    if not is_writeable(array := context.options.rewritten):
+        raise UsageError("in_place needs params to be a writeable array or a path")
+    if wanted[""].dtype != params.members[""].dtype:
+        raise UsageError("in_place cannot change an array's dtype; use output")
+    return {"": ArraySink("params", empty_like(array))}

@@ -1,0 +1,1 @@
+"""Hugging Face folders: safetensors files of known names, perhaps behind an index, among other files."""

@@ -1,0 +1,1 @@
+"""safetensors files: a JSON header, then each tensor's bytes with no gaps."""
