@@ -1,23 +1,27 @@
 """Places that lack something: a job works another way there, or is refused before any work."""
 
 import fcntl
+import json
+import mmap
 import os
 import shutil
 
 import numpy as np
 import pytest
 import zarr
-from engine.harness import KILLED, SMALL, facts, step_of
+from engine.harness import KILLED, SMALL, facts, large_update, step_of
 from engine.places import NOT_ALLOWED
 
 from xentcli.stores.io.durable import sync
+from xentcli.stores.io.tmpfs import write_mapped
 
 UPDATE = "update p.zarr u.npy --op add --in-place"
 LONG_NAME = "é" * 122 + "n"
 
 
-def mounted(xent, line, *mounts):
-    ended = xent(line, mounts=mounts, at_step=-1)
+def mounted(xent, line, *mounts, watched=True):
+    """Watching its steps also makes a job run on one thread."""
+    ended = xent(line, mounts=mounts, **({"at_step": -1} if watched else {}))
     if ended.status == NOT_ALLOWED:
         pytest.skip("this user may not mount, even privately")
     return ended
@@ -59,6 +63,44 @@ def test_a_folder_of_a_container_image_is_refused_but_its_files_are_not(xent):
     np.testing.assert_allclose(
         zarr.open_array(xent / "upper/q.zarr")[:], np.load(xent / "image/p.npy"), atol=1e-5
     )
+
+
+def test_threads_share_a_file_on_tmpfs_and_a_full_one_is_said(xent):
+    line, _ = large_update(xent)
+    (xent / "shm").mkdir()
+    # The mount ends with its process, so that process copies the output out.
+    steps = [
+        {
+            "command": "update",
+            "params": "large.npy",
+            "update": "large.npy",
+            "op": "add",
+            "output": "shm/a.npy",
+        },
+        {"command": "update", "params": "shm/a.npy", "update": "large.npy", "op": "sub", "output": "out.npy"},
+    ]
+    (xent / "c.yaml").write_text(json.dumps({"defaults": {"threads": 4}, "steps": steps}))
+    assert mounted(xent, "run c.yaml", ("tmpfs", "shm", "tmpfs", "size=64m"), watched=False).status == 0
+    np.testing.assert_array_equal(np.load(xent / "out.npy"), np.load(xent / "large.npy"))
+    small = ("tmpfs", "shm", "tmpfs", "size=48m")
+    assert_refused_first(
+        xent, mounted(xent, line.replace("-o ", "--dtype float64 -o shm/"), small), "No space left"
+    )
+    # Each of two outputs would fit alone.
+    np.save(xent / "large2.npy", np.load(xent / "large.npy"))
+    mounted(xent, "softmax large*.npy -o shm/p*.npy --threads 4", small, watched=False).refused(
+        "No space left"
+    )
+
+
+def test_a_mapped_write_that_faults_is_known_to_have_failed(tmp_path, monkeypatch):
+    path, data = tmp_path / "file", np.random.default_rng(1).integers(256, size=5_000_001, dtype=np.uint8)
+    path.write_bytes(bytes(len(data) + 200))
+    assert write_mapped(str(path), data, 123)
+    assert path.read_bytes() == bytes(123) + data.tobytes() + bytes(77)
+    real = mmap.mmap
+    monkeypatch.setattr(mmap, "mmap", lambda *given, **more: (real(*given, **more), os.truncate(path, 0))[0])
+    assert not write_mapped(str(path), data[:9000], 123)
 
 
 def test_a_read_only_folder_is_refused(xent):

@@ -5,7 +5,7 @@ would end the process, a Python caller's too. The handler here puts zeros in pla
 that the code can run to its end, and notes the fault; `failing_on_faults` then throws its result away.
 
 Python's own signal handlers run too late for this, so it is a ctypes callback. That is sound because
-the signal comes only from a load in a copying or computing loop, which holds no lock of the interpreter's.
+the signal comes only from an access in a copying or computing loop, which holds no lock of the interpreter's.
 """
 
 import ctypes
@@ -39,6 +39,8 @@ class _Mapping(NamedTuple):
     address: int
     size: int
     name: str
+    # Where its name is noted if it faults.
+    faults: list[str]
 
 
 _guarded: dict["weakref.ref[mmap.mmap]", _Mapping] = {}
@@ -51,12 +53,12 @@ _installing = threading.Lock()
 
 def _on_bus_error(number: int, details: int, context: int) -> None:
     address = ctypes.c_size_t.from_address(details + ADDRESS_OFFSET).value
-    for start, size, name in list(_guarded.values()):
+    for start, size, name, faults in list(_guarded.values()):
         if start <= address < start + size:
-            _faulted.append(name)
+            faults.append(name)
             flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_FIXED
             place = ctypes.c_void_p(start), ctypes.c_size_t(size)
-            if libc.mmap(*place, mmap.PROT_READ, flags, -1, ctypes.c_int64(0)) != -1:
+            if libc.mmap(*place, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_int64(0)) != -1:
                 return
     # Not ours, so it takes the course that it would have taken.
     libc.sigaction(number, ctypes.byref(_previous_action), None)
@@ -67,14 +69,17 @@ def _on_bus_error(number: int, details: int, context: int) -> None:
 _handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p)(_on_bus_error)
 
 
-def guard(pages: mmap.mmap, address: int, name: str) -> None:
-    """For as long as the mapping, which starts at that address, lives."""
+def guard(pages: mmap.mmap, address: int, name: str, faults: list[str] = _faulted) -> None:
+    """For as long as the mapping, which starts at that address, lives.
+
+    A caller who deals with its faults itself gives a list of its own for them.
+    """
     with _installing:
         if not _installed.is_set():
             action = _SigAction(handler=ctypes.cast(_handler, ctypes.c_void_p), flags=SA_SIGINFO)
             libc.sigaction(signal.SIGBUS, ctypes.byref(action), ctypes.byref(_previous_action))
             _installed.set()
-    _guarded[weakref.ref(pages, _guarded.pop)] = _Mapping(address, len(pages), name)
+    _guarded[weakref.ref(pages, _guarded.pop)] = _Mapping(address, len(pages), name, faults)
 
 
 @contextmanager

@@ -5,6 +5,7 @@
 | mapping, or direct writes         | copies through the page cache                      |
 | a `syncfs` that reaches storage   | syncs file by file                                 |
 | fsync (often of folders), modes   | goes without                                       |
+| parallel writes to a file (tmpfs) | writes through mappings                            |
 | an exchange of two folders        | moves the old one aside first                      |
 | stable inodes and change times    | watches its inputs by sizes, times and samples     |
 | `flock`, or renaming what it must | is refused before any work                         |

@@ -14,7 +14,7 @@ from xentcli.dtypes import Array
 from xentcli.stores.buffers import PAGE, Buffers, End
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
-from xentcli.stores.io.filesystems import if_supported, libc
+from xentcli.stores.io.filesystems import if_supported, kind, libc
 
 LEAST_DIRECT_RUN = 512 << 10
 # A smaller tensor may as well stay in the cache, for the next job to read.
@@ -56,12 +56,25 @@ def _write_direct(path: str, data: Array, offset: int, buffers: Buffers) -> bool
     return False
 
 
+def _write_to_tmpfs(path: str, descriptor: int, data: Array, offset: int) -> None:
+    from xentcli.stores.io import tmpfs
+
+    with tmpfs.turn_to_write() as free:
+        if free or not tmpfs.write_mapped(path, data, offset):
+            write_all(descriptor, data, offset)
+
+
 def write_runs(
     path: str, descriptor: int, runs: Iterable[tuple[int, Array]], large: bool, buffers: Buffers
 ) -> list[End]:
     """Each run is an offset and its bytes; `large` is true of the tensor. Returns what is left to write."""
     ends = []
+    # A chunk's file is new, and has one writer.
+    shares_tmpfs = large and kind(path) == "tmpfs" and os.fstat(descriptor).st_size >= LEAST_DIRECT_TENSOR
     for offset, data in runs:
+        if shares_tmpfs and len(data) >= LEAST_DIRECT_RUN:
+            _write_to_tmpfs(path, descriptor, data, offset)
+            continue
         if large and len(data) >= LEAST_DIRECT_RUN and (data.ctypes.data - offset) % PAGE == 0:
             head = -offset % PAGE
             tail = len(data) - (len(data) - head) % PAGE
@@ -85,4 +98,9 @@ def create_file(path: str, header: bytes, data_bytes: int) -> None:
     with open(path, "wb") as file:
         file.write(header)
         file.truncate(len(header) + data_bytes)
-        _reserve(file.fileno(), len(header) + data_bytes)
+        if kind(path) == "tmpfs":
+            from xentcli.stores.io.tmpfs import require_room
+
+            require_room(file.fileno(), len(header) + data_bytes)
+        else:
+            _reserve(file.fileno(), len(header) + data_bytes)
