@@ -112,7 +112,7 @@ def second_passes(math: RowMath, columns: Iterable[str], has_output: bool) -> in
     """How often tiled rows must be shown their tiles again, through `emit`: 0 or 1."""
     # Classes cannot be counted against the label's value before that value is known.
     ranks = any(Has.RANK in schema.COLUMNS[name].gathers for name in columns)
-    return int(has_output or ranks or math.target == "reference")
+    return int(has_output or ranks)
 
 
 def features(math: RowMath, rows: Rows) -> Has:

@@ -4,6 +4,7 @@ import pytest
 from backends.device.blocks import assert_close, assert_same_bits, random_block, run
 
 from xentcli.backends.device.backend import DeviceBackend
+from xentcli.backends.device.variants import HOT_VALUES
 from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 # One lane to a row, part of a warp, a warp, several, a full group, too wide to stage, two launches.
@@ -23,6 +24,6 @@ def test_loss_agrees_with_numpy(gpu_layout, reference, shape):
 
 @pytest.mark.parametrize(("op", "dtype"), [("softmax", BFLOAT16), ("loss", FLOAT16), ("compare", FLOAT32)])
 def test_hot_variants_give_the_bits_of_general_ones(new_sycl_device, op, dtype):
-    block = random_block(op, (5, 1031, 1), dtype, temperature=0.7)
+    block = random_block(op, (HOT_VALUES // 1000, 1031, 1), dtype, temperature=0.7)
     hot, general = (DeviceBackend(new_sycl_device(specialises=choice)) for choice in (True, False))
     assert_same_bits(run(hot, block), run(general, block))

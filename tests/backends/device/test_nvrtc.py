@@ -1,16 +1,23 @@
 """Every CUDA kernel builds, which needs no GPU."""
 
 import re
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from xentcli.backends import schema
 from xentcli.backends.device import nvrtc
-from xentcli.backends.device.call import Call, pack
-from xentcli.backends.device.variants import Variant, all_variants
-from xentcli.dtypes import FLOAT32, FLOAT64
+from xentcli.backends.device.call import Call, Step, pack
+from xentcli.backends.device.geometry import Traffic, deal_rows
+from xentcli.backends.device.totals import SUM_TERMS
+from xentcli.backends.device.variants import Variant, variant_for
+from xentcli.backends.protocol import RowMath, Rows, constants
+from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from xentcli.errors import XentError
 
-SMALL = Variant("totals", FLOAT32)
+SMALL = SUM_TERMS[FLOAT32]
+H100 = SimpleNamespace(max_threads=nvrtc.MAX_THREADS, max_shared_bytes=227 << 10, specialises=True)
 
 
 @pytest.fixture(autouse=True)
@@ -21,22 +28,74 @@ def compiler():
         pytest.skip(str(error))
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("variant", all_variants(), ids=lambda variant: variant.name)
-def test_builds_and_float32_stays_in_registers(compiler, variant, target):
+def call_for(target, dtype, width, writes=False, columns=("value",), real=FLOAT32):
+    """The call that a large block of whole rows makes, with made-up addresses."""
+    labels = np.zeros(1, np.int64) if target == "sparse" else None
+    rows = Rows(1 << 20, 1, labels, columns=dict.fromkeys(columns))
+    call = Call(constants(RowMath(target, width, real), rows), rows=rows.outer, tile_width=width, width=width)
+    call.steps = (Step.REDUCE | Step.FINISH | (Step.EMIT if writes else 0)).value
+    tiles = {"logits": True, "other": target == "reference", "output": writes}
+    arrays = {name: np.zeros(1, dtype) for name, present in tiles.items() if present}
+    arrays |= {name: np.zeros(1, schema.COLUMNS[name].dtype.replace("real", real.name)) for name in columns}
+    for name, array in (arrays | {"labels": labels}).items():
+        call.point(name, 0 if array is None else 4096, array)
+    sizes = (dtype.itemsize * present for present in tiles.values())
+    deal_rows(H100, call, real, Traffic(*sizes, rereads=writes or target == "reference"))
+    return call
+
+
+def resources(compiler, variant, target):
+    """The registers that a build takes, and the bytes that it keeps in local memory."""
     # From its own cache NVRTC would give no report.
     uncached = ["--no-cache"] if compiler.getVersion() >= (12, 9) else []
     image, log = nvrtc.compile_variant(variant, target, "--ptxas-options=--verbose", *uncached)
     assert image.startswith(b"\x7fELF")
-    assert f"entry function '{variant.kernel}' for '{target}'" in log
-    if variant.real == FLOAT32:
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
+    local = re.findall(r"(\d+) bytes (?:stack frame|spill)", log)
+    return int(re.search(r"Used (\d+) registers", log)[1]), max(map(int, local))
+
+
+@pytest.mark.parametrize(("real", "target"), [(FLOAT32, "sm_90"), (FLOAT64, "sm_80")], ids=str)
+def test_the_general_row_kernel_builds(compiler, real, target):
+    assert resources(compiler, Variant(real), target)[0] > 0
+
+
+@pytest.mark.parametrize(
+    ("job", "target"),
+    [
+        (("none", BFLOAT16, 10, True, ()), "sm_75"),
+        (("none", FLOAT32, 131_072, True, ()), "sm_90"),
+        (("sparse", BFLOAT16, 50_257), "sm_80"),
+        (("sparse", FLOAT16, 1000, True), "sm_90"),
+        (("reference", BFLOAT16, 50_257), "sm_90"),
+    ],
+    ids=str,
+)
+def test_hot_builds_leave_registers_for_two_full_groups(compiler, job, target):
+    registers, local_bytes = resources(compiler, variant_for(H100, call_for(*job), FLOAT32), target)
+    assert 2 * nvrtc.MAX_THREADS * registers <= 1 << 16
+    assert local_bytes == 0
+
+
+def test_a_column_that_is_not_asked_for_is_not_built():
+    def machine_code(*columns):
+        variant = variant_for(H100, call_for("sparse", FLOAT32, 1000, columns=columns), FLOAT32)
+        return nvrtc.compile_variant(variant, "compute_80").image.decode()
+
+    plain, with_sums = machine_code("value"), machine_code("value", "brier")
+    assert plain.count("ex2.approx") < with_sums.count("ex2.approx")
+    assert plain.count("shfl.sync") < with_sums.count("shfl.sync")
+
+
+def test_widths_of_one_kind_share_a_hot_build():
+    calls = (call_for("sparse", BFLOAT16, width) for width in (50_257, 50_259, 151_937))
+    assert len({variant_for(H100, call, FLOAT32) for call in calls}) == 1
 
 
 @pytest.mark.parametrize("real", [FLOAT32, FLOAT64], ids=str)
 def test_the_kernel_argument_is_as_long_as_the_host_packs_it(real):
-    ptx = nvrtc.compile_variant(Variant("totals", real), "compute_80").image.decode()
-    assert f"totals_param_0[{len(pack(Call(), real))}]" in ptx
+    call = call_for("none", real, 8, columns=(), real=real)
+    ptx = nvrtc.compile_variant(variant_for(H100, call, real), "compute_80").image.decode()
+    assert f"rows_param_0[{len(pack(call, real))}]" in ptx
 
 
 def test_a_gpu_newer_than_the_compiler_gets_ptx(compiler):

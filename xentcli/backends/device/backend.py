@@ -2,15 +2,12 @@
 
 from xentcli.backends.device.adapter import Device
 from xentcli.backends.device.channel import Channels
-from xentcli.backends.device.rows import OP_OF, STATE_FIELDS, DeviceRows
+from xentcli.backends.device.rows import DeviceRows, row_bytes
 from xentcli.backends.device.update import sum_terms
 from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals
 from xentcli.backends.terms import Terms, UpdateCounts
 from xentcli.dtypes import FLOAT32, Array
-
-# Labels, weights, three terms of the totals and two predictions, at their widest.
-ROW_BYTES = 48
 
 
 class DeviceBackend(Backend):
@@ -19,12 +16,12 @@ class DeviceBackend(Backend):
         self.device, self.memory = device.name, self._channels
 
     def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:
-        tiles = 2 if OP_OF[math.target] != "loss" else 3
         if not self._device.shares_host_memory:
             # Without float64, labels and weights are narrowed on the host.
-            return 0 if self._device.has_float64 else rows * (width + 2) * FLOAT32.itemsize
-        row_bytes = (tiles * width + STATE_FIELDS[OP_OF[math.target]]) * math.real.itemsize + ROW_BYTES
-        return rows * row_bytes + (0 if math.class_weights is None else math.class_weights.nbytes)
+            return 0 if self._device.has_float64 else rows * (width + math.listed + 2) * FLOAT32.itemsize
+        return rows * row_bytes(math, width) + (
+            0 if math.class_weights is None else math.class_weights.nbytes
+        )
 
     def multiplier(self, factors: Factors) -> Multiplier:
         from xentcli.backends.products.device import DeviceMultiplier

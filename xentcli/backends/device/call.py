@@ -1,130 +1,138 @@
-"""The one argument that every kernel takes, and the constants that the host and kernels share."""
+"""The row kernel's argument, and the constants that the host and the kernels share.
 
-from dataclasses import dataclass, fields
-from enum import IntFlag
+Its arrays, columns and constants come from the schema. Only what says how a launch runs is declared here.
+"""
+
+import struct
+from dataclasses import dataclass, field, fields
+from enum import IntFlag, auto
 from functools import cache
-from operator import attrgetter
-from typing import Annotated, TypeAlias, get_args
+from operator import attrgetter, itemgetter
+from typing import get_args
 
-import numpy as np
+from xentcli.backends import generate, schema
+from xentcli.backends.device.program import Address, Int, Long
+from xentcli.dtypes import Array, DType, dtype_name
 
-from xentcli.dtypes import Array, DType
-
-# Values that a thread loads at a time: 16 bytes of the narrowest type.
+# Values that a thread loads at a time: 16 bytes of a 16-bit type.
 CHUNK = 8
-# Entries that each sum and counter is spread over on the device.
-SLOTS = 128
 
-# Kernels know each of these by its position.
-TYPES = ("float16", "bfloat16", "float32", "float64")
-OPS = ("softmax", "loss", "compare")
-COUNTERS = ("matches", "ignored", "nonfinite", "unnormalised", "overflowed", "nonzero", "rounded_away")
-# Each total, and the field of Call that holds its per-row terms.
-SUMS = {
-    "value_sum": "values",
-    "dense_weight_sum": "dense_weight",
-    "nll_sum": "nll",
-    "reference_nll_sum": "other_nll",
-}
+ARRAYS = (*schema.OPERANDS, *schema.COLUMNS, "class_weights")
+# Those arrays whose dtype can vary.
+TYPED = (
+    *(name for name, operand in schema.OPERANDS.items() if len(operand.types) > 1),
+    *(name for name, column in schema.COLUMNS.items() if column.dtype == "int32"),
+)
 
 
-class Phase(IntFlag):
-    REDUCE = 1
-    EMIT = 2
-    FINISH = 4
-    LOAD_STATE = 8
-    SAVE_STATE = 16
+class Step(IntFlag):
+    """What a launch does, in this order; but it loads the state before it merges a reduced tile into it."""
 
-
-Address: TypeAlias = Annotated[int, "u64"]  # on the device; 0 is none
-Long: TypeAlias = Annotated[int, "i64"]
-Real: TypeAlias = Annotated[float, "real"]
-Int: TypeAlias = Annotated[int, "int"]
+    REDUCE = auto()
+    LOAD_STATE = auto()
+    COUNT_RANK = auto()
+    SAVE_STATE = auto()
+    FINISH = auto()
+    EMIT = auto()
 
 
 @dataclass(slots=True)
 class Call:
-    """Becomes a C struct. Each kernel reads the fields that concern it."""
+    """Becomes a C struct, in which the entries of `addresses` and `types` are fields like the others."""
 
-    logits: Address = 0
-    other: Address = 0
-    output: Address = 0
-    class_weights: Address = 0
-    labels: Address = 0
-    weights: Address = 0
+    # The values of `schema.CONSTANTS`: `call.k` in C.
+    constants: dict[str, float]
+    # On the device; 0 for an array that is absent.
+    addresses: dict[str, int] = field(default_factory=lambda: dict.fromkeys(ARRAYS, 0))
+    # Positions in `schema.TYPES`: `call.NAME_type` in C.
+    types: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TYPED, 0))
+
+    # What tiled rows keep between launches: the schema's state, and their values at the listed classes.
     state: Address = 0
-    values: Address = 0
-    dense_weight: Address = 0
-    nll: Address = 0
-    other_nll: Address = 0
-    predicted: Address = 0
-    other_predicted: Address = 0
-    top_logits: Address = 0
-    top_indices: Address = 0
-    earlier_logits: Address = 0
-    earlier_indices: Address = 0
-    counters: Address = 0
-    sums: Address = 0
-
+    kept_listed: Address = 0
+    # Where the rows' parts in the totals go; see totals.py.
+    terms: Address = 0
+    counts: Address = 0
+    # The ignored label, widened to 64 bits as the labels are; it holds if `ignores_label` is set.
+    ignored_label: Address = 0
     rows: Long = 0
     inner: Long = 1
     # A launch covers `width` classes from `tile_offset` in the tile; the first is class `start`.
     tile_width: Long = 0
     tile_offset: Long = 0
-
-    inverse_temperature: Real = 1
-    exponent_scale: Real = 1  # log2(e) / temperature
-    softcap: Real = 0
-    label_share: Real = 1  # 1 - E
-    smoothing_share: Real = 0  # E / C
-    z_loss: Real = 0
-    gradient_scale: Real = 1  # over the temperature
-    label_tolerance: Real = 0
-
     width: Int = 0
     start: Int = 0
     steps: Int = 0
-    strided: Int = 0
+    ignores_label: Int = 0
+    # K, of the target's top k and of the one that is written.
+    listed: Int = 0
+    top_k: Int = 0
+
+    # geometry.py sets the rest.
+    threads: Int = 0
     lanes: Int = 1
     lane_bits: Int = 0
-    # Where in shared memory the group's rows are staged; 0 if they are not.
+    # Whether every row of the tile's arrays starts at a multiple of 16 bytes.
+    aligned: Int = 0
+    stages_inputs: Int = 0
+    stages_output: Int = 0
+    # How many of a row's last classes find no room in shared memory.
+    unstaged: Int = 0
+    # Where in shared memory each array is staged.
     logits_room: Int = 0
     other_room: Int = 0
     output_room: Int = 0
-    logits_type: Int = 0
-    other_type: Int = 0
-    output_type: Int = 0
-    log: Int = 0
-    from_probs: Int = 0
-    top_k: Int = 0
+
+    def point(self, name: str, address: int, array: Array | None) -> None:
+        """Says where one of `ARRAYS` lies on the device."""
+        self.addresses[name] = address
+        if name in self.types:
+            self.types[name] = 0 if array is None else type_code(array)
 
 
-_C_TYPES = {field.name: get_args(field.type)[1] for field in fields(Call)}
-_values_of = attrgetter(*_C_TYPES)
+_OWN_FIELDS = {
+    own.name: get_args(own.type)[1]
+    for own in fields(Call)
+    if own.name not in ("constants", "addresses", "types")
+}
+_C_TYPES = dict.fromkeys(ARRAYS, "u64") | _OWN_FIELDS | {f"{name}_type": "int" for name in TYPED}
+_own_values, _constant_values = attrgetter(*_OWN_FIELDS), itemgetter(*schema.CONSTANTS)
+# As C spells them, in the order of `values_of`.
+FIELD_NAMES = (*_C_TYPES, *(f"k.{name}" for name in schema.CONSTANTS))
+
+
+def values_of(call: Call) -> tuple[float, ...]:
+    return (
+        *call.addresses.values(),
+        *_own_values(call),
+        *call.types.values(),
+        *_constant_values(call.constants),
+    )
 
 
 @cache
-def _layout(real: DType) -> DType:
-    codes = {"u64": "u8", "i64": "i8", "int": "i4", "real": real.str}
-    return np.dtype([(name, codes[c_type]) for name, c_type in _C_TYPES.items()], align=True)
+def _layout(real: DType) -> struct.Struct:
+    codes = {"u64": "Q", "i64": "q", "int": "i", "real": real.char}
+    own, constants = (
+        "".join(map(codes.__getitem__, c_types.values())) for c_types in (_C_TYPES, schema.CONSTANTS)
+    )
+    # A count of 0 only pads, as C does before the inner struct and at the end.
+    return struct.Struct(f"@{own}0{real.char}{constants}0Q")
 
 
-@np.errstate(over="ignore")
 def pack(call: Call, real: DType) -> bytes:
-    return np.array(_values_of(call), _layout(real)).tobytes()
+    return _layout(real).pack(*values_of(call))
+
+
+def call_struct() -> str:
+    steps = "".join(f"#define {name} {step.value}\n" for name, step in Step.__members__.items())
+    return steps + generate.struct("Call", _C_TYPES | {"k": "Constants"})
+
+
+@cache
+def _type_code(dtype: DType) -> int:
+    return schema.TYPES.index(dtype_name(dtype))
 
 
 def type_code(array: Array) -> int:
-    """The position in TYPES."""
-    dtype = array.dtype
-    return 1 if dtype.kind == "V" else {2: 0, 4: 2, 8: 3}[dtype.itemsize]
-
-
-def declarations() -> str:
-    """All of the above, in C."""
-    constants: dict[str, int] = {"CHUNK": CHUNK, "SLOTS": SLOTS, **Phase.__members__}
-    for names in (TYPES, OPS, COUNTERS):
-        constants |= {name.upper(): position for position, name in enumerate(names)}
-    members = "".join(f"    {c_type} {name};\n" for name, c_type in _C_TYPES.items())
-    defines = "".join(f"#define {name} {int(value)}\n" for name, value in constants.items())
-    return f"{defines}typedef struct {{\n{members}}} Call;\n"
+    return _type_code(array.dtype)

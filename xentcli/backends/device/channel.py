@@ -9,21 +9,15 @@ from typing import Any
 import numpy as np
 
 from xentcli.backends.device.adapter import Device, Launch
-from xentcli.backends.device.call import COUNTERS, SLOTS, SUMS, Call, pack
 from xentcli.backends.device.copying import COPY, can_convert, copy_launches
 from xentcli.backends.device.program import Buildable, packed
 from xentcli.backends.device.ring import Ring
-from xentcli.backends.device.variants import Variant
-from xentcli.backends.protocol import Totals
 from xentcli.device_array import DeviceArray
-from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, Array, DType, widen
+from xentcli.dtypes import BYTE, Array, DType, widen
 from xentcli.errors import XentError
 
 # It takes this many threads, each copying into pinned memory, to fill a PCIe 5 bus. More wait their turn.
 CHANNELS = 16
-TOTALS_THREADS = 256
-SUM_BYTES = len(SUMS) * SLOTS * 8
-TALLY_BYTES = SUM_BYTES + len(COUNTERS) * SLOTS * 4
 
 
 class DeviceBuffers:
@@ -52,8 +46,6 @@ class Channel:
     def __init__(self, channels: "Channels") -> None:
         self.device, self.queue = channels.device, channels.device.new_queue()
         self._channels, self.buffers = channels, DeviceBuffers(channels)
-        self._tally = self.buffers.get("tally", TALLY_BYTES)
-        self._zeros, self._host_tally = np.zeros((2, TALLY_BYTES), BYTE)
         # What queued work may still be using.
         self._in_flight: list[Array] = []
         self._followed: set[int] = set()
@@ -103,37 +95,8 @@ class Channel:
         """`argument` is an instance of the program's dataclass."""
         self.queue.launch(self._channels.kernel(program), grid, packed(argument))
 
-    def launch(self, variant: Variant, grid: Launch, call: Call) -> None:
-        if variant.real == FLOAT64:
-            require_float64(self.device)
-        self.queue.launch(self._channels.kernel(variant), grid, pack(call, variant.real))
-
-    def start_totals(self, call: Call) -> None:
-        self.queue.upload(self._tally.address, self._zeros)
-        call.sums, call.counters = self._tally.address, self._tally.address + SUM_BYTES
-
-    def totals(self, call: Call, real: DType) -> Totals:
-        """Waits for all work, and gives the counters and the sums of the call's per-row terms."""
-        terms = {total: field for total, field in SUMS.items() if getattr(call, field)}
-        if terms and self.device.has_float64:
-            threads = min(TOTALS_THREADS, self.device.max_threads)
-            grid = Launch(min(SLOTS, -(-call.rows // threads)), threads, threads * 8)
-            self.launch(Variant("totals", real), grid, call)
-        self.queue.download(self._host_tally, self._tally.address)
-        self.wait()
-        sums = self._host_tally[:SUM_BYTES].view(FLOAT64).reshape(-1, SLOTS)
-        counts = self._host_tally[SUM_BYTES:].view(np.uint32).reshape(-1, SLOTS).sum(axis=1, dtype=np.int64)
-        with np.errstate(all="ignore"):
-            totals = dict(zip((*SUMS, *COUNTERS), sums.sum(axis=1).tolist() + counts.tolist(), strict=True))
-            if not self.device.has_float64:
-                totals |= {total: self._sum_on_host(field, call.rows) for total, field in terms.items()}
-        return Totals(**totals)
-
-    def _sum_on_host(self, role: str, rows: int) -> float:
-        terms = np.empty(rows, FLOAT32)
-        self.receive(role, terms)
-        self.wait()
-        return float(terms.sum(dtype=FLOAT64))
+    def launch_packed(self, program: Buildable, grid: Launch, argument: bytes) -> None:
+        self.queue.launch(self._channels.kernel(program), grid, argument)
 
     def wait(self) -> None:
         self.queue.wait()

@@ -1,4 +1,8 @@
-"""How rows are dealt to threads. A row's lanes fix the order of its sums, so only its width sets them."""
+"""How rows are dealt to threads, and what is staged in shared memory: the numbers to tune.
+
+A row's *lanes* are the threads that share it. They fix the order of its sums, so nothing but the tile's
+width, dtype and layout may set them.
+"""
 
 from typing import NamedTuple
 
@@ -7,24 +11,26 @@ from xentcli.backends.device.call import CHUNK, Call
 from xentcli.dtypes import DType
 
 MIN_THREADS = 128
-# A row gets a lane for each so many classes, as far as a group's size allows.
+# A row gets a lane for each so many bytes. More lanes would spend more on finishing it than on reading it.
+BYTES_PER_LANE = 256
+# But it gets one for each so many classes until it has enough to read whole cache lines.
 CLASSES_PER_LANE = 32
+COALESCING_LANES = 8
 STRIDED_CLASSES_PER_LANE = 64
 # Strided rows lie side by side, and a group takes at least this many to read them coalesced.
 STRIDED_ROWS = 32
 # A lane's sums are not compensated, so it adds no more chunks than this in one launch.
 MAX_CHUNKS_PER_LANE = 64
-# Up to this many lanes, a team's loads and stores are too short to be coalesced.
-SHORT_ROW_LANES = 8
+VECTOR_BYTES = 16
 
 
 class Traffic(NamedTuple):
-    """Bytes per class of each tile that a launch touches, or 0, and how often it reads them."""
+    """Bytes for each class in the arrays that a launch touches, or 0; and whether it reads them twice."""
 
     logits: int
-    other: int
-    output: int
-    passes: int
+    other: int = 0
+    output: int = 0
+    rereads: bool = False
 
 
 def _max_lanes(device: Device, strided: bool) -> int:
@@ -35,28 +41,51 @@ def max_launch_width(device: Device, strided: bool) -> int:
     return _max_lanes(device, strided) * MAX_CHUNKS_PER_LANE * CHUNK
 
 
+def _lanes(device: Device, width: int, itemsize: int, strided: bool) -> int:
+    if strided:
+        wanted = -(-width // STRIDED_CLASSES_PER_LANE)
+    else:
+        wanted = max(
+            -(-width * itemsize // BYTES_PER_LANE), min(-(-width // CLASSES_PER_LANE), COALESCING_LANES)
+        )
+    return min(1 << (wanted - 1).bit_length(), _max_lanes(device, strided))
+
+
 def deal_rows(device: Device, call: Call, real: DType, traffic: Traffic | None = None) -> Launch:
-    """Sets the call's lanes and, given its traffic, stages what gains from shared memory and fits."""
-    wanted = -(-call.width // (STRIDED_CLASSES_PER_LANE if call.strided else CLASSES_PER_LANE))
-    call.lanes = min(1 << (wanted - 1).bit_length(), _max_lanes(device, bool(call.strided)))
+    """Sets the call's geometry. Without traffic, a launch reads no tile."""
+    strided = bool(call.constants["strided"])
+    call.lanes = _lanes(device, call.width, traffic.logits if traffic else real.itemsize, strided)
     call.lane_bits = call.lanes.bit_length() - 1
-    threads = max(min(MIN_THREADS, device.max_threads), call.lanes * (STRIDED_ROWS if call.strided else 1))
-    rows = threads // call.lanes
-    used = threads * (real.itemsize + 4)  # for lanes to exchange a value and a class
+    call.threads = max(min(MIN_THREADS, device.max_threads), call.lanes * (STRIDED_ROWS if strided else 1))
+    used = call.threads * (real.itemsize + 4)  # for lanes to exchange a value and a class
+    call.aligned = call.stages_inputs = call.stages_output = call.unstaged = 0
+    if traffic and not strided:
+        call.aligned = all(
+            (call.addresses[name] | call.tile_width * itemsize) % VECTOR_BYTES == 0
+            for name, itemsize in zip(("logits", "other", "output"), traffic, strict=False)
+            if itemsize
+        )
+        if call.width == call.tile_width:
+            used = _stage(call, traffic, used, device.max_shared_bytes)
+    return Launch(-(-call.rows // (call.threads // call.lanes)), call.threads, used)
 
-    def room(itemsize: int) -> int:
-        nonlocal used
+
+def _stage(call: Call, traffic: Traffic, used: int, limit: int) -> int:
+    """Gives room in shared memory to what gains from it and fits. Returns how many bytes are then in use."""
+    rows = call.threads // call.lanes
+
+    def room(itemsize: int, classes: int) -> int:
         # A copy is as misaligned as its original.
-        size = -(-rows * call.width * itemsize // 16) * 16 + 16
-        if not itemsize or used + size > device.max_shared_bytes:
-            return 0
-        used += size
-        return used - size
+        return itemsize and (rows * classes * itemsize // VECTOR_BYTES + 2) * VECTOR_BYTES
 
-    call.logits_room = call.other_room = call.output_room = 0
-    short = call.lanes <= SHORT_ROW_LANES
-    if traffic and not call.strided and call.width == call.tile_width and (short or traffic.passes > 1):
-        call.logits_room = room(traffic.logits)
-        call.other_room = room(traffic.other) if call.logits_room else 0
-        call.output_room = room(traffic.output) if short else 0
-    return Launch(-(-call.rows // rows), threads, used)
+    scattered = call.lanes < COALESCING_LANES
+    fitting = (limit - used - 4 * VECTOR_BYTES) // (rows * (traffic.logits + traffic.other))
+    if (traffic.rereads or scattered) and (fitting >= call.width or rows == 1):
+        classes = min(fitting, call.width)
+        call.stages_inputs, call.unstaged = True, call.width - classes
+        call.logits_room, call.other_room = used, used + room(traffic.logits, classes)
+        used = call.other_room + room(traffic.other, classes)
+    if scattered and traffic.output and used + room(traffic.output, call.width) <= limit:
+        call.stages_output, call.output_room = True, used
+        used += room(traffic.output, call.width)
+    return used

@@ -1,201 +1,181 @@
-"""Softmax, loss and compare on a block: which arrays go to the device, and which steps run."""
-
-from collections.abc import Iterator
-from math import e, log2
+"""A block of rows on a device: which arrays go there, and which steps of the row kernel run."""
 
 import numpy as np
 
-from xentcli.backends.device.call import TYPES, Call, Phase, type_code
+from xentcli.backends import schema
+from xentcli.backends.device.adapter import Device
+from xentcli.backends.device.call import Call, Step, pack
 from xentcli.backends.device.channel import Channel, Channels, DeviceBuffers, require_float64
 from xentcli.backends.device.geometry import Traffic, deal_rows, max_launch_width
 from xentcli.backends.device.top_k import TopLists
-from xentcli.backends.device.variants import HOT_TYPES, Variant
-from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, sum_tolerance
-from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType
+from xentcli.backends.device.totals import Tally, sums_of
+from xentcli.backends.device.variants import variant_for
+from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, constants, features
+from xentcli.backends.schema import Has
+from xentcli.dtypes import FLOAT32, FLOAT64, Array
 
-# Reals that `transfer_state` in reduce.h keeps of a row.
-OP_OF = {"none": "softmax", "sparse": "loss", "dense": "loss", "reference": "compare"}
-STATE_FIELDS = {"softmax": 7, "loss": 15, "compare": 16}
+# The fields of Rows that the kernel reads.
+ROW_INPUTS = tuple(
+    name for name, operand in schema.OPERANDS.items() if operand.per_row != "width" and not operand.written
+)
+# With any of these, reducing a tile takes a second sweep over it.
+SECOND_SWEEP = Has.CLASS_SUMS | Has.SOFT | Has.KL
 
 
-def _within_range(factor: float, real: DType) -> float:
-    """A factor that became 0 or infinite would meet the other and make NaN."""
-    limits = np.finfo(real)
-    return min(max(factor, float(limits.tiny)), float(limits.max))
+def row_bytes(math: RowMath, width: int) -> int:
+    """A bound on a row's share of the device's buffers, whichever columns are wanted."""
+    has = ~schema.NOTHING
+    tiles = 3 if math.target in ("dense", "reference") else 2
+    reals = tiles * width + schema.state_length(has) + len(sums_of(has.value)) + len(schema.COLUMNS)
+    return reals * math.real.itemsize + (len(ROW_INPUTS) + 3 * math.listed) * FLOAT64.itemsize
+
+
+def _fitted(device: Device, values: Array | None) -> Array | None:
+    """Targets and weights need no more precision than the arithmetic has."""
+    if values is None or device.has_float64 or values.dtype != FLOAT64:
+        return values
+    with np.errstate(over="ignore"):
+        return values.astype(FLOAT32)
 
 
 class DeviceRows(TiledRows):
     def __init__(self, channels: Channels, math: RowMath, rows: Rows) -> None:
         self._channels, self._device = channels, channels.device
-        self._math, self._rows, self._op = math, rows, OP_OF[math.target]
-        order = -1 if self._op == "compare" else 1
-        self._values = rows.columns.get("value")
-        self._predicted, self._other_predicted = map(
-            rows.columns.get, ("predicted", "reference_predicted")[::order]
-        )
-        self._call = Call(
-            rows=rows.outer * rows.inner,
-            inner=rows.inner,
-            strided=math.strided or rows.inner > 1,
-            log=math.log,
-            from_probs=math.from_probs,
-            inverse_temperature=_within_range(1 / math.temperature, math.real),
-            exponent_scale=_within_range(log2(e) / math.temperature, math.real),
-            softcap=math.softcap and _within_range(math.softcap, math.real),
-            label_share=1 - math.smoothing,
-            smoothing_share=math.smoothing / math.classes,
-            z_loss=math.z_loss,
-            gradient_scale=math.gradient_scale / math.temperature,
-            top_k=0 if rows.top_logits is None else rows.top_logits.shape[1],
-        )
+        self._math, self._rows, self._has = math, rows, features(math, rows)
+        if math.real == FLOAT64:
+            require_float64(self._device)
+        self._call = call = Call({}, rows=rows.outer * rows.inner, inner=rows.inner, listed=math.listed)
+        call.top_k = 0 if rows.top_logits is None else rows.top_logits.shape[1]
+        if rows.labels is not None and math.ignore_index is not None:
+            limits = np.iinfo(rows.labels.dtype)
+            call.ignores_label = limits.min <= math.ignore_index <= limits.max
+            call.ignored_label = math.ignore_index % 2**64
+        self._inputs = {name: _fitted(self._device, getattr(rows, name)) for name in ROW_INPUTS}
+        self._inputs["class_weights"] = math.class_weights
         # What must outlast a call, which a channel's buffers do not.
         self._kept = DeviceBuffers(channels)
-        self._variant = Variant("rows", math.real, self._op)
-        self._resume = Phase(0)
+        self._has_state = False
         self._top: TopLists | None = None
         self._emitted = Totals()
 
     def whole(self, tile: Tile) -> Totals:
-        """One launch for all steps, where one covers the width."""
-        emits = tile.output is not None or self._op == "compare"
+        tile = self._fitted_tile(tile)
+        self._call.constants = constants(self._math, self._rows, tile)
         with self._channels.lend() as work:
-            fused = tile.logits.shape[1] <= max_launch_width(self._device, bool(self._call.strided))
             self._send_rows(work, work.buffers)
             self._send_tile(work, tile)
-            self._reserve_results(work)
-            if fused:
-                self._run(work, tile, Phase.REDUCE | Phase.FINISH | (Phase.EMIT if emits else 0))
+            tally = self._reserve_results(work)
+            second_steps = self._second_steps(tile)
+            if tile.logits.shape[1] <= max_launch_width(self._device, self._strided):
+                self._run(work, tile, Step.REDUCE | Step.FINISH | second_steps & ~Step.SAVE_STATE)
             else:
                 self._reserve_state(work.buffers)
-                self._run(work, tile, Phase.REDUCE | Phase.SAVE_STATE)
-                if emits:
-                    self._run(work, tile, self._emit_steps)
+                self._run(work, tile, Step.REDUCE | Step.SAVE_STATE)
+                if second_steps:
+                    self._run(work, tile, second_steps)
                 self._run_finish(work)
             work.receive("output", tile.output)
-            return self._receive_results(work)
+            return self._receive_results(work, tally)
 
     def reduce(self, tile: Tile) -> None:
+        tile = self._fitted_tile(tile._replace(output=None))
+        self._call.constants = constants(self._math, self._rows, tile)
         with self._channels.lend() as work:
-            if not self._call.state:
+            if not self._has_state:
                 self._send_rows(work, self._kept)
                 self._reserve_state(self._kept)
-            self._send_tile(work, tile._replace(output=None))
-            self._run(work, tile, Phase.REDUCE | Phase.SAVE_STATE)
+            self._send_tile(work, tile)
+            self._run(work, tile, Step.REDUCE | Step.SAVE_STATE)
             if self._call.top_k:
                 self._top = self._top or TopLists(work, self._kept, self._math, self._rows)
-                self._top.merge(work, tile, self._call.logits)
-                self._call.top_indices = self._top.classes_address
+                self._top.merge(work, tile, self._call.addresses["logits"])
+                self._call.addresses["top_indices"] = self._top.classes_address
 
     def emit(self, tile: Tile) -> None:
+        if not (steps := self._second_steps(tile)):
+            return
+        tile = self._fitted_tile(tile)
         with self._channels.lend() as work:
             self._send_tile(work, tile)
-            work.start_totals(self._call)
-            self._run(work, tile, self._emit_steps)
+            tally = Tally(work, self._call, self._math.real, finishes=False)
+            self._run(work, tile, steps)
             work.receive("output", tile.output)
-            self._emitted = self._emitted.plus(work.totals(self._call, self._math.real))
+            self._emitted = self._emitted.plus(tally.collect())
 
     def finish(self) -> Totals:
         with self._channels.lend() as work:
-            self._reserve_results(work)
+            tally = self._reserve_results(work)
             self._run_finish(work)
             if self._top:
                 self._top.receive_classes(work)
-            return self._emitted.plus(self._receive_results(work))
+            return self._emitted.plus(self._receive_results(work, tally))
 
     @property
-    def _emit_steps(self) -> Phase:
-        return Phase.EMIT | Phase.SAVE_STATE if self._op == "compare" else Phase.EMIT
+    def _strided(self) -> bool:
+        return bool(self._call.constants["strided"])
 
-    def _fitted(self, values: Array | None) -> Array | None:
-        """Labels and weights need no more precision than the arithmetic has."""
-        if values is None or values.dtype != FLOAT64 or self._device.has_float64:
-            return values
-        with np.errstate(over="ignore"):
-            return values.astype(FLOAT32)
+    def _second_steps(self, tile: Tile) -> Step:
+        """What a tile needs once all of its rows' classes are reduced."""
+        ranking = Step.COUNT_RANK | Step.SAVE_STATE if Has.RANK in self._has else Step(0)
+        return ranking if tile.output is None else ranking | Step.EMIT
+
+    def _fitted_tile(self, tile: Tile) -> Tile:
+        return tile._replace(other=_fitted(self._device, tile.other)) if Has.DENSE in self._has else tile
 
     def _send_rows(self, work: Channel, buffers: DeviceBuffers) -> None:
-        call = self._call
-        call.labels = work.send(buffers, "labels", self._rows.labels)
-        call.weights = work.send(buffers, "weights", self._fitted(self._rows.weights))
-        call.class_weights = work.send(buffers, "class_weights", self._math.class_weights)
-
-    def _reserve_state(self, buffers: DeviceBuffers) -> None:
-        nbytes = STATE_FIELDS[self._op] * self._call.rows * self._math.real.itemsize
-        self._call.state = buffers.get("state", nbytes).address
+        for name, array in self._inputs.items():
+            if array is not None:
+                self._call.point(name, work.send(buffers, name, array), array)
 
     def _send_tile(self, work: Channel, tile: Tile) -> None:
-        call, math = self._call, self._math
-        if self._op == "compare":
-            tile = tile._replace(logits=tile.other, other=tile.logits)
-        other = self._fitted(tile.other) if self._op == "loss" else tile.other
-        call.logits_type, call.other_type, call.output_type = (
-            type_code(tile.logits if array is None else array) for array in (tile.logits, other, tile.output)
-        )
-        dtypes = {TYPES[code] for code in (call.logits_type, call.other_type, call.output_type)}
-        if "float64" in dtypes:
+        if any(
+            array is not None and array.dtype == FLOAT64 for array in (tile.logits, tile.other, tile.output)
+        ):
             require_float64(self._device)
-        call.logits = work.send(work.buffers, "logits", tile.logits)
-        call.other = work.send(work.buffers, "other", other)
-        call.output = work.reserve("output", tile.output)
-        call.label_tolerance = sum_tolerance(tile.other)
-        plain = (
-            not (math.softcap or math.from_probs or math.smoothing or self._dense) and math.real == FLOAT32
-        )
-        hot = self._device.specialises and plain and len(dtypes) == 1 and dtypes <= set(HOT_TYPES)
-        self._variant = Variant("rows", math.real, self._op, dtypes.pop() if hot else "")
+        self._call.point("logits", work.send(work.buffers, "logits", tile.logits), tile.logits)
+        self._call.point("other", work.send(work.buffers, "other", tile.other), tile.other)
+        self._call.point("output", work.reserve("output", tile.output), tile.output)
 
-    @property
-    def _dense(self) -> bool:
-        return self._op == "loss" and self._rows.labels is None
-
-    def _launches(self, tile: Tile) -> Iterator[None]:
-        """Points the call at each part of the tile in turn."""
+    def _reserve_state(self, buffers: DeviceBuffers) -> None:
         call = self._call
-        call.tile_width, limit = tile.logits.shape[1], max_launch_width(self._device, bool(call.strided))
-        for offset in range(0, call.tile_width, limit):
-            call.tile_offset, call.start = offset, tile.start + offset
-            call.width = min(limit, call.tile_width - offset)
-            yield
+        field_bytes, fields = call.rows * self._math.real.itemsize, schema.state_length(self._has)
+        call.state = buffers.get("state", (fields + call.listed) * field_bytes).address
+        call.kept_listed = call.state + fields * field_bytes
 
-    def _run(self, work: Channel, tile: Tile, steps: int) -> None:
+    def _reserve_results(self, work: Channel) -> Tally:
+        for name, column in self._rows.columns.items():
+            self._call.point(name, work.reserve(name, column), column)
+        return Tally(work, self._call, self._math.real, finishes=True)
+
+    def _receive_results(self, work: Channel, tally: Tally) -> Totals:
+        for name, column in self._rows.columns.items():
+            work.receive(name, column)
+        return tally.collect()
+
+    def _run(self, work: Channel, tile: Tile, steps: Step) -> None:
         call = self._call
-        if self._op == "compare":
-            tile = tile._replace(logits=tile.other, other=tile.logits)
+        sweeps = (steps & (Step.REDUCE | Step.COUNT_RANK | Step.EMIT)).bit_count()
         traffic = Traffic(
             logits=tile.logits.itemsize,
             other=0 if tile.other is None else tile.other.itemsize,
-            output=tile.output.itemsize if tile.output is not None and steps & Phase.EMIT else 0,
-            passes=(steps & (Phase.REDUCE | Phase.EMIT)).bit_count(),
+            output=tile.output.itemsize if tile.output is not None and Step.EMIT in steps else 0,
+            rereads=sweeps > 1 or (Step.REDUCE in steps and bool(self._has & SECOND_SWEEP)),
         )
-        for _ in self._launches(tile):
-            call.steps = steps | self._resume
-            work.launch(self._variant, deal_rows(self._device, call, self._math.real, traffic), call)
-            self._resume = Phase.LOAD_STATE
+        call.tile_width, limit = tile.logits.shape[1], max_launch_width(self._device, self._strided)
+        for offset in range(0, call.tile_width, limit):
+            call.tile_offset, call.start = offset, tile.start + offset
+            call.width = min(limit, call.tile_width - offset)
+            self._launch(work, steps, traffic)
 
     def _run_finish(self, work: Channel) -> None:
         call = self._call
-        call.steps, call.width = Phase.LOAD_STATE | Phase.FINISH, 1
-        work.launch(self._variant, deal_rows(self._device, call, self._math.real), call)
+        call.tile_offset = call.start = 0
+        call.tile_width = call.width = 1
+        self._launch(work, Step.FINISH)
 
-    def _reserve_results(self, work: Channel) -> None:
-        call, rows, op = self._call, self._rows, self._op
-
-        def terms(role: str, wanted: bool) -> int:
-            return work.buffers.get(role, call.rows * self._math.real.itemsize).address if wanted else 0
-
-        call.values = work.reserve("values", self._values) or terms("values", op != "softmax")
-        call.dense_weight = terms("dense_weight", self._dense)
-        call.nll = terms("nll", rows.labels is not None)
-        call.other_nll = terms("other_nll", rows.labels is not None and op == "compare")
-        call.predicted = work.reserve("predicted", self._predicted)
-        call.other_predicted = work.reserve("other_predicted", self._other_predicted)
-        work.start_totals(call)
-
-    def _receive_results(self, work: Channel) -> Totals:
-        work.receive("values", self._values)
-        work.receive("predicted", self._predicted)
-        work.receive("other_predicted", self._other_predicted)
-        totals = work.totals(self._call, self._math.real)
-        if self._op == "compare":
-            return totals._replace(nll_sum=totals.reference_nll_sum, reference_nll_sum=totals.nll_sum)
-        return totals
+    def _launch(self, work: Channel, steps: Step, traffic: Traffic | None = None) -> None:
+        call, real = self._call, self._math.real
+        call.steps = (steps | Step.LOAD_STATE if self._has_state else steps).value
+        self._has_state |= Step.SAVE_STATE in steps
+        grid = deal_rows(self._device, call, real, traffic)
+        work.launch_packed(variant_for(self._device, call, real), grid, pack(call, real))

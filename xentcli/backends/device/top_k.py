@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from functools import cache
 
 from xentcli.backends.device.adapter import Launch
-from xentcli.backends.device.call import CHUNK, TYPES, type_code
+from xentcli.backends.device.call import CHUNK, type_code
 from xentcli.backends.device.channel import Channel, DeviceBuffers
 from xentcli.backends.device.program import Address, Int, Long, Program
 from xentcli.backends.protocol import RowMath, Rows, Tile
+from xentcli.backends.schema import TYPES
 from xentcli.dtypes import FLOAT64, Array, DType, dtype_name, on_device
 
 LEAST_THREADS, USUAL_THREADS, CLASSES_PER_THREAD = 32, 256, 64

@@ -6,9 +6,10 @@ from functools import cache
 import numpy as np
 
 from xentcli.backends.device.adapter import Launch
-from xentcli.backends.device.call import CHUNK, TYPES, type_code
+from xentcli.backends.device.call import CHUNK, type_code
 from xentcli.backends.device.channel import Channels, require_float64
 from xentcli.backends.device.program import Address, Float, Int, Long, Program
+from xentcli.backends.schema import TYPES
 from xentcli.backends.terms import LEADING_MASK, MAGNIFIED, SHRUNK, TINY, Terms, UpdateCounts
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_name, is_float
 

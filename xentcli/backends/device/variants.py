@@ -1,60 +1,92 @@
-"""The builds of the kernel source. Rare options are run-time branches, so there are few."""
+"""The builds of the row kernel.
+
+The *general* build runs any call, and takes every option at run time. A *hot* build has some fields of the
+argument pinned to constants, so the compiler drops all that the call does not use. Both give the same bits.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
 
-from xentcli.backends.device.call import OPS, TYPES, declarations
-from xentcli.dtypes import FLOAT32, FLOAT64, DType
+from xentcli.backends import generate, schema
+from xentcli.backends.device.adapter import Device
+from xentcli.backends.device.call import ARRAYS, CHUNK, FIELD_NAMES, TYPED, Call, call_struct, values_of
+from xentcli.backends.device.program import SOURCES
+from xentcli.backends.device.totals import count_macros
+from xentcli.dtypes import FLOAT64, DType
 
-SOURCES = Path(__file__).parent / "kernels"
-FILES = {
-    "rows": ("elements.h", "team.h", "distribution.h", "reduce.h", "emit.h", "rows.h"),
-    "totals": ("totals.h",),
-}
-HOT_TYPES = ("float16", "bfloat16", "float32")
+SHARED = Path(schema.__file__).parent
+ROW_FILES = (
+    *(SHARED / name for name in ("formulas.h", "merging.h")),
+    *(
+        SOURCES / f"{name}.h"
+        for name in ("team", "stage", "inputs", "distribution", "reduce", "results", "emit", "rows")
+    ),
+)
+
+# On fewer values than this, the general build takes little longer than any launch does.
+HOT_VALUES = 1 << 18
+# What a hot build pins: the fields that choose among its paths...
+CHOICES = frozenset(
+    {"steps", "threads", "lanes", "lane_bits", "aligned", "stages_inputs", "stages_output", "ignores_label"}
+    | {"k.has", "k.strided", "k.log", *(f"{name}_type" for name in TYPED)}
+)
+# ...and these, where they have the value that switches them off...
+SWITCHED_OFF = dict.fromkeys((*ARRAYS, "tile_offset", "unstaged", "k.softcap", "k.z_loss"), 0) | {"inner": 1}
+# ...and the width of rows this short, whose last chunk would otherwise be much of the work.
+PINNED_WIDTH = 4 * CHUNK
 
 
 class Variant(NamedTuple):
-    kernel: str
     real: DType
-    op: str = ""
-    # A hot variant: every tile has this dtype, labels are sparse, and there is no softcap,
-    # smoothing or --from-probs. It gives the same bits as the general one, with fewer registers.
-    dtype: str = ""
+    # Names of the argument's fields, as C spells them, and their values.
+    pinned: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def kernel(self) -> str:
+        return "rows"
 
     @property
     def name(self) -> str:
-        return "-".join(
-            filter(None, (self.op or self.kernel, self.real.name, self.dtype and f"hot-{self.dtype}"))
-        )
+        return f"{self.kernel}-{self.real.name}-{'hot' if self.pinned else 'general'}"
 
     def source(self, prelude: str, warp: int, max_threads: int, has_float64: bool) -> str:
-        return source_of(self, prelude, warp, max_threads, has_float64)
+        settings = {
+            "real": "double" if self.real == FLOAT64 else "float",
+            "REAL_TYPE": self.real.name.upper(),
+            "HAS_FLOAT64": int(has_float64),
+            "widest": "double" if has_float64 else "float",
+            "WARP": warp,
+            "MAX_THREADS": max_threads,
+            "MIN_GROUPS": 2 if self.pinned and self.real != FLOAT64 else 1,
+            "CHUNK": CHUNK,
+        } | {name.upper(): code for code, name in enumerate(schema.TYPES)}
+        pins = "".join(f"    call.{name} = {value};\n" for name, value in self.pinned)
+        return "".join(
+            (
+                *(f"#define {name} {value}\n" for name, value in settings.items()),
+                count_macros(),
+                generate.lists(),
+                *map(_text_of, (SOURCES / prelude, SOURCES / "elements.h", SOURCES / "arithmetic.h")),
+                generate.structs(),
+                call_struct(),
+                f"DEVICE Call pinned(Call call) {{\n{pins}    return call;\n}}\n",
+                *map(_text_of, ROW_FILES),
+            )
+        )
 
 
-def all_variants() -> list[Variant]:
-    variants = []
-    for real in (FLOAT32, FLOAT64):
-        variants += [Variant(kernel, real) for kernel in ("totals",)]
-        variants += [Variant("rows", real, op) for op in OPS]
-    return variants + [Variant("rows", FLOAT32, op, dtype) for op in OPS for dtype in HOT_TYPES]
+def _text_of(path: Path) -> str:
+    return f'#line 1 "{path.name}"\n{path.read_text()}'
 
 
-def source_of(variant: Variant, prelude: str, warp: int, max_threads: int, has_float64: bool) -> str:
-    settings = {
-        "real": "double" if variant.real == FLOAT64 else "float",
-        "REAL_TYPE": variant.real.name.upper(),
-        "HAS_FLOAT64": int(has_float64),
-        "widest": "double" if has_float64 else "float",
-        "OP": variant.op.upper(),
-        "GENERAL": int(not variant.dtype),
-        "TYPE_OF(tile)": TYPES.index(variant.dtype) if variant.dtype else "call.tile##_type",
-        "WARP": warp,
-        "MAX_THREADS": max_threads,
-        "MIN_GROUPS": 2 if variant.dtype and variant.op != "compare" else 1,
-    }
-    defines = "".join(f"#define {name} {value}\n" for name, value in settings.items())
-    first, *rest = (
-        f'#line 1 "{name}"\n{(SOURCES / name).read_text()}' for name in (prelude, *FILES[variant.kernel])
+def pins_of(call: Call) -> tuple[tuple[str, int], ...]:
+    choices = CHOICES | {"width", "tile_width"} if call.tile_width <= PINNED_WIDTH else CHOICES
+    values = zip(FIELD_NAMES, values_of(call), strict=True)
+    return tuple(
+        (name, int(value)) for name, value in values if name in choices or SWITCHED_OFF.get(name) == value
     )
-    return "".join((defines, first, declarations(), *rest))
+
+
+def variant_for(device: Device, call: Call, real: DType) -> Variant:
+    hot = device.specialises and call.rows * call.width >= HOT_VALUES
+    return Variant(real, pins_of(call) if hot else ())

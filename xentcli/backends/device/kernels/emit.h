@@ -1,110 +1,107 @@
-// Phase 3: a value for each class, from the finished statistics of its row.
+// A value for each class, from the finished Row: the softmax, its logarithm, or the gradient.
 
 // Below this, no output type overflows.
 #define SAFE_MAGNITUDE 65504
+// Half of float16's least subnormal, which ties to 0.
+#define FLOAT16_VANISHES ((real)1 / (1 << 25))
 
 typedef struct {
     u32 overflowed, nonzero, rounded_away;
 } Rounding;
-
-// The gradient is `scale * (p * (mass + z_term) - t)`.
-typedef struct {
-    real mass, z_term, scale;
-} Gradient;
 
 OUTLINED real softcap_slope(real stored, real cap) {
     real inverse = 1 / cosh(stored / cap);
     return inverse * inverse;
 }
 
-// At the maximum p - 1 is -rest / (1 + rest), which does not cancel.
-DEVICE real gradient_at_top(Gradient gradient, Normaliser normaliser, real t) {
-    return (gradient.mass - t + gradient.z_term - t * normaliser.rest) * normaliser.top_probability;
+// Where only the label has a target, the chunks without it need no more than a product.
+DEVICE void sparse_gradient(Call call, const Row *row, Gradient g, int first, real *values) {
+    int label = row->label - call.start - first;
+    EACH(j) values[j] *= g.pull;
+    if ((u32)label >= CHUNK) return;
+    real at_top = gradient_at_top(&call.k, row, g, g.mass);
+    EACH(j) if (j == label) values[j] = row->label == row->model.top ? at_top : values[j] - g.mass;
 }
 
-// Turns exp(z - max) into the gradient.
-DEVICE void gradient_chunk(Call call, Row row, Normaliser normaliser, Gradient gradient, int first, const real *stored,
-                           real *values) {
-    real pull = (gradient.mass + gradient.z_term) * normaliser.top_probability;
-    int top = normaliser.predicted - call.start - first, label = row.label - call.start - first;
-    if (soft(call)) {
-        real y[CHUNK], weighted[CHUNK], t[CHUNK];
-        load_targets(call, row, first, y, weighted, t);
-        EACH(j) values[j] = j == top ? gradient_at_top(gradient, normaliser, t[j]) : values[j] * pull - t[j];
+DEVICE void general_gradient(Call call, Place place, const Row *row, Gradient g, int first, const real *z, real *values) {
+    const Constants *k = &call.k;
+    real t[CHUNK], other[CHUNK] = {0}, w[CHUNK];
+    if (has_other(call)) load_stored(call, place.other, first, other);
+    if (HAS(REFERENCE)) {
+        real reference_top = top_probability(&row->other);
+        logits_in(call, &row->other, other, t);
+        EACH(j) t[j] = exp_above(call, row->other.shift, t[j]) * reference_top;
+    } else if (HAS(LISTED)) {
+        load_listed(call, place.listing, first, t);
     } else {
-        EACH(j) values[j] *= pull;
-        if ((u32)label < CHUNK) {
-            real at_top = gradient_at_top(gradient, normaliser, gradient.mass);
-            EACH(j) values[j] = j != label ? values[j] : j == top ? at_top : values[j] - gradient.mass;
-        }
+        soft_targets(call, place, row, first, other, w, t);
     }
-    if (GENERAL && call.softcap != 0) EACH(j) values[j] *= softcap_slope(stored[j], call.softcap);
-    EACH(j) values[j] = row.live ? values[j] * gradient.scale : 0;
+    int top = row->model.top - call.start - first;
+    EACH(j) values[j] = values[j] * g.pull - t[j];
+    if ((u32)top < CHUNK) EACH(j) if (j == top) values[j] = gradient_at_top(k, row, g, t[j]);
+    if (HAS(LISTED)) EACH(j) if (t[j] == UNLISTED) values[j] = exp_above(call, centre(row->other.shift), z[j]) * g.unlisted_pull;
 }
 
-DEVICE void count_rounding(Span output, int first, const real *z, const real *values, Rounding *rounding) {
-    bool counts_zeros = OP == LOSS && output.type == FLOAT16;
-    real largest = 0;
-    EACH(j) largest = fmax(largest, fabs(values[j]));
-    if (largest > SAFE_MAGNITUDE) EACH(j) {
-        bool finite = isfinite(OP == SOFTMAX ? z[j] : values[j]);
+DEVICE void count_rounding(Call call, Span output, int first, const real *z, const real *values, Rounding *rounding) {
+    const Constants *k = &call.k;
+    real sizes[CHUNK];
+    EACH(j) sizes[j] = fabs(values[j]);
+    if (chunk_max(sizes) > SAFE_MAGNITUDE) EACH(j) {
+        bool finite = isfinite(HAS(TARGET) ? values[j] : z[j]);
         rounding->overflowed += holds(output, first + j) && finite && isinf(rounded(values[j], output.type));
     }
-    if (counts_zeros) EACH(j) {
-        bool nonzero = holds(output, first + j) && values[j] != 0;
-        rounding->nonzero += nonzero;
-        // Half of float16's least subnormal, which ties to 0.
-        rounding->rounded_away += nonzero && fabs(values[j]) <= (real)1 / (1 << 25);
-    }
-}
-
-// No sum runs over these values, so chunks may follow the output's alignment.
-DEVICE void emit_values(Call call, Row row, Distribution distribution, Normaliser normaliser, Gradient gradient) {
-    Rounding rounding = {0, 0, 0};
-    int lead = call.output_room || !row.team.active ? 0 : lead_of(row.output);
-    for (int first = row.team.lane * CHUNK - lead; first < row.output.width; first += call.lanes * CHUNK) {
-        real stored[CHUNK], z[CHUNK], values[CHUNK];
-        load_logits(call, distribution, row.logits, first, stored, z);
-        EACH(j) values[j] = z[j] - distribution.shift;
-        if (OP == SOFTMAX && call.log) {
-            EACH(j) values[j] = values[j] * call.inverse_temperature - normaliser.log_sum;
-        } else {
-            EACH(j) values[j] = exponential(call, values[j]);
-            if (OP == SOFTMAX) EACH(j) values[j] *= normaliser.top_probability;
-            else gradient_chunk(call, row, normaliser, gradient, first, stored, values);
-        }
-        if (OP == LOSS || call.log) count_rounding(row.output, first, z, values, &rounding);
-        store_chunk(row.output, first, values);
-    }
-    COUNT(call, OVERFLOWED, rounding.overflowed);
-    COUNT(call, NONZERO, rounding.nonzero);
-    COUNT(call, ROUNDED_AWAY, rounding.rounded_away);
-}
-
-// exp(-u) - 1 + u = u^2 / 2 * (1 - u / 3 * (1 - u / 4 * ...)), for |u| < 1/4.
-DEVICE real exponential_excess(real u) {
-    real series = 1;
-    UNROLL for (int n = sizeof(real) == 4 ? 7 : 13; n > 2; n--) series = fma(u * ((real)-1 / n), series, (real)1);
-    return u * u * series / 2;
-}
-
-// This lane's terms p * u - p + q with u = log(p / q): they sum to the KL, and none is negative.
-DEVICE real kl_terms(Call call, Row row, Statistics all, Normaliser reference, Normaliser candidate) {
-    real kl = 0, log_ratio = reference.log_sum - candidate.log_sum;
-    for (int first = row.team.lane * CHUNK; first < row.logits.width; first += call.lanes * CHUNK) {
-        real stored[CHUNK], z[CHUNK], other_z[CHUNK], terms[CHUNK];
-        load_logits(call, all.first, row.logits, first, stored, z);
-        load_logits(call, all.second, row.other, first, stored, other_z);
+    if (HAS(TARGET) && output.type == FLOAT16) {
+        if (first < 0 || first + CHUNK > output.width) EACH(j) sizes[j] = holds(output, first + j) ? sizes[j] : 0;
         EACH(j) {
-            // Between close models u is no larger than the rounding of these differences.
-            Sum d = plus(sum_of(z[j]), -all.first.shift), other_d = plus(sum_of(other_z[j]), -all.second.shift);
-            real u = ((d.rough - other_d.rough) + (d.lost - other_d.lost)) * call.inverse_temperature - log_ratio;
-            real p = exponential(call, d.rough) * reference.top_probability;
-            real q = exponential(call, other_d.rough) * candidate.top_probability;
-            real term = 4 * fabs(u) < 1 ? p * exponential_excess(u) : times(p, u - 1) + q;
-            terms[j] = d.rough == -INFINITY ? q : other_d.rough == -INFINITY ? INFINITY : term;
+            rounding->nonzero += sizes[j] != 0;
+            rounding->rounded_away += sizes[j] != 0 && sizes[j] <= FLOAT16_VANISHES;
         }
-        kl += chunk_sum(terms);
     }
-    return kl;
+}
+
+// Stores round(255 * p) of each probability, and 0 for NaN.
+DEVICE void store_levels(Span span, int first, const real *p) {
+    u8 *at = span.start + first * span.step;
+    u64 levels = 0;
+    EACH(j) levels |= (u64)(u32)rint(fmax(255 * p[j], (real)0)) << 8 * j;
+    if (fits_vectors(span, first, 1, 0) && skew_of(span, first, 1) % CHUNK == 0) *(u64 *)at = levels;
+    else EACH(j) if (holds(span, first + j)) at[j * span.step] = (u8)(levels >> 8 * j);
+}
+
+DEVICE void values_of_chunk(Call call, Place place, const Row *row, Gradient g, int first, real *values, Rounding *rounding) {
+    const Constants *k = &call.k;
+    real stored[CHUNK], z[CHUNK];
+    load_stored(call, place.logits, first, stored);
+    logits_in(call, &row->model, stored, z);
+    if (k->log) EACH(j) values[j] = log_probability(k, &row->model, z[j]);
+    else EACH(j) values[j] = exp_above(call, row->model.shift, z[j]);
+    if (HAS(TARGET)) {
+        if (HAS(SOFT) || HAS(KL)) general_gradient(call, place, row, g, first, z, values);
+        else sparse_gradient(call, row, g, first, values);
+        if (k->softcap != 0) EACH(j) values[j] *= softcap_slope(stored[j], k->softcap);
+        EACH(j) values[j] *= g.scale;
+    } else if (!k->log) {
+        EACH(j) values[j] *= g.top_probability;
+        return;  // a probability fits any type
+    }
+    count_rounding(call, place.output, first, z, values, rounding);
+}
+
+// No sum runs over these values, so the chunks may follow the output's alignment. They come last first,
+// since of the classes that were not staged, those read last are the likeliest to be in the cache still.
+DEVICE void emit_values(Call call, Place place, const Row *row) {
+    Gradient g = gradient_of(&call.k, row);
+    Rounding rounding = {0, 0, 0};
+    int stride = call.lanes * CHUNK, start = place.team.lane * CHUNK - lead_of(place.output);
+    int last = start + ((call.width - 1 - start) & -stride);
+    if (place.team.active) for (int first = last; first >= start; first -= stride) {
+        if (row->live) prefetch_chunk(call, place.logits, first, -PREFETCHED_CHUNKS);
+        real values[CHUNK] = {0};
+        if (row->live) values_of_chunk(call, place, row, g, first, values, &rounding);
+        if (place.output.type == UINT8) store_levels(place.output, first, values);
+        else store_chunk(place.output, first, values);
+    }
+    COUNT(call, overflowed, rounding.overflowed);
+    COUNT(call, nonzero, rounding.nonzero);
+    COUNT(call, rounded_away, rounding.rounded_away);
 }

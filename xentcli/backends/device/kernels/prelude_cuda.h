@@ -24,9 +24,12 @@ DEVICE i64 group_index() { return blockIdx.x; }
 DEVICE i64 group_count() { return gridDim.x; }
 DEVICE void sync_group() { __syncthreads(); }
 #define shuffle_xor(value, mask) __shfl_xor_sync(0xFFFFFFFFu, value, mask)
-#define atomic_increase(address, amount) atomicAdd(POINTER(u32, address), amount)
+#define atomic_increase(address, amount) atomicAdd((u32 *)__cvta_global_to_generic(address), amount)
 // Adds 1 to a counter in shared memory, and gives what it was.
 #define atomic_ticket(counter) atomicAdd(counter, 1u)
+
+// The low 32 bits of `high:low >> bits`.
+DEVICE u32 funnel_right(u32 low, u32 high, int bits) { return __funnelshift_r(low, high, bits); }
 
 DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 bits_of_float(float value) { return __float_as_uint(value); }
@@ -63,7 +66,6 @@ DEVICE float power_of_two(float exponent) {
 
 OUTLINED double power_of_two(double exponent) { return exp2(exponent); }
 
-// Does nothing for an address in shared memory.
 DEVICE void prefetch_line(const u8 *at) { asm volatile("prefetch.L2 [%0];" ::"l"(at)); }
 
 // Starts a 16-byte copy from global to shared memory, which `await_fetches` completes.

@@ -56,6 +56,7 @@ DEVICE u32 half_from_float(float value) {
 }
 
 #define power_of_two exp2
+#define funnel_right(low, high, bits) ((u32)(upsample(high, low) >> (bits)))
 #define prefetch_line(at)
 #define fetch_vector(to, from) (*(uint4 *)(to) = *(const uint4 *)(from))
 #define await_fetches()

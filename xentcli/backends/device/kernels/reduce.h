@@ -1,134 +1,125 @@
-// Phase 1: from a tile's classes to statistics of the row, which wait in `call.state` between tiles.
+// From a tile to the Row that its classes alone would have. After distribution.h's sweep, a second one adds
+// the sums that need the tile's largest logit, if the job has any.
 
-// What a team knows of its row before it reads a class.
-typedef struct {
-    Team team;
-    Span logits, other, output, class_weights;
-    int label;  // negative if there is none
-    real weight;
-    bool live;
-} Row;
-
-typedef struct {
-    Distribution first, second;
-    // Sums over classes of t, t * (max - z), y and w * y, and of the KL's terms.
-    Sum mass, gap, label_sum, label_weight, kl;
-} Statistics;
-
-DEVICE bool dense(Call call) { return OP == LOSS && GENERAL && !call.labels; }
-// Whether classes other than one label can have a target.
-DEVICE bool soft(Call call) { return dense(call) || (OP == LOSS && GENERAL && call.smoothing_share != 0); }
-
-DEVICE Statistics empty_statistics() {
-    Statistics empty;
-    empty.first = empty.second = empty_distribution();
-    empty.mass = empty.gap = empty.label_sum = empty.label_weight = empty.kl = sum_of(0);
-    return empty;
-}
-
-// y, w * y and t, which are 0 outside the span.
-DEVICE void load_targets(Call call, Row row, int first, real *y, real *weighted, real *t) {
-    real w[CHUNK];
-    if (dense(call)) load_chunk(row.other, first, y);
-    else EACH(j) y[j] = call.start + first + j == row.label ? 1 : 0;
-    pad_chunk(row.logits, first, 0, y);
+DEVICE void add_class_sums(Call call, Row *row, int first, const real *z) {
+    const Constants *k = &call.k;
+    real gaps[CHUNK], exponentials[CHUNK], terms[CHUNK];
     EACH(j) {
-        bool inside = holds(row.logits, first + j);
-        w[j] = inside && call.class_weights ? load_value(row.class_weights, first + j) : inside ? 1 : 0;
-        weighted[j] = w[j] * y[j];
-        t[j] = w[j] * (call.label_share * y[j] + call.smoothing_share);
+        // The top class is left out by giving it no probability.
+        real logit = call.start + first + j == row->model.top ? -INFINITY : z[j];
+        gaps[j] = finite_gap(gap_of(k, centre(row->model.shift), logit));
+        exponentials[j] = exp_above(call, centre(row->model.shift), logit);
     }
+#define ADD(name) \
+    EACH(j) terms[j] = name##_term(gaps[j], exponentials[j]); \
+    row->sums.name += chunk_sum(terms);
+    EACH_CLASS_SUM(ADD)
+#undef ADD
 }
 
-DEVICE Statistics reduce_lane(Call call, Row row) {
-    Statistics lane = empty_statistics();
-    int stride = call.lanes * CHUNK;
-    for (int first = row.team.lane * CHUNK; first < row.logits.width; first += stride) {
-        real stored[CHUNK], z[CHUNK], old_shift = lane.first.shift;
-        if (!call.logits_room && first + 2 * stride < row.logits.width)
-            prefetch_line(row.logits.start + (first + 2 * stride) * row.logits.step);
-        load_logits(call, lane.first, row.logits, first, stored, z);
-        add_chunk(call, &lane.first, call.start + first, stored, z);
-        if (OP == COMPARE) {
-            load_logits(call, lane.second, row.other, first, stored, z);
-            add_chunk(call, &lane.second, call.start + first, stored, z);
+DEVICE void add_targets(Call call, Place place, Row *row, int first, const real *z, real *y) {
+    real w[CHUNK], t[CHUNK], terms[CHUNK];
+    soft_targets(call, place, row, first, y, w, t);
+    row->targets.mass += chunk_sum(t);
+    row->targets.label_sum += chunk_sum(y);
+    EACH(j) terms[j] = w[j] * y[j];
+    row->targets.label_weight += chunk_sum(terms);
+    EACH(j) terms[j] = times(t[j], half_gap(centre(row->model.shift), z[j]));
+    row->targets.half_gap += chunk_sum(terms);
+}
+
+// The second sweep's constants for the KL.
+typedef struct {
+    LogRatio ratio;
+    real reference_top, model_top;  // probabilities
+} Comparison;
+
+DEVICE void add_kl(Call call, Row *row, Comparison comparison, const real *z, const real *stored_reference) {
+    real x[CHUNK], terms[CHUNK];
+    logits_in(call, &row->other, stored_reference, x);
+    EACH(j) {
+        real p = exp_above(call, row->other.shift, x[j]) * comparison.reference_top;
+        real q = exp_above(call, row->model.shift, z[j]) * comparison.model_top;
+        terms[j] = reference_kl_term(&call.k, comparison.ratio, x[j], z[j], p, q);
+    }
+    row->kl += chunk_sum(terms);
+}
+
+DEVICE void sweep_sums(Call call, Place place, Row *row) {
+    const Constants *k = &call.k;
+    Team team = place.team;
+    if (HAS(REFERENCE)) take_logs(k, row);
+    Comparison comparison = {log_ratio_of(row), top_probability(&row->other), top_probability(&row->model)};
+    EACH_CHUNK(first, call, team, row->live) {
+        real stored[CHUNK], z[CHUNK], other[CHUNK] = {0};
+        prefetch_chunk(call, place.logits, first, PREFETCHED_CHUNKS);
+        load_stored(call, place.logits, first, stored);
+        logits_in(call, &row->model, stored, z);
+        if (has_other(call)) {
+            prefetch_chunk(call, place.other, first, PREFETCHED_CHUNKS);
+            load_stored(call, place.other, first, other);
         }
-        if (soft(call)) {
-            real y[CHUNK], weighted[CHUNK], t[CHUNK], gaps[CHUNK];
-            load_targets(call, row, first, y, weighted, t);
-            EACH(j) gaps[j] = times(t[j], centre(lane.first.shift) - z[j]);
-            lane.gap.rough += times(lane.mass.rough, rise_between(old_shift, lane.first.shift)) + chunk_sum(gaps);
-            lane.mass.rough += chunk_sum(t);
-            lane.label_sum.rough += chunk_sum(y);
-            lane.label_weight.rough += chunk_sum(weighted);
-        }
+        if (HAS(CLASS_SUMS)) add_class_sums(call, row, first, z);
+        if (HAS(SOFT)) add_targets(call, place, row, first, z, other);
+        if (HAS(REFERENCE)) add_kl(call, row, comparison, z, other);
     }
-    return lane;
+#define OVER_TEAM(sum) row->sum = team_sum(team, row->sum);
+#define CLASS_SUM_OVER_TEAM(name) OVER_TEAM(sums.name)
+    if (HAS(CLASS_SUMS)) { EACH_CLASS_SUM(CLASS_SUM_OVER_TEAM) }
+    if (HAS(SOFT)) { OVER_TEAM(targets.mass) OVER_TEAM(targets.half_gap) }
+    if (HAS(DENSE)) { OVER_TEAM(targets.label_sum) OVER_TEAM(targets.label_weight) }
+    if (HAS(REFERENCE)) { OVER_TEAM(kl) }
 }
 
-// The part's sum of t * (max - z), once the maximum is `shift`.
-DEVICE real gap_below(Statistics part, real shift) {
-    return part.gap.rough + times(part.mass.rough, rise_between(part.first.shift, shift));
+// `row` comes in as `open_row` gave it.
+DEVICE void reduce_tile(Call call, Place place, Row *row) {
+    const Constants *k = &call.k;
+    // These loads come first, so that the sweep hides their wait.
+    int label = row->label - call.start;
+    bool has_label = HAS(LABELS) && row->live && holds(place.logits.span, label);
+    real stored_label = has_label ? load_class(call, place.logits, label) : 0;
+    real reference_label = has_label && HAS(REFERENCE) ? load_class(call, place.other, label) : 0;
+
+    row->model = distribution_of(call, place, place.logits, false, row->live);
+    if (HAS(KL)) row->other = distribution_of(call, place, HAS(LISTED) ? place.logits : place.other, HAS(LISTED), row->live);
+    row->stored_label = stored_label;
+    if (HAS(LABELS)) row->model.label_logit = logit_in(call, &row->model, stored_label);
+    if (HAS(LABELS) && HAS(REFERENCE)) row->other.label_logit = logit_in(call, &row->other, reference_label);
+    if (HAS(CLASS_SUMS) || HAS(SOFT) || HAS(REFERENCE)) sweep_sums(call, place, row);
 }
 
-DEVICE Statistics reduce_tile(Call call, Row row) {
-    Statistics lane = reduce_lane(call, row), tile = lane;
-    tile.first = team_distribution(call, row.team, lane.first);
-    if (OP == COMPARE) tile.second = team_distribution(call, row.team, lane.second);
-    if (soft(call)) {
-        tile.gap.rough = team_sum(row.team, gap_below(lane, tile.first.shift));
-        tile.mass.rough = team_sum(row.team, lane.mass.rough);
-        tile.label_sum.rough = team_sum(row.team, lane.label_sum.rough);
-        tile.label_weight.rough = team_sum(row.team, lane.label_weight.rough);
+// How many of the tile's classes come before the label. A launch has few enough to count them in a real.
+DEVICE int classes_before_label(Call call, Place place, const Row *row) {
+    int count = 0, label = row->label - call.start;
+    EACH_CHUNK(first, call, place.team, row->live) {
+        real stored[CHUNK];
+        load_padded(span_for(call, place.logits, first), first, NAN, stored);
+        EACH(j) count += stored[j] > row->stored_label || (stored[j] == row->stored_label && first + j < label) ? 1 : 0;
     }
-    if (OP != SOFTMAX && holds(row.logits, row.label - call.start)) {
-        tile.first.at_label = load_value(row.logits, row.label - call.start);
-        if (OP == COMPARE) tile.second.at_label = load_value(row.other, row.label - call.start);
-    }
-    return tile;
+    return (int)team_sum(place.team, count);
 }
 
-DEVICE void merge_statistics(Call call, Row row, Statistics *all, Statistics tile) {
-    real old_shift = all->first.shift;
-    merge_tile(call, &all->first, tile.first);
-    if (OP == COMPARE) merge_tile(call, &all->second, tile.second);
-    if (holds(row.logits, row.label - call.start))
-        all->first.at_label = tile.first.at_label, all->second.at_label = tile.second.at_label;
-    if (soft(call)) {
-        real shift = all->first.shift;
-        all->gap = plus(all->gap, times(total(all->mass), rise_between(old_shift, shift)) + gap_below(tile, shift));
-        all->mass = plus(all->mass, tile.mass.rough);
-        all->label_sum = plus(all->label_sum, tile.label_sum.rough);
-        all->label_weight = plus(all->label_weight, tile.label_weight.rough);
+// ---- The model's values at the classes that a top k lists. Their terms need the whole row's normaliser.
+
+#define EACH_ENTRY(entry, call, place, row) \
+    if ((row)->live) \
+        for (int entry = (place).team.lane; entry < (call).listed && (place).listing.classes[entry] != NO_CLASS; entry += (call).lanes)
+
+DEVICE real *kept_listed(Call call, Place place) { return POINTER(real, call.kept_listed) + place.team.row * call.listed; }
+
+DEVICE void keep_listed(Call call, Place place, const Row *row) {
+    EACH_ENTRY(entry, call, place, row) {
+        int index = place.listing.classes[entry] - call.start;
+        if (holds(place.logits.span, index)) kept_listed(call, place)[entry] = load_class(call, place.logits, index);
     }
 }
 
-// The state is `(fields, rows)` reals; STATE_FIELDS in rows.py counts the fields.
-#define TRANSFER(type, field) \
-    if (saving) *(type *)at = field; \
-    else field = *(type *)at; \
-    at += call.rows
-#define TRANSFER_SUM(sum) TRANSFER(real, sum.rough); TRANSFER(real, sum.lost)
-
-DEVICE real *transfer_distribution(Call call, real *at, Distribution *row, const bool saving) {
-    TRANSFER(real, row->peak.value);
-    TRANSFER(int, row->peak.index);
-    TRANSFER(real, row->shift);
-    TRANSFER(real, row->base);
-    TRANSFER(real, row->at_label);
-    TRANSFER_SUM(row->rest);
-    return at;
-}
-
-DEVICE void transfer_state(Call call, Row row, Statistics *all, const bool saving) {
-    real *at = transfer_distribution(call, POINTER(real, call.state) + row.team.row, &all->first, saving);
-    if (OP == COMPARE) {
-        at = transfer_distribution(call, at, &all->second, saving);
-        TRANSFER_SUM(all->kl);
-    } else if (soft(call)) {
-        TRANSFER_SUM(all->mass);
-        TRANSFER_SUM(all->gap);
-        TRANSFER_SUM(all->label_sum);
-        TRANSFER_SUM(all->label_weight);
+DEVICE real listed_kl(Call call, Place place, const Row *row) {
+    real sum = 0, lost = 0;
+    EACH_ENTRY(entry, call, place, row) {
+        real stored = call.steps & LOAD_STATE ? kept_listed(call, place)[entry] : load_class(call, place.logits, place.listing.classes[entry]);
+        real p = (real)place.listing.probabilities[entry];
+        add_carefully(&sum, &lost, listed_kl_term(&call.k, row, p, logit_in(call, &row->model, stored), 0));
     }
+    return team_sum(place.team, sum);
 }

@@ -143,9 +143,8 @@ DEVICE int survey(Call call, Row row) {
     EACH(j) maxima[j] = -INFINITY;
     for (int chunk = thread_index(); chunk < chunks; chunk += thread_count()) {
         real stored[CHUNK];
-        load_chunk(row.tile, chunk * CHUNK, stored);
+        load_padded(row.tile, chunk * CHUNK, -INFINITY, stored);
         if (call.filters) {
-            pad_chunk(row.tile, chunk * CHUNK, -INFINITY, stored);
             EACH(j) maxima[j] = fmax(maxima[j], stored[j]);
         } else EACH(j) {
             row.keys[j * chunks + chunk] = holds(row.tile, chunk * CHUNK + j) ? key_of(call, stored[j]) : 0;
