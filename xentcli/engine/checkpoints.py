@@ -66,7 +66,7 @@ class Checkpoints:
         self.inputs.take_samples()
         self.inputs.check_files()
         try:
-            self._sync_blocks()
+            self._sync()
             self._write(state, synced=bool(job.stagings))
             self._counted = state["done"]
         except XentError:
@@ -75,24 +75,26 @@ class Checkpoints:
             if job.stagings:
                 raise
 
-    def _sync_blocks(self) -> None:
+    def _sync(self) -> None:
+        """For all outputs at once, since one syncfs is much quicker than an fsync of each."""
         stagings = self.job.stagings
         with named_failure(stagings[0].output.name if stagings else None):
-            # Headers and copied files were written before any block.
+            # Headers, metadata and copied files are written outside the blocks.
             for staging in [] if self._has_synced_all else stagings:
-                staging.sync_all()
+                self._unsynced |= staging.paths_to_sync()
             sync(self._unsynced)
         self._unsynced, self._has_synced_all = set(), True
 
     def seal_outputs(self) -> dict[str, str]:
         """Completes and syncs them, and returns their marks by path."""
         could_count_more, self._may_count_more = self._may_count_more, False
-        marks = {}
         for staging in self.job.stagings:
             with named_failure(staging.output.name):
-                marks[staging.path] = staging.seal()
+                staging.seal()
+        self._has_synced_all = False
+        self._sync()
         self._may_count_more = could_count_more
-        return marks
+        return {staging.path: staging.mark() for staging in self.job.stagings}
 
     def save_sealed(self, marks: dict[str, str], summary: Summary) -> None:
         """From here on a resumed job only publishes."""

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from xentcli.stores.io.filesystems import is_dependable
 from xentcli.stores.paths import ancestors, is_zarr_folder
 
 
@@ -68,4 +67,4 @@ def _version(path: str) -> tuple[int, ...]:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, is_dependable(path) and status.st_ino
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -92,18 +92,19 @@ class LocalStaging(Staging):
             yield from (os.path.join(top, entry) for entry in files + folders)
         yield root
 
-    def sync_all(self) -> None:
+    def paths_to_sync(self) -> set[str]:
         # A longer list would make no difference: the whole file system is then synced.
         some = islice(self._entries(), MOST_FSYNCS + 1 if is_dependable(self.scratch) else None)
-        sync({*some, self.scratch, *map(os.path.dirname, (self.path, *self._lock.made_parents))})
+        return {*some, self.scratch, *map(os.path.dirname, (self.path, *self._lock.made_parents))}
 
-    def seal(self) -> str:
+    def seal(self) -> None:
         self.output.seal()
         if self.in_place:
             for entry in self._entries():
                 with suppress(FileNotFoundError):
                     _copy_permissions(self.path + entry.removeprefix(self.output.place.root), entry)
-        self.sync_all()
+
+    def mark(self) -> str:
         return make_mark(self.output.place.root, self.path, self.in_place)
 
     def is_published(self, mark: str) -> bool:

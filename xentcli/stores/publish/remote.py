@@ -65,9 +65,8 @@ class RemoteStaging(Staging):
             self._claim(job_id)
         return ours
 
-    def seal(self) -> str:
+    def seal(self) -> None:
         check_claim(self.output.place)
-        return ""
 
     def is_published(self, mark: str) -> bool:
         return self._holds_tensor()

@@ -17,7 +17,7 @@ class Staging(ABC):
     """One output on its way to its path.
 
     An attempt calls `lock`, `check`, `rehearse`, `begin` or `adopt`, and after the blocks `seal`,
-    `publish`, `settle`, `discard` and `unlock`.
+    `mark`, `publish`, `settle`, `discard` and `unlock`.
     """
 
     # Where an unfinished job's data lies.
@@ -58,8 +58,9 @@ class Staging(ABC):
     def remove_empty_parents(self) -> None:  # noqa: B027
         """Those that `lock` made."""
 
-    def sync_all(self) -> None:  # noqa: B027
-        """Make all that has been written so far survive a power cut."""
+    def paths_to_sync(self) -> set[str]:
+        """Once they are synced, all that has been written so far survives a power cut."""
+        return set()
 
     @abstractmethod
     def begin(self, job_id: str) -> None:
@@ -70,8 +71,12 @@ class Staging(ABC):
         """Take over what an earlier attempt at the job has written, or sealed, if it is still there."""
 
     @abstractmethod
-    def seal(self) -> str:
-        """Complete the staged output, durably. Returns the mark by which `is_published` knows it."""
+    def seal(self) -> None:
+        """Complete the staged output."""
+
+    def mark(self) -> str:
+        """What `is_published` knows the output by, which has been sealed and synced."""
+        return ""
 
     @abstractmethod
     def is_published(self, mark: str) -> bool: ...
