@@ -1,10 +1,32 @@
-"""An array in a device's memory: the small part of NumPy's interface that needs no arithmetic."""
+"""An array in a device's memory: a small part of NumPy's interface.
 
+Views, copies and simple arithmetic stay on the device. The rest of NumPy gets a copy on the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+# In a histogram of values, a float32's top 16 bits name its bin, which is under 0.8 % wide.
+BIN_SHIFT = 16
+
+
+class Moments(NamedTuple):
+    mean: float
+    # The sum of the squared distances from the mean.
+    squares: float
+    peak: float
+    # The count in each bin, at least up to the last that has any.
+    # Negative values and NaN are in the first.
+    histogram: NDArray[Any]
 
 
 class Memory(Protocol):
@@ -14,13 +36,21 @@ class Memory(Protocol):
     backend: str
     index: int
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "DeviceArray": ...
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray: ...
 
-    def assign(self, target: "DeviceArray", source: "DeviceArray | NDArray[Any]") -> None:
+    def assign(self, target: DeviceArray, source: DeviceArray | NDArray[Any]) -> None:
         """Copy values into an array of the same shape, converting them to its dtype."""
 
-    def fetch(self, source: "DeviceArray") -> NDArray[Any]:
+    def fetch(self, source: DeviceArray) -> NDArray[Any]:
         """A copy on the host."""
+
+    def apply(self, function: np.ufunc, operands: Sequence[Any]) -> DeviceArray | None:
+        """None if the device does not have the function for these operands."""
+
+    def count_true(self, flags: DeviceArray) -> int: ...
+
+    def moments(self, values: DeviceArray, live: int) -> Moments | None:
+        """Of the `live` values of a flat array that count; the others are 0. None without float64."""
 
 
 class Flags(NamedTuple):
@@ -37,8 +67,19 @@ def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-class DeviceArray:
-    __slots__ = ("address", "dtype", "flags", "memory", "owner", "shape", "size", "stream", "strides")
+class DeviceArray(NDArrayOperatorsMixin):
+    __slots__ = (
+        "__weakref__",
+        "address",
+        "dtype",
+        "flags",
+        "memory",
+        "owner",
+        "shape",
+        "size",
+        "stream",
+        "strides",
+    )
 
     def __init__(
         self,
@@ -82,19 +123,16 @@ class DeviceArray:
             f"<{self.dtype} array of shape {self.shape} on {self.memory.backend} device {self.memory.index}>"
         )
 
-    def __eq__(self, other: object) -> bool:
-        """Python's default would make `mask != 0` a silent True."""
-        if isinstance(other, int | float | np.generic | np.ndarray):
-            raise TypeError("an array on a device has no arithmetic; use to_host")
-        return self is other
+    def __bool__(self) -> bool:
+        return bool(self.memory.fetch(self))
 
     def _viewed(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...] | None, offset: int = 0
-    ) -> "DeviceArray":
+    ) -> DeviceArray:
         address, writeable = self.address + offset, self.flags.writeable
         return DeviceArray(self.memory, address, shape, dtype, self.owner, strides, self.stream, writeable)
 
-    def __getitem__(self, key: Any) -> "DeviceArray":
+    def __getitem__(self, key: Any) -> DeviceArray:
         """Slices and integers for the first axes, and perhaps `...` after them."""
         keys = key if type(key) is tuple else (key,)
         keys = keys[:-1] if keys and keys[-1] is Ellipsis else keys
@@ -110,10 +148,10 @@ class DeviceArray:
         rest = slice(len(keys), None)
         return self._viewed((*shape, *self.shape[rest]), self.dtype, (*strides, *self.strides[rest]), offset)
 
-    def __setitem__(self, key: Any, values: "DeviceArray | NDArray[Any]") -> None:
+    def __setitem__(self, key: Any, values: DeviceArray | NDArray[Any]) -> None:
         self.memory.assign(self[key], values)
 
-    def reshape(self, *lengths: Any) -> "DeviceArray":
+    def reshape(self, *lengths: Any) -> DeviceArray:
         """As in NumPy, an array that is not contiguous is copied."""
         shape = tuple(lengths[0]) if lengths and isinstance(lengths[0], tuple | list) else lengths
         if -1 in shape:
@@ -122,7 +160,7 @@ class DeviceArray:
             raise ValueError(f"cannot reshape {self.shape} into {shape}")
         return (self if self.flags.c_contiguous else self.copy())._viewed(shape, self.dtype, None)
 
-    def view(self, dtype: DTypeLike) -> "DeviceArray":
+    def view(self, dtype: DTypeLike) -> DeviceArray:
         new = np.dtype(dtype)
         if new.itemsize == self.itemsize:
             return self._viewed(self.shape, new, self.strides)
@@ -130,14 +168,14 @@ class DeviceArray:
             raise ValueError(f"cannot view {self} as {new}")
         return self._viewed((*self.shape[:-1], self.shape[-1] * self.itemsize // new.itemsize), new, None)
 
-    def broadcast_to(self, shape: tuple[int, ...]) -> "DeviceArray":
+    def broadcast_to(self, shape: tuple[int, ...]) -> DeviceArray:
         """Axes of length 1 are repeated; the rank stays."""
         steps = zip(self.strides, self.shape, shape, strict=True)
         return self._viewed(
             shape, self.dtype, tuple(step if have == wanted else 0 for step, have, wanted in steps)
         )
 
-    def astype(self, dtype: DTypeLike, order: str = "C", copy: bool = True) -> "DeviceArray":
+    def astype(self, dtype: DTypeLike, order: str = "C", copy: bool = True) -> DeviceArray:
         """A copy is always in C order."""
         if not copy and self.dtype == dtype:
             return self
@@ -145,8 +183,21 @@ class DeviceArray:
         self.memory.assign(converted, self)
         return converted
 
-    def copy(self) -> "DeviceArray":
+    def copy(self) -> DeviceArray:
         return self.astype(self.dtype)
+
+    def all(self) -> bool:
+        """Of a bool array."""
+        return self.memory.count_true(self) == self.size
+
+    def __array_ufunc__(self, function: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        plain = method == "__call__" and not options
+        if plain and (result := self.memory.apply(function, operands)) is not None:
+            return result
+        if any(isinstance(target, DeviceArray) for target in options.get("out", ())) or method == "at":
+            return NotImplemented
+        on_host = [np.asarray(each) if isinstance(each, DeviceArray) else each for each in operands]
+        return getattr(function, method)(*on_host, **options)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         values = self.memory.fetch(self)

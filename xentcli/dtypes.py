@@ -18,6 +18,8 @@ INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 BYTE: DType = np.dtype("uint8")
 FLOATS = {"float16": FLOAT16, "bfloat16": BFLOAT16, "float32": FLOAT32, "float64": FLOAT64}
+# The host deals with fewer values than this in the time that a few launches would take.
+LEAST_KEPT_ON_DEVICE = 1 << 15
 
 
 def is_bfloat16(dtype: DType) -> bool:
@@ -47,6 +49,19 @@ def on_device(array: Array) -> bool:
 
 def to_host(array: Array) -> Array:
     return array.memory.fetch(array) if on_device(array) else array
+
+
+def stays_on_device(array: Array) -> bool:
+    return on_device(array) and array.size >= LEAST_KEPT_ON_DEVICE
+
+
+def at_hand(array: Array) -> Array:
+    """Where a little arithmetic on it costs least. The result may be either kind of array."""
+    return array if stays_on_device(array) else to_host(array)
+
+
+def count_true(flags: Array) -> int:
+    return int(flags.memory.count_true(flags) if on_device(flags) else np.count_nonzero(flags))
 
 
 def broadcast(array: Array, shape: tuple[int, ...]) -> Array:

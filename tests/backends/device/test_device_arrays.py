@@ -8,7 +8,8 @@ import pytest
 from backends.device.blocks import assert_same_bits, random_block, run
 
 import xentcli
-from xentcli.dtypes import BFLOAT16, FLOAT32, FLOAT64, narrow, on_device, to_host, widen
+from xentcli.backends.exact_sums import Key, sum_by_key, table_width, with_carries
+from xentcli.dtypes import BFLOAT16, FLOAT32, FLOAT64, count_true, narrow, on_device, to_host, widen
 
 random = np.random.default_rng(0)
 VIEWS = [
@@ -46,6 +47,42 @@ def test_conversions(device_backend, dtype):
         np.testing.assert_array_equal(to_host(widen(repeated, wide)), expected)
 
 
+@np.errstate(all="ignore")
+def test_arithmetic_gives_numpys_bits(device_backend):
+    floats = np.append(random.normal(size=297) * 9, [np.nan, np.inf, -0.0])
+    whole = random.integers(-3, 9, 300)
+    on_host = floats.astype("f4"), floats[::-1].copy(), whole, whole.astype("u1"), whole > 2
+    placed = [device_backend.place(array) for array in on_host]
+    for stays, formula in [
+        (True, lambda f4, f8, i8, u1, flags: np.ceil(np.fmax(f4 * 0.1, 0)) - f4 * f4),
+        (True, lambda f4, f8, i8, u1, flags: f4 - f8 * flags + i8),
+        (True, lambda f4, f8, i8, u1, flags: (2 * i8 + u1 - 1).astype("i2")),
+        (True, lambda f4, f8, i8, u1, flags: u1 + 7),
+        (True, lambda f4, f8, i8, u1, flags: ((u1 == -100) | (i8 >= 0) & (f4 < 0.1)) != flags),
+        (True, lambda f4, f8, i8, u1, flags: np.isfinite(f8[::2]) & (i8[::2] <= 2.5)),
+        (False, lambda f4, f8, i8, u1, flags: np.exp(f4) + on_host[1]),
+        (False, lambda f4, f8, i8, u1, flags: i8.view("u8") > 5),
+    ]:
+        actual, expected = formula(*placed), formula(*on_host)
+        assert on_device(actual) == stays
+        np.testing.assert_array_equal(to_host(actual), expected, strict=True)
+    assert count_true(placed[-1]) == on_host[-1].sum()
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+@pytest.mark.parametrize("sizes", [(), (15, 2), (5000,)], ids=str)
+def test_sums_by_key_are_those_of_the_host(device_backend, dtype, sizes):
+    limits, place = np.finfo(dtype), device_backend.place
+    values = (random.normal(size=40_000) * 2.0 ** random.integers(-170, 100, 40_000)).astype(dtype)
+    values[:7] = np.nan, np.inf, -np.inf, limits.max, limits.min, limits.smallest_subnormal, 0
+    keys = [Key(random.integers(-1, size + 1, len(values), np.int16), size) for size in sizes]
+    placed = [Key(place(array), size) for array, size in keys]
+    tables = device_backend.sum_by_key(placed, place(values)), sum_by_key(keys, values)
+    for _ in range(table_width(dtype)):
+        tables = [with_carries(table) for table in tables]
+    np.testing.assert_array_equal(*tables)
+
+
 @pytest.mark.parametrize("offset", [1, 3])
 @pytest.mark.parametrize(
     ("shape", "tile_width"),
@@ -75,6 +112,50 @@ def test_jobs_run_where_their_arrays_are(device_backend, shape, axis):
     assert result.backprop is gradient
     result.output, result.backprop = fetched(result.output), to_host(gradient)
     oracle.assert_loss(result, oracle.loss(logits, labels, axis=axis, reduction="mean"))
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_statistics_on_the_device_are_those_of_the_host(device_backend, spoiled):
+    logits, other = random.normal(size=(2, 40_000, 7)).astype(FLOAT32)
+    other[:5000] = logits[:5000]  # so that some rows that count are 0, as ignored ones are
+    logits[-1, 0] = np.nan if spoiled else 0
+    rows = {"labels": random.integers(0, 8, 40_000, np.uint8), "mask": random.integers(0, 5, 40_000)}
+    rows["labels"][-1] = rows["mask"][-1] = 1
+    weighted = rows | {"sample_weights": random.random(40_000, FLOAT32)}
+    figures = {"per_class": True, "calibration": True, "top_k": 2, "worst": 3}
+    for job, arrays, options in [
+        (xentcli.compare, rows | {"reference": logits, "candidate": other}, {}),
+        (xentcli.loss, weighted | {"logits": logits}, figures | {"backprop": True, "reduction": "mean"}),
+    ]:
+        placed = {name: device_backend.place(array) for name, array in arrays.items()}
+        actual = vars(job(**placed, **options, ignore_index=7))
+        expected = vars(job(**arrays, **options, ignore_index=7, backend="numpy"))
+        for key in expected.keys() - {
+            "backend",
+            "device",
+            "seconds",
+            "blocks",
+            "backprop",
+            "worst",
+            "outputs",
+        }:
+            is_table = key in ("per_class", "calibration")
+            for ours, theirs in (
+                zip(actual[key], expected[key], strict=True) if is_table else [(actual[key], expected[key])]
+            ):
+                assert ours == pytest.approx(
+                    theirs, rel=1e-2 if key.startswith(("kl_p", "kl_med")) else 1e-4
+                ), key
+
+
+def test_a_bad_value_among_many_is_named(device_backend):
+    logits, place = device_backend.place(np.zeros((40_000, 3), FLOAT32)), device_backend.place
+    labels, weights = np.zeros(40_000, int), np.ones(40_000)
+    labels[39_000], weights[38_000] = 3, np.inf
+    with pytest.raises(xentcli.XentError, match=r"label 3 at \[39000\]"):
+        xentcli.loss(logits, place(labels), backprop=True, reduction="mean")
+    with pytest.raises(xentcli.XentError, match=r"weight inf at \[38000\]"):
+        xentcli.loss(logits, place(labels % 3), sample_weights=place(weights))
 
 
 def fetched(array):

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 import xentcli
-from xentcli.ops.statistics.spread import Spread
+from xentcli.ops.statistics.spread import Spread, moments_of
 
 SMALL = {"memory": "128KiB", "threads": 2}
 random = np.random.default_rng(0)
@@ -76,7 +76,10 @@ def test_one_bad_row_leaves_no_statistic_quietly_over_fewer_rows():
 @pytest.mark.parametrize("count", [1, 2, 3, 1000])
 def test_quantiles_are_within_one_percent_over_the_whole_range(count):
     values = (10 ** np.random.default_rng(count).uniform(-30, 30, count)).astype(np.float32)
-    spread = reduce(Spread.plus, map(Spread.of, np.array_split(values, min(count, 7))))
+    spread = reduce(
+        Spread.plus,
+        (Spread.of(len(part), moments_of(part)) for part in np.array_split(values, min(count, 7))),
+    )
     shares = [0, 0.5, 0.99, 1]
     expected = np.quantile(values.astype(float), shares)
     assert [spread.quantile(share) for share in shares] == pytest.approx(expected, rel=0.01, abs=0)

@@ -39,6 +39,9 @@ class Queue(ABC):
     def download(self, target: Array, address: int) -> None: ...
 
     @abstractmethod
+    def clear(self, address: int, nbytes: int) -> None: ...
+
+    @abstractmethod
     def launch(self, kernel: Any, grid: Launch, argument: bytes) -> None: ...
 
     @abstractmethod

@@ -1,18 +1,22 @@
 """The backend protocol on any device."""
 
+from collections.abc import Sequence
+
+from xentcli.backends.device import summaries
 from xentcli.backends.device.adapter import Device
-from xentcli.backends.device.channel import Channels
+from xentcli.backends.device.memory import DeviceMemory
 from xentcli.backends.device.rows import DeviceRows, row_bytes
 from xentcli.backends.device.update import sum_terms
+from xentcli.backends.exact_sums import Key
 from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals
 from xentcli.backends.terms import Terms, UpdateCounts
-from xentcli.dtypes import FLOAT32, Array
+from xentcli.dtypes import FLOAT32, Array, stays_on_device
 
 
 class DeviceBackend(Backend):
     def __init__(self, device: Device) -> None:
-        self._device, self._channels = device, Channels(device)
+        self._device, self._channels = device, DeviceMemory(device)
         self.device, self.memory = device.name, self._channels
 
     def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:
@@ -36,3 +40,9 @@ class DeviceBackend(Backend):
 
     def update(self, terms: Terms, output: Array) -> UpdateCounts:
         return sum_terms(self._channels, terms, output)
+
+    def sum_by_key(self, keys: Sequence[Key], values: Array | None) -> Array:
+        arrays = (values, *(key.array for key in keys))
+        if self._device.has_float64 and any(map(stays_on_device, arrays)):
+            return summaries.sum_by_key(self._channels, keys, values)
+        return super().sum_by_key(keys, values)

@@ -1,4 +1,4 @@
-"""A queue with its reused buffers, lent to one call at a time; and through those, a device's memory."""
+"""A queue with its reused buffers, lent to one call at a time."""
 
 import threading
 from collections.abc import Iterator
@@ -6,14 +6,11 @@ from contextlib import contextmanager
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from xentcli.backends.device.adapter import Device, Launch
-from xentcli.backends.device.copying import COPY, can_convert, copy_launches
 from xentcli.backends.device.program import Buildable, packed
 from xentcli.backends.device.ring import Ring
-from xentcli.device_array import DeviceArray
-from xentcli.dtypes import BYTE, Array, DType, widen
+from xentcli.device_array import DeviceArray, Memory
+from xentcli.dtypes import BYTE, Array, DType
 from xentcli.errors import XentError
 
 # It takes this many threads, each copying into pinned memory, to fill a PCIe 5 bus. More wait their turn.
@@ -104,8 +101,8 @@ class Channel:
         self._followed.clear()
 
 
-class Channels:
-    """A device's channels and kernels. It is also the `Memory` of the device's arrays."""
+class Channels(Memory):
+    """A device's channels, kernels and allocations. `DeviceMemory` adds the rest of `Memory`."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.backend, self.index = device, device.backend, device.index
@@ -153,31 +150,3 @@ class Channels:
                 "lower --memory, free the device's memory, or use another --device"
             ) from None
         return DeviceArray(self, address, shape, dtype, owner)
-
-    def assign(self, target: DeviceArray, source: Array) -> None:
-        if source.shape != target.shape:
-            raise ValueError(f"cannot copy shape {source.shape} into shape {target.shape}")
-        if not target.size:
-            return
-        if isinstance(source, DeviceArray) and can_convert(self.device, source.dtype, target.dtype):
-            with self.lend() as work:
-                work.adopt(source)
-                work.adopt(target)
-                for grid, argument in copy_launches(self.device, target, source):
-                    work.run(COPY, grid, argument)
-            return
-        values = np.asarray(source, order="C")
-        values = values if values.dtype == target.dtype else widen(values, target.dtype)
-        landing = target if target.flags.c_contiguous else self.empty(target.shape, target.dtype)
-        with self.lend() as work:
-            work.upload(work.adopt(landing), values)
-        if landing is not target:
-            self.assign(target, landing)
-
-    def fetch(self, source: DeviceArray) -> Array:
-        values = np.empty(source.shape, source.dtype)
-        if values.size:
-            source = source if source.flags.c_contiguous else source.copy()
-            with self.lend() as work:
-                work.download(values, work.adopt(source))
-        return values

@@ -1,4 +1,4 @@
-"""Copies within a device: between any strides, and from any real dtype to float32 or float64."""
+"""Copies within a device: between any strides, and from any real dtype to an integer, float32 or float64."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,6 +32,7 @@ class Copy:
     size: Int = 0  # of a target element
     source_size: Int = 0
     source_kind: Int = 0  # 0 if the bytes are copied as they are
+    target_kind: Int = 0
     lanes: Int = 0
     run_length: Int = 0
 
@@ -49,7 +50,7 @@ def can_convert(device: Device, source: DType, target: DType) -> bool:
     if source == target:
         return True
     computable = device.has_float64 or FLOAT64 not in (source, target)
-    return computable and is_real(source) and target in (FLOAT32, FLOAT64)
+    return computable and is_real(source) and (target in (FLOAT32, FLOAT64) or target.kind in "iu")
 
 
 def _merged_axes(target: DeviceArray, source: DeviceArray) -> list[Axis]:
@@ -85,7 +86,14 @@ def copy_launches(device: Device, target: DeviceArray, source: DeviceArray) -> I
     lanes = min(threads, 1 << (width - 1).bit_length())
     run_length = lanes * ELEMENTS_PER_LANE
     runs = prod(axis.length for axis in axes[:-1]) * -(-width // run_length)
-    kind = ord(source.dtype.kind) if converts else 0
-    numbers = (*(number for axis in axes for number in axis), size, source.itemsize, kind, lanes, run_length)
+    kinds = ord(source.dtype.kind) if converts else 0, ord(target.dtype.kind)
+    numbers = (
+        *(number for axis in axes for number in axis),
+        size,
+        source.itemsize,
+        *kinds,
+        lanes,
+        run_length,
+    )
     for to, start in _starts(target.address, source.address, outer):
         yield Launch(-(-runs * lanes // threads), threads), Copy(to, start, *numbers)

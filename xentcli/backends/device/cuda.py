@@ -42,6 +42,9 @@ class CudaQueue(Queue):
         kind = self._runtime.memcpyDeviceToHost
         self._runtime.memcpyAsync(target.ctypes.data, address, target.nbytes, kind, self.handle)
 
+    def clear(self, address: int, nbytes: int) -> None:
+        self._runtime.memsetAsync(address, 0, nbytes, self.handle)
+
     def launch(self, kernel: Any, grid: Launch, argument: bytes) -> None:
         # CuPy passes a NumPy array of one element by value.
         by_value = np.frombuffer(argument, f"V{len(argument)}")

@@ -8,6 +8,8 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
+import numpy as np
+
 from xentcli.backends.device.adapter import Device, Launch, Mark, Queue, no_such_device, numbered
 from xentcli.backends.device.backend import DeviceBackend
 from xentcli.backends.device.program import Buildable
@@ -112,6 +114,9 @@ class SyclQueue(Queue):
 
     def download(self, target: Array, address: int) -> None:
         self._queue.memcpy_async(_as_bytes(target), self._memory(address, target.nbytes), target.nbytes)
+
+    def clear(self, address: int, nbytes: int) -> None:
+        self._queue.memcpy(self._memory(address, nbytes), np.zeros(nbytes, BYTE), nbytes)
 
     def mark(self) -> Mark:
         return SyclMark(self._queue.submit_barrier())

@@ -23,7 +23,6 @@ COUNTS = tuple(name for name, total in schema.totals().items() if total.kind != 
 SLOTS = 64
 SLOT_WORDS = -(-len(COUNTS) // 8) * 8
 COUNT_BYTES = 4 * SLOTS * SLOT_WORDS
-_ZEROS = np.zeros(COUNT_BYTES, BYTE)
 
 # The second kernel leaves this many parts of each sum.
 PARTS = 128
@@ -74,7 +73,7 @@ class Tally:
         self._fetched_bytes = COUNT_BYTES + (part_bytes or term_bytes)
         self._counts = call.counts = work.buffers.get("tally", COUNT_BYTES + part_bytes + term_bytes).address
         self._terms = call.terms = call.counts + COUNT_BYTES + part_bytes
-        work.queue.upload(call.counts, _ZEROS)
+        work.queue.clear(call.counts, COUNT_BYTES)
 
     def collect(self) -> Totals:
         """Waits for all of the channel's work."""

@@ -1,7 +1,7 @@
 """The arrays of the Python calls, from whatever library, as NumPy arrays or DeviceArrays without a copy."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,32 +9,16 @@ from xentcli.backends import open_backend
 from xentcli.device_array import DeviceArray
 from xentcli.dtypes import BFLOAT16, Array, DType, dtype_name, is_bfloat16
 from xentcli.errors import UsageError
-from xentcli.ops.arrays.exports import Export, export_of, is_torch
 from xentcli.stores.boxes import Shape
+
+if TYPE_CHECKING:
+    from xentcli.ops.arrays.exports import Export
 
 # Strided arrays on a device count as overlapping if NumPy cannot clear them in this many steps.
 MOST_OVERLAP_STEPS = 100_000
 
 
-class _HostView:
-    """Shows NumPy the exported bytes. The array that it makes keeps this, and so their owner, alive."""
-
-    def __init__(self, export: Export) -> None:
-        self.owner = export.owner
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (export.address, not export.writeable),
-            "shape": export.shape,
-            "strides": export.strides,
-            "typestr": export.dtype.str,
-        }
-
-
-def _on_host(export: Export) -> Array:
-    return np.empty(export.shape, export.dtype) if 0 in export.shape else np.asarray(_HostView(export))
-
-
-def _on_gpu(export: Export, keyword: str) -> DeviceArray:
+def _on_gpu(export: "Export", keyword: str) -> DeviceArray:
     address, shape, dtype, owner, strides, writeable, gpu, stream = export
     if any(step % dtype.alignment or step % min(dtype.itemsize, 2) for step in (address, *(strides or ()))):
         raise UsageError(f"{keyword} is on a GPU and not aligned to the size of its elements; pass a copy")
@@ -49,9 +33,11 @@ def as_array(value: Any, keyword: str = "the array") -> Array:
         return value
     if isinstance(value, np.ndarray):
         return np.asarray(value)
+    from xentcli.ops.arrays.exports import export_of, host_view
+
     try:
         if (export := export_of(value)) is not None:
-            return _on_host(export) if export.gpu is None else _on_gpu(export, keyword)
+            return host_view(export) if export.gpu is None else _on_gpu(export, keyword)
         array = np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise UsageError(f"{keyword} must be a path or an array: {error}") from None
@@ -70,8 +56,8 @@ def new_array(shape: Shape, dtype: DType, like: Array | None = None) -> Any:
     """
     if isinstance(like, DeviceArray) and like.memory.backend != "cuda":
         return like.memory.empty(shape, dtype)
-    if isinstance(like, DeviceArray) and is_torch(owner := like.owner):
-        return owner.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype_name(dtype)))  # type: ignore[attr-defined]
+    if isinstance(like, DeviceArray) and (torch := sys.modules.get("torch")) and torch.is_tensor(like.owner):
+        return torch.empty(shape, dtype=getattr(torch, dtype_name(dtype)), device=like.memory.index)
     if is_bfloat16(dtype):
         dtype = np.dtype(sys.modules["ml_dtypes"].bfloat16) if "ml_dtypes" in sys.modules else BFLOAT16
     if not isinstance(like, DeviceArray):
@@ -105,5 +91,7 @@ def overlaps(first: Array, second: Array) -> bool:
     if first.flags.c_contiguous and second.flags.c_contiguous:
         return bool(-second.nbytes < second.address - first.address < first.nbytes)
     # NumPy decides this from addresses and strides, and reads no value.
-    outlines = [_on_host(Export(a.address, a.shape, a.dtype, None, a.strides)) for a in (first, second)]
+    from xentcli.ops.arrays.exports import Export, host_view
+
+    outlines = [host_view(Export(a.address, a.shape, a.dtype, None, a.strides)) for a in (first, second)]
     return bool(np.may_share_memory(*outlines, max_work=MOST_OVERLAP_STEPS))

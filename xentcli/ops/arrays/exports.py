@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xentcli.dtypes import BFLOAT16, FLOATS, DType, is_bfloat16
+from xentcli.dtypes import BFLOAT16, FLOATS, Array, DType, is_bfloat16
 from xentcli.stores.boxes import Shape
 
 # CUDA's handle of the stream that a program uses unless it chooses another.
@@ -34,6 +34,24 @@ class Export(NamedTuple):
     gpu: int | None = None
     # Where work that concerns the bytes may still be queued.
     stream: int | None = None
+
+
+class _HostView:
+    """Shows NumPy the exported bytes. The array that it makes keeps this, and so their owner, alive."""
+
+    def __init__(self, export: Export) -> None:
+        self.owner = export.owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (export.address, not export.writeable),
+            "shape": export.shape,
+            "strides": export.strides,
+            "typestr": export.dtype.str,
+        }
+
+
+def host_view(export: Export) -> Array:
+    return np.empty(export.shape, export.dtype) if 0 in export.shape else np.asarray(_HostView(export))
 
 
 class DLTensor(ctypes.Structure):
@@ -118,10 +136,6 @@ def _from_cuda_interface(value: Any) -> Export:
     return Export(address, shape, dtype, value, strides and tuple(strides), not read_only, gpu, stream)
 
 
-def is_torch(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
 def _from_torch(tensor: Any) -> Export:
     """Its DLPack refuses a tensor that requires a gradient or is not on the current GPU, and is slow."""
     torch, device, name = sys.modules["torch"], tensor.device, str(tensor.dtype).removeprefix("torch.")
@@ -143,7 +157,7 @@ def _from_torch(tensor: Any) -> Export:
 
 def export_of(value: Any) -> Export | None:
     """None for what NumPy should convert."""
-    if is_torch(value):
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         return _from_torch(value)
     kind = type(value)
     # CuPy's own DLPack lacks bfloat16 held as void.

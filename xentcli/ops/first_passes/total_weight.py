@@ -40,7 +40,10 @@ def _dense_labels(piece: Piece) -> Source | None:
 
 
 def _grid(piece: Piece) -> Grid:
-    dense = _dense_labels(piece)
+    dense, sources = _dense_labels(piece), (*piece.labelling.sources, *piece.target.sources)
+    if not dense and sources and all(source.on_device for source in sources):
+        # As in the job proper, a device is fastest on all rows at once.
+        return Grid(piece.frame, common_unit(piece.frame, [piece.frame]))
     shape = piece.shape if dense else piece.frame
     unit = common_unit(shape, [dense.chunks if dense and dense.shape == shape else None])
     # A target's own tensors have several values for each row.
@@ -66,7 +69,9 @@ class _Weighing(BackendWork):
         axis, dense = piece.axis, _dense_labels(piece)
         band, _ = piece.read_band(which, replaced(box, axis, (0, 1)), self.backend, space)
         if dense is None:
-            piece.labelling.check_labels(band.input_box, space)
+            if self.class_weights is not None:
+                # Otherwise the kernels will find a label that is no class.
+                piece.labelling.check_labels(band.input_box, space)
             return Sum(weight_of(band, self.class_weights))
         labels = to_host(read_broadcast(dense, band.classes_box(box[axis]), "labels", False, space))
         weights = 1.0 if self.class_weights is None else self.class_weights[slice(*box[axis])]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xentcli.backends.protocol import Backend, RowMath
-from xentcli.dtypes import Array, to_host
+from xentcli.dtypes import LEAST_KEPT_ON_DEVICE, Array, DType, at_hand, to_host
 from xentcli.engine.work import Workspace
 from xentcli.stores.boxes import Box, Shape, extent, moved, replaced, without
 
@@ -29,6 +29,8 @@ class Band:
     labels: Array | None = None
     # Each row's sample weight, 0 where it is ignored; None if all are 1.
     weights: Array | None = None
+    # How many rows the kernels did not ignore, once they have run.
+    live_rows = 0
 
     def __init__(
         self, piece: int, shape: Shape, axis: int, start: int, box: Box, math: RowMath,
@@ -60,15 +62,27 @@ class Band:
     def is_first(self) -> bool:
         return self.piece == 0 and not any(start for start, _ in self.box)
 
+    def counting(self) -> Array | None:
+        """Which rows are not ignored, on the host or the device. None if nothing could ignore a row."""
+        counts = None if self.weights is None else at_hand(self.weights) != 0
+        if self.labels is None:
+            return counts
+        labels = at_hand(self.labels)
+        labelled = labels >= 0
+        if self.math.ignore_index is not None and self.math.ignore_index >= 0:
+            labelled = labelled & (labels != self.math.ignore_index)
+        return labelled if counts is None else labelled & counts
+
     @cached_property
     def live(self) -> Array | None:
-        """On the host: which rows are not ignored. None if nothing could ignore a row."""
-        live = None
-        if self.labels is not None:
-            live = ((labels := self.column("label")) >= 0) & (labels != self.math.ignore_index)
-        if self.weights is not None:
-            live = (to_host(self.weights) != 0) & (True if live is None else live)
-        return live
+        """`counting`, on the host."""
+        return to_host(self.counting())
+
+    def take(self, slot: str, shape: Shape, dtype: DType) -> Array:
+        """A buffer for the kernels to fill. A large one is on their device, and stays there if it can."""
+        if self.backend.memory is not None and prod(shape) >= LEAST_KEPT_ON_DEVICE:
+            return self.backend.empty(shape, dtype)
+        return self.space.take(slot, shape, dtype)
 
     def ignore(self, rows: Array) -> None:
         """Ignores the rows at which this host array is true."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xentcli.dtypes import FLOAT64, Array, is_float, to_host, widen
+from xentcli.dtypes import FLOAT64, Array, at_hand, is_float, to_host, widen
 from xentcli.engine.work import Workspace
 from xentcli.errors import BadInputError
 from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, place_of
@@ -95,7 +95,8 @@ class Labelling(NamedTuple):
 
     def values(self, source: Source, role: str, box: Box, counted: Box, space: Workspace) -> Array:
         """In the shape of the box, whether or not the source has the class axis."""
-        values = to_host(space.read(source, self._fitted(source, box), role, self._fitted(source, counted)))
+        values = space.read(source, self._fitted(source, box), role, self._fitted(source, counted))
+        values = to_host(values) if self.shift else at_hand(values)
         return (widen(values, FLOAT64) if is_float(source.dtype) else values).reshape(extent(box))
 
     def _fitted(self, source: Source, box: Box) -> Box:
@@ -111,7 +112,7 @@ class Labelling(NamedTuple):
         """Checked, as int64, and -1 where ignored."""
         if not is_per_row(source.shape, self.shape, self.axis):
             return self._from_one_hot(source, box, own, space)
-        stored, classes = self.values(source, "labels", box, own, space), self.shape[self.axis]
+        stored, classes = to_host(self.values(source, "labels", box, own, space)), self.shape[self.axis]
         if stored.dtype.kind == "b":
             stored = stored.view(np.uint8)
         if stored.dtype.kind != "f" and not 0 <= self.ignore_index < classes:
@@ -175,5 +176,5 @@ def refusal(source: Source, box: Box, bad: Array, values: Array, problem: str) -
     offsets = np.unravel_index(first, extent(box))
     name, position = place_of(source, [int(a + start) for a, (start, _) in zip(offsets, box, strict=True)])
     return BadInputError(
-        f"{name}: {problem.format(value=values.reshape(-1)[first].item(), position=position)}"
+        f"{name}: {problem.format(value=to_host(values).reshape(-1)[first].item(), position=position)}"
     )

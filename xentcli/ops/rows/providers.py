@@ -149,6 +149,7 @@ def read_broadcast(
 
 def output_tiles(band: Band, tiling: Tiling, sink: Sink) -> Iterator[tuple[Span, Array]]:
     """Tiles for the caller to fill, in order, of an output with a value for each class."""
+    take = band.take if sink.on_device else band.space.take
     for written in spans((0, band.math.classes), tiling.written):
         with band.space.writing(sink, replaced(band.box, band.axis, written), "wide") as output:
             for start, stop in spans(written, tiling.width):
@@ -156,7 +157,7 @@ def output_tiles(band: Band, tiling: Tiling, sink: Sink) -> Iterator[tuple[Span,
                 if target.flags.c_contiguous:
                     yield (start, stop), target
                 else:
-                    yield (start, stop), (part := band.space.take("part", target.shape, target.dtype))
+                    yield (start, stop), (part := take("part", target.shape, target.dtype))
                     target[...] = part
 
 

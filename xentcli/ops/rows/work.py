@@ -85,6 +85,7 @@ class RowWork(BackendWork):
                 if array is not rows.columns[name]:
                     totals = totals.plus(Totals(overflowed=self._convert(rows.columns[name], array)))
             band.columns |= rows.columns
+            band.live_rows = band.rows - int(totals.ignored)
             return Tally(totals, {statistic.name: statistic.of(band) for statistic in self.statistics})
 
     def _place_columns(self, band: Band, rows: Rows, outputs: list[tuple[str, Array]]) -> None:
@@ -93,7 +94,7 @@ class RowWork(BackendWork):
         rows.columns = {name: a for name, a in outputs if a.dtype == dtypes[COLUMNS[name].dtype]}
         wanted = {name for name, _ in outputs}.union(*(statistic.columns for statistic in self.statistics))
         for name in wanted - rows.columns.keys():
-            rows.columns[name] = band.space.take(f"column {name}", (band.rows,), dtypes[COLUMNS[name].dtype])
+            rows.columns[name] = band.take(f"column {name}", (band.rows,), dtypes[COLUMNS[name].dtype])
 
     def _convert(self, column: Array, output: Array) -> float:
         """Returns how many values overflowed."""
@@ -108,9 +109,7 @@ def _place_top_k(piece: Piece, band: Band, rows: Rows, outputs: dict[str, Array]
     if not piece.top_k:
         return None
     shape = (band.outer, piece.top_k, band.inner)
-    rows.top_logits = band.space.take("top logits", shape, band.math.real)
+    rows.top_logits = band.take("top logits", shape, band.math.real)
     classes, values = outputs.get(TOP_CLASSES), outputs.get(TOP_VALUES)
-    rows.top_indices = (
-        band.space.take("top classes", shape, INT32) if classes is None else classes.reshape(shape)
-    )
+    rows.top_indices = band.take("top classes", shape, INT32) if classes is None else classes.reshape(shape)
     return None if values is None else values.reshape(shape)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from xentcli.dtypes import at_hand, count_true
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Findings, Statistic
@@ -35,7 +36,7 @@ class TopKAccuracy(Statistic[Sum]):
 
     def of(self, band: Band) -> Sum:
         # As an unsigned number, the -1 of an ignored or non-finite row is past any K.
-        return Sum(int(np.count_nonzero(band.column("rank").view(np.uint32) < self.k)))
+        return Sum(count_true(at_hand(band.columns["rank"]).view(np.uint32) < self.k))
 
     def from_json(self, stored: Any) -> Sum:
         return Sum(stored)

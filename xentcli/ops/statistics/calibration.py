@@ -3,7 +3,7 @@
 import numpy as np
 
 from xentcli.backends.exact_sums import Key
-from xentcli.dtypes import INT32
+from xentcli.dtypes import INT32, at_hand
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Findings
@@ -20,7 +20,7 @@ class Calibration(Summing):
 
     @np.errstate(invalid="ignore")
     def of(self, band: Band) -> SumsByName:
-        confidence = band.column("confidence")
+        confidence = at_hand(band.columns["confidence"])
         # In the confidence's own precision, so that a rounded 1/5 stays in the bin that 1/5 closes.
         # An ignored row's 0, and a NaN, fall in no bin.
         bins = np.ceil(np.fmax(confidence * confidence.dtype.type(BINS), 0)).astype(INT32) - 1

@@ -4,7 +4,7 @@ from math import sqrt
 
 import numpy as np
 
-from xentcli.dtypes import FLOAT64
+from xentcli.dtypes import FLOAT64, at_hand
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Findings, Statistic
@@ -24,8 +24,8 @@ class LabelDrift(Summing):
     @np.errstate(all="ignore")
     def of(self, band: Band) -> SumsByName:
         # An ignored row's columns are 0, so it adds nothing.
-        gaps = band.column("nll").astype(FLOAT64) - band.column("reference_nll")
-        delta_p = band.column("delta_p").astype(FLOAT64)
+        nll, reference_nll, delta_p = (at_hand(band.columns[name]) for name in self.columns)
+        gaps, delta_p = nll.astype(FLOAT64) - reference_nll, delta_p.astype(FLOAT64)
         terms = {"gap": gaps, "gap^2": gaps * gaps, "delta_p": delta_p, "delta_p^2": delta_p * delta_p}
         return SumsByName({name: KeyedSums.of(band, (), each) for name, each in terms.items()})
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.dtypes import Array, to_host
+from xentcli.backends.exact_sums import Key, rounded_sums
+from xentcli.dtypes import Array, count_true, on_device, to_host
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Findings, Statistic
@@ -15,13 +16,18 @@ from xentcli.ops.wording import finite
 @np.errstate(all="ignore")
 def weight_of(band: Band, class_weights: Array | None) -> float:
     """The sum of the band's weights, where the labels are not dense."""
-    live = band.live
-    if live is None:
+    counts = band.counting()
+    if counts is None:
         return float(band.rows)
+    if class_weights is None and band.weights is None:
+        return float(count_true(counts))
+    if class_weights is None and on_device(counts):
+        return float(rounded_sums(band.backend.sum_by_key([Key(counts, 2)], band.weights))[1])
+    live = to_host(counts)
     weights = np.ones(1) if band.weights is None else to_host(band.weights)[live]
-    if class_weights is not None:
-        return float((weights * class_weights[band.column("label")[live]]).sum())
-    return float(np.count_nonzero(live) if band.weights is None else weights.sum())
+    return float(
+        (weights if class_weights is None else weights * class_weights[band.column("label")[live]]).sum()
+    )
 
 
 class MeanLoss(Statistic[Sum]):

@@ -1,5 +1,6 @@
 """Warnings for inputs that hold something else than the job takes them for."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from math import lgamma, log
 from typing import Any
@@ -14,18 +15,35 @@ from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.statistics.simple_values import Flags
 from xentcli.ops.wording import counted
 
-SAMPLED_ROWS, GLANCED_CLASSES, MOST_SAMPLED = 64, 32, 1 << 20
+SAMPLED_ROWS, GLANCED_CLASSES, MOST_SAMPLED = 64, 256, 1 << 20
 # How far rounding may take a probability out of [0, 1], or a row's sum from 1.
 SLACK = 1e-2
 # Sorted rows are told of only if unsorted ones would be in order less often than this.
 CHANCE = 1e-6
+_NO_SUMS = np.zeros((SAMPLED_ROWS, 1))
 
 
-def _sample(tile: Array, classes: int | None = None) -> Array:
-    """The tile's first rows, in float64."""
+def _sampled(tile: Array) -> Array:
+    """The tile's first rows."""
     inner = min(tile.shape[2], SAMPLED_ROWS)
-    outer = max(1, min(SAMPLED_ROWS // inner, MOST_SAMPLED // (tile.shape[1] * inner)))
-    return widen(np.ascontiguousarray(to_host(tile[:outer, :classes, :inner])), FLOAT64)
+    return tile[: max(1, min(SAMPLED_ROWS // inner, MOST_SAMPLED // (tile.shape[1] * inner))), :, :inner]
+
+
+def _values(part: Array) -> Array:
+    return widen(np.ascontiguousarray(to_host(part)), FLOAT64)
+
+
+def _glance(band: Band, role: str, tile: Array) -> Array:
+    """A few of the sampled values, which settle every check for real logits.
+
+    Where the layout allows they are one run of memory, and all checks share them, so a device is asked once.
+    """
+    shown, values = band.notes.get(f"glance at {role}", (None, None))
+    if shown is None or shown() is not tile:
+        few = _sampled(tile)
+        values = _values(few[:1, :GLANCED_CLASSES] if tile.shape[1] > GLANCED_CLASSES else few)
+        band.notes[f"glance at {role}"] = weakref.ref(tile), values
+    return values
 
 
 class _Check(Statistic[Flags]):
@@ -46,6 +64,10 @@ class _Check(Statistic[Flags]):
         return [name for bit, name in enumerate(self.names.values()) if bits >> bit & 1]
 
 
+def _are_probabilities(values: Array) -> bool:
+    return bool(values.min() >= -SLACK and values.max() <= 1 + SLACK)
+
+
 class LikeProbabilities(_Check):
     """The first rows lie in [0, 1] and sum to 1, as logits hardly ever do."""
 
@@ -54,20 +76,17 @@ class LikeProbabilities(_Check):
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
         if not band.is_first:
             return
-        # By role, while it still looks so: the rows' sums, and whether any value is a fraction.
-        seen = band.notes.setdefault(
-            self.name, dict.fromkeys(self.names, (np.zeros((SAMPLED_ROWS, 1)), False))
-        )
+        # By role, while it still looks so: the rows' sums so far, and whether any value is a fraction.
+        seen = band.notes.setdefault(self.name, dict.fromkeys(self.names, (_NO_SUMS, False)))
         for role, (sums, has_fraction) in list(seen.items()):
-            # A glance settles it for real logits.
-            for classes in (GLANCED_CLASSES, None):
-                values = _sample(tiles[role], classes)
-                if not (np.abs(values - 0.5) <= 0.5 + SLACK).all():
-                    del seen[role]
-                    break
-            else:
+            tile = tiles[role]
+            if _are_probabilities(_glance(band, role, tile)) and _are_probabilities(
+                values := _values(_sampled(tile))
+            ):
                 sums = sums[: len(values)] + values[: len(sums)].sum(axis=1)
                 seen[role] = sums, has_fraction or bool(((values > 0) & (values < 1)).any())
+            else:
+                del seen[role]
 
     def of(self, band: Band) -> Flags:
         # Rows of zeros are taken for padding.
@@ -94,7 +113,7 @@ class SortedRows(_Check):
         # One rising row settles it, so a thread that has met one looks no further.
         rises, falls = band.notes[self.name] = band.space.memo.setdefault(self.name, ({}, {}))
         for role in self.names:
-            for values in () if rises.get(role) else _glance_then_all(tiles[role]):
+            for values in () if rises.get(role) else _glance_then_all(band, role, tiles[role]):
                 falls[role] = falls.get(role) or (values[:, 1:] < values[:, :-1]).any()
                 rises[role] = (values[:, 1:] > values[:, :-1]).any()
                 if rises[role]:
@@ -117,13 +136,13 @@ class SortedRows(_Check):
         return {}
 
 
-def _glance_then_all(tile: Array) -> Iterator[Array]:
-    yield _sample(tile, GLANCED_CLASSES)
+def _glance_then_all(band: Band, role: str, tile: Array) -> Iterator[Array]:
+    yield _glance(band, role, tile)
     outer, width, inner = tile.shape
     inner_step = max(1, min(inner, MOST_SAMPLED // width))
     for first, last in spans((0, outer), max(1, MOST_SAMPLED // (width * inner_step))):
         for start, stop in spans((0, inner), inner_step):
-            yield widen(np.ascontiguousarray(to_host(tile[first:last, :, start:stop])), FLOAT64)
+            yield _values(tile[first:last, :, start:stop])
 
 
 class UnnormalisedLabels(_Check):
@@ -133,7 +152,9 @@ class UnnormalisedLabels(_Check):
 
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
         if band.is_first and self.name not in band.notes:
-            band.notes[self.name] = {role: bool((_sample(tiles[role]) < 0).any()) for role in self.names}
+            band.notes[self.name] = {
+                role: bool((_values(_sampled(tiles[role])) < 0).any()) for role in self.names
+            }
 
     def of(self, band: Band) -> Flags:
         return self.flags(band.notes.get(self.name, {}))

@@ -4,12 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xentcli.dtypes import Array
+from xentcli.device_array import BIN_SHIFT, Moments
+from xentcli.dtypes import Array, stays_on_device
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Statistic
-
-# A float32's top 16 bits name its bin, which is under 0.8 % wide.
-BIN_SHIFT = 16
 
 
 def add_by_key(*tables: Array) -> Array:
@@ -18,6 +16,16 @@ def add_by_key(*tables: Array) -> Array:
     keys = table[:, 0].astype(np.intp)
     present = np.flatnonzero(np.bincount(keys))
     return np.column_stack([present, *(np.bincount(keys, column)[present] for column in table.T[1:])])
+
+
+@np.errstate(all="ignore")
+def moments_of(values: Array) -> Moments:
+    wide = values.astype(np.float64)
+    mean = wide.sum() / len(wide)
+    wide -= mean
+    # The first shift drops the sign of a negative zero.
+    counts = np.bincount(np.fmax(values.astype(np.float32), 0).view(np.uint32) << 1 >> BIN_SHIFT + 1)
+    return Moments(float(mean), float(np.square(wide, out=wide).sum()), float(values.max()), counts)
 
 
 class Spread(NamedTuple):
@@ -30,18 +38,10 @@ class Spread(NamedTuple):
     bins: Array
 
     @classmethod
-    @np.errstate(all="ignore")
-    def of(cls, values: Array) -> "Spread":
-        wide = values.astype(np.float64)
-        mean = wide.mean()
-        wide -= mean
-        # The first shift drops the sign of a negative zero.
-        counts = np.bincount(np.fmax(values.astype(np.float32), 0).view(np.uint32) << 1 >> BIN_SHIFT + 1)
-        present = np.flatnonzero(counts)
-        bins = np.column_stack([present, counts[present]]).astype(np.float64)
-        return cls(
-            len(values), float(mean), float(np.square(wide, out=wide).sum()), float(values.max()), bins
-        )
+    def of(cls, rows: int, moments: Moments) -> "Spread":
+        present = np.flatnonzero(moments.histogram != 0)
+        bins = np.column_stack([present, moments.histogram[present]]).astype(np.float64)
+        return cls(rows, moments.mean, moments.squares, moments.peak, bins)
 
     def plus(self, other: "Spread") -> "Spread":
         rows, gap = self.rows + other.rows, other.mean - self.mean
@@ -77,8 +77,11 @@ class ValueSpread(Statistic[Spread]):
     columns = ("value",)
 
     def of(self, band: Band) -> Spread | None:
-        values = band.live_column("value")
-        return Spread.of(values) if len(values) else None
+        if not band.live_rows:
+            return None
+        values = band.columns["value"]
+        moments = values.memory.moments(values, band.live_rows) if stays_on_device(values) else None
+        return Spread.of(band.live_rows, moments or moments_of(band.live_column("value")))
 
     def from_json(self, stored: Any) -> Spread:
         return Spread._make([*stored[:-1], np.array(stored[-1])])

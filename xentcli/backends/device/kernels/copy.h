@@ -1,11 +1,11 @@
 // Copies between strided arrays of four axes. `call.lanes` threads share a run of the last axis.
 
 DEVICE void copy_element(Call call, u64 to, u64 from) {
-    if (call.source_kind) {
-        widest value = load_number(from, call.source_kind, call.source_size);
-        if (call.size == 4) *POINTER(float, to) = (float)value;
-        else *POINTER(widest, to) = value;
-    } else if (call.size == 16) *POINTER(uint4, to) = *POINTER(uint4, from);
+    if (is_whole_kind(call.source_kind) && is_whole_kind(call.target_kind))
+        store_whole(to, call.size, load_whole(from, call.source_kind, call.source_size));
+    else if (call.source_kind)
+        store_number(to, call.target_kind, call.size, load_number(from, call.source_kind, call.source_size));
+    else if (call.size == 16) *POINTER(uint4, to) = *POINTER(uint4, from);
     else if (call.size == 8) *POINTER(u64, to) = *POINTER(u64, from);
     else if (call.size == 4) *POINTER(u32, to) = *POINTER(u32, from);
     else if (call.size == 2) *POINTER(u16, to) = *POINTER(u16, from);

@@ -22,3 +22,18 @@ DEVICE widest load_number(u64 at, int kind, int size) {
     u32 bits = *POINTER(u16, at);
     return kind == 'V' ? float_from_bits(bits << 16) : float_from_half(bits);
 }
+
+// Keeps the low bytes.
+DEVICE void store_whole(u64 at, int size, i64 value) {
+    if (size == 8) *POINTER(i64, at) = value;
+    else if (size == 4) *POINTER(u32, at) = (u32)value;
+    else if (size == 2) *POINTER(u16, at) = (u16)value;
+    else *POINTER(u8, at) = (u8)value;
+}
+
+// As an integer, a float32 or a float64.
+DEVICE void store_number(u64 at, int kind, int size, widest value) {
+    if (is_whole_kind(kind)) store_whole(at, size, (i64)value);
+    else if (size == 4) *POINTER(float, at) = (float)value;
+    else *POINTER(widest, at) = value;
+}

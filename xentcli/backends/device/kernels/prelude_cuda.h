@@ -24,9 +24,9 @@ DEVICE i64 group_index() { return blockIdx.x; }
 DEVICE i64 group_count() { return gridDim.x; }
 DEVICE void sync_group() { __syncthreads(); }
 #define shuffle_xor(value, mask) __shfl_xor_sync(0xFFFFFFFFu, value, mask)
+// Both give what the counter was.
 #define atomic_increase(address, amount) atomicAdd((u32 *)__cvta_global_to_generic(address), amount)
-// Adds 1 to a counter in shared memory, and gives what it was.
-#define atomic_ticket(counter) atomicAdd(counter, 1u)
+#define atomic_increase_shared(counter, amount) atomicAdd(counter, amount)
 
 // The low 32 bits of `high:low >> bits`.
 DEVICE u32 funnel_right(u32 low, u32 high, int bits) { return __funnelshift_r(low, high, bits); }

@@ -37,7 +37,7 @@ DEVICE i64 group_index() { return get_group_id(0); }
 DEVICE i64 group_count() { return get_num_groups(0); }
 DEVICE void sync_group() { barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); }
 #define atomic_increase(address, amount) atomic_add((volatile global u32 *)(address), amount)
-#define atomic_ticket(counter) atomic_inc((volatile local u32 *)(counter))
+#define atomic_increase_shared(counter, amount) atomic_add((volatile local u32 *)(counter), amount)
 
 #define float_from_bits as_float
 #define bits_of_float as_uint

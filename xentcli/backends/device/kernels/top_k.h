@@ -71,7 +71,7 @@ DEVICE int group_sum(Row row, int count) {
 
 DEVICE int offer(Call call, Row row, Entry entry, Entry cut) {
     if (outranks(cut, entry)) return 0;
-    int place = atomic_ticket(row.counters);
+    int place = atomic_increase_shared(row.counters, 1u);
     if (place < call.capacity) row.keys[place] = entry.key, row.indices[place] = entry.index;
     return 1;
 }
@@ -233,7 +233,7 @@ KERNEL(top_k) {
     }
     for (int at = thread_index(); at < row.held; at += thread_count()) {
         Entry entry = entry_of(row.keys[at], row.indices[at]);
-        if (!outranks(cut, entry)) *chosen_at(row, atomic_ticket(row.counters + 1)) = entry;
+        if (!outranks(cut, entry)) *chosen_at(row, atomic_increase_shared(row.counters + 1, 1u)) = entry;
     }
     sync_group();
     if (call.sorts) {
