@@ -121,7 +121,7 @@ FORMULA HalfDifference half_difference(reals a, reals b) {
 FORMULA reals kl_term(const Constants *k, reals p, reals q, reals halved, reals offset) {
     reals u = mul_add(halved, all_reals(2 * k->inverse_temperature), offset);
     reals direct = mul_add(p * halved, all_reals(2 * k->inverse_temperature), mul_add(p, offset - 1, q));
-    // That cancels for a small u, where the series of (exp(-u) - 1 + u) / u^2 takes over.
+    // That cancels for |u| < 1/8, where the series of (exp(-u) - 1 + u) / u^2 takes over.
     reals series = all_reals((real)1 / 24);
     if (sizeof(real) == 8) {
         series = all_reals(1);
@@ -129,7 +129,7 @@ FORMULA reals kl_term(const Constants *k, reals p, reals q, reals halved, reals 
         series *= (real)1 / 24;
     }
     series = mul_add(mul_add(series, u, all_reals((real)-1 / 6)), u, all_reals(HALF));
-    return magnitude(u) < (real)0.125f ? p * u * u * series : direct;
+    return u * u < (real)1 / 64 ? p * (u * u) * series : direct;
 }
 
 // What the terms of a row's classes share.
@@ -143,12 +143,16 @@ FORMULA LogRatio log_ratio_of(const Row *row) {
     return ratio;
 }
 
-// The term of a class that has logit x in the reference and z in the model.
-FORMULA reals reference_kl_term(const Constants *k, LogRatio ratio, reals x, reals z, reals p, reals q) {
+// The term of a class that has logit x in the reference and z in the model; NaN if either is -inf.
+FORMULA reals unmasked_kl_term(const Constants *k, LogRatio ratio, reals x, reals z, reals p, reals q) {
     // Between close models, u is no larger than the rounding of these differences.
     HalfDifference logits = half_difference(x, z);
     reals halved = (logits.rough - ratio.shifts.rough) + (logits.lost - ratio.shifts.lost);
-    return x == -INFINITY ? q : z == -INFINITY ? all_reals(INFINITY) : kl_term(k, p, q, halved, ratio.offset);
+    return kl_term(k, p, q, halved, ratio.offset);
+}
+
+FORMULA reals reference_kl_term(const Constants *k, LogRatio ratio, reals x, reals z, reals p, reals q) {
+    return x == -INFINITY ? q : z == -INFINITY ? all_reals(INFINITY) : unmasked_kl_term(k, ratio, x, z, p, q);
 }
 
 // The term of classes to which a top k gives the probability p, and the model exp(log_sum) times that of logit z.

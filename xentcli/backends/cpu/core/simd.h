@@ -216,8 +216,12 @@ class WideSum {
     if constexpr (sizeof(R) == 8) {
       low += v;
     } else {
+#if defined(__AVX512F__)
+      low += _mm512_cvtps_pd(_mm512_castps512_ps256(v)), high += _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1));
+#else
       auto wide = cast<Vec<double, kLanes<R>>>(v);
       low += load<Reals<double>>(&wide), high += load<Reals<double>>(reinterpret_cast<char*>(&wide) + sizeof low);
+#endif
     }
   }
   double total() const { return lane_sum(low + high); }

@@ -35,7 +35,7 @@ struct Across {
     size_t stride;
     XENT_INLINE void fetch(size_t step) const { __builtin_prefetch(next + step * stride, 0, 2); }
   };
-  Ahead ahead(const Array& array) const {
+  Ahead ahead(const Array& array, size_t = 0, size_t = 0) const {
     const size_t stride = call.inner == 1 ? W * size_of(array.type) : 0;
     return {static_cast<const char*>(array.data) + (row / W * steps + 2 * kBatchBytes / sizeof(reals)) * stride, stride};
   }
@@ -70,13 +70,12 @@ struct Across {
   }
 
   template <size_t N, class Add>
-  XENT_INLINE Sums<N> sum_others(const Array& array, reals* staged, ints top, Add add) const {
-    const Ahead later = ahead(array);
+  XENT_INLINE Sums<N> sum_others(const Array&, reals* staged, ints top, Ahead later, Add add) const {
     ints here = first_classes() - 1;
     return sum_steps<N>(steps, [&](Sums<N> run, size_t step) XENT_LAMBDA {
       later.fetch(step);
       here += 1;
-      return add(run, step, staged[step]).except_where(here == top, run);
+      return add(run, step, staged[step], [&](reals term) XENT_LAMBDA { return here == top ? reals{} : term; });
     });
   }
 

@@ -55,7 +55,7 @@ struct Along {
   };
   // To keep the memory busy throughout, each pass fetches its share of the row's quarters.
   Ahead ahead(const Array& array, size_t first_quarter = 0, size_t quarters = 4) const {
-    const size_t size = size_of(array.type), distance = greater(width * size, kBatchBytes);
+    const size_t size = size_of(array.type), distance = greater(width * size, 3 * kBatchBytes);
     const char* here = static_cast<const char*>(row_of(array).data);
     // Fetching what is not mapped would walk the page tables each time.
     if (!may_overrun()) return {here, 0};
@@ -79,23 +79,26 @@ struct Along {
     return find_peak(reinterpret_cast<const real*>(staged), {reinterpret_cast<const char*>(staged), 0}, nullptr, 0, label);
   }
 
-  // N sums over all classes but `top`. `add(run, step, value)` gives `run` plus that step's terms.
+  // N sums over all classes but `top`. `add(run, step, value, but_top)` gives `run` plus that step's terms,
+  // where `but_top(v)` is `v` with 0 for that class.
   template <size_t N, class Add>
-  XENT_INLINE Sums<N> sum_others(const Array& array, reals* staged, ints top, Add add) const {
+  XENT_INLINE Sums<N> sum_others(const Array& array, reals* staged, ints top, Ahead later, Add add) const {
     return with_row(array, staged, [&](auto* x) XENT_LAMBDA {
-      const Ahead later = call.steps & kReduce ? ahead(array, 1, 3) : ahead(array);
       const size_t top_step = (top[0] - call.start) / W;
       auto add_others = [&](Sums<N> run, size_t step, reals value) XENT_LAMBDA {
-        const Sums<N> with = add(run, step, value);
-        if (__builtin_expect(step != top_step, 1)) return with;
-        return with.except_where(first_classes() + IntOf<real>(step * W) == top, run);
+        return add(run, step, value, [&](reals term) XENT_LAMBDA {
+          if (__builtin_expect(step != top_step, 1)) return term;
+          return first_classes() + IntOf<real>(step * W) == top ? reals{} : term;
+        });
       };
       Sums<N> sums = sum_steps<N>(whole, [&](Sums<N> run, size_t step) XENT_LAMBDA {
         later.fetch(step);
         return add_others(run, step, read<real>(x + step * W));
       });
       if (whole < steps) sums = add_others(sums, whole, tail(x));
-      return sums.map([](reals sum, size_t) XENT_LAMBDA { return total(sum); });
+#pragma GCC unroll 16
+      for (size_t i = 0; i < N; i++) sums.at[i] = total(sums.at[i]);
+      return sums;
     });
   }
 
@@ -104,7 +107,9 @@ struct Along {
   XENT_INLINE reals sum_pairs(reals* staged, reals* other_staged, Term term) const {
     return with_row(call.logits, staged, [&](auto* x) XENT_LAMBDA {
       auto* y = static_cast<decltype(x)>(staged ? static_cast<void*>(other_staged) : row_of(call.other).data);
+      const Ahead later = ahead(call.logits, 1, 3), other_later = ahead(call.other, 1, 3);
       const reals sum = sum_terms(whole, [&](size_t step) XENT_LAMBDA {
+        later.fetch(step), other_later.fetch(step);
         return term(step, read<real>(x + step * W), read<real>(y + step * W));
       });
       return total(whole < steps ? sum + term(whole, tail(x), tail(y)) : sum);
@@ -156,7 +161,6 @@ struct Along {
   // Each lane remembers the group of four steps in which it met its largest value; that group is then searched.
   template <class T>
   XENT_INLINE Scanned find_peak(const T* x, Ahead later, reals* staged, real padding, ints label) const {
-    const reals last = whole < steps ? tail(x) : all_reals(-kInf<real>);
     reals best = all_reals(-kInf<real>);
     ints best_step{};
     auto consider = [&](reals v, size_t step) XENT_LAMBDA {
@@ -176,6 +180,7 @@ struct Along {
       if (staged) staged[step] = v;
       consider(v, step);
     }
+    const reals last = whole < steps ? tail(x) : all_reals(-kInf<real>);
     consider(last, whole);
     if (staged && whole < steps) staged[whole] = tail(x, padding);
 
@@ -183,9 +188,10 @@ struct Along {
     Scanned found{fold(best, [](reals a, reals b) { return greater(a, b); }), all_ints(-1), reals{}};
     if (labelled < width) found.label = all_reals(read_one<real>(x + labelled));
     if (!(found.peak[0] > -kInf<real>)) return found;
-    step = steps;
-    for (unsigned lanes = lane_bits(best == found.peak); lanes; lanes &= lanes - 1)
-      step = lesser<size_t>(step, best_step[__builtin_ctz(lanes)]);
+    // The earliest of those groups. Two lanes are not folded: GCC 12 fails on that where int64 has no comparison.
+    const ints groups = best == found.peak ? best_step : all_ints(steps);
+    if constexpr (W == 2) step = lesser(groups[0], groups[1]);
+    else step = fold(groups, [](ints a, ints b) { return lesser(a, b); })[0];
     uint64_t ties = 0;
     for (size_t j = 0; j < 4; j++)
       ties |= uint64_t(lane_bits((step + j < whole ? read<real>(x + (step + j) * W) : last) == found.peak)) << j * W;

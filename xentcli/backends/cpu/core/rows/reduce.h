@@ -74,14 +74,19 @@ template <class Layout, bool WithClassSums>
 XENT_APART void exponentiate(const Passes& passes, const Batch& batch, const Side& side) {
   constexpr size_t N = 1 + WithClassSums * kClassSums;
   const Decay<real> decay = passes.decay;
+  // A scan has fetched a quarter of the next row. With a reference, the longer pass of the KL fetches the rest.
+  const bool reducing = passes.call.steps & kReduce;
+  const size_t quarters = !reducing ? 4 : passes.k->has & HAS_REFERENCE ? 0 : 3;
   const reals rate = all_reals(passes.k->inverse_temperature);
   passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
     Distribution& d = row.*side.distribution;
     const reals shift = centre(d.shift);
+    const auto later = layout.ahead(side.array, reducing, quarters);
     auto sum = [&](reals* exps) XENT_LAMBDA {
-      return layout.template sum_others<N>(side.array, slot(side.staged), d.top, [&](Sums<N> run, size_t step, reals logit) XENT_LAMBDA {
-        const Product<reals> e = decay.factors(logit - shift);
+      return layout.template sum_others<N>(side.array, slot(side.staged), d.top, later, [&](Sums<N> run, size_t step, reals logit, auto but_top) XENT_LAMBDA {
+        Product<reals> e = decay.factors(logit - shift);
         if (exps) exps[step] = e.value();
+        e.b = but_top(e.b);
         run.at[0] = e.plus(run.at[0]);
         if constexpr (WithClassSums) {
           const reals gap = finite_gap((shift - logit) * rate);
@@ -95,7 +100,7 @@ XENT_APART void exponentiate(const Passes& passes, const Batch& batch, const Sid
     };
     // The plain loss gets a loop without the test for `exps`.
     const Sums<N> sums = WithClassSums || side.exps != kNoBuffer ? sum(slot(side.exps)) : sum(nullptr);
-    if (!(passes.call.steps & kReduce)) return;
+    if (!reducing) return;
     d.rest = sums.at[0];
     if constexpr (WithClassSums) memcpy(&row.sums, sums.at + 1, sizeof row.sums);
   });
@@ -139,7 +144,8 @@ XENT_APART void sum_kl(const Passes& passes, const Batch& batch, const Side& mod
     const reals *const ps = slot(reference.exps), *const qs = slot(model.exps);
     const reals p_top = top_probability(&row.other), q_top = top_probability(&row.model);
     row.kl = layout.sum_pairs(slot(model.staged), slot(reference.staged), [&](size_t step, reals z, reals x) XENT_LAMBDA {
-      return reference_kl_term(k, ratio, x, z, ps[step] * p_top, qs[step] * q_top);
+      const reals p = ps[step] * p_top, q = qs[step] * q_top, term = unmasked_kl_term(k, ratio, x, z, p, q);
+      return __builtin_expect(lane_bits(term != term), 0) ? reference_kl_term(k, ratio, x, z, p, q) : term;
     });
   });
 }

@@ -5,6 +5,9 @@
 namespace xent {
 namespace {
 
+// A formula as an argument that the compiler can see through.
+#define INLINED(formula) [](const Constants* k, const Row* row) XENT_LAMBDA { return formula(k, row); }
+
 class Results {
   const Passes& passes;
   const RowCall& call = passes.call;
@@ -51,24 +54,36 @@ class Results {
     }
   }
 
+  // A loop for each step, not one for all: the processor overlaps the rows of a short loop.
   XENT_APART void gather(const Batch& batch) {
     const Constants constants = passes.constants, *const k = &constants;
+    Row *const rows = batch.rows, *const last = rows + batch.size - 1;
     // A plain softmax has no use for the logarithm, which would be a large part of a short row's cost.
-    const bool needs_logs = HAS(TARGET) || wants_reals;
-    for (size_t i = 0, first = batch.first; i < batch.size; i++, first += W) {
-      Row* const row = batch.rows + i;
-      if (needs_logs) take_logs(k, row);
-      if (HAS(LISTED)) row->kl = listed_kl(passes, first, *row);
-      take_value(k, row);
-      const flags present = iota<ints>() < IntOf<real>(Across{call, first}.count());
+    if (HAS(TARGET) || wants_reals)
+      for (Row* row = rows; row <= last; row++) take_logs(k, row);
+    if (HAS(LISTED))
+      for (Row* row = rows; row <= last; row++) row->kl = listed_kl(passes, batch.first + (row - rows) * W, *row);
+    for (Row* row = rows; row <= last; row++) take_value(k, row);
+
+    auto add_sum = [&](WideSum<real>& total, auto term) XENT_LAMBDA {
+      WideSum<real> sum = total;
+      for (const Row* row = rows; row <= last; row++) sum.add(term(k, row));
+      total = sum;
+    };
+    // Lanes past the block's last row are not live, but they are not ignored rows either.
+    const flags present = iota<ints>() < IntOf<real>(Across{call, batch.first + (batch.size - 1) * W}.count());
+    auto add_count = [&](ints& total, auto term) XENT_LAMBDA {
+      ints count = total - (term(k, last) & present);
+      for (const Row* row = rows; row < last; row++) count -= term(k, row);
+      total = count;
+    };
 #define ADD_SUM(name, needs) \
-  if (HAS_ALL(needs)) gathered.name.add(name##_term(k, row));
+  if (HAS_ALL(needs)) add_sum(gathered.name, INLINED(name##_term));
 #define ADD_COUNT(name, needs) \
-  if (HAS_ALL(needs)) gathered.name -= name##_term(k, row) & present;
-      EACH_ROW_SUM(ADD_SUM) EACH_ROW_COUNT(ADD_COUNT)
+  if (HAS_ALL(needs)) add_count(gathered.name, INLINED(name##_term));
+    EACH_ROW_SUM(ADD_SUM) EACH_ROW_COUNT(ADD_COUNT)
 #undef ADD_SUM
 #undef ADD_COUNT
-    }
   }
 
  public:
@@ -76,14 +91,12 @@ class Results {
 
   XENT_INLINE void finish(const Batch& batch) {
     gather(batch);
-#define FORMULA_OF(name) [](const Constants* k, const Row* row) XENT_LAMBDA { return name##_of(k, row); }
 #define PUT_REALS(name) \
-  if (call.columns.name.data) put_reals(batch, call.columns.name, FORMULA_OF(name));
+  if (call.columns.name.data) put_reals(batch, call.columns.name, INLINED(name##_of));
 #define PUT_INTS(name) \
-  if (call.columns.name.data) put_ints(batch, call.columns.name, FORMULA_OF(name));
+  if (call.columns.name.data) put_ints(batch, call.columns.name, INLINED(name##_of));
     if (wants_reals) { EACH_REAL_COLUMN(PUT_REALS) }
     if (wants_ints) { EACH_INT_COLUMN(PUT_INTS) }
-#undef FORMULA_OF
 #undef PUT_REALS
 #undef PUT_INTS
     if (call.top_k) erase_top_indices(batch);

@@ -12,18 +12,6 @@ constexpr size_t kRun = 32;
 template <size_t N>
 struct Sums {
   reals at[N];
-
-  template <class Change>
-  XENT_INLINE Sums map(Change change) const {
-    Sums changed;
-#pragma GCC unroll 16
-    for (size_t i = 0; i < N; i++) changed.at[i] = change(at[i], i);
-    return changed;
-  }
-
-  XENT_INLINE Sums except_where(flags where, Sums instead) const {
-    return map([&](reals sum, size_t i) XENT_LAMBDA { return where ? instead.at[i] : sum; });
-  }
 };
 
 // `add(run, step)` gives `run` plus that step's terms.
