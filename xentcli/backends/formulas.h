@@ -215,6 +215,7 @@ FORMULA void take_value(const Constants *k, Row *row) {
 FORMULA reals value_of(const Constants *k, const Row *row) { return row->value; }
 FORMULA ints predicted_of(const Constants *k, const Row *row) { return argmax(&row->model); }
 FORMULA reals confidence_of(const Constants *k, const Row *row) { return top_probability(&row->model); }
+FORMULA reals entropy_of(const Constants *k, const Row *row) { return row->model.log_sum + mean_gap(row); }
 FORMULA reals nll_of(const Constants *k, const Row *row) { return -log_probability(k, &row->model, row->model.label_logit); }
 FORMULA ints rank_of(const Constants *k, const Row *row) { return is_valid(&row->model) ? row->rank : all_ints(-1); }
 

@@ -66,6 +66,9 @@ COLUMNS = {
     "predicted": Column("int32", "the argmax; ties go to the lower class", writable=ONE_MODEL),
     "logsumexp": Column("real", "the log of the sum of exp(z)", writable=ONE_MODEL),
     "confidence": Column("real", "the largest probability", writable=ONE_MODEL),
+    "entropy": Column(
+        "real", "the entropy of the softmax, in nats", gathers=Has.CLASS_SUMS, writable=ONE_MODEL
+    ),
     "nll": Column("real", "minus the log of the label's probability", Has.LABELS),
     "rank": Column("int32", "how many classes come before the label", Has.LABELS, Has.RANK, ("sparse",)),
     "match": Column("int32", "1 if the argmax is the label, or the reference's argmax; else 0", Has.TARGET),

@@ -27,7 +27,7 @@ def assert_column(found, expected, live, scale=None):
 @each_precision
 @pytest.mark.parametrize("transform", [{}, TRANSFORM], ids=["plain", "transformed"])
 def test_columns_of_a_model_and_its_labels(kernels, dtype, transform):
-    names = ["predicted", "logsumexp", "confidence", "nll", "rank", "match", "brier"]
+    names = ["predicted", "logsumexp", "confidence", "entropy", "nll", "rank", "match", "brier"]
     for cut in CUTS:
         x = random_logits(cut, dtype=dtype)
         labels, log_p = random_labels(x), oracle.softmax(x, log=True, **transform)
@@ -47,6 +47,7 @@ def test_columns_of_a_model_and_its_labels(kernels, dtype, transform):
         misses = np.where(np.arange(cut.classes) == labels[:, None], np.expm1(log_p), p)
         for column, expected in [
             (found.confidence, np.exp(log_top)),
+            (found.entropy, expectation(p, -log_p)),
             (found.nll, -at(labels, log_p)),
             (found.brier, (misses**2).sum(axis=1)),
         ]:

@@ -50,6 +50,10 @@ class Columns(Finished):
     def confidence(self) -> Array:
         return self.model.top_probability
 
+    def entropy(self) -> Array:
+        """The mean of -log p = log_sum + gap. Neither part is negative, so nothing cancels."""
+        return self.model.log_sum + self.mean("gaps")
+
     def nll(self) -> Array:
         return self.model.nll
 
