@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from peers.streaming import DIRECT_THREADS, THREADS, Chunks, in_threads, scratch, slices
-from peers.writing import as_bytes, synced_file, write_file
+from peers.writing import PAGE, as_bytes, synced_file, write_file
 
 BLOCK_BYTES = 4 << 20
 RUN_BYTES = 128 << 20
@@ -71,3 +71,25 @@ def copy(source: str, target: str) -> None:
 
 def copy_direct(source: str, target: str) -> None:
     copy_file(source, target, direct=True)
+
+
+def halve(source: str, target: str, direct: bool = False) -> None:
+    """Reads each file of a folder, and writes half as many bytes."""
+
+    def work(file: Path) -> None:
+        written, rest = np.array_split(np.memmap(file, mode="r"), 2)
+        rest.max()
+        path = target / file.relative_to(source)
+        if not direct or len(written) % PAGE:
+            return write_file(path, written)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o666)
+        os.write(descriptor, written)
+        os.close(descriptor)
+
+    in_threads(work, files_in(source), threads=DIRECT_THREADS if direct else THREADS)
+    os.sync()
+
+
+def halve_direct(source: str, target: str) -> None:
+    halve(source, target, direct=True)

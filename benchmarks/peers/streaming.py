@@ -118,11 +118,12 @@ def mean_loss_with_gradient(
     return sum(on_blocks(kernels, work, blocks(logits.shape, kernels.BLOCK_VALUES))) / len(labels)
 
 
-def softmax_over_first_axis(kernels: ModuleType, logits: np.ndarray) -> np.ndarray:
+def softmax_over_first_axis(kernels: ModuleType, logits: np.ndarray, to_bytes: bool) -> np.ndarray:
     flat = logits.reshape(len(logits), -1)
-    result = scratch(flat.shape, flat.dtype, "volume")
+    result = scratch(flat.shape, np.uint8 if to_bytes else flat.dtype, "volume")
+    kernel = kernels.softmax_bytes if to_bytes else kernels.softmax
     for columns in blocks(flat.T.shape, kernels.BLOCK_VALUES):
-        result[:, columns] = kernels.softmax(flat[:, columns], 0)
+        result[:, columns] = kernel(flat[:, columns], 0)
     return result.reshape(logits.shape)
 
 
@@ -153,7 +154,7 @@ def softmax(kernels: ModuleType, logits_path: str, output: str) -> None:
         on_blocks(kernels, lambda rows: write(rows, kernels.softmax(logits[rows], 1)), runs)
 
 
-def volume(kernels: ModuleType, logits_path: str, output: str) -> None:
+def volume(kernels: ModuleType, logits_path: str, output: str, to_bytes: bool = False) -> None:
     """Softmax over the first axis of a Zarr array with one class per chunk."""
     chunks = Chunks(logits_path)
 
@@ -161,9 +162,14 @@ def volume(kernels: ModuleType, logits_path: str, output: str) -> None:
         logits = scratch((chunks.shape[0], *chunks.chunk[1:]), chunks.dtype, "chunk")
         for class_, plane in enumerate(logits):
             chunks.read_into(plane, class_, *position)
-        for class_, plane in enumerate(softmax_over_first_axis(kernels, logits)):
+        for class_, plane in enumerate(softmax_over_first_axis(kernels, logits, to_bytes)):
             write_file(Path(output, "c", *map(str, (class_, *position))), plane)
 
     on_blocks(kernels, work, product(*chunks.grid[1:]))
-    Path(output, "zarr.json").write_text(json.dumps(chunks.metadata))
+    retyped = {"data_type": "uint8", "fill_value": 0} if to_bytes else {}
+    Path(output, "zarr.json").write_text(json.dumps(chunks.metadata | retyped))
     os.sync()
+
+
+def volume_bytes(kernels: ModuleType, logits_path: str, output: str) -> None:
+    volume(kernels, logits_path, output, to_bytes=True)

@@ -1,6 +1,7 @@
 """The NumPy kernels behind zarr-python, driven by threads or by dask.array."""
 
 import os
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -10,8 +11,9 @@ from peers import with_numpy
 from peers.streaming import in_threads, slices, softmax_over_first_axis, summed_loss
 
 
-def create_like(source: zarr.Array, path: str) -> zarr.Array:
-    layout = {"shape": source.shape, "chunks": source.chunks, "dtype": source.dtype, "compressors": None}
+def create_like(source: zarr.Array, path: str, to_bytes: bool) -> zarr.Array:
+    layout = {"shape": source.shape, "chunks": source.chunks, "compressors": None}
+    layout["dtype"] = np.uint8 if to_bytes else source.dtype
     return zarr.create_array(path, **layout, config={"write_empty_chunks": True})
 
 
@@ -23,12 +25,12 @@ def loss_by_zarr_python(logits_path: str, labels_path: str) -> float:
     )
 
 
-def volume_by_zarr_python(logits_path: str, output: str) -> None:
+def volume_by_zarr_python(logits_path: str, output: str, to_bytes: bool = False) -> None:
     logits = zarr.open_array(logits_path, mode="r")
-    result = create_like(logits, output)
+    result = create_like(logits, output, to_bytes)
 
     def work(region: tuple[slice, ...]) -> None:
-        result[:, *region] = softmax_over_first_axis(with_numpy, logits[:, *region])
+        result[:, *region] = softmax_over_first_axis(with_numpy, logits[:, *region], to_bytes)
 
     in_threads(work, product(*map(slices, logits.shape[1:], logits.chunks[1:])))
     os.sync()
@@ -47,11 +49,19 @@ def loss_by_dask(logits_path: str, labels_path: str) -> float:
     return float(totals.sum().compute()) / len(labels)
 
 
-def volume_by_dask(logits_path: str, output: str) -> None:
+def volume_by_dask(logits_path: str, output: str, to_bytes: bool = False) -> None:
     import dask.array as da
 
     source = zarr.open_array(logits_path, mode="r")
     logits = da.from_zarr(source, chunks=(-1, *source.chunks[1:]))
-    result = logits.map_blocks(lambda block: softmax_over_first_axis(with_numpy, block).copy(), meta=logits)
-    da.store(result, create_like(source, output), lock=False)
+    target = create_like(source, output, to_bytes)
+
+    def work(block: np.ndarray) -> np.ndarray:
+        return softmax_over_first_axis(with_numpy, block, to_bytes).copy()
+
+    da.store(logits.map_blocks(work, meta=np.empty((0,) * logits.ndim, target.dtype)), target, lock=False)
     os.sync()
+
+
+volume_bytes_by_zarr_python = partial(volume_by_zarr_python, to_bytes=True)
+volume_bytes_by_dask = partial(volume_by_dask, to_bytes=True)

@@ -35,3 +35,12 @@ def loss_backprop(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.nda
 
 def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
     return np.asarray(probabilities(logits, axis))
+
+
+@partial(jax.jit, static_argnums=1)
+def probability_bytes(logits: jax.Array, axis: int) -> jax.Array:
+    return jnp.rint(255 * jax.nn.softmax(logits.astype(jnp.float32), axis)).astype(jnp.uint8)
+
+
+def softmax_bytes(logits: np.ndarray, axis: int) -> np.ndarray:
+    return np.asarray(probability_bytes(logits, axis))

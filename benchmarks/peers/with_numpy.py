@@ -44,3 +44,9 @@ def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
     result, total, _ = exponentials(logits, axis)
     result *= 1 / total
     return result.astype(logits.dtype, copy=False)
+
+
+def softmax_bytes(logits: np.ndarray, axis: int) -> np.ndarray:
+    result, total, _ = exponentials(logits, axis)
+    result *= 255 / total
+    return np.rint(result, out=scratch(logits.shape, np.uint8), casting="unsafe")

@@ -28,3 +28,7 @@ def loss_backprop(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.nda
 
 def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
     return np.asarray(memoryview(tf.cast(tf.nn.softmax(widened(logits), axis), logits.dtype)))
+
+
+def softmax_bytes(logits: np.ndarray, axis: int) -> np.ndarray:
+    return np.asarray(memoryview(tf.cast(tf.math.rint(255 * tf.nn.softmax(widened(logits), axis)), tf.uint8)))

@@ -46,3 +46,10 @@ def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
     result = scratch(logits.shape, logits.dtype)
     torch.softmax(torch.from_numpy(logits), axis, out=torch.from_numpy(result))
     return result
+
+
+def softmax_bytes(logits: np.ndarray, axis: int) -> np.ndarray:
+    values, result = torch.from_numpy(scratch(logits.shape)), scratch(logits.shape, np.uint8)
+    torch.softmax(values.copy_(torch.from_numpy(logits)), axis, out=values)
+    torch.from_numpy(result).copy_(values.mul_(255).round_())
+    return result

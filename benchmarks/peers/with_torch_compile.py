@@ -58,3 +58,14 @@ def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
     result = scratch(logits.shape, logits.dtype)
     compiled_softmax(torch.from_numpy(logits), axis, torch.from_numpy(result))
     return result
+
+
+@torch.compile(dynamic=False)
+def compiled_softmax_bytes(logits: torch.Tensor, axis: int, out: torch.Tensor) -> None:
+    out.copy_((255 * torch.softmax(logits.float(), axis)).round())
+
+
+def softmax_bytes(logits: np.ndarray, axis: int) -> np.ndarray:
+    result = scratch(logits.shape, np.uint8)
+    compiled_softmax_bytes(torch.from_numpy(logits), axis, torch.from_numpy(result))
+    return result

@@ -20,14 +20,17 @@ def softmax(
     log: bool = False,
     top_k: int | None = None,
     indices: Destination | None = None,
+    indices_dtype: DTypeLike = "int32",
     write: Mapping[str, Destination] | None = None,
-    axis: int = -1,
+    axis: int | str = -1,
     temperature: float = 1.0,
     softcap: float | None = None,
     from_probs: bool = False,
     classes: int | None = None,
     head: Tensor | None = None,
     head_bias: Tensor | None = None,
+    missing: Literal["fill", "skip"] = "fill",
+    ome: bool = False,
     dtype: DTypeLike | None = None,
     backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
     device: int = 0,
@@ -49,18 +52,22 @@ def softmax(
     Args:
         logits: floats of shape (..., C).
         output: the probabilities, in the shape and dtype of the logits; with `top_k`, (..., K).
+            With `dtype="uint8"` they are round(255 * p).
         log: write their logarithms.
         top_k: keep each row's K largest, largest first.
         indices: their classes as int32 (..., K), or without `top_k` the argmax (...).
+        indices_dtype: or "uint8" or "uint16", whose largest value marks a non-finite row.
         write: more outputs (...) by name, as in {"entropy": True}, which gives `result.entropy`:
             "entropy", "logsumexp", "confidence" and "predicted".
-        axis: the class axis.
+        axis: the class axis, by number or by name.
         temperature: divides the logits.
         softcap: uses softcap * tanh(x / softcap) for each logit x, before the temperature.
-        from_probs: the stored values are probabilities.
+        from_probs: the stored values are probabilities; unsigned integers are taken over each row's sum.
         classes: use the first so many classes alone, for padded vocabularies.
         head: a matrix (C, D) or a model's folder. The input is then hidden states (..., D).
         head_bias: added to the logits that `head` gives (C,).
+        missing: "skip" ignores the rows whose chunks of logits are all absent, and gives them 0.
+        ome: write each Zarr output as an OME-Zarr image, on the input's axes.
 
     Returns:
         The outputs, and `rows`, `classes` and `nonfinite`.
@@ -93,13 +100,15 @@ def loss(
     shift: bool = False,
     worst: int = 0,
     plot: Path | None = None,
-    axis: int = -1,
+    axis: int | str = -1,
     temperature: float = 1.0,
     softcap: float | None = None,
     from_probs: bool = False,
     classes: int | None = None,
     head: Tensor | None = None,
     head_bias: Tensor | None = None,
+    missing: Literal["fill", "skip"] = "fill",
+    ome: bool = False,
     dtype: DTypeLike | None = None,
     backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
     device: int = 0,
@@ -141,13 +150,15 @@ def loss(
         shift: score position i against label i + 1, as causal language models do.
         worst: list so many of the highest rows.
         plot: draw the rows' values, as PNG, SVG or PDF.
-        axis: the class axis.
+        axis: the class axis, by number or by name.
         temperature: divides the logits.
         softcap: uses softcap * tanh(x / softcap) for each logit x, before the temperature.
-        from_probs: the stored values are probabilities.
+        from_probs: the stored values are probabilities; unsigned integers are taken over each row's sum.
         classes: use the first so many classes alone, for padded vocabularies.
         head: a matrix (C, D) or a model's folder. The input is then hidden states (..., D).
         head_bias: added to the logits that `head` gives (C,).
+        missing: "skip" ignores the rows whose chunks of logits are all absent, and gives them 0.
+        ome: write each Zarr output as an OME-Zarr image, on the input's axes.
 
     Returns:
         The outputs, and `loss_mean`, `loss_sum`, `weight_sum`, `rows`, `classes`, `ignored`,
@@ -177,7 +188,7 @@ def compare(
     shift: bool = False,
     worst: int = 0,
     plot: Path | None = None,
-    axis: int = -1,
+    axis: int | str = -1,
     temperature: float = 1.0,
     softcap: float | None = None,
     from_probs: bool = False,
@@ -186,6 +197,8 @@ def compare(
     head_bias: Tensor | None = None,
     reference_head: Tensor | None = None,
     candidate_head: Tensor | None = None,
+    missing: Literal["fill", "skip"] = "fill",
+    ome: bool = False,
     dtype: DTypeLike | None = None,
     backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
     device: int = 0,
@@ -220,15 +233,17 @@ def compare(
         shift: score position i against label i + 1, as causal language models do.
         worst: list so many of the highest rows.
         plot: draw the rows' values, as PNG, SVG or PDF.
-        axis: the class axis.
+        axis: the class axis, by number or by name.
         temperature: divides the logits.
         softcap: uses softcap * tanh(x / softcap) for each logit x, before the temperature.
-        from_probs: the stored values are probabilities.
+        from_probs: the stored values are probabilities; unsigned integers are taken over each row's sum.
         classes: use the first so many classes alone, for padded vocabularies.
         head: a matrix (C, D) or a model's folder. The input is then hidden states (..., D).
         head_bias: added to the logits that `head` gives (C,).
         reference_head: as `head`, for the reference alone.
         candidate_head: as `head`, for the candidate alone.
+        missing: "skip" ignores the rows whose chunks of logits are all absent, and gives them 0.
+        ome: write each Zarr output as an OME-Zarr image, on the input's axes.
 
     Returns:
         The outputs, and `kl_mean`, `kl_stderr`, `kl_median`, `kl_p90`, `kl_p99`, `kl_p999`, `kl_max`,

@@ -5,8 +5,8 @@ allows, and a *step* the shape of its blocks, a multiple of that. A *run* is a f
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, zip_longest
 from math import lcm, prod
 from typing import NamedTuple
 
@@ -88,14 +88,17 @@ class Grid(NamedTuple):
 class Grids:
     """Several grids under one numbering."""
 
-    def __init__(self, grids: Iterable[Grid]) -> None:
+    def __init__(self, grids: Iterable[Grid], chosen: Iterable[Sequence[int] | None] = ()) -> None:
+        """`chosen` has, for each grid, the numbers of its only boxes that count; or None for all."""
         self.grids = list(grids)
-        self.starts = [0, *accumulate(grid.size for grid in self.grids)]
+        pairs = zip_longest(self.grids, chosen)
+        self.chosen = [range(grid.size) if numbers is None else numbers for grid, numbers in pairs]
+        self.starts = [0, *accumulate(map(len, self.chosen))]
         self.size = self.starts[-1]
 
     def locate(self, number: int) -> tuple[int, Box]:
         which = bisect_right(self.starts, number) - 1
-        return which, self.grids[which].box(number - self.starts[which])
+        return which, self.grids[which].box(int(self.chosen[which][number - self.starts[which]]))
 
 
 def common_unit(shape: Shape, grids: Iterable[Shape | None]) -> Shape:

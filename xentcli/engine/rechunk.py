@@ -7,7 +7,6 @@ that suit the other tensors; each part that a slab and a window share is one run
 """
 
 import os
-import tempfile
 import threading
 import weakref
 from collections.abc import Sequence
@@ -56,6 +55,8 @@ class _Copy:
         self.failed = False
 
     def add(self, slab: Box, holes: list[Holes], data: Array, offset: int) -> None:
+        import tempfile
+
         try:
             if self.descriptor is None:
                 with tempfile.TemporaryFile(prefix="xent-") as file:

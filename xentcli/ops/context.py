@@ -129,7 +129,7 @@ class Context:
         return self.space.read(source, box, role, box)
 
     def output_dtype(self, default: DType) -> DType:
-        return default if self.options.dtype is None else FLOATS[self.options.dtype]
+        return FLOATS.get(self.options.dtype or "", default)
 
     def stage(self, name: str, output: Output, in_place: bool = False) -> None:
         for caution in output.cautions:

@@ -1,17 +1,32 @@
 """Softmax, log-softmax, top-k and argmax."""
 
-from xentcli.dtypes import INT32
+import numpy as np
+
+from xentcli.dtypes import BYTE, FLOAT32, DType, is_float
+from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
 from xentcli.ops.operation import Procedure
 from xentcli.ops.rows.labels import Labelling
 from xentcli.ops.rows.opening import Operands, open_inputs, open_logits, require_top_k, row_math, value_dtype
 from xentcli.ops.rows.outputs import PROBABILITIES, TOP_CLASSES, TOP_VALUES, RowOutput, column_outputs
 from xentcli.ops.rows.procedure import RowJob, RowProcedure
+from xentcli.ops.rows.providers import Provider
 from xentcli.ops.rows.targets import Target
 from xentcli.ops.statistics.faults import logit_checks
 from xentcli.options.rows import SoftmaxOptions
 
 NUMBERS = dict.fromkeys(("rows", "classes", "nonfinite"))
+
+
+def _indices_dtype(options: SoftmaxOptions, logits: Provider) -> DType:
+    dtype = np.dtype(options.indices_dtype)
+    # The largest value is no class: it marks a non-finite row.
+    if logits.classes > (most := np.iinfo(dtype).max):
+        raise BadInputError(
+            f"{logits.source.name} has {logits.classes:,} classes on axis {logits.axis}, but {dtype} holds "
+            f"{most:,} beside its mark for a non-finite row; use a wider --indices-dtype, or check --axis"
+        )
+    return dtype
 
 
 def plan(options: SoftmaxOptions, context: Context) -> Procedure:
@@ -25,17 +40,19 @@ def plan(options: SoftmaxOptions, context: Context) -> Procedure:
     logits, top_k = operands[0].logits, options.top_k
     require_top_k(top_k, logits)
 
-    dtype = context.output_dtype(logits.dtype)
+    as_stored = logits.dtype if is_float(logits.dtype) else FLOAT32
+    dtype = BYTE if options.dtype == "uint8" else context.output_dtype(as_stored)
+    indices_dtype = _indices_dtype(options, logits)
     outputs = column_outputs(options.write, value_dtype(context, logits))
     if top_k:
         outputs |= {
             "output": RowOutput(TOP_VALUES, dtype, top_k),
-            "indices": RowOutput(TOP_CLASSES, INT32, top_k),
+            "indices": RowOutput(TOP_CLASSES, indices_dtype, top_k),
         }
     else:
         outputs |= {
             "output": RowOutput(PROBABILITIES, dtype, logits.classes),
-            "indices": RowOutput("predicted", INT32),
+            "indices": RowOutput("predicted", indices_dtype),
         }
 
     math = row_math(options, context, Target(), logits)._replace(log=options.log)

@@ -5,9 +5,10 @@ from functools import cache
 from typing import Any, ClassVar, NoReturn, Self
 
 from xentcli.backends import MODULES
+from xentcli.dtypes import FLOATS
 from xentcli.errors import UsageError
 from xentcli.options import values
-from xentcli.options.option import Option, choice, flag, free_on_resume, many, value
+from xentcli.options.option import Option, choice, dtype_choice, flag, free_on_resume, many, value
 
 LAYOUT_OPTIONS = ("chunks", "compression", "zarr_format")
 
@@ -18,7 +19,7 @@ class Options:
     command: ClassVar[str]
 
     # fmt: off
-    dtype = value(values.float_name, "float16|bfloat16|float32|float64", "Of every float output.", None)
+    dtype = dtype_choice(FLOATS, "Of every float output.", None)
     backend = choice(MODULES, "What computes.", "cpu")
     device = free_on_resume(value(values.integer(0, 1023), "N", "Which of the backend's devices.", 0))
     threads = free_on_resume(value(values.integer(1, 4096), "N", "[default: the usable cores]", None))

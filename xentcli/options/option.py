@@ -90,6 +90,12 @@ def choice(choices: Iterable[T], help: str, default: D) -> Option[T | D]:
     return value(values.choice(*choices), "|".join(map(str, choices)), help, default)
 
 
+def dtype_choice(names: Iterable[str], help: str, default: D) -> Option[str | D]:
+    """Python callers may also give NumPy's type."""
+    names = tuple(names)
+    return value(values.type_name(*names), "|".join(names), help, default)
+
+
 def many(parse: Callable[[Any], T], metavar: str, help: str) -> Option[tuple[T, ...]]:
     return Option("many", values.many(parse), (), metavar, f"{help} Repeatable.")
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Mapping
 
 from xentcli.backends.schema import COLUMNS, Target
+from xentcli.dtypes import FLOATS
 from xentcli.options import values
 from xentcli.options.common import Options
 from xentcli.options.option import (
     Option,
     argument,
     choice,
+    dtype_choice,
     flag,
     named_outputs,
     tensor_input,
@@ -31,13 +33,15 @@ def _write(targets: tuple[Target, ...], *others: str) -> Option[Mapping[str, Des
 
 
 class RowOptions(Options):
-    axis = value(values.integer(), "A", "The class axis.", -1)
+    axis = value(values.axis, "A", "The class axis, by number or by name.", -1)
     temperature = value(POSITIVE, "T", "Divide the logits by T.", 1.0)
     softcap = value(POSITIVE, "C", "Use C * tanh(x / C) for each logit x.", None)
     from_probs = flag("The stored values are probabilities.")
     classes = value(COUNT, "N", "Use the first N classes alone, for a padded vocabulary.", None)
     head = tensor_input("The input holds hidden states; this matrix or model makes them logits.")
     head_bias = tensor_input("Add these values to the logits that --head gives.")
+    missing = choice(("fill", "skip"), "What becomes of rows whose chunks of logits are absent.", "fill")
+    ome = flag("Write each Zarr output as an OME-Zarr image.")
 
     def head_option(self, role: str) -> str | None:
         """The option that gives that input's head, if it holds hidden states."""
@@ -83,12 +87,18 @@ class SoftmaxOptions(RowOptions):
     log = flag("Write their logarithms.")
     top_k = value(COUNT, "K", "Keep the K largest of each row, largest first.", None)
     indices = tensor_output("Write the classes of the top K, or without --top-k the argmax.")
+    indices_dtype = dtype_choice(("uint8", "uint16", "int32"), "Of --indices.", "int32")
     write = _write(("none",))
+    dtype = dtype_choice((*FLOATS, "uint8"), "Of every float output; uint8 makes -o round(255 p).", None)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if not self.outputs():
             yield "softmax has nothing to write; give -o, --indices or --write"
+        if self.dtype == "uint8" and self.log:
+            yield "--dtype uint8 holds probabilities from 0 to 1, so it excludes --log"
+        if self.indices_dtype != "int32" and self.indices is None:
+            yield "--indices-dtype needs --indices"
 
 
 class LossOptions(ScoreOptions):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from xentcli.dtypes import FLOATS, dtype_name, on_device
+from xentcli.dtypes import dtype_name, on_device
 from xentcli.tensors import Destination, Tensor
 
 T = TypeVar("T")
@@ -153,10 +153,20 @@ def choice(*choices: T) -> Callable[[Any], T]:
     return parse
 
 
-def float_name(value: Any) -> str:
-    if isinstance(value, np.dtype | type):
-        value = dtype_name(np.dtype(value))
-    return choice(*FLOATS)(value)
+def type_name(*names: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        return choice(*names)(dtype_name(np.dtype(value)) if isinstance(value, np.dtype | type) else value)
+
+    return parse
+
+
+def axis(value: Any) -> int | str:
+    if isinstance(value, str) and re.match(r"[^\W\d]", value):
+        return text(value)
+    try:
+        return integer()(value)
+    except ValueError:
+        raise ValueError("a whole number, or the name of an axis") from None
 
 
 def size(value: Any) -> int:

@@ -78,10 +78,6 @@ class Inventory:
         # Each cell's number in C order, ascending.
         self.numbers = np.unique(np.concatenate([np.zeros(0, np.int64), *numbers]))
 
-    @property
-    def is_full(self) -> bool:
-        return len(self.numbers) == prod(self.counts)
-
     def holds(self, positions: Array) -> Array:
         numbers = positions @ self._strides
         return self.numbers.searchsorted(numbers, "right") > self.numbers.searchsorted(numbers, "left")
@@ -89,6 +85,13 @@ class Inventory:
     def positions(self, most: int = 1 << 14) -> Iterator[Array]:
         for first in range(0, len(self.numbers), most):
             yield _unravelled(self.numbers[first : first + most], self.counts)
+
+    def absent_starting_in(self, box: Box) -> int:
+        """Without a bool for each cell of the box, which may be a whole tensor."""
+        first, stop = -(-np.array(box, np.int64).T // self.step)
+        if (cells := prod((stop - first).tolist())) <= len(self.numbers):
+            return self.holes(box).starting_in(box)
+        return cells - sum(int(((first <= some) & (some < stop)).all(-1).sum()) for some in self.positions())
 
     def holes(self, box: Box) -> Holes:
         holes = Holes.all_over(box, self.step)

@@ -88,6 +88,9 @@ class Sink(Tensor, ABC):
         """The memory from which the box is best written."""
         return buffers.take(slot, extent(box), self.dtype, offset=0)
 
+    def clear(self) -> None:
+        """Make all that is never written read as 0, as it does in a new file."""
+
     @abstractmethod
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
         """Write C-contiguous data, which covers whole chunks. Doing so twice is harmless."""
@@ -140,6 +143,8 @@ class Wanted(NamedTuple):
     kept: bool = False
     # Its values are the numbers of classes.
     holds_classes: bool = False
+    # The axis, if any, whose places are ranks where those of `like` are classes.
+    ranked_axis: int | None = None
     # Where given, it says whether a box can hold anything but zeros. No other chunk need be written.
     occupied: Callable[[Box], bool] | None = None
 

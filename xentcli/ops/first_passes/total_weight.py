@@ -51,11 +51,17 @@ def _grid(piece: Piece) -> Grid:
     return Grid(shape, grown(unit, shape, elements, bool(dense and dense.fortran)))
 
 
+def _blocks(piece: Piece, grid: Grid) -> Array | None:
+    """Those that hold a row which is computed; None if any may."""
+    return piece.blocks(grid.step) if grid.step[piece.axis] >= grid.shape[piece.axis] else None
+
+
 class _Weighing(BackendWork):
     def __init__(self, context: Context, work: RowWork, class_weights: Array | None) -> None:
         super().__init__(context)
         self.pieces, self.class_weights = work.pieces, class_weights
-        self.grids = Grids(map(_grid, self.pieces))
+        grids = [_grid(piece) for piece in self.pieces]
+        self.grids = Grids(grids, map(_blocks, self.pieces, grids))
         self.blocks, self.input_bytes = self.grids.size, self.grids.size * BLOCK_ELEMENTS * 8
         self.block_memory = max(work.block_memory, BLOCK_ELEMENTS * BYTES_PER_ELEMENT)
 

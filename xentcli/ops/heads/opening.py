@@ -20,12 +20,13 @@ def project(
     context: Context,
     role: str,
     hidden: Sequence[Source],
+    axis: int,
     opened: dict[tuple[str, bool], SharedHead],
 ) -> list[Provider]:
     """The logits of each part of one input. `opened` has the heads of the job's other inputs."""
     option, first = options.head_option(role), hidden[0]
     assert option is not None
-    _check_widths(options, hidden)
+    _check_widths(hidden, axis)
     head = find_head(getattr(options, option), options.head_bias, option, first)
     if (option, head.transposed) not in opened:
         opened[option, head.transposed] = SharedHead(option, head, context.budget.memory)
@@ -51,9 +52,9 @@ def project(
     return [Projected(role, source, projection) for source in hidden]
 
 
-def _check_widths(options: RowOptions, hidden: Sequence[Source]) -> None:
+def _check_widths(hidden: Sequence[Source], axis: int) -> None:
     first = hidden[0]
-    if options.axis not in (-1, len(first.shape) - 1):
+    if axis != len(first.shape) - 1:
         raise BadInputError(
             f"with a head, the last axis of {first.name} is its width and becomes the class axis; drop --axis"
         )

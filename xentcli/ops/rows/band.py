@@ -31,6 +31,8 @@ class Band:
     weights: Array | None = None
     # How many rows the kernels did not ignore, once they have run.
     live_rows = 0
+    # The first of the whole job that is computed.
+    is_first = False
 
     def __init__(
         self, piece: int, shape: Shape, axis: int, start: int, box: Box, math: RowMath,
@@ -57,10 +59,6 @@ class Band:
     def row_shape(self) -> Shape:
         """Of the whole piece."""
         return without(self.shape, self.axis)
-
-    @property
-    def is_first(self) -> bool:
-        return self.piece == 0 and not any(start for start, _ in self.box)
 
     def counting(self) -> Array | None:
         """Which rows are not ignored, on the host or the device. None if nothing could ignore a row."""

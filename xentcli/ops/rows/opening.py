@@ -8,11 +8,12 @@ from xentcli.dtypes import FLOAT32, FLOAT64, DType, dtype_name, is_float
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
 from xentcli.ops.rows.labels import Labelling
-from xentcli.ops.rows.pairing import Pairing, pair, unlike_names
+from xentcli.ops.rows.pairing import Pairing, are_cases, pair, unlike_names
 from xentcli.ops.rows.providers import Provider, Stored
 from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, mismatch, require_real, swapped_axes
 from xentcli.ops.rows.targets import Target
 from xentcli.options.rows import MAX_CLASSES, RowOptions, ScoreOptions
+from xentcli.stores.axes import axis_named, channel_axis
 from xentcli.stores.boxes import replaced
 from xentcli.stores.inputs import Parts, open_parts
 from xentcli.stores.protocol import Source
@@ -58,12 +59,14 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
     parts = {role: open_parts(given[role], role) for role in roles if role in given}
     context.reads(source for each in parts.values() for source in each.sources)
     lead, *others = parts.values()
-    axis = _class_axis(lead.sources[0], options.axis)
-    outputs = options.outputs()
-    pairings = pair(parts, {name: outputs[name] for name in outputs if name not in WHOLE_JOB_OUTPUTS})
-    if axis == 0 and pairings[0].part is not (joined := pairings[0].sources[roles[0]]):
-        raise BadInputError(
-            f"{joined.name} is joined along its class axis, so its outputs cannot be patterns"
+    axis = _class_axis(lead.sources[0], options, context)
+    context.layout = context.layout._replace(ome=options.ome)
+    outputs = {name: place for name, place in options.outputs().items() if name not in WHOLE_JOB_OUTPUTS}
+    pairings = pair(parts, outputs, by_file=axis == 0 and are_cases(parts, outputs))
+    if axis == 0 and len(lead.sources) > len(pairings):
+        context.warn(
+            f"the {len(lead.sources)} files of {lead.name} are joined along the class axis, so each is "
+            "taken for some of the classes; if each is a case, give patterns for the outputs or the labels"
         )
     for other in others:
         for warning in (unlike_names(lead, other), swapped_axes(lead.sources[0], other.sources[0], axis)):
@@ -72,33 +75,57 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
     return Inputs(parts, pairings, axis, {})
 
 
-def _class_axis(source: Source, axis: int) -> int:
-    rank = len(source.shape)
-    if not is_float(source.dtype):
+def _check_logits(source: Source, options: RowOptions) -> None:
+    is_unsigned = source.dtype.kind == "u"
+    if is_unsigned and options.from_probs:
+        # These need the probabilities themselves, where the kernels know only their proportions.
+        if options.softcap or getattr(options, "z_loss", 0) or "logsumexp" in options.outputs():
+            raise BadInputError(
+                f"{source.name} holds integers, which have no logits of their own; drop --softcap, --z-loss "
+                "and --write logsumexp"
+            )
+    elif not is_float(source.dtype):
+        remedy = "add --from-probs if it holds probabilities" if is_unsigned else "convert it"
         raise BadInputError(
             f"{source.name} has dtype {dtype_name(source.dtype)}, but logits are float16, bfloat16, float32 "
-            "or float64; convert it, or check the order of the arguments"
+            f"or float64; {remedy}, or check the order of the arguments"
         )
-    if not rank:
+    if not source.shape:
         raise BadInputError(f"{source.name} is a scalar, but logits need a class axis")
+
+
+def _class_axis(source: Source, options: RowOptions, context: Context) -> int:
+    _check_logits(source, options)
+    axis, rank = options.axis, len(source.shape)
+    if isinstance(axis, str):
+        return axis_named(source, axis)
     if not -rank <= axis < rank:
         raise BadInputError(
             f"{source.name} has shape {source.shape}, so --axis must be from {-rank} to {rank - 1}"
+        )
+    if not options.is_given("axis") and (channel := channel_axis(source)) and channel[0] != rank - 1:
+        context.warn(
+            f"{source.name} has the channel axis {channel[1]}, but its last axis is taken for the classes; "
+            f"if the channels are the classes, add --axis {channel[1]}"
         )
     return axis % rank
 
 
 def open_logits(options: RowOptions, context: Context, inputs: Inputs, role: str) -> list[Provider]:
     """The logits of that input, for each pairing. All have one number of classes."""
-    _class_axis(inputs.parts[role].sources[0], options.axis)
-    axis = inputs.axis
+    axis, lead, own = inputs.axis, inputs.pairings[0].part, inputs.parts[role].sources[0]
+    _check_logits(own, options)
+    if len(own.shape) != len(lead.shape):
+        raise BadInputError(
+            f"{own.name} has shape {own.shape} but {lead.name} has {lead.shape}; give two of one rank"
+        )
     sources, name = [pairing.sources[role] for pairing in inputs.pairings], inputs.parts[role].name
     if options.head_option(role):
         from xentcli.ops.heads.opening import project
 
-        providers = project(options, context, role, sources, inputs.heads)
+        providers = project(options, context, role, sources, axis, inputs.heads)
     else:
-        providers = [_stored(role, source, options) for source in sources]
+        providers = [_stored(role, source, axis, options) for source in sources]
         if "hidden" in name and re.fullmatch(NAMED_HIDDEN, name):
             context.warn(f"{name} is taken for logits; if it holds hidden states, give the model with --head")
     first = providers[0]
@@ -114,14 +141,13 @@ def open_logits(options: RowOptions, context: Context, inputs: Inputs, role: str
     return providers
 
 
-def _stored(role: str, source: Source, options: RowOptions) -> Provider:
-    axis = options.axis % len(source.shape)
+def _stored(role: str, source: Source, axis: int, options: RowOptions) -> Provider:
     stored = source.shape[axis]
     if options.classes and options.classes > stored:
         raise BadInputError(
             f"--classes is {options.classes}, but {source.name} has {stored} on axis {axis}; lower it"
         )
-    return Stored(role, source, replaced(source.shape, axis, options.classes or stored), axis)
+    return Stored(role, source, replaced(source.shape, axis, options.classes or stored), axis, as_stored=True)
 
 
 def require_top_k(top_k: int | None, logits: Provider) -> None:

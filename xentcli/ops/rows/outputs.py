@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xentcli.backends.schema import COLUMNS
 from xentcli.dtypes import INT32, DType
@@ -10,6 +10,9 @@ from xentcli.ops.context import Context
 from xentcli.ops.rows.opening import Operands, value_dtype
 from xentcli.stores.boxes import Shape, grown, replaced, without
 from xentcli.stores.protocol import Sink, Wanted
+
+if TYPE_CHECKING:
+    from xentcli.ops.rows.coverage import Coverage
 
 # What an output may hold, if not a column. The first two are wide: they have a value for each class.
 PROBABILITIES, GRADIENT, TOP_VALUES, TOP_CLASSES = "probabilities", "gradient", "top values", "top classes"
@@ -35,7 +38,9 @@ def column_outputs(names: Iterable[str], float_dtype: DType) -> dict[str, RowOut
     return {name: RowOutput(name, float_dtype if c.dtype == "real" else INT32) for name, c in columns.items()}
 
 
-def open_sink(name: str, output: RowOutput, operands: Operands, context: Context) -> Sink:
+def open_sink(
+    name: str, output: RowOutput, operands: Operands, context: Context, coverage: "Coverage | None"
+) -> Sink:
     pairing, axis = operands.pairing, operands.logits.axis
     # A wide output is laid out like the logits that it comes from.
     like = pairing.part_of(operands.logits.role) if output.content in WIDE else pairing.part
@@ -50,6 +55,11 @@ def open_sink(name: str, output: RowOutput, operands: Operands, context: Context
         wanted = Wanted(
             replaced(frame, axis, output.width), output.dtype, like, axes, replaced(chunks, axis, width)
         )
+    wanted = wanted._replace(
+        holds_classes=output.content in (TOP_CLASSES, "predicted"),
+        ranked_axis=axis if output.content in (TOP_VALUES, TOP_CLASSES) else None,
+        occupied=coverage and coverage.occupies,
+    )
     return context.sinks_for(name, pairing.outputs[name], {"": wanted})[""]
 
 

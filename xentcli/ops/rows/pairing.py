@@ -4,9 +4,12 @@ import os
 from typing import Any, NamedTuple
 
 from xentcli.errors import BadInputError, UsageError
+from xentcli.ops.rows.shapes import is_dense, is_per_row
 from xentcli.stores.inputs import Parts
 from xentcli.stores.patterns import Joined, filled, natural_order
 from xentcli.stores.protocol import Source
+
+LABELLING = ("labels", "mask", "label_mask", "sample_weights")
 
 
 class Pairing(NamedTuple):
@@ -48,34 +51,59 @@ def unlike_names(lead: Parts, other: Parts) -> str | None:
     )
 
 
-def pair(inputs: dict[str, Parts], outputs: dict[str, Any]) -> list[Pairing]:
-    """The first input leads. Parts are joined where they can be, and else taken file by file."""
+def are_cases(inputs: dict[str, Parts], outputs: dict[str, Any]) -> bool:
+    """Whether each file of a class-first pattern is a whole case, rather than some classes of one."""
+    lead = next(iter(inputs.values()))
+    if lead.stems is None:
+        return False
+    if lead.ragged or any(isinstance(name, str) and "*" in name for name in outputs.values()):
+        return True
+    shape = lead.joined().shape
+
+    def fits(parts: Parts) -> bool:
+        if parts.ragged or not (parts.sources[0].shape or len(parts.sources) == 1):
+            return False
+        return is_per_row(joined := parts.joined().shape, shape, 0) or is_dense(joined, shape, 0)
+
+    return any(
+        parts.stems is not None and not fits(parts) for role, parts in inputs.items() if role in LABELLING
+    )
+
+
+def pair(inputs: dict[str, Parts], outputs: dict[str, Any], by_file: bool = False) -> list[Pairing]:
+    """The first input leads. Parts are joined, unless they cannot be or `by_file` says otherwise."""
     lead_role, lead = next(iter(inputs.items()))
     starred = [name for name in outputs.values() if isinstance(name, str) and "*" in name]
     if lead.stems is None:
         refuse_patterns(lead.name, starred)
-    ragged = lead.ragged
-    if not ragged and not (starred and lead.stems):
+    by_file = by_file or lead.ragged
+    reason = (
+        "differ in shape"
+        if lead.ragged
+        else "have their classes first"
+        if by_file
+        else "are written one by one"
+    )
+    if not by_file and not (starred and lead.stems):
         joined = {role: parts.joined() for role, parts in inputs.items()}
         return [Pairing(joined, outputs, joined[lead_role])]
 
     assert lead.stems is not None
     for option, name in outputs.items():
         if not isinstance(name, str) or name.count("*") != len(lead.stems[0]) or not lead.stems[0]:
-            cause = "differ in shape" if ragged else "are written one by one"
             raise UsageError(
-                f"the parts of {lead.name} {cause}, so {option} must be a pattern with as many * "
+                f"the parts of {lead.name} {reason}, so {option} must be a pattern with as many * "
                 f"as that has, such as '{option}_*.npy'"
             )
     names = [{option: filled(name, stems) for option, name in outputs.items()} for stems in lead.stems]
-    if not ragged:
+    if not by_file:
         joined = {role: parts.joined() for role, parts in inputs.items()}
         starts = getattr(joined[lead_role], "starts", [0])
         return [Pairing(joined, *entry) for entry in zip(names, lead.sources, starts, strict=False)]
     for parts in inputs.values():
         if len(parts.sources) != len(lead.sources):
             raise BadInputError(
-                f"the {len(lead.sources)} parts of {lead.name} differ in shape, so they are paired file by "
+                f"the {len(lead.sources)} parts of {lead.name} {reason}, so they are paired file by "
                 f"file, but {parts.name} has {len(parts.sources)}; give a pattern with as many"
             )
     return [

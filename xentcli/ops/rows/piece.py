@@ -1,17 +1,23 @@
 """A piece: rows that share their outputs. That is all of a job's rows, or one part of a pattern."""
 
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from xentcli.backends.protocol import Backend, RowMath, Rows
+from xentcli.dtypes import Array
 from xentcli.engine.work import Workspace
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.labels import Labelling
 from xentcli.ops.rows.outputs import WIDE
 from xentcli.ops.rows.providers import Provider, Tiling
 from xentcli.ops.rows.targets import Target
-from xentcli.stores.boxes import Box, Shape, replaced, without
+from xentcli.stores.boxes import Box, Shape, extent, replaced, without
 from xentcli.stores.protocol import Sink, Source
+
+if TYPE_CHECKING:
+    from xentcli.ops.rows.coverage import Coverage
 
 
 class Cut(NamedTuple):
@@ -40,6 +46,8 @@ class Piece(NamedTuple):
     sinks: list[tuple[str, Sink]]
     # Only a softmax has a top k.
     top_k: int
+    # The rows to compute under --missing skip; None for all.
+    coverage: "Coverage | None" = None
 
     @property
     def rows(self) -> int:
@@ -68,8 +76,14 @@ class Piece(NamedTuple):
         band.labels, band.weights = self.labelling.read(band.input_box, space)
         rows = Rows(band.outer, band.inner)
         self.target.read(band, rows)
+        if self.coverage and not (covered := self.coverage.covered(box)).all():
+            band.ignore(~np.broadcast_to(covered, extent(box)).reshape(-1))
         rows.labels, rows.weights = band.labels, band.weights
         return band, rows
+
+    def blocks(self, step: Shape) -> Array | None:
+        """The numbers of the blocks of that shape that need doing; None if all do."""
+        return self.coverage and self.coverage.blocks(step)
 
     def sink_box(self, sink: Sink, rows: Box) -> Box:
         """All that a sink holds of those rows."""

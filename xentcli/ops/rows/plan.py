@@ -26,6 +26,8 @@ WIDEST_STRIDED_ROW, STRIDED_TILE = 1024, 512
 SHORT_ROW_BYTES, LEAST_TILE, MOST_TILE_BYTES = 64, 16, 16 << 20
 # The labels and results of more rows than this fall out of the cache between NumPy's passes.
 MOST_BAND_ROWS = 1 << 20
+# Under --missing skip, one stored chunk costs the work of a whole band.
+MOST_SPARSE_BAND_ROWS = 1 << 16
 MOST_BLOCK_ROWS = 1 << 22
 # For each row: a stored input with its widened and shifted copies; its results; one of its top k.
 ROW_INPUT_BYTES, ROW_RESULT_BYTES, TOP_ENTRY_BYTES = 40, 48, 20
@@ -82,7 +84,9 @@ class _Planner:
         columns.update(*(statistic.columns for statistic in statistics))
         self.shown_twice = bool(second_passes(self.math, columns, self.wide_sink is not None))
         self.statistics_units = [statistic.block_unit(number) for statistic in statistics]
-        self.row_bytes = ROW_RESULT_BYTES + ROW_INPUT_BYTES * len(piece.labelling.sources)
+        self.row_bytes = ROW_RESULT_BYTES + ROW_INPUT_BYTES * (
+            len(piece.labelling.sources) + bool(piece.coverage)
+        )
         self.row_bytes += piece.top_k * TOP_ENTRY_BYTES + piece.target.row_bytes
         self.row_bytes += sum(statistic.row_bytes for statistic in statistics)
 
@@ -101,11 +105,12 @@ class _Planner:
         unit, tiling = candidates[plan.first_fitting(costs, budget)]
         band_bytes = budget.block_bytes(self._preferred_bytes(), job_bytes)
         rows = min(band_bytes // (tiling.written * lead.dtype.itemsize), budget.scaled(MOST_BAND_ROWS))
+        rows = min(rows, MOST_SPARSE_BAND_ROWS) if piece.coverage else rows
         return self._grown(unit, tiling, rows, budget)
 
     def _cut_computed(self, least_rows: int, best_rows: int, job_bytes: int) -> Cut:
         """Computing tiles costs far more than reading or writing them, so bands of many rows come first."""
-        lead, aligned = self.wide[0], len(plan.RUN_BYTES)
+        lead, aligned = self.wide[0], len(plan.run_lengths(self.wide_tensors))
         shared = sum(each.shared_bytes for each in self.piece.providers)
         candidates = self._candidates(self._computed_width())
         # So many rows make long runs in a file anyway, so bands follow the chunks alone.
@@ -188,7 +193,7 @@ class _Planner:
         # A long run of per-row results is not worth more rows than a band would have anyway.
         most_rows = self._preferred_bytes() // (classes * self.wide[0].dtype.itemsize)
         runs, written = [], []
-        for run_bytes in plan.RUN_BYTES:
+        for run_bytes in plan.run_lengths(self.wide_tensors):
             wanted = [(tensor, run_bytes) for tensor in self.wide_tensors]
             wanted += [(t, min(run_bytes, most_rows * t.dtype.itemsize)) for t in self.narrow_sinks]
             each = [self._over_rows(tensor, plan.long_run(tensor, size)) or () for tensor, size in wanted]

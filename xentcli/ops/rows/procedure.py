@@ -14,6 +14,7 @@ from xentcli.ops.rows.opening import Operands
 from xentcli.ops.rows.outputs import RowOutput, open_sink
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.plan import cut_piece
+from xentcli.ops.rows.providers import Stored
 from xentcli.ops.rows.statistic import Findings, Statistic, Tally
 from xentcli.ops.rows.work import RowWork
 from xentcli.stores.boxes import replaced
@@ -63,12 +64,17 @@ class RowProcedure(Procedure):
     def _piece(self, operands: Operands) -> Piece:
         pairing, axis, outputs = operands.pairing, operands.logits.axis, self.job.outputs
         shape = replaced(pairing.part.shape, axis, self.job.math.classes)
+        coverage = None
+        if getattr(self.context.options, "missing", None) == "skip":
+            from xentcli.ops.rows.coverage import open_coverage
+
+            coverage = open_coverage(operands, replaced(shape, axis, 1))
         sinks = [
-            (outputs[name].content, open_sink(name, outputs[name], operands, self.context))
+            (outputs[name].content, open_sink(name, outputs[name], operands, self.context, coverage))
             for name in pairing.outputs
             if name in outputs
         ]
-        return Piece(
+        piece = Piece(
             shape=shape,
             axis=axis,
             lead=next(iter(pairing.sources.values())),
@@ -79,10 +85,16 @@ class RowProcedure(Procedure):
             labelling=operands.labelling,
             sinks=sinks,
             top_k=self.job.top_k,
+            coverage=coverage,
         )
+        _uncross(piece, self.context)
+        return piece
 
     def prepare(self, run: Runner, ledger: Ledger) -> None:
         work = self.work
+        for piece in work.pieces:
+            for _, sink in piece.sinks if piece.coverage else ():
+                sink.clear()
         for first_pass in self.job.first_passes:
             changes = first_pass.run(work, self.context, run)
             work.pieces = [piece._replace(math=piece.math._replace(**changes)) for piece in work.pieces]
@@ -98,12 +110,27 @@ class RowProcedure(Procedure):
         pieces, space = self.work.pieces, self.context.space
         rows = sum(piece.rows for piece in pieces)
         summary: Summary = {"rows": rows, "classes": self.job.math.classes}
-        findings = Findings(pieces, rows, tally.totals, tally.values, summary, ledger.counts, self.context)
+        totals = tally.totals.plus(self.work.unvisited(ledger.counts))
+        findings = Findings(pieces, rows, totals, tally.values, summary, ledger.counts, self.context)
         for statistic in self.job.statistics:
             summary |= statistic.report(tally.values.get(statistic.name), findings)
         write_ends(space.ends)
         ledger.counts += space.counts
         return summary
+
+
+def _uncross(piece: Piece, context: Context) -> None:
+    """Rechunks those of the stored inputs whose chunks lie across the others', or the wide output's."""
+    stored = [each for each in piece.providers if isinstance(each, Stored)]
+    tensors = [*(each.source for each in stored), *filter(None, [piece.wide_sink])]
+    # A sparse input would be written out in full.
+    if stored and len(tensors) > 1 and any(tensor.chunks for tensor in tensors) and not piece.coverage:
+        from xentcli.engine.rechunk import uncrossed
+
+        sink = piece.wide_sink if piece.providers[0] in stored else None
+        sources = uncrossed([each.source for each in stored], sink, context.budget)
+        for each, source in zip(stored, sources, strict=True):
+            each.source = source
 
 
 def without_outputs(

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from xentcli.backends.protocol import Totals
 from xentcli.dtypes import Array, DType, broadcast, is_float
 from xentcli.engine import plan
@@ -98,9 +100,11 @@ class Provider(ABC):
 class Stored(Provider):
     """Logits or dense labels, as they lie in a tensor. Its axes of length 1 are broadcast to `shape`."""
 
-    def __init__(self, role: str, source: Source, shape: Shape, axis: int) -> None:
+    def __init__(self, role: str, source: Source, shape: Shape, axis: int, as_stored: bool = False) -> None:
+        """With `as_stored`, small unsigned integers go to the kernels unconverted, as probabilities."""
         self.role, self.source, self.shape, self.axis, self.dtype = role, source, shape, axis, source.dtype
-        self.is_copied = not is_float(source.dtype) or prod(source.shape) < prod(shape)
+        self.is_converted = not (is_float(self.dtype) or (as_stored and self.dtype in (np.uint8, np.uint16)))
+        self.is_copied = self.is_converted or prod(source.shape) < prod(shape)
 
     def band_bytes(self, rows: int, width: int) -> int:
         return plan.box_bytes(self.source, rows * width) + rows * width * 8 * self.is_copied
@@ -129,8 +133,8 @@ class _StoredTiles(Tiles):
         keep = self.keeps and first_pass
         slot = f"{role} {span[0]}" if keep else role
         array = read_broadcast(self.stored.source, box, role, first_pass, band.space, slot)
-        if array.shape != extent(box) or not is_float(array.dtype):
-            dtype = array.dtype if is_float(array.dtype) else band.math.real
+        if array.shape != extent(box) or self.stored.is_converted:
+            dtype = band.math.real if self.stored.is_converted else array.dtype
             array = broadcast(array, extent(box)).astype(dtype, order="C")
         tile = band.folded(array)
         if keep:

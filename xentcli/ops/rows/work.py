@@ -1,13 +1,17 @@
 """The blocks of a row job: for each band, read what goes with its rows, run the kernels, and write."""
 
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from math import prod
 from typing import Any
+
+import numpy as np
 
 from xentcli.backends.protocol import Rows, Totals
 from xentcli.backends.schema import COLUMNS
 from xentcli.backends.terms import Terms
-from xentcli.dtypes import INT32, Array, is_float
+from xentcli.dtypes import INT32, Array, is_float, to_host
 from xentcli.engine.plan import Grid, Grids
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
@@ -28,12 +32,18 @@ class RowWork(BackendWork):
         self.pieces, self.cuts = pieces, cuts
         self.statistics = [statistic for statistic in statistics if statistic.name]
         self.plan = [(piece.shape, cut.block) for piece, cut in zip(pieces, cuts, strict=True)]
-        self.grids = Grids(Grid(piece.frame, cut.block) for piece, cut in zip(pieces, cuts, strict=True))
+        grids = [Grid(piece.frame, cut.block) for piece, cut in zip(pieces, cuts, strict=True)]
+        self.grids = Grids(grids, [piece.blocks(cut.block) for piece, cut in zip(pieces, cuts, strict=True)])
+        # By piece: the rows in those blocks.
+        self.visited = [
+            piece.coverage.rows_in(numbers, cut.block) if piece.coverage else piece.rows
+            for piece, cut, numbers in zip(pieces, cuts, self.grids.chosen, strict=True)
+        ]
         self.blocks = self.grids.size
         self.block_memory = max((c.memory for p, c in zip(pieces, cuts, strict=True) if p.rows), default=0)
         self.input_bytes = sum(
-            piece.rows * each.read_width * each.source.dtype.itemsize
-            for piece in pieces
+            rows * each.read_width * each.source.dtype.itemsize
+            for piece, rows in zip(pieces, self.visited, strict=True)
             for each in piece.providers
         )
 
@@ -42,9 +52,15 @@ class RowWork(BackendWork):
             return Tally(Totals(), dict.fromkeys(statistic.name for statistic in self.statistics))
         return Tally.from_json(stored, self.statistics, self.pieces[0].math)
 
+    def unvisited(self, counts: Counter[str]) -> Totals:
+        """The rows that are in no block, which count as ignored. Adds all skipped chunks to `counts`."""
+        counts["missing and skipped"] = sum(piece.coverage.skipped for piece in self.pieces if piece.coverage)
+        return Totals(ignored=sum(piece.rows for piece in self.pieces) - sum(self.visited))
+
     def compute(self, number: int, space: Workspace) -> Tally:
         which, block = self.grids.locate(number)
         piece, tally, origin = self.pieces[which], None, whole(extent(block))
+        is_first = number == 0
         with ExitStack() as writes:
             # A chunked output is gathered over the block's bands, and written once.
             gathered = {
@@ -55,11 +71,24 @@ class RowWork(BackendWork):
             for cell in cells(origin, self.cuts[which].band):
                 within = zip(overlap(cell, origin), block, strict=True)
                 box = tuple([(start + a, start + b) for (a, b), (start, _) in within])
-                found = self._do_band(*piece.read_band(which, box, self.backend, space), block, gathered)
+                if piece.coverage and not piece.coverage.occupies(box):
+                    found = self._skip_band(piece, box, block, gathered)
+                else:
+                    band, rows = piece.read_band(which, box, self.backend, space)
+                    band.is_first, is_first = is_first, False
+                    with piece.coverage.excusing(band) if piece.coverage else nullcontext():
+                        found = self._do_band(band, rows, block, gathered)
                 tally = found if tally is None else tally.plus(found)
         assert tally is not None
         values = {s.name: s.after_block(tally.values[s.name], which, block, space) for s in self.statistics}
         return Tally(tally.totals, values)
+
+    def _skip_band(self, piece: Piece, box: Box, block: Box, gathered: dict[int, Array]) -> Tally:
+        for slot, array in gathered.items():
+            sink = piece.narrow[slot][1]
+            part = piece.sink_box(sink, box)
+            array[index(part, piece.sink_box(sink, block))] = np.zeros(extent(part), sink.dtype)
+        return self.partial()._replace(totals=Totals(ignored=prod(extent(box))))
 
     def _do_band(self, band: Band, rows: Rows, block: Box, gathered: dict[int, Array]) -> Tally:
         piece, space = self.pieces[band.piece], band.space
@@ -84,14 +113,21 @@ class RowWork(BackendWork):
             for name, array in columns:
                 if array is not rows.columns[name]:
                     totals = totals.plus(Totals(overflowed=self._convert(rows.columns[name], array)))
+            if (classes := dict(outputs).get(TOP_CLASSES)) is not None and classes.dtype != INT32:
+                self._convert(rows.top_indices.reshape(classes.shape), classes)
             band.columns |= rows.columns
             band.live_rows = band.rows - int(totals.ignored)
-            return Tally(totals, {statistic.name: statistic.of(band) for statistic in self.statistics})
+            found = Tally(totals, {statistic.name: statistic.of(band) for statistic in self.statistics})
+            if piece.coverage:
+                piece.coverage.zero_skipped(band, [array for _, array in outputs])
+            return found
 
     def _place_columns(self, band: Band, rows: Rows, outputs: list[tuple[str, Array]]) -> None:
         """Kernels write a column straight into an output of its own dtype, and else into a buffer."""
         dtypes = {"real": band.math.real, "int32": INT32}
         rows.columns = {name: a for name, a in outputs if a.dtype == dtypes[COLUMNS[name].dtype]}
+        # They also write classes in small unsigned types.
+        rows.columns = {name: a for name, a in outputs if a.dtype.kind == "u"} | rows.columns
         wanted = {name for name, _ in outputs}.union(*(statistic.columns for statistic in self.statistics))
         for name in wanted - rows.columns.keys():
             rows.columns[name] = band.take(f"column {name}", (band.rows,), dtypes[COLUMNS[name].dtype])
@@ -99,7 +135,7 @@ class RowWork(BackendWork):
     def _convert(self, column: Array, output: Array) -> float:
         """Returns how many values overflowed."""
         if not is_float(output.dtype):
-            output[...] = column
+            output[...] = to_host(column).astype(output.dtype)
             return 0
         return self.backend.update(Terms(column.dtype, [column], [1.0]), output).overflowed
 
@@ -111,5 +147,7 @@ def _place_top_k(piece: Piece, band: Band, rows: Rows, outputs: dict[str, Array]
     shape = (band.outer, piece.top_k, band.inner)
     rows.top_logits = band.take("top logits", shape, band.math.real)
     classes, values = outputs.get(TOP_CLASSES), outputs.get(TOP_VALUES)
-    rows.top_indices = band.take("top classes", shape, INT32) if classes is None else classes.reshape(shape)
+    if classes is None or classes.dtype != INT32:
+        classes = band.take("top classes", shape, INT32)
+    rows.top_indices = classes.reshape(shape)
     return None if values is None else values.reshape(shape)

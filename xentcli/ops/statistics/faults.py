@@ -20,13 +20,16 @@ class Faults(Statistic[Sum]):
     def report(self, value: Sum | None, findings: Findings) -> Summary:
         totals, warn = findings.totals, findings.context.warn
         read = {**self.logits, **findings.context.heads}
+        # Their rows are proportions, whatever their sum.
+        integers = {each.role for each in findings.pieces[0].providers if each.dtype.kind == "u"}
         for role, name in read.items():
             if missing := findings.counts[f"missing {role}"]:
                 warn(
                     f"{name} lacks {counted(missing, 'chunk')}, read as the fill value; "
                     "check that it is complete"
                 )
-            if rows := totals.reference_improper if role == "reference" else totals.improper:
+            rows = totals.reference_improper if role == "reference" else totals.improper
+            if rows and role not in integers:
                 warn(
                     f"{name} has {counted(rows, 'row')} whose sum is not 1, and each was taken over its sum; "
                     "check --axis, and that they are the probabilities of classes that exclude each other"

@@ -1,10 +1,14 @@
 """Arrays in memory, on the host or a device, as sources and sinks."""
 
+import numpy as np
+
 from xentcli.dtypes import BFLOAT16, Array, is_bfloat16, on_device
-from xentcli.stores.boxes import Box, extent, index
+from xentcli.stores.boxes import Box, cells, extent, grown, index, overlap, whole
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes
 from xentcli.stores.protocol import Sink, Source, Tensor
+
+CLEARED_AT_ONCE = 1 << 20
 
 
 class _InMemory(Tensor):
@@ -35,6 +39,15 @@ class ArraySink(_InMemory, Sink):
         if self.on_device:
             return self.array.memory.empty(extent(box), self.dtype)
         return super().buffer(box, buffers, slot)
+
+    def clear(self) -> None:
+        if not self.on_device:
+            self.array[...] = np.zeros((), self.dtype)
+            return
+        step = grown((1,) * len(self.shape), self.shape, CLEARED_AT_ONCE)
+        for cell in cells(everything := whole(self.shape), step):
+            box = overlap(cell, everything)
+            self.array[index(box)] = np.zeros(extent(box), self.dtype)
 
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
         self.array[index(box)] = data

@@ -72,7 +72,7 @@ def kept_coordinates(wanted: Wanted, zarr_format: int) -> Coordinates:
     if not (isinstance(like, ZarrSource) and like.parent and like.zarr.format == zarr_format):
         return Coordinates({}, [])
     names = like.zarr.dimension_names or (None,) * len(like.shape)
-    axes = zip(wanted.axes, wanted.shape, strict=True)
+    axes = [each for each in zip(wanted.axes, wanted.shape, strict=True) if each[0] != wanted.ranked_axis]
     lengths = {name: size for axis, size in axes if (name := names[axis]) and size == like.shape[axis]}
     listed = given.split() if isinstance(given := like.zarr.attributes.get("coordinates"), str) else []
     arrays = {}

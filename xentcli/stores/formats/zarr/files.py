@@ -17,7 +17,6 @@ from xentcli.stores.formats.zarr.codecs.names import MissingCodecError
 from xentcli.stores.formats.zarr.codecs.shards import Sharding, stored_entries
 from xentcli.stores.formats.zarr.metadata import ArrayMetadata
 from xentcli.stores.io.folders import Folder, Request
-from xentcli.stores.paths import is_url
 
 # Chunks are looked for this many at a time, since a box of tiny ones may hold millions.
 BATCH = 1024
@@ -83,8 +82,9 @@ class ChunkFiles:
             return None
         try:
             first = Request(metadata.key(cell_at([0] * len(metadata.shape), metadata.file_shape)), 0, 1)
-            # An object store is only listed: a request for a chunk would fetch it a second time.
-            if not is_url(self.folder.root) and next(self.folder.fetch_chunks([first])) is not None:
+            # In an archive, a listing passes over every other array, and a lookup does not.
+            in_archive = self.folder.holder != self.folder.root
+            if in_archive and next(self.folder.fetch_chunks([first])) is not None:
                 return None
             for key in self.folder.keys():  # noqa: SIM118
                 if metadata.position(key) is not None:

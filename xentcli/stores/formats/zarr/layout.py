@@ -92,12 +92,15 @@ def _dimension_names(wanted: Wanted) -> list[str]:
     """xarray opens no array without names, and wants one length for each name in a group."""
     like = wanted.like
     names = like.dimension_names or (None,) * len(like.shape)
-    return [
-        f"top_{size}"
-        if size < like.shape[axis]
-        else (size == like.shape[axis] and names[axis]) or f"dim_{axis}_{size}"
-        for axis, size in zip(wanted.axes, wanted.shape, strict=True)
-    ]
+
+    def name_of(axis: int, size: int) -> str:
+        if axis == wanted.ranked_axis:
+            return f"top_{size}"
+        if not (name := names[axis]) or size > like.shape[axis]:
+            return f"dim_{axis}_{size}"
+        return name if size == like.shape[axis] else f"{name}_{size}"
+
+    return list(map(name_of, wanted.axes, wanted.shape))
 
 
 def image_level(name: str, wanted: Wanted) -> Level:

@@ -1,0 +1,186 @@
+"""Small types, sparse volumes, and a file for each case."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+import oracle
+import pytest
+import zarr
+from stores import forms
+from stores.forms import refused, sample
+
+import xentcli
+
+pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+each_backend = pytest.mark.parametrize("backend", ["cpu", "numpy"])
+SHAPE, CHUNKS = (3, 9, 10, 21), (2, 4, 5, 6)
+LABELS = np.random.default_rng(0).integers(0, 3, SHAPE[1:], np.uint8)
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@each_backend
+@pytest.mark.parametrize("top_k", [None, 2])
+def test_probabilities_as_bytes_and_classes_in_small_types(backend, top_k):
+    logits = sample((255, 7, 9), "float16")
+    logits[3, 2, 1] = np.nan
+    options = {"axis": 0, "top_k": top_k, "output": True, "indices": True, "backend": backend}
+    exact = xentcli.softmax(logits, dtype="float64", **options)
+    for small in (np.uint8, "uint16"):
+        found = xentcli.softmax(
+            logits, dtype=np.uint8, indices_dtype=small, write={"predicted": True}, **options
+        )
+        assert (found.output.dtype, found.nonfinite, found.predicted[2, 1]) == (np.uint8, 1, -1)
+        assert np.abs(found.output - 255 * np.nan_to_num(exact.output)).max() < 0.501
+        oracle.assert_same_bits(found.indices, exact.indices.astype(small))
+        assert (found.indices[..., 2, 1] == np.iinfo(small).max).all()
+    with refused("256 classes", "uint8 holds 255"):
+        xentcli.softmax(sample((2, 256)), indices="i.npy", indices_dtype="uint8")
+
+
+@each_backend
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32"])
+def test_unsigned_probabilities_are_taken_over_their_sum(backend, dtype):
+    ours, theirs = np.random.default_rng(1).integers(1, 256, (2, *SHAPE)).astype(dtype)
+    options = {"axis": 0, "from_probs": True, "output": True, "backend": backend, "strict": True}
+    oracle.assert_close(xentcli.softmax(ours, **options).output, oracle.softmax(np.log(1.0 * ours), axis=0))
+    expected = oracle.loss(np.log(1.0 * ours), LABELS, axis=0).output
+    oracle.assert_close(xentcli.loss(ours, LABELS, **options).output, expected)
+    p, q = (each / each.sum(0) for each in (ours, theirs))
+    kl = xentcli.compare(ours, theirs, **options).output
+    np.testing.assert_allclose(kl, (p * np.log(p / q)).sum(0), 1e-5)
+    with refused("integers"):
+        xentcli.loss(ours, LABELS, z_loss=0.1, **options)
+    with refused(dtype, "from_probs"):
+        xentcli.softmax(ours, output=True)
+
+
+def sparse(form):
+    """Its name, its values and which rows are stored: four cells of the 24, one of them at the far edges."""
+    logits, stored = sample(SHAPE), np.zeros(SHAPE[1:], bool)
+    regions = [np.s_[4:8, :5, 6:18], np.s_[8:, 5:, 18:], np.s_[:4, 5:, 6:12]]
+    layout = {"shape": SHAPE, "chunks": CHUNKS, "dtype": "f4"}
+    if form == "hdf5":
+        array = (file := h5py.File("x.h5", "w")).create_dataset("x", fillvalue=np.nan, **layout)
+    else:
+        extra = {"v2": {"zarr_format": 2}, "shards": {"shards": (2, 8, 5, 12)}}.get(form, {})
+        array = zarr.create_array("x.zarr", fill_value=np.nan, **layout, **extra)
+    for region in regions:
+        array[:, *region], stored[region] = logits[:, *region], True
+    if form == "hdf5":
+        file.close()
+    return (
+        {"hdf5": lambda: "x.h5", "zip": lambda: forms.zipped("x.zarr")}.get(form, lambda: "x.zarr")(),
+        logits,
+        stored,
+    )
+
+
+@pytest.mark.parametrize("form", ["v2", "v3", "shards", "zip", "hdf5"])
+def test_absent_rows_are_skipped_and_their_chunks_never_written(form):
+    name, logits, stored = sparse(form)
+    options = {"axis": 0, "missing": "skip", "strict": True, "overwrite": True}
+    for place, settings in (
+        ("{}.zarr", {}),
+        ("{}.zarr", {"chunks": (3, 3, 7, 4)}),
+        ("{}.npy", {"memory": "64KiB"}),
+    ):
+        outputs = {"output": place.format("p"), "indices": place.format("i")}
+        result = xentcli.softmax(name, indices_dtype="uint8", **outputs, **options, **settings)
+        assert (result.missing_chunks, result.nonfinite) == (2 * 20, 0)
+        p, best = (
+            np.load(each) if ".npy" in each else zarr.open_array(each)[...] for each in outputs.values()
+        )
+        oracle.assert_close(p, oracle.softmax(logits, axis=0) * stored)
+        np.testing.assert_array_equal(best, logits.argmax(0) * stored)
+        if not settings:
+            assert xentcli.softmax("p.zarr", axis=0, indices=True).missing_chunks == 2 * 20
+            assert zarr.open_array("i.zarr").fill_value == 0
+            files = [path for path in Path("i.zarr").rglob("[0-9]*") if path.is_file()]
+            assert len(files) == 4
+
+
+@each_backend
+def test_skipped_rows_count_as_masked_ones(backend):
+    name, logits, stored = sparse("v3")
+    common = {"axis": 0, "output": True, "backprop": True, "reduction": "mean", "backend": backend}
+    found = xentcli.loss(name, LABELS, missing="skip", strict=True, write={"rank": True}, **common)
+    expected = oracle.loss(logits, LABELS, axis=0, mask=stored, reduction="mean")
+    oracle.assert_loss(found, expected)
+    assert not found.rank[~stored].any()
+
+    top = xentcli.softmax(name, axis=0, top_k=2, indices=np.ones((2, *stored.shape), "i4"), missing="skip")
+    np.testing.assert_array_equal(top.indices, np.argsort(-logits, 0)[:2] * stored)
+
+    other = zarr.create_array("y.zarr", shape=SHAPE, chunks=(3, 3, 10, 10), dtype="f4")
+    other[:, 3:] = sample(SHAPE, seed=1)[:, 3:]
+    stored[:3] = False
+    found = xentcli.compare(name, "y.zarr", missing="skip", strict=True, **common)
+    masked = xentcli.compare(logits, other[...], mask=stored, **common)
+    assert found.ignored == masked.ignored
+    for key in ("output", "backprop", "kl_mean"):
+        np.testing.assert_allclose(getattr(found, key), getattr(masked, key), 1e-4, 1e-8)
+
+
+def test_a_row_that_lacks_only_some_chunks_is_still_warned_of():
+    sparse("v3")
+    Path("x.zarr/c/1/1/0/1").unlink()
+    result = xentcli.softmax("x.zarr", axis=0, indices=True, missing="skip")
+    assert (result.missing_chunks, result.nonfinite) == (41, 4 * 5 * 6)
+    assert "lacks 1 chunk," in result.warnings[0]
+
+
+def test_the_parts_of_a_pattern_are_skipped_each_by_its_own_chunks():
+    logits = sample((3, 7, 4))
+    logits[0, :3] = logits[1] = logits[2, 6:] = 0
+    for number, part in enumerate(logits):
+        zarr.create_array(f"x{number}.zarr", data=part, chunks=(3, 4))
+    expected = oracle.softmax(logits) * logits.any(-1, keepdims=True)
+    result = xentcli.softmax("x*.zarr", output=True, missing="skip", strict=True)
+    oracle.assert_close(result.output, expected.reshape(21, 4))
+    assert result.missing_chunks == 5
+    assert xentcli.softmax("x*.zarr", output="p*.npy", missing="skip", strict=True).missing_chunks == 5
+    oracle.assert_close(np.stack([np.load(f"p{number}.npy") for number in range(3)]), expected)
+
+
+def test_the_work_follows_the_chunks_that_exist():
+    layout = {"shape": (2, 4096, 4096, 4096), "chunks": (2, 16, 16, 16)}
+    logits = zarr.create_array("x.zarr", dtype="f2", **layout)
+    zarr.create_array("labels.zarr", shape=(4096,) * 3, chunks=(16,) * 3, dtype="u1")
+    options = {"axis": 0, "missing": "skip", "overwrite": True}
+    assert xentcli.softmax("x.zarr", output="p.zarr", **options).blocks == 0
+    logits[:, -16:, 32:48, :16] = chunk = sample((2, 16, 16, 16), "float16")
+    result = xentcli.loss("x.zarr", "labels.zarr", backprop="g.zarr", reduction="mean", **options)
+    expected = oracle.loss(chunk, np.zeros((16,) * 3, int), axis=0, reduction="mean")
+    assert (result.blocks, result.rows - result.ignored) == (1, 16**3)
+    oracle.assert_close(zarr.open_array("g.zarr")[:, -16:, 32:48, :16], expected.backprop)
+
+
+@pytest.mark.parametrize("shapes", [[(4, 5), (4, 5)], [(4, 5), (2, 7)]])
+def test_class_first_files_are_cases_where_outputs_or_labels_say_so(shapes):
+    cases = [sample((3, *shape), seed=number) for number, shape in enumerate(shapes)]
+    for number, case in enumerate(cases):
+        np.save(f"x{number}.npy", case)
+        np.save(f"y{number}.npy", case.argmax(0))
+    xentcli.softmax("x*.npy", axis=0, output="p*.npy", strict=True)
+    for number, case in enumerate(cases):
+        oracle.assert_close(np.load(f"p{number}.npy"), oracle.softmax(case, axis=0))
+    result = xentcli.loss("x*.npy", "y*.npy", axis=0, strict=True)
+    assert (result.classes, result.accuracy) == (3, 1)
+    with refused("must be a pattern"):
+        xentcli.loss("x*.npy", "y*.npy", axis=0, output="loss.npy")
+
+
+def test_otherwise_they_are_classes_and_that_is_said():
+    logits = sample((6, 4, 5))
+    np.save("x0.npy", logits[:2])
+    np.save("x1.npy", logits[2:])
+    for number, rows in enumerate(np.split(logits.argmax(0), 2)):
+        np.save(f"y{number}.npy", rows)
+    result = xentcli.loss("x*.npy", "y*.npy", axis=0)
+    assert (result.classes, result.accuracy) == (6, 1)
+    assert ["joined along the class axis" in text for text in result.warnings] == [True]

@@ -1,0 +1,152 @@
+"""`--missing skip`: the rows that have any stored chunk of logits, which are the only ones computed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from xentcli.dtypes import Array, is_float, to_host
+from xentcli.ops.rows.band import Band
+from xentcli.ops.rows.opening import Operands
+from xentcli.stores.boxes import Box, Shape, extent, index, moved, overlap, relative, replaced, whole
+from xentcli.stores.chunks import Inventory
+from xentcli.stores.patterns import Joined
+from xentcli.stores.protocol import Source
+
+
+class _Part(NamedTuple):
+    """One file of an input. Its rows are grouped in cells, each of which has one chunk for some classes."""
+
+    # In the piece, with (0, 1) on the class axis.
+    box: Box
+    # The cells that have any chunk, from the file's own corner.
+    stored: Inventory
+    chunks_in_cell: int
+
+    def own(self, box: Box) -> Box | None:
+        """What it holds of a box, from its own corner."""
+        shared = overlap(box, self.box)
+        return relative(shared, self.box) if all(a < b for a, b in shared) else None
+
+    def blocks(self, step: Shape) -> Iterator[Array]:
+        """The positions of the blocks that its stored cells touch."""
+        corner, end = np.array(self.box).T
+        for positions in self.stored.positions():
+            starts = corner + positions * self.stored.step
+            first, last = starts // step, (np.minimum(starts + self.stored.step, end) - 1) // step
+            for offset in product(*map(range, (last - first).max(0) + 1)):
+                touched = np.minimum(first + offset, last)
+                yield touched[(touched >= 0).all(-1)]
+
+
+def _part(source: Source, axis: int, start: int) -> _Part:
+    frame, chunks = replaced(source.shape, axis, 1), source.stored_chunks()
+    if chunks is None:
+        everything = tuple(max(1, size) for size in frame)
+        return _Part(
+            moved(whole(frame), start), Inventory(frame, everything, [np.zeros((1, len(frame)), int)]), 0
+        )
+    without_class = np.array(replaced((1,) * len(frame), axis, 0))
+    cells = Inventory(frame, replaced(chunks.step, axis, 1), (p * without_class for p in chunks.positions()))
+    return _Part(moved(whole(frame), start), cells, chunks.counts[axis])
+
+
+def _parts(source: Source, axis: int, start: int, length: int) -> list[_Part]:
+    if not isinstance(source, Joined):
+        return [_part(source, axis, -start)]
+    files = zip(source.parts, source.starts, strict=False)
+    if axis == 0:
+        # Each file holds some classes of every row.
+        return [_part(file, axis, 0) for file, _ in files]
+    return [
+        _part(file, axis, at - start) for file, at in files if start - file.shape[0] < at < start + length
+    ]
+
+
+class Coverage:
+    """Boxes are in the piece's own coordinates, with (0, 1) on the class axis."""
+
+    def __init__(self, sources: dict[str, Source], frame: Shape, axis: int, start: int) -> None:
+        """`sources` are the inputs of logits, by role. A row must be covered in each of them."""
+        self.frame, self.axis = frame, axis
+        self.parts = {role: _parts(source, axis, start, frame[0]) for role, source in sources.items()}
+
+    def covered(self, box: Box) -> Array:
+        """A bool for each row of the box, or just one if it is the same for all."""
+        return reduce(np.logical_and, (_covered(parts, box) for parts in self.parts.values()))
+
+    def occupies(self, box: Box) -> bool:
+        """Whether any row is covered in a box of an output, which may lack the class axis."""
+        kept = self.axis + (len(box) == len(self.frame))
+        return bool(self.covered(overlap((*box[: self.axis], (0, 1), *box[kept:]), whole(self.frame))).any())
+
+    def blocks(self, step: Shape) -> Array:
+        """The numbers, ascending, of the blocks of that shape that may hold a covered row."""
+        touched = (
+            Inventory(self.frame, step, (some for part in parts for some in part.blocks(step))).numbers
+            for parts in self.parts.values()
+        )
+        return reduce(np.intersect1d, touched)
+
+    def rows_in(self, blocks: Sequence[int], step: Shape) -> int:
+        """The rows in the blocks of that shape that have those numbers."""
+        if not len(blocks):
+            return 0
+        counts = [-(-size // n) for size, n in zip(self.frame, step, strict=True)]
+        along = zip(np.unravel_index(blocks, counts), self.frame, step, strict=True)
+        return int(np.sum(prod(np.minimum(n, size - at * n) for at, size, n in along)))
+
+    def _skipped_in(self, role: str, box: Box) -> int:
+        """That input's chunks which start in the box, in the cells that have none stored."""
+        owned = ((part, part.own(box)) for part in self.parts[role])
+        return sum(part.stored.absent_starting_in(own) * part.chunks_in_cell for part, own in owned if own)
+
+    @property
+    def skipped(self) -> int:
+        """All the absent chunks of the rows that are skipped for their sake."""
+        return sum(self._skipped_in(role, whole(self.frame)) for role in self.parts)
+
+    @contextmanager
+    def excusing(self, band: Band) -> Iterator[None]:
+        """Of the absent chunks that are met meanwhile, those of skipped rows are not counted as missing."""
+        counts = band.space.counts
+        before = {role: counts[f"missing {role}"] for role in self.parts}
+        yield
+        for role, earlier in before.items():
+            if (now := counts[f"missing {role}"]) > earlier:
+                counts[f"missing {role}"] = max(earlier, now - self._skipped_in(role, band.box))
+
+    def zero_skipped(self, band: Band, outputs: Sequence[Array]) -> None:
+        """The kernels give an ignored row -1 for its classes, where a skipped one is to have 0."""
+        if not (covered := self.covered(band.box)).all():
+            for output in outputs:
+                if not is_float(output.dtype):
+                    zeroed = band.folded(to_host(output)) * band.folded(covered)
+                    output[...] = zeroed.reshape(output.shape)
+
+
+def open_coverage(operands: Operands, frame: Shape) -> Coverage | None:
+    """None if no chunk of logits is absent."""
+    logits = operands.providers if operands.target.kind == "reference" else [operands.logits]
+    sources = {provider.role: provider.source for provider in logits}
+    coverage = Coverage(sources, frame, operands.logits.axis, operands.pairing.start)
+    return coverage if coverage.skipped else None
+
+
+def _covered(parts: Sequence[_Part], box: Box) -> Array:
+    found = [(part, own, part.stored.holes(own)) for part in parts if (own := part.own(box))]
+    if all(holes.absent.all() for _, _, holes in found):
+        return np.False_
+    if not any(holes.absent.any() for _, _, holes in found):
+        return np.True_
+    covered = np.zeros(extent(box), bool)
+    for part, own, holes in found:
+        stored = ~holes.absent
+        for axis, ((start, stop), origin, n) in enumerate(zip(own, holes.corner, holes.step, strict=True)):
+            stored = stored.take((np.arange(start, stop) - origin) // n, axis)
+        covered[index(overlap(part.box, box), box)] |= stored
+    return covered
