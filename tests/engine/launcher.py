@@ -27,7 +27,7 @@ from xentcli.stores.publish import local as staging
 PRELOADED = (
     "xentcli.backends.cpu xentcli.cli.commands xentcli.ops.run.sequence xentcli.ops.compare xentcli.ops.loss "
     "xentcli.ops.softmax xentcli.ops.update xentcli.stores.formats.npy xentcli.stores.formats.zarr.output "
-    "xentcli.stores.publish.remote xentcli.engine.executors.cluster"
+    "xentcli.stores.publish.remote xentcli.engine.executors.cluster xentcli.engine.rechunk numpy.ma"
 )
 CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.link")
 CAPABILITY_HEADER = 0x20080522, 0
@@ -172,6 +172,8 @@ def at_put(name, act):
 
 
 def serve():
+    # A kill loses no cached write, so the children only go through the motions of waiting for the disk.
+    os.fsync = durable.libc.syncfs = lambda descriptor: 0
     for module in PRELOADED.split():
         import_module(module)
     for line in sys.stdin:
