@@ -139,7 +139,7 @@ class Attempt:
             staging.discard(published=True)
         receipt = {
             "job": self.checkpoints.job_id,
-            "journal": job.journal.path,
+            "journal": job.journal.path if job.stagings or job.identity else None,
             "inputs": self.inputs.stamps,
             "outputs": [staging.path for staging in job.stagings],
         }

@@ -1,8 +1,10 @@
 """How many cores this process may keep busy."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 
 from xentcli.stores.paths import ancestors, contains
 
@@ -13,10 +15,17 @@ def usable_cores(root: str = "") -> int:
     `root` is the folder that holds `proc` and `sys`, if it is not the system's.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _least_quota(root, int(time.monotonic())) or cores)
+
+
+@lru_cache(maxsize=1)
+def _least_quota(root: str, second: int) -> int | None:
+    """Read once a second at most, since that takes as long as all the rest of a small Python call."""
+    quotas = []
     with suppress(OSError, ValueError):
         for group, version in _control_groups(root):
-            cores = min(cores, _quota(group, version) or cores)
-    return cores
+            quotas.append(_quota(group, version))
+    return min(filter(None, quotas), default=None)
 
 
 def _control_groups(root: str) -> Iterator[tuple[str, int]]:

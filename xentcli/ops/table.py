@@ -1,6 +1,7 @@
 """The operations, by command. No other shared code knows one by name."""
 
 from collections.abc import Mapping
+from functools import cache
 from importlib import import_module
 from typing import Any, cast
 
@@ -20,6 +21,7 @@ OPERATIONS = {
 COMMON_NUMBERS = ("seconds", "bytes_read", "bytes_written", "blocks", "blocks_resumed", "missing_chunks")
 
 
+@cache
 def operation(command: str) -> Operation:
     return cast(Operation, import_module(OPERATIONS[command]))
 
@@ -30,8 +32,9 @@ def numbers_of(command: str) -> dict[str, str | None]:
 
 
 def parse_options(command: str, given: Mapping[str, Any]) -> Options:
-    options, numbers = JOBS[command](given), numbers_of(command)
+    options = JOBS[command](given)
     for condition in options.fail_if:
+        numbers = numbers_of(command)
         if condition.key not in numbers:
             raise unknown("--fail-if key", condition.key, numbers)
         if (needed := numbers[condition.key]) and not options.is_set(needed):

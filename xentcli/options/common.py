@@ -112,9 +112,12 @@ class Options:
     def of_kind(self, *kinds: str) -> list[tuple[str, Any]]:
         """The names and values of those that were given."""
         given = vars(self)
-        return [
-            (name, given[name]) for name, o in self.declared().items() if name in given and o.kind in kinds
-        ]
+        return [(name, given[name]) for name in self._names_of_kind(kinds) if name in given]
+
+    @classmethod
+    @cache
+    def _names_of_kind(cls, kinds: tuple[str, ...]) -> list[str]:
+        return [name for name, option in cls.declared().items() if option.kind in kinds]
 
 
 class RunOptions(Options):

@@ -130,22 +130,18 @@ def test_statistics_on_the_device_are_those_of_the_host(device_backend, spoiled)
         placed = {name: device_backend.place(array) for name, array in arrays.items()}
         actual = vars(job(**placed, **options, ignore_index=7))
         expected = vars(job(**arrays, **options, ignore_index=7, backend="numpy"))
-        for key in expected.keys() - {
-            "backend",
-            "device",
-            "seconds",
-            "blocks",
-            "backprop",
-            "worst",
-            "outputs",
-        }:
-            is_table = key in ("per_class", "calibration")
-            for ours, theirs in (
-                zip(actual[key], expected[key], strict=True) if is_table else [(actual[key], expected[key])]
-            ):
-                assert ours == pytest.approx(
-                    theirs, rel=1e-2 if key.startswith(("kl_p", "kl_med")) else 1e-4
-                ), key
+        for key in expected.keys() - {"backend", "device", "seconds", "blocks", "backprop", "worst"}:
+            assert_alike(actual[key], expected[key], 1e-2 if key.startswith(("kl_p", "kl_med")) else 1e-4)
+
+
+def assert_alike(actual, expected, tolerance):
+    if isinstance(expected, dict):
+        actual, expected = list(actual.items()), list(expected.items())
+    if isinstance(expected, list | tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_alike(*pair, tolerance)
+    else:
+        assert actual == (pytest.approx(expected, rel=tolerance) if isinstance(expected, float) else expected)
 
 
 def test_a_bad_value_among_many_is_named(device_backend):
@@ -188,6 +184,17 @@ def test_an_update_in_place_keeps_subnormals(device_backend):
     params = device_backend.place(old)[1:]
     assert xentcli.update(params, device_backend.place(old)[1:], op="add", in_place=True).output is params
     np.testing.assert_array_equal(to_host(params), (old + old)[1:])
+
+
+def test_an_update_in_place_is_staged_where_it_must_be(device_backend):
+    old = np.array([1, np.nan, 3, 4, 5], FLOAT32)
+    params, ones = device_backend.place(old), device_backend.place(np.ones(5, FLOAT32))
+    with pytest.raises(xentcli.XentError, match="params holds NaN"):
+        xentcli.update(params, ones, op="add", in_place=True, strict=True)
+    np.testing.assert_array_equal(to_host(params), old)
+    assert "params held NaN" in xentcli.update(params, ones, op="add", in_place=True).warnings[0]
+    xentcli.update(params[3:], params[2:4], op="add", in_place=True)
+    np.testing.assert_array_equal(to_host(params), [2, np.nan, 4, 9, 11])
 
 
 def test_refusals(device_backend):

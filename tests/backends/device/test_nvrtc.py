@@ -9,7 +9,11 @@ import pytest
 from xentcli.backends import schema
 from xentcli.backends.device import nvrtc
 from xentcli.backends.device.call import Call, Step, pack
+from xentcli.backends.device.copying import COPY
+from xentcli.backends.device.elementwise import ELEMENTWISE
 from xentcli.backends.device.geometry import Traffic, deal_rows
+from xentcli.backends.device.summaries import SPREAD, SUM_BY_KEY
+from xentcli.backends.device.top_k import top_k_program
 from xentcli.backends.device.totals import SUM_TERMS
 from xentcli.backends.device.variants import Variant, variant_for
 from xentcli.backends.protocol import RowMath, Rows, constants
@@ -74,6 +78,22 @@ def test_hot_builds_leave_registers_for_two_full_groups(compiler, job, target):
     registers, local_bytes = resources(compiler, variant_for(H100, call_for(*job), FLOAT32), target)
     assert 2 * nvrtc.MAX_THREADS * registers <= 1 << 16
     assert local_bytes == 0
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        COPY,
+        ELEMENTWISE,
+        SUM_BY_KEY,
+        SPREAD,
+        top_k_program(FLOAT32),
+        top_k_program(FLOAT32, by_insertion=True),
+    ],
+    ids=lambda program: program.name,
+)
+def test_the_small_kernels_build_and_stay_in_registers(compiler, program):
+    assert resources(compiler, program, "sm_90")[1] == 0
 
 
 def test_a_column_that_is_not_asked_for_is_not_built():

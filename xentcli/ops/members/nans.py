@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xentcli.dtypes import FLOAT16, FLOAT32, Array, is_bfloat16, is_float, to_host, widen
+from xentcli.dtypes import FLOAT16, FLOAT32, Array, is_bfloat16, is_float, on_device, to_host, widen
 from xentcli.engine.work import Workspace
+from xentcli.ops.arrays import overlaps
 from xentcli.ops.members.formula import Formula
 from xentcli.ops.members.member import Member
 from xentcli.stores.boxes import Box, extent, moved
@@ -43,8 +44,13 @@ def trace_nan(formula: Formula, member: Member, box: Box, output: Array, space: 
     offsets = np.unravel_index(next(_nan_places(output.reshape(-1)))[0], extent(box))
     indices = [start + int(offset) for (start, _), offset in zip(box, offsets, strict=True)]
     place = moved(tuple((index, index + 1) for index in indices), member.start)
+    overwritten = False
     for position in [0] * formula.on_base + [position for position, _ in formula.terms]:
         source = member.source(position)
-        if list(_nan_places(space.read(source, place, "NaN", None).reshape(-1))):
+        value = space.read(source, place, "NaN", None)
+        if on_device(value) and on_device(output) and overlaps(value, output):
+            overwritten = True
+        elif list(_nan_places(value.reshape(-1))):
             return f"{source.name} holds NaN"
-    return f"an infinity meets another value in {member.source(0).name}"
+    name = member.source(0).name
+    return f"{name} held NaN or an infinity" if overwritten else f"an infinity meets another value in {name}"

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from itertools import chain
 from math import prod
 
-from xentcli.dtypes import is_float
+from xentcli.dtypes import is_float, on_device
 from xentcli.engine.job import Summary
 from xentcli.engine.work import Ledger
 from xentcli.errors import UsageError
+from xentcli.ops.arrays import empty_like, is_writeable, overlaps
 from xentcli.ops.context import Context
 from xentcli.ops.members.formula import Formula
 from xentcli.ops.members.member import Input, Member
@@ -111,7 +112,8 @@ def combine(
         Member(inputs, key, sink) if key in combined else Member(unchanged, key, sink, is_kept=True)
         for key, sink in sinks.items()
     ]
-    procedure = _InPlaceArray if in_place and params.path is None else MembersProcedure
+    is_staged = in_place and params.path is None and not _is_rewritten_at_once(context)
+    procedure = _InPlaceArray if is_staged else MembersProcedure
     return procedure(context, formula, members, known | (listed or {}))
 
 
@@ -134,10 +136,16 @@ def _in_place_sinks(params: Container, wanted: dict[str, Wanted], context: Conte
     if params.path is not None:
         check_rewritable(params)
         return context.sinks_for("output", params.name, wanted, params)
-    from xentcli.ops.arrays import empty_like, is_writeable
-
     if not is_writeable(array := context.options.rewritten):
         raise UsageError("in_place needs params to be a writeable array or a path")
     if wanted[""].dtype != params.members[""].dtype:
         raise UsageError("in_place cannot change an array's dtype; use output")
-    return {"": ArraySink("params", empty_like(array))}
+    return {"": ArraySink("params", array if _is_rewritten_at_once(context) else empty_like(array))}
+
+
+def _is_rewritten_at_once(context: Context) -> bool:
+    """One launch on a device writes the whole array and nothing can fail after it, so it is not staged."""
+    params = context.options.rewritten
+    others = [each for each in context.options.input_tensors().values() if each is not params]
+    is_plain = all(on_device(array) and array.flags.c_contiguous for array in (params, *others))
+    return is_plain and not context.options.strict and not any(overlaps(params, other) for other in others)

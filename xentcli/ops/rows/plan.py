@@ -29,6 +29,8 @@ MOST_BAND_ROWS = 1 << 20
 # Under --missing skip, one stored chunk costs the work of a whole band.
 MOST_SPARSE_BAND_ROWS = 1 << 16
 MOST_BLOCK_ROWS = 1 << 22
+TINY_BYTES = 64 << 10
+MOST_GENEROUS_THREADS = 8
 # For each row: a stored input with its widened and shifted copies; its results; one of its top k.
 ROW_INPUT_BYTES, ROW_RESULT_BYTES, TOP_ENTRY_BYTES = 40, 48, 20
 
@@ -64,6 +66,20 @@ def cut_piece(
     return _Planner(piece, number, statistics, backend, budget).cut(job_bytes)
 
 
+def _row_bytes(piece: Piece, has_columns: bool, threads: int) -> int:
+    """For what goes with each row, beside its tiles.
+
+    Many threads have small shares of the budget, and with short rows a generous figure would make blocks so
+    small that the threads wait for one another. Fewer threads keep it, since journals count their blocks.
+    """
+    labelling, sources = piece.labelling, piece.labelling.sources
+    inputs = len(sources) + bool(piece.coverage)
+    is_plain = inputs == labelling.passes_labels_on and not (has_columns or labelling.shift)
+    if threads > MOST_GENEROUS_THREADS and is_plain and piece.math.class_weights is None:
+        return sum(2 * source.dtype.itemsize for source in sources)
+    return ROW_RESULT_BYTES + ROW_INPUT_BYTES * inputs
+
+
 class _Planner:
     def __init__(
         self,
@@ -84,9 +100,7 @@ class _Planner:
         columns.update(*(statistic.columns for statistic in statistics))
         self.shown_twice = bool(second_passes(self.math, columns, self.wide_sink is not None))
         self.statistics_units = [statistic.block_unit(number) for statistic in statistics]
-        self.row_bytes = ROW_RESULT_BYTES + ROW_INPUT_BYTES * (
-            len(piece.labelling.sources) + bool(piece.coverage)
-        )
+        self.row_bytes = _row_bytes(piece, bool(columns), budget.threads)
         self.row_bytes += piece.top_k * TOP_ENTRY_BYTES + piece.target.row_bytes
         self.row_bytes += sum(statistic.row_bytes for statistic in statistics)
 
@@ -95,10 +109,18 @@ class _Planner:
         if wishes := [rows for each in piece.providers if (rows := each.band_rows(self.shown_twice))]:
             return self._cut_computed(*map(min, zip(*wishes, strict=True)), job_bytes)
         width = tile_width(piece.shape, self.axis, self.wide)
+        everything, tiling = tuple([max(1, size) for size in self.frame]), Tiling(width, width)
         if all(tensor.on_device for tensor in self.wide_tensors):
             # A GPU's own arrays need no buffers, and it is fastest on all rows at once.
-            everything = plan.common_unit(self.frame, [self.frame])
-            return Cut(everything, everything, Tiling(width, width), memory=0)
+            return Cut(everything, everything, tiling, memory=0)
+        is_tiny = 0 < lead.nbytes <= TINY_BYTES and not any(tensor.chunks for tensor in self.wide_tensors)
+        if (
+            is_tiny
+            and width == self.math.classes
+            and (cost := self._cost(everything, None, tiling)) <= budget.share
+        ):
+            # The search below would end at one band too, and take longer than the work.
+            return Cut(everything, everything, tiling, cost)
 
         candidates = self._candidates(width)
         costs = [self._cost(unit, unit, tiling) for unit, tiling in candidates]
@@ -170,8 +192,8 @@ class _Planner:
         aligned = plan.common_unit(self.frame, [unit, written])
         return plan.rounded_up(band, aligned if prod(aligned) <= MOST_BLOCK_ROWS else written, self.frame)
 
-    def _cost(self, band: Shape, unit: Shape, tiling: Tiling) -> int:
-        """The bytes that one thread needs for a band of that shape."""
+    def _cost(self, band: Shape, unit: Shape | None, tiling: Tiling) -> int:
+        """The bytes that one thread needs for a band of that shape. Without a unit it is a whole block."""
         piece, rows, width = self.piece, prod(band), tiling.width
         cost = self.backend.scratch_bytes(
             self.math, rows, width, width < self.math.classes or piece.top_k > 0
@@ -182,7 +204,7 @@ class _Planner:
         if self.wide_sink is not None:
             writing = piece.providers[0].gradient_bytes if self.wide_content == GRADIENT else output_bytes
             cost += writing(rows, tiling, self.wide_sink)
-        block_rows = prod(self._block(band, unit))
+        block_rows = rows if unit is None else prod(self._block(band, unit))
         for sink in self.narrow_sinks:
             cost += plan.box_bytes(sink, (block_rows if sink.chunks else rows) * max(1, piece.top_k))
         return cost
