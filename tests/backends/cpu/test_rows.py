@@ -8,7 +8,7 @@ from backends.cpu.calls import DTYPES, WIDTHS, random_labels, random_logits, run
 # Contiguous rows, planes wider and narrower than a vector, and a lone row.
 SHAPES = [
     *((37, width, 1) for width in WIDTHS),
-    *((2, width, 35) for width in (1, 4, 70)),
+    *((2, width, 35) for width in (1, 4, 70, 140)),
     (13, 5, 3),
     (1, 3, 1),
     (1, 4099, 1),
@@ -103,7 +103,7 @@ def test_compare(core, dtype, tiles):
 def test_top_k(core, dtype, tiles):
     for shape in SHAPES:
         x = oracle.stored(np.round(oracle.exact(spoiled(shape, dtype))), dtype)
-        for k in {1, min(5, shape[1]), min(70, shape[1])}:
+        for k in {1, min(5, shape[1]), min(70, shape[1]), min(129, shape[1]), min(300, shape[1])}:
             found = run(core, "softmax", x, top_k=k, tile=tile_width(shape, tiles))
             values, indices = oracle.top_k(x, k, axis=1)
             np.testing.assert_array_equal(found.top_indices, indices)

@@ -4,7 +4,6 @@
 // not among the call's steps, and they take each row's largest logit as given.
 #pragma once
 #include "listed.h"
-#include "top_k.h"
 
 namespace xent {
 namespace {

@@ -1,6 +1,7 @@
 // Takes a batch of rows through the passes that its call needs. Start reading the row kernels here.
 #pragma once
 #include "emit.h"
+#include "top_heap.h"
 
 namespace xent {
 namespace {
@@ -19,7 +20,8 @@ XENT_INLINE void run_tile(const Passes& passes, const Batch& batch, Rounding& ro
   const Constants* const k = passes.k;
   const bool reducing = call.steps & kReduce, emitting = call.steps & kEmit && call.output.data;
   const bool summing_kl = reducing && HAS(REFERENCE), logging = emitting && k->log;
-  const bool staging = Layout::kNeedsStaging || passes.transformed || HAS(SOFT) || logging ||
+  const bool by_heap = reducing && selects_by_heap(call, Layout::kRows == 1);
+  const bool staging = Layout::kNeedsStaging || by_heap || passes.transformed || HAS(SOFT) || logging ||
                        (summing_kl && call.logits.type != call.other.type);
   // Exponentials take the place of the logits, unless the KL still needs those.
   const Buffer exps = HAS(REFERENCE) ? kSpare : emitting && !logging ? kLogits : kNoBuffer;
@@ -28,7 +30,8 @@ XENT_INLINE void run_tile(const Passes& passes, const Batch& batch, Rounding& ro
   scan<Layout>(passes, batch, model);
   if (reducing && call.top_k)
     passes.each<Layout>(batch, [&](const Layout layout, Row&, auto slot) XENT_LAMBDA {
-      select_top(layout, slot(model.staged), passes.selection());
+      if (by_heap) select_by_heap(layout, slot(model.staged), passes.selection());
+      else select_top(layout, slot(model.staged), passes.selection());
     });
   if (HAS(RANK)) count_ranks<Layout>(passes, batch, model);
   if (!reducing && !emitting) return;

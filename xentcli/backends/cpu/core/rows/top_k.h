@@ -1,4 +1,4 @@
-// Keeps each row's K largest logits in order, tile after tile.
+// Keeps each row's K largest logits in order, tile after tile. top_heap.h takes over where K is large.
 #pragma once
 #include <algorithm>
 #include <cmath>
@@ -12,6 +12,7 @@ namespace {
 struct Candidate {
   real value;
   int32_t index;
+  // Whether it comes earlier in the list.
   bool operator<(const Candidate& other) const {
     return value > other.value || (value == other.value && index < other.index);
   }
@@ -19,10 +20,6 @@ struct Candidate {
 
 inline float nextafter_up(float value) { return nextafterf(value, kInf<float>); }
 inline double nextafter_up(double value) { return nextafter(value, kInf<double>); }
-
-inline size_t selection_bytes(const RowCall& call, bool along) {
-  return along ? (2 * call.top_k + W) * sizeof(Candidate) : 2 * call.top_k * sizeof(reals);
-}
 
 // Up to so many values are ranked by comparing all pairs, which has no branch to mispredict.
 constexpr size_t kRanked = 128;
