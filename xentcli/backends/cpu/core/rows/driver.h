@@ -37,7 +37,8 @@ class Driver {
 #define SPREAD(field) singles[i].field = splat<decltype(all.field)>(all.field[first + i]);
 #define SPREAD_IF(field, needs) \
   if (HAS_ALL(needs)) SPREAD(field)
-        EACH_ROW_INPUT(SPREAD)
+        SPREAD(label)
+        if (call.output.data) { EACH_ROW_INPUT(SPREAD) }
         if (!(call.steps & kReduce)) { EACH_REDUCED(SPREAD_IF) }
 #undef SPREAD
 #undef SPREAD_IF
