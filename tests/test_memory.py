@@ -31,6 +31,7 @@ def data(tmp_path_factory):
     np.save(folder / "wide.npy", logits)
     np.save(folder / "fortran.npy", logits.reshape(SHAPE[::-1]).T)
     np.save(folder / "short.npy", logits.reshape(-1, 4))
+    np.save(folder / "hidden.npy", logits[:20, : SHAPE[0]])
     np.save(folder / "labels.npy", random.integers(0, SHAPE[1], SHAPE[0]))
     np.save(folder / "short_labels.npy", random.integers(0, 4, logits.size // 4, np.uint8))
     zarr.create_array(folder / "columns.zarr", data=logits, chunks=(SHAPE[0], 500), compressors=None)
@@ -48,6 +49,7 @@ def data(tmp_path_factory):
         "softmax columns.zarr -o OUT.zarr",
         "softmax one_chunk.zarr --top-k 5 -o OUT.npy",
         "compare wide.npy columns.zarr",
+        "softmax hidden.npy --head wide.npy -o OUT.npy",
         "update wide.npy columns.zarr --op lerp --scale 0.5 -o OUT.npy",
     ],
 )

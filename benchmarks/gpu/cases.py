@@ -35,6 +35,11 @@ def main(backend: str) -> None:
         xentcli.loss(logits, other, axis=1, backprop=True, softcap=9, label_smoothing=0.1, **common)
         xentcli.compare(logits, other, axis=1, labels=labels, backprop=True, **common)
         xentcli.update(logits, other, op="lerp", scale=0.5, **common)
+    for dtype in (*DTYPES, np.float32):
+        hidden = place(random.normal(size=(37, 19)).astype(dtype))
+        head, bias = (place(random.normal(size=shape).astype(DTYPES[0])) for shape in [(4999, 19), 4999])
+        labels = place(np.where(np.arange(37) % 3, 7, -100))
+        xentcli.loss(hidden, labels, head=head, head_bias=bias, backprop=True, **common)
     integers = place(np.arange(20_011, dtype=np.int16))
     xentcli.update(integers, integers, op="add", **common)
     print("All cases ran.")

@@ -148,6 +148,7 @@ def write_inputs(folder):
     zarr.create_array(folder / "long.zarr", data=wide, chunks=LONG_CHUNKS, compressors=None)
     np.save(folder / "long.npy", wide)
     np.save(folder / "ids.npy", random.integers(LONG_SHAPE[1], size=LONG_SHAPE[0]))
+    np.save(folder / "head.npy", wide[:40])
 
 
 def large_update(xent):

@@ -78,6 +78,7 @@ def dask(started, xent):
     [
         (LOSS, OUTPUTS),
         ("update long.zarr long.npy --op lerp --scale 0.3 --in-place --threads 4", ["long.zarr"]),
+        ("loss long.zarr ids.npy --head head.npy -o loss.npy --backprop grad.zarr --threads 4", OUTPUTS),
         ("compare x.zarr p.zarr --labels y.npy --worst 3 -o kl.npy --backend numpy", ["kl.npy"]),
     ],
 )

@@ -31,6 +31,18 @@ def test_another_budget_gives_the_same_bits_and_summary(xent, budget):
     assert (facts(resumed), [xent.contents(name) for name in OUTPUTS]) == (summary, outputs)
 
 
+def test_a_job_with_a_head_resumes_unless_the_head_has_changed(xent):
+    line = f"{LOSS} --head head.npy --reduction sum"
+    summary, outputs = xent.unbroken(f"{line} {BUDGET}", *OUTPUTS)
+    interrupt(xent, f"{line} {BUDGET}", 1)
+    resumed = xent(f"{line} --memory 64MiB --threads 1 --resume").summary
+    assert resumed["blocks_resumed"] == 1
+    assert (facts(resumed), [xent.contents(name) for name in OUTPUTS]) == (summary, outputs)
+    interrupt(xent, f"{line} --overwrite", 1)
+    touch(xent / "head.npy")
+    xent(f"{line} --overwrite --resume").refused("head.npy")
+
+
 def test_finished_blocks_are_not_run_again(xent):
     line = f"compare long.zarr long.npy --labels ids.npy --temperature 2 --worst 2 -o kl.npy {BUDGET}"
     summary, _ = xent.unbroken(line)

@@ -141,6 +141,8 @@ class Wanted(NamedTuple):
     same_quantity: bool = False
     # It is `like` unchanged, so an output may copy the stored bytes and hand out no sink for it.
     kept: bool = False
+    # If not, it takes `default_chunks` even where `like` has chunks.
+    follows_chunks: bool = True
     # Its values are the numbers of classes.
     holds_classes: bool = False
     # The axis, if any, whose places are ranks where those of `like` are classes.

@@ -16,6 +16,7 @@ from xentcli.backends.device.summaries import SPREAD, SUM_BY_KEY
 from xentcli.backends.device.top_k import top_k_program
 from xentcli.backends.device.totals import SUM_TERMS
 from xentcli.backends.device.variants import Variant, variant_for
+from xentcli.backends.products import kernels
 from xentcli.backends.protocol import RowMath, Rows, constants
 from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from xentcli.errors import XentError
@@ -87,6 +88,7 @@ def test_hot_builds_leave_registers_for_two_full_groups(compiler, job, target):
         ELEMENTWISE,
         SUM_BY_KEY,
         SPREAD,
+        kernels.program(kernels.Arrange, FLOAT32),
         top_k_program(FLOAT32),
         top_k_program(FLOAT32, by_insertion=True),
     ],

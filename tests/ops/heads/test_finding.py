@@ -114,6 +114,14 @@ def test_what_the_model_does_to_its_logits_is_said(model, config, warning, remed
     assert xentcli.loss(HIDDEN, LABELS, head=folder, **remedy).warnings == []
 
 
+def test_the_options_that_are_advised_scale_first_and_then_cap(model):
+    folder = model(TIED, output_multiplier=0.25, final_logit_softcapping=0.5)
+    cap, scale = xentcli.softmax(HIDDEN, head=folder, output=True).warnings
+    assert "softcap=2" in cap and "temperature=4" in scale
+    result = xentcli.softmax(HIDDEN, head=folder, softcap=2, temperature=4, output=True)
+    oracle.assert_close(result.output, oracle.softmax(0.5 * np.tanh(HIDDEN @ HEAD.T * 0.25 / 0.5)))
+
+
 def test_settings_that_change_nothing_are_not_said(model):
     folder = model(TIED, final_logit_softcapping=None, logit_scale=1.0, attn_logit_softcapping=50.0)
     assert xentcli.loss(HIDDEN, LABELS, head=folder).warnings == []

@@ -35,7 +35,9 @@ class ModelConfig(NamedTuple):
 
     def softcap(self) -> tuple[str, float] | None:
         """The key that caps the logits, and the `--softcap` that does the same."""
-        return next(((key, cap) for key in SOFTCAP_KEYS if (cap := self._positive(key))), None)
+        # A model that does both scales first, where xent caps first.
+        _, temperature = self.temperature() or ("", 1.0)
+        return next(((key, cap * temperature) for key in SOFTCAP_KEYS if (cap := self._positive(key))), None)
 
     def temperature(self) -> tuple[str, float] | None:
         """The key that scales the logits, and the `--temperature` that does the same."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from xentcli.dtypes import dtype_name, is_float
 from xentcli.errors import BadInputError
 from xentcli.ops.heads.config import ModelConfig, config_of
-from xentcli.stores.inputs import is_pattern, listing, open_container, open_parts
+from xentcli.stores.inputs import is_pattern, listing, open_container, open_parts, require_numbers
 from xentcli.stores.protocol import Container, Source
 
 USUAL_WEIGHT, USUAL_BIAS = "lm_head.weight", "lm_head.bias"
@@ -66,13 +66,15 @@ def find_head(given: Any, given_bias: Any, option: str, hidden: Source) -> Head:
     chosen = list(checkpoint.chosen)
     key = chosen[0] if len(chosen) == 1 else _head_member(checkpoint, config, hidden, flag)
     _refuse_quantised(checkpoint, key)
-    weight = members[key]
+    weight = require_numbers(members[key])
+    if not is_float(weight.dtype):
+        raise BadInputError(f"{weight.name} has dtype {weight.dtype}, but a head holds floats; convert it")
     transposed = _is_transposed(weight, key, config, hidden, flag)
     classes = weight.shape[transposed]
 
     bias = _bias_member(checkpoint, key, config) if given_bias is None else _lone_bias(given_bias)
     if bias is not None:
-        _check_bias(bias, weight, classes)
+        _check_bias(require_numbers(bias), weight, classes)
     unused = [
         member.name
         for name, member in (members if bias is None else {}).items()
@@ -113,11 +115,9 @@ def _head_member(checkpoint: Container, config: ModelConfig, hidden: Source, fla
 
 def _refuse_quantised(checkpoint: Container, key: str) -> None:
     weight = checkpoint.members.get(key)
-    if weight is not None and (weight.opaque or weight.dtype.kind in "iu"):
+    if weight is not None and not weight.refusal and (weight.opaque or weight.dtype.kind in "iu"):
         kind = weight.opaque or dtype_name(weight.dtype)
         raise BadInputError(f"{weight.name} has dtype {kind}, so it is a quantised head; {DEQUANTISE}")
-    if weight is not None and not is_float(weight.dtype):
-        raise BadInputError(f"{weight.name} has dtype {weight.dtype}, but a head holds floats; convert it")
     for part in QUANTISED_PARTS if key.endswith(".weight") else ():
         if (name := key.removesuffix("weight") + part) in checkpoint.members:
             raise BadInputError(f"{checkpoint.name} holds {name}, so its head is quantised; {DEQUANTISE}")
@@ -161,6 +161,6 @@ def _lone_bias(given: Any) -> Source:
 def _check_bias(bias: Source, weight: Source, classes: int) -> None:
     if bias.shape != (classes,) or not is_float(bias.dtype):
         raise BadInputError(
-            f"{bias.name} is {bias.opaque or dtype_name(bias.dtype)} of shape {bias.shape}, but the bias of "
+            f"{bias.name} is {dtype_name(bias.dtype)} of shape {bias.shape}, but the bias of "
             f"{weight.name} is {classes} floats, one for each class; give those as --head-bias"
         )

@@ -71,9 +71,9 @@ class Projected(Provider):
         return self.projection.multiplier.held_tiles(rows, room)[1]
 
     def open(self, band: Band, tiling: Tiling) -> Tiles:
-        reader = TileReader(self.projection.shared, band.space)
+        reader = TileReader(self.projection.shared, self.role, band.space)
         if band.is_first:
-            reader.count(self.projection.multiplier.read_classes)
+            reader.count(self.classes, self.projection.multiplier.read_classes)
         box = band.classes_box((0, self.read_width))
         hidden = band.space.read(self.source, box, self.role, box).reshape(band.rows, -1)
         live = np.arange(band.rows) if band.live is None else np.flatnonzero(band.live)

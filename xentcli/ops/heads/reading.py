@@ -31,25 +31,26 @@ class SharedHead:
 class TileReader:
     """One thread's `HeadReader`. Every band reads the head again, so only `count` counts its bytes."""
 
-    def __init__(self, shared: SharedHead, space: Workspace) -> None:
+    def __init__(self, shared: SharedHead, role: str, space: Workspace) -> None:
         self._shared, self._head, self._space = shared, shared.head, space
+        self._slot = f"{role} head"
         self.on_device, self.placed = shared.head.weight.on_device, shared.placed
 
     def weights(self, span: Span) -> Array:
         shared = self._shared
-        read = partial(self._space.read, self._head.weight, shared.box(span), shared.option, None)
+        read = partial(self._space.read, self._head.weight, shared.box(span), self._slot, None)
         return shared.kept.get(span, lambda: read().copy()) if shared.kept_bytes else read()
 
     def bias(self, span: Span) -> Array | None:
         bias = self._head.bias
-        return None if bias is None else self._space.read(bias, (span,), f"{self._shared.option} bias", None)
+        return None if bias is None else self._space.read(bias, (span,), f"{self._slot} bias", None)
 
-    def count(self, step: int) -> None:
-        """Counts the head's bytes as read. To find absent chunks it is read, `step` classes at a time."""
+    def count(self, classes: int, step: int) -> None:
+        """Counts so many classes as read. To find absent chunks it reads them, `step` at a time."""
         shared, space, head = self._shared, self._space, self._head
-        space.counts["bytes_read"] += 0 if head.bias is None else head.bias.nbytes
+        space.counts["bytes_read"] += 0 if head.bias is None else classes * head.bias.dtype.itemsize
         if head.weight.chunks is None:
-            space.counts["bytes_read"] += head.weight.nbytes
+            space.counts["bytes_read"] += classes * head.features * head.weight.dtype.itemsize
             return
-        for box in map(shared.box, spans((0, head.classes), step)):
-            space.read(head.weight, box, shared.option, box)
+        for box in map(shared.box, spans((0, classes), step)):
+            space.read(head.weight, box, shared.option, box, self._slot)

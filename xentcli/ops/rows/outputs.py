@@ -56,9 +56,11 @@ def open_sink(
             replaced(frame, axis, output.width), output.dtype, like, axes, replaced(chunks, axis, width)
         )
     wanted = wanted._replace(
+        # A chunk of hidden states may have far more rows than a task can hold the logits of.
+        follows_chunks=not context.heads,
         holds_classes=output.content in (TOP_CLASSES, "predicted"),
         ranked_axis=axis if output.content in (TOP_VALUES, TOP_CLASSES) else None,
-        occupied=coverage and coverage.occupies,
+        occupied=coverage.occupies if coverage else None,
     )
     return context.sinks_for(name, pairing.outputs[name], {"": wanted})[""]
 

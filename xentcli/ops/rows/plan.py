@@ -6,6 +6,7 @@ band in *tiles* of classes.
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from math import lcm, prod
 from typing import Any
 
@@ -106,8 +107,9 @@ class _Planner:
 
     def cut(self, job_bytes: int) -> Cut:
         piece, lead, budget = self.piece, self.wide[0], self.budget
-        if wishes := [rows for each in piece.providers if (rows := each.band_rows(self.shown_twice))]:
-            return self._cut_computed(*map(min, zip(*wishes, strict=True)), job_bytes)
+        if wishes := [wish for each in piece.providers if (wish := each.band_rows(self.shown_twice))]:
+            least_rows, best_rows = map(min, zip(*wishes, strict=True))
+            return self._cut_computed(least_rows, best_rows, job_bytes)
         width = tile_width(piece.shape, self.axis, self.wide)
         everything, tiling = tuple([max(1, size) for size in self.frame]), Tiling(width, width)
         if all(tensor.on_device for tensor in self.wide_tensors):
@@ -132,18 +134,21 @@ class _Planner:
 
     def _cut_computed(self, least_rows: int, best_rows: int, job_bytes: int) -> Cut:
         """Computing tiles costs far more than reading or writing them, so bands of many rows come first."""
-        lead, aligned = self.wide[0], len(plan.run_lengths(self.wide_tensors))
-        shared = sum(each.shared_bytes for each in self.piece.providers)
-        candidates = self._candidates(self._computed_width())
-        # So many rows make long runs in a file anyway, so bands follow the chunks alone.
-        candidates[:aligned] = [(candidates[aligned - 1][0], tiling) for _, tiling in candidates[:aligned]]
+        lead, providers = self.wide[0], self.piece.providers
+        stored = [each.source for each in providers if not each.tile_width]
+        # Bands hold whole chunks of every input if they can, and else decode some chunks more than once.
+        units = [self._unit([*inputs, self.wide_sink]) for inputs in (self.wide, stored, [])]
+        units = units if prod(units[0]) <= best_rows else units[1:]
+        tilings = [tiling for _, tiling in self._candidates(self._computed_width(stored))]
 
         def cost(rows: int, unit: Shape, tiling: Tiling) -> int:
             return self._cost(grown(unit, self.frame, rows, lead.fortran), unit, tiling)
 
-        costs, memory = [cost(least_rows, *each) for each in candidates], self.budget.memory - shared
-        budget = Budget(memory, min(self.budget.threads, max(1, memory // min(costs[:aligned]))))
-        unit, tiling = candidates[plan.first_fitting(costs, budget)]
+        costs = [(cost(least_rows, *choice), choice) for choice in product(units, tilings)]
+        shared, least = sum(each.shared_bytes for each in providers), min(needed for needed, _ in costs)
+        memory = self.budget.memory - shared
+        budget = Budget(memory, min(self.budget.threads, max(1, memory // least)))
+        unit, tiling = next(choice for needed, choice in costs if needed <= max(least, budget.share))
         # Equal bands, as many for each thread. On a GPU's own arrays one thread does all.
         threads = 1 if lead.on_device else budget.threads
         job_rows = max(1, job_bytes // (lead.shape[self.axis] * lead.dtype.itemsize))
@@ -154,13 +159,12 @@ class _Planner:
         cut = self._grown(unit, tiling, rows, budget)
         return cut._replace(memory=cut.memory + shared // budget.threads)
 
-    def _computed_width(self) -> int:
+    def _computed_width(self, stored: list[Source]) -> int:
         """The providers' own, but whole chunks of any stored tiles that go with them."""
-        providers = self.piece.providers
-        width = min(each.tile_width for each in providers if each.tile_width)
-        if not (chunked := [each.source for each in providers if not each.tile_width and each.source.chunks]):
+        width = min(each.tile_width for each in self.piece.providers if each.tile_width)
+        if not any(source.chunks for source in stored):
             return width
-        step = tile_width(self.piece.shape, self.axis, chunked)
+        step = tile_width(self.piece.shape, self.axis, stored)
         return min(self.math.classes, max(1, width // step) * step)
 
     def _grown(self, unit: Shape, tiling: Tiling, rows: int, budget: Budget) -> Cut:

@@ -78,8 +78,7 @@ def _grids(name: str, wanted: Wanted, layout: Layout) -> tuple[Shape, Shape | No
             f"--chunks has {len(given)} entries, but {wanted.like.name} has {len(wanted.like.shape)} axes; "
             f"give one for each to write {name}"
         )
-    if any(size > wanted.like.shape[axis] for axis, size in zip(wanted.axes, wanted.shape, strict=True)):
-        # Rows that are longer than the input's, as logits are than hidden states, would make its chunks huge.
+    if not wanted.follows_chunks:
         return wanted.default_chunks, None
     if like is None:
         return _followed(wanted.like.chunks, wanted) if wanted.like.chunks else wanted.default_chunks, None
