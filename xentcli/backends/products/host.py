@@ -43,7 +43,8 @@ class HostMultiplier(Multiplier):
         # Of the factors that give the logits.
         self.factor_dtype = BFLOAT16 if onednn else dtype
         side = min(MOST_SIDE, max(LEAST_SIDE, 1 << (FACTOR_ELEMENTS // factors.features).bit_length() >> 1))
-        self.width = self.read_classes = min(side, factors.classes)
+        # Not a power of two, at which a tile's rows would compete for the same lines of the cache.
+        self.width = self.read_classes = factors.classes if factors.classes <= side else side - side // 16
         self.product_rows = rounded_up(max(1, min(factors.rows, max(side, 2 * LEAST_SIDE))), ROW_STEP)
         self._fingerprints: dict[int, Array] = {}
 
