@@ -45,9 +45,10 @@ def perform(options: Options, observer: Observer) -> tuple[Summary, dict[str, An
 
 
 def check_thresholds(options: Options, summary: Summary) -> None:
-    held = [] if options.dry_run else [c for c in options.fail_if if c.holds(summary[c.key])]
+    held = [] if options.dry_run else [c for c in options.fail_if if c.holds(summary.get(c.key))]
     if held:
         values = (
-            f"{c} ({c.key} is {'null' if summary[c.key] is None else f'{summary[c.key]:.8g}'})" for c in held
+            f"{c} ({c.key} is {'null' if summary.get(c.key) is None else f'{summary[c.key]:.8g}'})"
+            for c in held
         )
         raise ThresholdError(f"--fail-if {'; '.join(values)}")
