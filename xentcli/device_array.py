@@ -6,6 +6,7 @@ Views, copies and simple arithmetic stay on the device. The rest of NumPy gets a
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -58,29 +59,16 @@ class Flags(NamedTuple):
     writeable: bool
 
 
-def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+_FLAGS = {(a, b): Flags(a, b) for a in (False, True) for b in (False, True)}
+
+
+@lru_cache(maxsize=256)
+def _packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     """In bytes, of a C-contiguous array."""
-    strides = []
-    for length in reversed(shape):
-        strides.append(itemsize)
-        itemsize *= length
-    return tuple(reversed(strides))
+    return tuple(itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class DeviceArray(NDArrayOperatorsMixin):
-    __slots__ = (
-        "__weakref__",
-        "address",
-        "dtype",
-        "flags",
-        "memory",
-        "owner",
-        "shape",
-        "size",
-        "stream",
-        "strides",
-    )
-
     def __init__(
         self,
         memory: Memory,
@@ -94,22 +82,19 @@ class DeviceArray(NDArrayOperatorsMixin):
     ) -> None:
         """The bytes last as long as `owner`. Work that its caller has queued on `stream` comes first."""
         self.memory, self.address, self.owner, self.stream = memory, address, owner, stream
-        self.shape, self.dtype, self.size = shape, dtype, prod(shape)
-        packed = packed_strides(shape, dtype.itemsize)
+        self.shape, self.dtype, self.size, self.itemsize = shape, dtype, prod(shape), dtype.itemsize
+        packed = _packed_strides(shape, self.itemsize)
         self.strides = packed if strides is None else strides
-        contiguous = self.strides == packed or not self.size
-        contiguous = contiguous or all(
-            a == b for a, b, n in zip(self.strides, packed, shape, strict=True) if n > 1
+        contiguous = (
+            self.strides == packed
+            or not self.size
+            or all(a == b for a, b, length in zip(self.strides, packed, shape, strict=True) if length > 1)
         )
-        self.flags = Flags(contiguous, writeable)
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
+        self.flags = _FLAGS[contiguous, writeable]
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self.size * self.itemsize
 
     @property
     def ndim(self) -> int:
@@ -156,6 +141,8 @@ class DeviceArray(NDArrayOperatorsMixin):
         shape = tuple(lengths[0]) if lengths and isinstance(lengths[0], tuple | list) else lengths
         if -1 in shape:
             shape = tuple([self.size // -prod(shape) if length == -1 else length for length in shape])
+        if shape == self.shape and self.flags.c_contiguous:
+            return self
         if prod(shape) != self.size:
             raise ValueError(f"cannot reshape {self.shape} into {shape}")
         return (self if self.flags.c_contiguous else self.copy())._viewed(shape, self.dtype, None)

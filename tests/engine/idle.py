@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from xentcli.engine.work import Work, Workspace
+from xentcli.engine.work import Work
 
 
 class Sum(NamedTuple):
@@ -15,9 +15,6 @@ class Sum(NamedTuple):
 class Idle(Work):
     def __init__(self, blocks):
         self.blocks, self.input_bytes = blocks, blocks << 20
-
-    def workspace(self):
-        return Workspace(None)
 
     def compute(self, number, space):
         return Sum(number)

@@ -25,7 +25,7 @@ from xentcli.backends.schema import Has, Target
 from xentcli.backends.schema import Totals as Totals
 from xentcli.backends.terms import Terms, UpdateCounts
 from xentcli.device_array import Memory
-from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, Array, DType, on_device
+from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, on_device
 
 
 class RowMath(NamedTuple):
@@ -188,8 +188,6 @@ class Backend(ABC):
 
     # What computes, for the summary: an instruction set or a device's name.
     device: str
-    # False if blocks should be read into `allocate`d memory in place of being mapped.
-    reads_mapped = True
     # Bytes of input in a block, where the budget allows: enough to hide Python and any launch.
     block_bytes = 16 << 20
 
@@ -207,10 +205,6 @@ class Backend(ABC):
         placed = self.memory.empty(array.shape, array.dtype)
         placed[...] = array
         return placed
-
-    def allocate(self, nbytes: int) -> Array:
-        """Host memory for block buffers, as a flat uint8 array."""
-        return np.empty(nbytes, BYTE)
 
     @abstractmethod
     def scratch_bytes(self, math: RowMath, rows: int, width: int, tiled: bool) -> int:

@@ -30,16 +30,15 @@ class Partial(Protocol):
 class Workspace(Buffers):
     """One thread's buffers, and its counts for the block in hand."""
 
-    def __init__(self, allocate: Any, reads_mapped: bool = True) -> None:
-        super().__init__(allocate)
-        self.reads_mapped = reads_mapped
+    def __init__(self) -> None:
+        super().__init__()
         self.counts: Counter[str] = Counter()
 
     def read(
         self, source: Source, box: Box, role: str, counted: Box | None, slot: str | None = None
     ) -> Array:
         """`counted` is the part of the box that nothing else in the job counts."""
-        data = source.view(box) if self.reads_mapped or not source.paths else None
+        data = source.view(box)
         if data is None:
             data = self.take(slot or role, extent(box), source.dtype)
             absent = source.read(box, data, self, role)
@@ -86,9 +85,6 @@ class Work(ABC):
     inline = False
     # Blocks wait for a disk or a network, so more of them than cores should be under way.
     waits = False
-
-    @abstractmethod
-    def workspace(self) -> Workspace: ...
 
     @abstractmethod
     def compute(self, number: int, space: Workspace) -> Partial: ...

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from xentcli.backends import open_backend
 from xentcli.backends.cpu import CoreMissingError
 from xentcli.backends.protocol import Backend
@@ -40,7 +38,7 @@ class Context:
         self.given, self.budget = options, budget
         self.warnings: list[str] = []
         # For what is read or written outside the blocks, with its counts of bytes.
-        self.space = Workspace(lambda size: np.empty(size, np.uint8))
+        self.space = Workspace()
         # Absolute, of everything that is read.
         self.input_paths: list[str] = []
         # By option: the name of each tensor that serves as a head, or as the bias of one.

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from xentcli.backends import open_backend
 from xentcli.backends.protocol import Backend
 from xentcli.engine.job import Summary
-from xentcli.engine.work import Ledger, Work, Workspace
+from xentcli.engine.work import Ledger, Work
 from xentcli.ops.context import Context
 
 
@@ -22,9 +22,6 @@ class BackendWork(Work):
     @property
     def backend(self) -> Backend:
         return open_backend(self.backend_name, self.device)
-
-    def workspace(self) -> Workspace:
-        return Workspace(self.backend.allocate, self.backend.reads_mapped)
 
 
 class Procedure(ABC):

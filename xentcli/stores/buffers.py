@@ -26,8 +26,7 @@ class End(NamedTuple):
 class Buffers:
     """One thread's memory, reused from block to block under slot names."""
 
-    def __init__(self, allocate: Callable[[int], Array] = lambda size: np.empty(size, BYTE)) -> None:
-        self._allocate = allocate
+    def __init__(self) -> None:
         # Each with its address.
         self._slots: dict[str, tuple[Array, int]] = {}
         # Entered while this thread only waits for storage, so that another may use its core.
@@ -46,7 +45,7 @@ class Buffers:
         boundary = HUGE_PAGE if offset is not None and size >= LEAST_ON_HUGE_PAGES else PAGE
         if slot not in self._slots or len(self._slots[slot][0]) < size + 2 * boundary:
             self._slots.pop(slot, None)
-            memory = self._allocate(size + 2 * boundary)
+            memory = np.empty(size + 2 * boundary, BYTE)
             self._slots[slot] = memory, memory.ctypes.data
         memory, address = self._slots[slot]
         return np.ndarray(shape, dtype, memory, -address % boundary + (offset or 0) % PAGE)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
+from queue import SimpleQueue
 from typing import Any
 
 from xentcli.backends.device.adapter import Device, Launch
@@ -110,7 +111,10 @@ class Channels(Memory):
         self._kernels: dict[Buildable, Any] = {}
         self._building = threading.Lock()
         self._idle: list[Channel] = []
-        self._free = threading.Semaphore(CHANNELS)
+        # A semaphore, at a twentieth of the cost of Python's.
+        self._turns: SimpleQueue[None] = SimpleQueue()
+        for _ in range(CHANNELS):
+            self._turns.put(None)
 
     def kernel(self, program: Buildable) -> Any:
         """Built when first launched."""
@@ -127,17 +131,21 @@ class Channels(Memory):
 
         Threads that each borrowed a second channel could wait for one another, so copy no array meanwhile.
         """
-        with self._free, self.device.current():
-            try:
-                channel = self._idle.pop()
-            except IndexError:
-                channel = Channel(self)
-            try:
-                yield channel
-            finally:
-                channel.wait()
-            # Not after a failure: its buffers may be what filled the device.
-            self._idle.append(channel)
+        self._turns.get()
+        try:
+            with self.device.current():
+                try:
+                    channel = self._idle.pop()
+                except IndexError:
+                    channel = Channel(self)
+                try:
+                    yield channel
+                finally:
+                    channel.wait()
+                # Not after a failure: its buffers may be what filled the device.
+                self._idle.append(channel)
+        finally:
+            self._turns.put(None)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         nbytes = prod(shape) * dtype.itemsize
@@ -149,4 +157,4 @@ class Channels(Memory):
                 f"{self.device.name} has no room for a buffer of {nbytes / 2**20:,.1f} MiB; "
                 "lower --memory, free the device's memory, or use another --device"
             ) from None
-        return DeviceArray(self, address, shape, dtype, owner)
+        return DeviceArray(self, address, tuple(shape), dtype, owner)

@@ -42,7 +42,8 @@ def _packer(argument: type) -> tuple[struct.Struct, Any]:
 
 
 def packed(argument: Any) -> bytes:
-    layout, values_of = _packer(type(argument))
+    kind: type = type(argument)
+    layout, values_of = _packer(kind)
     return layout.pack(*values_of(argument))
 
 

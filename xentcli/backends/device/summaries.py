@@ -55,7 +55,10 @@ class Spreading:
 
 
 _TABLE = ("PLUS_INFINITIES", "MINUS_INFINITIES", "FIRST_DIGIT", "LOWEST_EXPONENT")
-_LAYOUT = (("ROW_COUNT", exact_sums.COUNT), *((name, f"({getattr(exact_sums, name)})") for name in _TABLE))
+_LAYOUT = (
+    ("ROW_COUNT", str(exact_sums.COUNT)),
+    *((name, f"({getattr(exact_sums, name)})") for name in _TABLE),
+)
 SUM_BY_KEY = Program("sum_by_key", ("numbers.h", "sums.h"), KeyedSum, _LAYOUT)
 SPREAD = Program(
     "spread", ("numbers.h", "spread.h"), Spreading, (("BIN_SHIFT", BIN_SHIFT), ("WINDOW", WINDOW))

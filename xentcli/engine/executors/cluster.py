@@ -67,7 +67,7 @@ def _load(name: str, pickled: bytes) -> tuple[Assignment, "queue.LifoQueue[Works
             _check_storage(assignment)
             spaces: queue.LifoQueue[Workspace] = queue.LifoQueue()
             for _ in range(assignment.workers):
-                spaces.put(assignment.work.workspace())
+                spaces.put(Workspace())
             # A killed client never calls `forget`.
             if len(_loaded) >= MOST_LOADED:
                 forget(next(iter(_loaded.copy())))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from xentcli.engine.executors.protocol import TICK_SECONDS
-from xentcli.engine.work import Ledger, Work
+from xentcli.engine.work import Ledger, Work, Workspace
 
 # How far each thread may run ahead of the oldest unfinished block, which bounds waiting outcomes.
 LEAD_PER_THREAD = 8
@@ -29,7 +29,7 @@ class Threads:
 
 def run_here(work: Work, ledger: Ledger, tick: Callable[[], None]) -> None:
     """One block after another, on the calling thread."""
-    space = work.workspace()
+    space = Workspace()
     for number in range(ledger.done, work.blocks):
         ledger.record(number, work.run(number, space))
         tick()
@@ -65,7 +65,7 @@ def _run_on_threads(work: Work, ledger: Ledger, workers: int, cores: int, tick: 
         nonlocal next_block
         number = -1
         try:
-            space = work.workspace()
+            space = Workspace()
             space.waiting = waiting
             while True:
                 with ledger.changed:

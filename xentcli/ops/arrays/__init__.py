@@ -93,5 +93,5 @@ def overlaps(first: Array, second: Array) -> bool:
     # NumPy decides this from addresses and strides, and reads no value.
     from xentcli.ops.arrays.exports import Export, host_view
 
-    outlines = [host_view(Export(a.address, a.shape, a.dtype, None, a.strides)) for a in (first, second)]
-    return bool(np.may_share_memory(*outlines, max_work=MOST_OVERLAP_STEPS))
+    one, other = [host_view(Export(a.address, a.shape, a.dtype, None, a.strides)) for a in (first, second)]
+    return bool(np.may_share_memory(one, other, max_work=MOST_OVERLAP_STEPS))  # type: ignore[arg-type]

@@ -40,8 +40,8 @@ def _glance(band: Band, role: str, tile: Array) -> Array:
     """
     shown, values = band.notes.get(f"glance at {role}", (None, None))
     if shown is None or shown() is not tile:
-        few = _sampled(tile)
-        values = _values(few[:1, :GLANCED_CLASSES] if tile.shape[1] > GLANCED_CLASSES else few)
+        few = tile[:1, :GLANCED_CLASSES, :SAMPLED_ROWS] if tile.shape[1] > GLANCED_CLASSES else _sampled(tile)
+        values = _values(few)
         band.notes[f"glance at {role}"] = weakref.ref(tile), values
     return values
 
