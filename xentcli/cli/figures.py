@@ -95,7 +95,7 @@ def _per_class(entries: list[Summary]) -> str:
 def _calibration(bins: list[Summary]) -> str:
     rows = [
         (
-            f"{index / len(bins):.0%} to {(index + 1) / len(bins):4.0%}",
+            f"{index / len(bins):.0%} to {(index + 1) / len(bins):.0%}",
             number(each["rows"]),
             number(each["confidence"], ".2%"),
             number(each["accuracy"], ".2%"),

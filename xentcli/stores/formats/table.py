@@ -1,11 +1,16 @@
 """Every format that xent reads or writes. A new one is a module and a row here."""
 
 from collections.abc import Callable
-from pkgutil import resolve_name
-from typing import NamedTuple
+from importlib import import_module
+from typing import Any, NamedTuple
 
 from xentcli.stores.paths import suffix
 from xentcli.stores.protocol import Container, Output, OutputSpec
+
+
+def _load(function: str) -> Any:
+    module, _, name = function.partition(":")
+    return getattr(import_module(f"xentcli.stores.{module}"), name)
 
 
 class Format(NamedTuple):
@@ -22,15 +27,15 @@ class Format(NamedTuple):
     folder_test: str | None = None
 
     def open(self, name: str, path: str) -> Container:
-        read: Callable[[str, str], Container] = resolve_name(f"xentcli.stores.{self.reader}")
+        read: Callable[[str, str], Container] = _load(self.reader)
         return read(name, path)
 
     def plan(self, spec: OutputSpec) -> Output:
-        write: Callable[[OutputSpec], Output] = resolve_name(f"xentcli.stores.{self.writer}")
+        write: Callable[[OutputSpec], Output] = _load(str(self.writer))
         return write(spec)
 
     def claims_folder(self, path: str) -> bool:
-        return self.folder_test is not None and resolve_name(f"xentcli.stores.{self.folder_test}")(path)
+        return self.folder_test is not None and _load(self.folder_test)(path)
 
 
 ZARR = Format(

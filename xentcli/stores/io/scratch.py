@@ -1,7 +1,6 @@
 """The scratch folder beside a local output."""
 
 import os
-import shutil
 from contextlib import suppress
 
 from xentcli.stores.io.durable import replace_file
@@ -65,6 +64,8 @@ def clear_scratch(path: str) -> None:
     scratch = scratch_folder(path)
     if not os.path.isdir(scratch):
         return
+    import shutil  # It loads two compressors, which a job that writes nothing need not wait for.
+
     # Renamed first, so that no stray task writes on, and nothing half deleted is ever adopted.
     for name in os.listdir(scratch):
         os.rename(os.path.join(scratch, name), os.path.join(scratch, f"gone-{os.urandom(4).hex()}"))
