@@ -104,3 +104,41 @@ def test_a_failed_run_still_warns_of_its_finished_steps(folder, xent):
     warning, error = xent("run", "job.toml", status=1).stderr.splitlines()
     assert "non-finite" in warning
     assert "step 2" in error
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("configs/job.toml", LOSS + "write = {rank = '${NAME}.npy', sequence-sum = 'out\\s.npy'}"),
+        ("configs/job.toml", LOSS + "[steps.write]\nrank = 'r.npy'\nsequence_sum = 'out/s.npy'"),
+        ("configs/job.toml", LOSS + "write = ['rank=r.npy', 'sequence_sum=out/s.npy']"),
+        ("configs/job.toml", "[defaults.write]\nrank = 'r.npy'\nsequence_sum = 'out/s.npy'\n" + LOSS),
+        ("configs/job.yaml", YAML_LOSS + "    write:\n      rank: r.npy\n      sequence-sum: out/s.npy\n"),
+    ],
+    ids=["inline", "table", "as on the command line", "defaults", "yaml"],
+)
+def test_write_is_a_table_of_paths_from_the_file(folder, monkeypatch, name, text):
+    monkeypatch.setenv("NAME", "r")
+    (step,) = run(
+        folder, text.replace("logits.npy", "../logits.npy").replace("labels.npy", "../labels.npy"), name
+    )
+    assert np.mean(np.load("configs/r.npy") == 0) == step["accuracy"]
+    assert np.load("configs/out/s.npy") == pytest.approx(step["loss_sum"])
+
+
+def test_defaults_keep_to_the_commands_that_first_had_them(folder):
+    compare = '[[steps]]\ncommand = "compare"\nreference = "logits.npy"\ncandidate = "logits.npy"\n'
+    defaults = '[defaults]\nclasses = 5\ntop-k = 2\nbackprop = "g.npy"\nreduction = "mean"\n'
+    softmax, loss, compared = run(folder, defaults + SOFTMAX + LOSS + compare)
+    assert [step["classes"] for step in (softmax, loss, compared)] == [7, 7, 5]
+    assert np.load("p.npy").shape == (50, 2)
+    assert "top_k_accuracy" not in loss
+    assert (list(loss["outputs"]), compared["outputs"]) == (["backprop"], {})
+
+
+def test_the_inputs_of_merge_are_a_list_of_paths_from_the_file(folder):
+    step = (
+        "command = 'merge', inputs = ['../logits.npy', '../logits*.npy'], weights = [1, 2], output = 'm.npy'"
+    )
+    run(folder, f"steps = [{{{step}}}]", "configs/job.toml")
+    np.testing.assert_array_equal(np.load("configs/m.npy"), 3 * np.load("logits.npy"))
