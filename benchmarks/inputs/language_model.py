@@ -9,7 +9,7 @@ from harness.files import Scale, stored
 from numpy.lib.format import open_memmap
 
 MODEL = "distilbert/distilgpt2"
-ROWS = 8192
+ROWS, WINDOW = 8192, 1024
 
 
 def token_windows(rows: int) -> np.ndarray:
@@ -19,7 +19,7 @@ def token_windows(rows: int) -> np.ndarray:
     text = "\n".join(topics[name] for name in sorted(topics))
     # The manual is hard-wrapped and indented; runs of spaces would be most of its tokens.
     tokens = AutoTokenizer.from_pretrained(MODEL)(" ".join(text.split()), verbose=False)["input_ids"]
-    length = min(rows, 1024)
+    length = min(rows, WINDOW)
     starts = np.linspace(0, len(tokens) - length - 1, rows // length, dtype=int)
     return np.array([tokens[start : start + length + 1] for start in starts])
 
@@ -54,6 +54,20 @@ def logits(path: Path, scale: Scale) -> None:
 @stored("logits_int8.npy")
 def logits_int8(path: Path, scale: Scale) -> None:
     dump_logits(path, scale.of(ROWS), int8=True)
+
+
+def as_sequences(values: np.ndarray) -> np.ndarray:
+    return values.reshape(-1, min(len(values), WINDOW), *values.shape[1:])
+
+
+@stored("sequence_logits.npy")
+def sequence_logits(path: Path, scale: Scale) -> None:
+    np.save(path, as_sequences(np.load(logits(scale), mmap_mode="r")))
+
+
+@stored("sequence_labels.npy")
+def sequence_labels(path: Path, scale: Scale) -> None:
+    np.save(path, as_sequences(np.load(labels(scale))))
 
 
 @stored("logits_float16.npy")

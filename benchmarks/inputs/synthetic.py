@@ -33,6 +33,17 @@ def volume(path: Path, scale: Scale) -> None:
     zarr.create_array(path, data=values, chunks=(1, min(64, depth), 128, 128), compressors=None)
 
 
+@stored("volume_labels.zarr")
+def volume_labels(path: Path, scale: Scale) -> None:
+    """The volume's argmax, but random in a fifth of the voxels. Neighbours differ, which is the slow case."""
+    logits, random = zarr.open_array(volume(scale), mode="r"), np.random.default_rng(7)
+    labels = logits[...].argmax(axis=0).astype(np.uint8)
+    noise = random.integers(20, size=labels.shape, dtype=np.uint8)
+    zarr.create_array(
+        path, data=np.where(noise < 4, noise, labels), chunks=logits.chunks[1:], compressors=None
+    )
+
+
 def gigabyte(name: str, dtype: type, seed: int) -> Input:
     @stored(name)
     def write(path: Path, scale: Scale) -> None:

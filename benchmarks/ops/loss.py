@@ -9,9 +9,9 @@ from harness.checks import (
     stored_mean_loss,
 )
 from harness.job import Job
-from harness.on_disk import against_peers
+from harness.on_disk import against_peers, by_xent, on_disk
 from harness.processes import Summary, script
-from harness.race import Contender, Race
+from harness.race import Contender, Race, Target
 from harness.rows import Bench, row
 from inputs import language_model, synthetic
 
@@ -31,6 +31,11 @@ def loss_job(title: str, logits: Path, labels: Path, **outputs: Path) -> Job:
 
 def plain_loss(bench: Bench) -> Job:
     return loss_job("loss, float32", *bench.inputs(language_model.logits, language_model.labels))
+
+
+def against_plain_loss(bench: Bench, job: Job, plain: Job, times_as_long: float) -> Race:
+    target = Target("times as long", times_as_long, (PLAIN_LOSS,))
+    return on_disk(bench, job, target, others={PLAIN_LOSS: by_xent(plain)})
 
 
 @row("loss")

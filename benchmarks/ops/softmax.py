@@ -10,13 +10,13 @@ from harness.checks import (
     spread,
 )
 from harness.job import Job
-from harness.on_disk import against_peers, by_xent, on_disk
+from harness.on_disk import against_peers
 from harness.processes import Summary
-from harness.race import Race, Target
+from harness.race import Race
 from harness.rows import Bench, row
 from inputs import language_model, synthetic
 from numpy.testing import assert_allclose, assert_array_equal
-from ops.loss import PLAIN_LOSS, plain_loss
+from ops.loss import against_plain_loss, plain_loss
 
 TOP_K = 20
 
@@ -59,5 +59,4 @@ def top_k(bench: Bench) -> Race:
     inputs = bench.inputs(language_model.logits)
     outputs = {"output": bench.out / "output.npy", "indices": bench.out / "indices.npy"}
     job = Job(f"softmax, top {TOP_K}", "softmax", inputs, check_softmax, outputs, {"top_k": TOP_K})
-    others = {PLAIN_LOSS: by_xent(plain_loss(bench))}
-    return on_disk(bench, job, Target("times as long", 2, (PLAIN_LOSS,)), others=others)
+    return against_plain_loss(bench, job, plain_loss(bench), 2)
