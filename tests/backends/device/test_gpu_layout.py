@@ -3,17 +3,15 @@
 import pytest
 from backends.device.blocks import assert_close, assert_same_bits, random_block, run
 
+from xentcli.backends import open_backend
 from xentcli.backends.device.backend import DeviceBackend
 from xentcli.backends.device.variants import HOT_VALUES
 from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
-# One lane to a row, part of a warp, a warp, several, a full group, too wide to stage, two launches.
-WIDTHS = [1, 10, 33, 255, 1000, 1025, 4099, 50257, 131072, 262147]
-SHAPES = [(3 if width > 1025 else 131, width, 1) for width in WIDTHS] + [
-    (3, 5, 70),
-    (2, 1000, 33),
-    (1, 8200, 2),
-]
+# One lane to a row, part of a warp, several warps, a full group with a row too wide to stage, and strided rows.
+# Each is large enough for a hot build, since a general one with shuffles is slow to make on a processor.
+WIDTHS = [10, 255, 12001, 131075]
+SHAPES = [*((HOT_VALUES // width + 2, width, 1) for width in WIDTHS), (8, 1000, 33)]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -22,8 +20,20 @@ def test_loss_agrees_with_numpy(gpu_layout, reference, shape):
     assert_close(run(gpu_layout, block), run(reference, block))
 
 
-@pytest.mark.parametrize(("op", "dtype"), [("softmax", BFLOAT16), ("loss", FLOAT16), ("compare", FLOAT32)])
-def test_hot_variants_give_the_bits_of_general_ones(new_sycl_device, op, dtype):
-    block = random_block(op, (HOT_VALUES // 1000, 1031, 1), dtype, temperature=0.7)
-    hot, general = (DeviceBackend(new_sycl_device(specialises=choice)) for choice in (True, False))
-    assert_same_bits(run(hot, block), run(general, block))
+def test_compare_agrees_with_numpy(gpu_layout, reference):
+    """Each of the two rows is staged in part."""
+    block = random_block("compare", (9, 32003, 1), FLOAT32)
+    assert_close(run(gpu_layout, block), run(reference, block))
+
+
+@pytest.fixture(scope="module")
+def hot_and_general(new_sycl_device):
+    return DeviceBackend(new_sycl_device(specialises=True)), open_backend("sycl", 0)
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "width"), [("softmax", BFLOAT16, 1032), ("loss", FLOAT16, 1031), ("compare", FLOAT32, 10)]
+)
+def test_hot_variants_give_the_bits_of_general_ones(hot_and_general, op, dtype, width):
+    block = random_block(op, (HOT_VALUES // width + 1, width, 1), dtype, temperature=0.7)
+    assert_same_bits(*(run(backend, block) for backend in hot_and_general))

@@ -58,6 +58,7 @@ class Variant(NamedTuple):
             "WARP": warp,
             "MAX_THREADS": max_threads,
             "MIN_GROUPS": 2 if self.pinned and self.real != FLOAT64 else 1,
+            "INLINED_IF_HOT": "DEVICE" if self.pinned else "OUTLINED",
             "CHUNK": CHUNK,
         } | {name.upper(): code for code, name in enumerate(schema.TYPES)}
         pins = "".join(f"    call.{name} = {value};\n" for name, value in self.pinned)

@@ -13,7 +13,7 @@ typedef struct {
     real stored_sum;
 } Lane;
 
-DEVICE void add_chunk(Call call, Lane *lane, int first, real *values) {
+DEVICE void add_chunk(const Call *call, Lane *lane, int first, real *values) {
     real largest = chunk_max(values), largest_logit = largest;
     if (transforms(call)) {
         lane->stored_sum += chunk_sum(values);
@@ -32,39 +32,39 @@ DEVICE void add_chunk(Call call, Lane *lane, int first, real *values) {
     if (better) lane->in_best = sum, lane->best = peak_of(largest, first);
 }
 
-DEVICE void load_candidates(Call call, Place place, Input input, bool unlisted_only, int first, real *stored) {
+DEVICE void load_candidates(const Call *call, const Place *place, Input input, bool unlisted_only, int first, real *stored) {
     load_stored(call, input, first, stored);
     if (!unlisted_only) return;
     real listed[CHUNK];
-    load_listed(call, place.listing, first, listed);
+    load_listed(call, place->listing, first, listed);
     EACH(j) stored[j] = listed[j] == UNLISTED ? stored[j] : stored_nothing(call);
 }
 
 // Fills all but `label_logit` and `log_sum`.
-DEVICE Distribution distribution_of(Call call, Place place, Input input, bool unlisted_only, bool live) {
+DEVICE Distribution distribution_of(const Call *call, const Place *place, Input input, bool unlisted_only, bool live) {
     Lane lane = {{-INFINITY, 0}, -REAL_MAX, 0, 0, 0};
     real stored[CHUNK], terms[CHUNK];
-    UNROLL for (int step = 1; step < PREFETCHED_CHUNKS; step++) prefetch_chunk(call, input, place.team.lane * CHUNK, step);
-    EACH_CHUNK(first, call, place.team, live) {
+    UNROLL for (int step = 1; step < PREFETCHED_CHUNKS; step++) prefetch_chunk(call, input, place->team.lane * CHUNK, step);
+    EACH_CHUNK(first, call, place->team, live) {
         prefetch_chunk(call, input, first, PREFETCHED_CHUNKS);
         load_candidates(call, place, input, unlisted_only, first, stored);
         add_chunk(call, &lane, first, stored);
     }
 
     // Every lane reads the row's best chunk again, and adds it up without its best class.
-    Peak best = team_peak(place.team, lane.best);
+    Peak best = team_peak(place->team, lane.best);
     int first = best.index & -CHUNK, top = 0;  // the mask only tells the compiler that this starts a chunk
     load_candidates(call, place, input, unlisted_only, first, stored);
     Distribution d = {0};
     d.peak = best.value, d.shift = logit_of(call, best.value);
     real base = centre(d.shift), own = lane.in_others + (lane.best.index == first ? 0 : lane.in_best);
-    real elsewhere = team_sum(place.team, own * exp_above(call, base, fmin(lane.base, base)));
+    real elsewhere = team_sum(place->team, own * exp_above(call, base, fmin(lane.base, base)));
     UNROLL for (int j = CHUNK - 1; j >= 0; j--) top = stored[j] == d.peak ? j : top;
     logits_in(call, &d, stored, terms);
     EACH(j) terms[j] = exp_above(call, base, terms[j]);
     EACH(j) terms[j] = j == top ? 0 : terms[j];
-    d.top = call.start + first + top;
+    d.top = call->start + first + top;
     d.rest = elsewhere + chunk_sum(terms);
-    if (from_probs(call)) d.stored_sum = team_sum(place.team, lane.stored_sum);
+    if (from_probs(call)) d.stored_sum = team_sum(place->team, lane.stored_sum);
     return d;
 }

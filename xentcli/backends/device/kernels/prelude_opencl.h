@@ -15,7 +15,7 @@ typedef ulong u64;
 typedef long i64;
 
 #define DEVICE static inline __attribute__((always_inline))
-#define OUTLINED DEVICE
+#define OUTLINED static __attribute__((noinline))
 
 #if WARP > 1
 #define EXECUTION intel_reqd_sub_group_size(WARP)

@@ -1,12 +1,12 @@
 // From a tile to the Row that its classes alone would have. After distribution.h's sweep, a second one adds
 // the sums that need the tile's largest logit, if the job has any.
 
-DEVICE void add_class_sums(Call call, Row *row, int first, const real *z) {
-    const Constants *k = &call.k;
+DEVICE void add_class_sums(const Call *call, Row *row, int first, const real *z) {
+    const Constants *k = &call->k;
     real gaps[CHUNK], exponentials[CHUNK], terms[CHUNK];
     EACH(j) {
         // The top class is left out by giving it no probability.
-        real logit = call.start + first + j == row->model.top ? -INFINITY : z[j];
+        real logit = call->start + first + j == row->model.top ? -INFINITY : z[j];
         gaps[j] = finite_gap(gap_of(k, centre(row->model.shift), logit));
         exponentials[j] = exp_above(call, centre(row->model.shift), logit);
     }
@@ -17,7 +17,7 @@ DEVICE void add_class_sums(Call call, Row *row, int first, const real *z) {
 #undef ADD
 }
 
-DEVICE void add_targets(Call call, Place place, Row *row, int first, const real *z, real *y) {
+DEVICE void add_targets(const Call *call, const Place *place, Row *row, int first, const real *z, real *y) {
     real w[CHUNK], t[CHUNK], terms[CHUNK];
     soft_targets(call, place, row, first, y, w, t);
     row->targets.mass += chunk_sum(t);
@@ -34,30 +34,30 @@ typedef struct {
     real reference_top, model_top;  // probabilities
 } Comparison;
 
-DEVICE void add_kl(Call call, Row *row, Comparison comparison, const real *z, const real *stored_reference) {
+DEVICE void add_kl(const Call *call, Row *row, Comparison comparison, const real *z, const real *stored_reference) {
     real x[CHUNK], terms[CHUNK];
     logits_in(call, &row->other, stored_reference, x);
     EACH(j) {
         real p = exp_above(call, row->other.shift, x[j]) * comparison.reference_top;
         real q = exp_above(call, row->model.shift, z[j]) * comparison.model_top;
-        terms[j] = reference_kl_term(&call.k, comparison.ratio, x[j], z[j], p, q);
+        terms[j] = reference_kl_term(&call->k, comparison.ratio, x[j], z[j], p, q);
     }
     row->kl += chunk_sum(terms);
 }
 
-DEVICE void sweep_sums(Call call, Place place, Row *row) {
-    const Constants *k = &call.k;
-    Team team = place.team;
+DEVICE void sweep_sums(const Call *call, const Place *place, Row *row) {
+    const Constants *k = &call->k;
+    Team team = place->team;
     if (HAS(REFERENCE)) take_logs(k, row);
     Comparison comparison = {log_ratio_of(row), top_probability(&row->other), top_probability(&row->model)};
     EACH_CHUNK(first, call, team, row->live) {
         real stored[CHUNK], z[CHUNK], other[CHUNK] = {0};
-        prefetch_chunk(call, place.logits, first, PREFETCHED_CHUNKS);
-        load_stored(call, place.logits, first, stored);
+        prefetch_chunk(call, place->logits, first, PREFETCHED_CHUNKS);
+        load_stored(call, place->logits, first, stored);
         logits_in(call, &row->model, stored, z);
         if (has_other(call)) {
-            prefetch_chunk(call, place.other, first, PREFETCHED_CHUNKS);
-            load_stored(call, place.other, first, other);
+            prefetch_chunk(call, place->other, first, PREFETCHED_CHUNKS);
+            load_stored(call, place->other, first, other);
         }
         if (HAS(CLASS_SUMS)) add_class_sums(call, row, first, z);
         if (HAS(SOFT)) add_targets(call, place, row, first, z, other);
@@ -72,16 +72,16 @@ DEVICE void sweep_sums(Call call, Place place, Row *row) {
 }
 
 // `row` comes in as `open_row` gave it.
-DEVICE void reduce_tile(Call call, Place place, Row *row) {
-    const Constants *k = &call.k;
+DEVICE void reduce_tile(const Call *call, const Place *place, Row *row) {
+    const Constants *k = &call->k;
     // These loads come first, so that the sweep hides their wait.
-    int label = row->label - call.start;
-    bool has_label = HAS(LABELS) && row->live && holds(place.logits.span, label);
-    real stored_label = has_label ? load_class(call, place.logits, label) : 0;
-    real reference_label = has_label && HAS(REFERENCE) ? load_class(call, place.other, label) : 0;
+    int label = row->label - call->start;
+    bool has_label = HAS(LABELS) && row->live && holds(place->logits.span, label);
+    real stored_label = has_label ? load_class(call, place->logits, label) : 0;
+    real reference_label = has_label && HAS(REFERENCE) ? load_class(call, place->other, label) : 0;
 
-    row->model = distribution_of(call, place, place.logits, false, row->live);
-    if (HAS(KL)) row->other = distribution_of(call, place, HAS(LISTED) ? place.logits : place.other, HAS(LISTED), row->live);
+    row->model = distribution_of(call, place, place->logits, false, row->live);
+    if (HAS(KL)) row->other = distribution_of(call, place, HAS(LISTED) ? place->logits : place->other, HAS(LISTED), row->live);
     row->stored_label = stored_label;
     if (HAS(LABELS)) row->model.label_logit = logit_in(call, &row->model, stored_label);
     if (HAS(LABELS) && HAS(REFERENCE)) row->other.label_logit = logit_in(call, &row->other, reference_label);
@@ -89,37 +89,37 @@ DEVICE void reduce_tile(Call call, Place place, Row *row) {
 }
 
 // How many of the tile's classes come before the label. A launch has few enough to count them in a real.
-DEVICE int classes_before_label(Call call, Place place, const Row *row) {
-    int count = 0, label = row->label - call.start;
-    EACH_CHUNK(first, call, place.team, row->live) {
+DEVICE int classes_before_label(const Call *call, const Place *place, const Row *row) {
+    int count = 0, label = row->label - call->start;
+    EACH_CHUNK(first, call, place->team, row->live) {
         real stored[CHUNK];
-        load_padded(span_for(call, place.logits, first), first, NAN, stored);
+        load_input(call, place->logits, first, NAN, stored);
         EACH(j) count += stored[j] > row->stored_label || (stored[j] == row->stored_label && first + j < label) ? 1 : 0;
     }
-    return (int)team_sum(place.team, count);
+    return (int)team_sum(place->team, count);
 }
 
 // ---- The model's values at the classes that a top k lists. Their terms need the whole row's normaliser.
 
 #define EACH_ENTRY(entry, call, place, row) \
     if ((row)->live) \
-        for (int entry = (place).team.lane; entry < (call).listed && (place).listing.classes[entry] != NO_CLASS; entry += (call).lanes)
+        for (int entry = (place)->team.lane; entry < (call)->listed && (place)->listing.classes[entry] != NO_CLASS; entry += (call)->lanes)
 
-DEVICE real *kept_listed(Call call, Place place) { return POINTER(real, call.kept_listed) + place.team.row * call.listed; }
+DEVICE real *kept_listed(const Call *call, const Place *place) { return POINTER(real, call->kept_listed) + place->team.row * call->listed; }
 
-DEVICE void keep_listed(Call call, Place place, const Row *row) {
+DEVICE void keep_listed(const Call *call, const Place *place, const Row *row) {
     EACH_ENTRY(entry, call, place, row) {
-        int index = place.listing.classes[entry] - call.start;
-        if (holds(place.logits.span, index)) kept_listed(call, place)[entry] = load_class(call, place.logits, index);
+        int index = place->listing.classes[entry] - call->start;
+        if (holds(place->logits.span, index)) kept_listed(call, place)[entry] = load_class(call, place->logits, index);
     }
 }
 
-DEVICE real listed_kl(Call call, Place place, const Row *row) {
+DEVICE real listed_kl(const Call *call, const Place *place, const Row *row) {
     real sum = 0, lost = 0;
     EACH_ENTRY(entry, call, place, row) {
-        real stored = call.steps & LOAD_STATE ? kept_listed(call, place)[entry] : load_class(call, place.logits, place.listing.classes[entry]);
-        real p = (real)place.listing.probabilities[entry];
-        add_carefully(&sum, &lost, listed_kl_term(&call.k, row, p, logit_in(call, &row->model, stored), 0));
+        real stored = call->steps & LOAD_STATE ? kept_listed(call, place)[entry] : load_class(call, place->logits, place->listing.classes[entry]);
+        real p = (real)place->listing.probabilities[entry];
+        add_carefully(&sum, &lost, listed_kl_term(&call->k, row, p, logit_in(call, &row->model, stored), 0));
     }
-    return team_sum(place.team, sum);
+    return team_sum(place->team, sum);
 }

@@ -1,55 +1,58 @@
-// The kernel of every row job. `call.steps` picks its steps, so whole and tiled rows run the same code.
+// The kernel of every row job. `call->steps` picks its steps, so whole and tiled rows run the same code.
 
-DEVICE void stage_inputs(Call call, Place *place, bool live, u8 *shared) {
+DEVICE void stage_inputs(const Call *call, Place *place, bool live, u8 *shared) {
     // Waiting for the label delays the copy, which pays only where it can spare all of it.
     bool wanted = rows_in_group(call) > 1 || live;
-    stage_input(call, &place->logits, call.logits, shared + call.logits_room, wanted);
-    if (has_other(call)) stage_input(call, &place->other, call.other, shared + call.other_room, wanted);
+    stage_input(call, &place->logits, call->logits, shared + call->logits_room, wanted);
+    if (has_other(call)) stage_input(call, &place->other, call->other, shared + call->other_room, wanted);
     await_fetches();
     sync_group();
 }
 
-DEVICE void emit_row(Call call, Place place, const Row *row, u8 *shared) {
-    Stage output = stage_of(call, call.output, call.output_type, shared + call.output_room);
-    if (call.stages_output) place.output.start = in_stage(output, place.output.start);
+DEVICE void emit_row(const Call *call, Place *place, const Row *row, u8 *shared) {
+    Stage output = stage_of(call, call->output, call->output_type, shared + call->output_room);
+    if (call->stages_output) place->output.start = in_stage(output, place->output.start);
     emit_values(call, place, row);
-    if (call.stages_output) {
+    if (call->stages_output) {
         sync_group();
         copy_stage(call, output, false);
     }
 }
 
-DEVICE void run_steps(Call call, u8 *shared) {
-    const Constants *k = &call.k;
+DEVICE void run_steps(const Call *call, u8 *shared) {
+    const Constants *k = &call->k;
     Place place = place_of(call, shared);
     bool leads = place.team.active && place.team.lane == 0;
-    Row row = open_row(call, place);
-    if (call.stages_inputs) stage_inputs(call, &place, row.live, shared);
+    Row row = open_row(call, &place);
+    if (call->stages_inputs) stage_inputs(call, &place, row.live, shared);
 
     Carry carry = {0};
-    if (call.steps & REDUCE) reduce_tile(call, place, &row);
-    if (call.steps & LOAD_STATE) {
+    if (call->steps & REDUCE) reduce_tile(call, &place, &row);
+    if (call->steps & LOAD_STATE) {
         Row tile = row;
         transfer_state(call, place.team, &row, &carry, false);
-        if (call.steps & REDUCE) merge_tile(k, &row, &carry, &tile, call.start);
+        if (call->steps & REDUCE) merge_tile(k, &row, &carry, &tile, call->start);
     } else {
         start_merging(k, &row, &carry);
     }
-    if (call.steps & COUNT_RANK) row.rank += classes_before_label(call, place, &row);
-    if (call.steps & SAVE_STATE) {
-        if (HAS(LISTED) && call.steps & REDUCE) keep_listed(call, place, &row);
+    if (call->steps & COUNT_RANK) row.rank += classes_before_label(call, &place, &row);
+    if (call->steps & SAVE_STATE) {
+        if (HAS(LISTED) && call->steps & REDUCE) keep_listed(call, &place, &row);
         sync_group();  // other lanes may not have loaded the state yet
         if (leads) transfer_state(call, place.team, &row, &carry, true);
     }
 
-    if (call.steps & LOAD_STATE) settle(k, &row, &carry);
+    if (call->steps & LOAD_STATE) settle(k, &row, &carry);
     take_logs(k, &row);
-    if (call.steps & FINISH) {
-        if (HAS(LISTED)) row.kl = listed_kl(call, place, &row);
+    if (call->steps & FINISH) {
+        if (HAS(LISTED)) row.kl = listed_kl(call, &place, &row);
         take_value(k, &row);
         if (leads) put_results(call, place.team, &row);
     }
-    if (call.steps & EMIT) emit_row(call, place, &row, shared);
+    if (call->steps & EMIT) emit_row(call, &place, &row, shared);
 }
 
-KERNEL(rows) { run_steps(pinned(call), SHARED_MEMORY); }
+KERNEL(rows) {
+    const Call known = pinned(call);
+    run_steps(&known, SHARED_MEMORY);
+}

@@ -1,4 +1,4 @@
-// A team is the `call.lanes` threads that share a row; a group holds one team or many.
+// A team is the `call->lanes` threads that share a row; a group holds one team or many.
 // Every thread of a group must reach each call here, also those past the last row.
 
 typedef struct {
@@ -13,41 +13,41 @@ typedef struct {
     int *shared_classes;
 } Team;
 
-DEVICE int rows_in_group(Call call) { return call.threads >> call.lane_bits; }
+DEVICE int rows_in_group(const Call *call) { return call->threads >> call->lane_bits; }
 
 // Adjacent threads take adjacent memory: the next classes, or the next rows where those are strided.
-DEVICE Team join_team(Call call, u8 *shared) {
+DEVICE Team join_team(const Call *call, u8 *shared) {
     Team team;
     int thread = thread_index(), rows = rows_in_group(call), member;
-    if (call.k.strided) {
+    if (call->k.strided) {
         member = thread & (rows - 1);
         team.lane = thread / rows;
-        team.neighbours = 1, team.parts = call.lanes;
+        team.neighbours = 1, team.parts = call->lanes;
         team.first_part = member, team.part_spacing = rows;
     } else {
-        member = thread >> call.lane_bits;
-        team.lane = thread & (call.lanes - 1);
-        team.neighbours = min(call.lanes, WARP), team.parts = call.lanes / WARP;
+        member = thread >> call->lane_bits;
+        team.lane = thread & (call->lanes - 1);
+        team.neighbours = min(call->lanes, WARP), team.parts = call->lanes / WARP;
         team.first_part = thread - team.lane, team.part_spacing = WARP;
     }
     i64 row = group_index() * rows + member;
-    team.active = row < call.rows;
-    team.row = team.active ? row : call.rows - 1;
-    team.outer = call.inner > 1 ? team.row / call.inner : team.row;
-    team.inner = team.row - team.outer * call.inner;
+    team.active = row < call->rows;
+    team.row = team.active ? row : call->rows - 1;
+    team.outer = call->inner > 1 ? team.row / call->inner : team.row;
+    team.inner = team.row - team.outer * call->inner;
     team.shared_values = (real *)shared;
-    team.shared_classes = (int *)(team.shared_values + call.threads);
+    team.shared_classes = (int *)(team.shared_values + call->threads);
     return team;
 }
 
 // Where the team's row starts in an `(outer, width, inner)` array.
-DEVICE i64 row_offset(Call call, Team team, i64 width) { return team.outer * width * call.inner + team.inner; }
+DEVICE i64 row_offset(const Call *call, Team team, i64 width) { return team.outer * width * call->inner + team.inner; }
 
 // The classes of the team's row that this launch covers.
-DEVICE Span row_span(Call call, Team team, u64 address, int type) {
-    i64 offset = row_offset(call, team, call.tile_width) + call.tile_offset * call.inner;
-    Span span = span_at(address, type, offset, call.inner, call.width);
-    span.aligned = call.aligned;
+DEVICE Span row_span(const Call *call, Team team, u64 address, int type) {
+    i64 offset = row_offset(call, team, call->tile_width) + call->tile_offset * call->inner;
+    Span span = span_at(address, type, offset, call->inner, call->width);
+    span.aligned = call->aligned;
     return span;
 }
 
