@@ -20,6 +20,8 @@ from xentcli.stores.protocol import Place, Sink, Source, Tensor
 # Runs shorter than the first, and closer than the second, are read together with their gaps.
 SHORT_RUN, SHORT_STRIDE = 4 << 10, 32 << 10
 GATHER_BYTES = 256 << 10
+# Fewer neighbouring runs than this are quicker to read one by one.
+LEAST_GATHERED_RUNS = 16
 
 
 class _Flat(Tensor):
@@ -81,9 +83,15 @@ class FlatSource(_Flat, Source):
             out.byteswap(inplace=True)
         return []
 
+    def _is_read_with_gaps(self, box: Box, axis: int, run: int) -> bool:
+        if not axis or run >= SHORT_RUN or (stride := self._strides[axis - 1]) > SHORT_STRIDE:
+            return False
+        _, with_gaps = self._run(replaced(box, axis, (0, self._shape[axis])))
+        return with_gaps >= LEAST_GATHERED_RUNS * stride
+
     def _gather(self, box: Box, out: Array, buffers: Buffers, slot: str) -> None:
         axis, run = self._run(box)
-        if run < SHORT_RUN and prod(extent(box[:axis])) > 1 and self._strides[axis - 1] <= SHORT_STRIDE:
+        if self._is_read_with_gaps(box, axis, run):
             wide = replaced(box, axis, (0, self._shape[axis]))
             step = grown((1,) * axis + extent(wide[axis:]), self._shape, GATHER_BYTES // self.dtype.itemsize)
             for cell in cells(wide, step):
