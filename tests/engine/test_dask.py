@@ -1,6 +1,7 @@
 """Jobs on a real scheduler and worker processes, all on 127.0.0.1."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -103,6 +104,20 @@ def test_the_client_is_killed_and_resumed(xent, dask):
     assert summary["blocks_resumed"] >= 1
     assert (facts(summary), [xent.contents(name) for name in OUTPUTS]) == expected
     assert not xent.scratch()
+
+
+def test_a_sparse_zipped_input_is_resumed_on_workers(xent, dask):
+    logits = np.load(xent / "long.npy")
+    logits[100:600] = 0
+    zarr.create_array(xent / "s.zarr", data=logits, chunks=(16, 32))
+    shutil.make_archive(xent / "s.zarr", "zip", xent / "s.zarr")
+    line = "loss s.zarr.zip ids.npy --missing skip --reduction mean --threads 4 --memory 512KiB --backprop"
+    expected = facts(xent(f"{line} g.zarr").summary), xent.contents("g.zarr")
+    shutil.rmtree(xent / "g.zarr")
+    assert xent(f"{line} g.zarr {dask.option}", after_blocks=1).status == KILLED
+    summary = xent(f"{line} g.zarr {dask.option} --resume").summary
+    assert (summary["ignored"], summary["blocks_resumed"] > 0) == (480, True)
+    assert (facts(summary), xent.contents("g.zarr")) == expected
 
 
 def test_bad_input_on_a_worker_is_the_same_message(xent, dask):

@@ -21,18 +21,25 @@ class Handler(SimpleHTTPRequestHandler):
         pass
 
 
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
 @pytest.mark.parametrize(("refusal", "layout"), [(403, {"zarr_format": 2}), (404, {"shards": (48, 32)})])
 def test_an_array_is_read_without_a_listing(xent, refusal, layout):
     logits = np.load(xent / "x.npy")
     logits[16:32] = 0
-    zarr.create_array(xent / "s.zarr", data=logits, chunks=(16, 32), **layout)
+    group = zarr.open_group(xent / "s.zarr", zarr_format=layout.get("zarr_format", 3))
+    group.create_array("in/x", data=logits, chunks=(16, 32), shards=layout.get("shards"))
+    zarr.consolidate_metadata(xent / "s.zarr")
     xent.environment["no_proxy"], xent.preload = "127.0.0.1", ["fsspec.implementations.http"]
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=xent.folder)) as server:
         server.refusal = refusal
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            served = xent(f"loss http://127.0.0.1:{server.server_port}/s.zarr y.npy").summary
+            line = f"loss http://127.0.0.1:{server.server_port}/s.zarr"
+            served = xent(f"{line}/in/x y.npy").summary
+            # The group is known by its consolidated metadata, and each chunk is asked for.
+            skipped = xent(f"{line} y.npy --missing skip").summary
         finally:
             server.shutdown()
+    assert (skipped["ignored"], skipped["warnings"]) == (16, [])
     local = facts(xent("loss s.zarr y.npy").summary)
     assert (served["loss_mean"], served["missing_chunks"]) == (local["loss_mean"], 1)

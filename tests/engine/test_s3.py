@@ -92,6 +92,19 @@ def test_shards_are_read_and_written_and_absent_chunks_counted(xent, s3):
     assert not [key for key in s3.objects() if "xent" in key]
 
 
+def test_a_label_image_is_listed_in_its_group(xent, s3):
+    zarr.create_array(
+        xent / "s.zarr", data=np.load(xent / "x.npy").reshape(3, 32, 32), dimension_names=list("cyx")
+    )
+    for line in ("-o OUT", "--indices OUT/labels/a", "--indices OUT/labels/a --overwrite"):
+        for place in (f"{s3.url}/out.zarr", "out.zarr"):
+            assert xent(f"softmax s.zarr --axis c --ome {line.replace('OUT', place)}").status == 0
+    assert s3.contents("out.zarr") == xent.contents("out.zarr")
+    assert (
+        xent(f"softmax {s3.url}/out.zarr/0 --axis c --from-probs --ome -o back.zarr").summary["classes"] == 3
+    )
+
+
 def test_one_thread_has_several_requests_in_flight(xent, s3):
     url = f"{s3.url}/paired.zarr"
     assert xent(f"update p.npy u.zarr --op assign -o {url} --chunks 48,-1 --threads 1").status == 0

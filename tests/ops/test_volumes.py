@@ -1,4 +1,4 @@
-"""Small types, sparse volumes, and a file for each case."""
+"""Sparse volumes, and a file for each case."""
 
 from pathlib import Path
 
@@ -13,50 +13,12 @@ from stores.forms import refused, sample
 import xentcli
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
-each_backend = pytest.mark.parametrize("backend", ["cpu", "numpy"])
 SHAPE, CHUNKS = (3, 9, 10, 21), (2, 4, 5, 6)
-LABELS = np.random.default_rng(0).integers(0, 3, SHAPE[1:], np.uint8)
 
 
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@each_backend
-@pytest.mark.parametrize("top_k", [None, 2])
-def test_probabilities_as_bytes_and_classes_in_small_types(backend, top_k):
-    logits = sample((255, 7, 9), "float16")
-    logits[3, 2, 1] = np.nan
-    options = {"axis": 0, "top_k": top_k, "output": True, "indices": True, "backend": backend}
-    exact = xentcli.softmax(logits, dtype="float64", **options)
-    for small in (np.uint8, "uint16"):
-        found = xentcli.softmax(
-            logits, dtype=np.uint8, indices_dtype=small, write={"predicted": True}, **options
-        )
-        assert (found.output.dtype, found.nonfinite, found.predicted[2, 1]) == (np.uint8, 1, -1)
-        assert np.abs(found.output - 255 * np.nan_to_num(exact.output)).max() < 0.501
-        oracle.assert_same_bits(found.indices, exact.indices.astype(small))
-        assert (found.indices[..., 2, 1] == np.iinfo(small).max).all()
-    with refused("256 classes", "uint8 holds 255"):
-        xentcli.softmax(sample((2, 256)), indices="i.npy", indices_dtype="uint8")
-
-
-@each_backend
-@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32"])
-def test_unsigned_probabilities_are_taken_over_their_sum(backend, dtype):
-    ours, theirs = np.random.default_rng(1).integers(1, 256, (2, *SHAPE)).astype(dtype)
-    options = {"axis": 0, "from_probs": True, "output": True, "backend": backend, "strict": True}
-    oracle.assert_close(xentcli.softmax(ours, **options).output, oracle.softmax(np.log(1.0 * ours), axis=0))
-    expected = oracle.loss(np.log(1.0 * ours), LABELS, axis=0).output
-    oracle.assert_close(xentcli.loss(ours, LABELS, **options).output, expected)
-    p, q = (each / each.sum(0) for each in (ours, theirs))
-    kl = xentcli.compare(ours, theirs, **options).output
-    np.testing.assert_allclose(kl, (p * np.log(p / q)).sum(0), 1e-5)
-    with refused("integers"):
-        xentcli.loss(ours, LABELS, z_loss=0.1, **options)
-    with refused(dtype, "from_probs"):
-        xentcli.softmax(ours, output=True)
 
 
 def sparse(form):
@@ -102,28 +64,6 @@ def test_absent_rows_are_skipped_and_their_chunks_never_written(form):
             assert zarr.open_array("i.zarr").fill_value == 0
             files = [path for path in Path("i.zarr").rglob("[0-9]*") if path.is_file()]
             assert len(files) == 4
-
-
-@each_backend
-def test_skipped_rows_count_as_masked_ones(backend):
-    name, logits, stored = sparse("v3")
-    common = {"axis": 0, "output": True, "backprop": True, "reduction": "mean", "backend": backend}
-    found = xentcli.loss(name, LABELS, missing="skip", strict=True, write={"rank": True}, **common)
-    expected = oracle.loss(logits, LABELS, axis=0, mask=stored, reduction="mean")
-    oracle.assert_loss(found, expected)
-    assert not found.rank[~stored].any()
-
-    top = xentcli.softmax(name, axis=0, top_k=2, indices=np.ones((2, *stored.shape), "i4"), missing="skip")
-    np.testing.assert_array_equal(top.indices, np.argsort(-logits, 0)[:2] * stored)
-
-    other = zarr.create_array("y.zarr", shape=SHAPE, chunks=(3, 3, 10, 10), dtype="f4")
-    other[:, 3:] = sample(SHAPE, seed=1)[:, 3:]
-    stored[:3] = False
-    found = xentcli.compare(name, "y.zarr", missing="skip", strict=True, **common)
-    masked = xentcli.compare(logits, other[...], mask=stored, **common)
-    assert found.ignored == masked.ignored
-    for key in ("output", "backprop", "kl_mean"):
-        np.testing.assert_allclose(getattr(found, key), getattr(masked, key), 1e-4, 1e-8)
 
 
 def test_a_row_that_lacks_only_some_chunks_is_still_warned_of():

@@ -78,7 +78,7 @@ _copies_lock = threading.Lock()
 
 def _copy_for(token: bytes) -> _Copy:
     with _copies_lock:
-        copy = _copies[token] = _copies.pop(token, None) or _Copy()
+        copy = _copies[token] = _copies.pop(token, _Copy())
         for old in list(_copies)[:-KEPT_FILES]:
             _copies.pop(old, None)
     return copy
@@ -155,7 +155,7 @@ def uncrossed(sources: Sequence[Source], sink: Sink | None, budget: Budget) -> l
     shape = sources[0].shape
     if max(source.nbytes for source in sources) < CROSSING_BYTES:
         return list(sources)
-    unit, crossing = sink and _layout(sink), []
+    unit, crossing = None if sink is None else _layout(sink), []
     for source in sorted(sources, key=_run_length, reverse=True):
         # One that is broadcast has other coordinates than the rest.
         if (own := _layout(source)) is None or source.shape != shape:

@@ -17,6 +17,7 @@ from xentcli.ops.rows.plan import cut_piece
 from xentcli.ops.rows.providers import Stored
 from xentcli.ops.rows.statistic import Findings, Statistic, Tally
 from xentcli.ops.rows.work import RowWork
+from xentcli.options.rows import RowOptions
 from xentcli.stores.boxes import replaced
 from xentcli.stores.io.writing import write_ends
 
@@ -65,7 +66,7 @@ class RowProcedure(Procedure):
         pairing, axis, outputs = operands.pairing, operands.logits.axis, self.job.outputs
         shape = replaced(pairing.part.shape, axis, self.job.math.classes)
         coverage = None
-        if getattr(self.context.options, "missing", None) == "skip":
+        if isinstance(options := self.context.options, RowOptions) and options.missing == "skip":
             from xentcli.ops.rows.coverage import open_coverage
 
             coverage = open_coverage(operands, replaced(shape, axis, 1))

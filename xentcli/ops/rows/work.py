@@ -114,6 +114,7 @@ class RowWork(BackendWork):
                 if array is not rows.columns[name]:
                     totals = totals.plus(Totals(overflowed=self._convert(rows.columns[name], array)))
             if (classes := dict(outputs).get(TOP_CLASSES)) is not None and classes.dtype != INT32:
+                assert rows.top_indices is not None
                 self._convert(rows.top_indices.reshape(classes.shape), classes)
             band.columns |= rows.columns
             band.live_rows = band.rows - int(totals.ignored)

@@ -39,7 +39,11 @@ class Format(NamedTuple):
 
 
 ZARR = Format(
-    "Zarr", (), "formats.zarr.tree:open_zarr", "formats.zarr.output:ZarrOutput", "paths:is_zarr_folder"
+    "Zarr",
+    (),
+    "formats.zarr.tree:open_zarr",
+    "formats.zarr.writing.output:ZarrOutput",
+    "paths:is_zarr_folder",
 )
 MODEL_FOLDER = Format(
     "a model folder",

@@ -35,12 +35,12 @@ def _is_exact(kind: str, settings: dict[str, Any], declared: str) -> bool:
 
 def lossy_codec(document: dict[str, Any]) -> str | None:
     """The name of an array's first codec that is not known to keep every value."""
+    codecs: list[tuple[str, dict[str, Any]]]
     if document["zarr_format"] == 2:
         steps = [*(document.get("filters") or []), *filter(None, [document.get("compressor")])]
         codecs, declared = [(step["id"], step) for step in steps], document["dtype"]
     else:
         codecs, declared = list(_flattened(document["codecs"])), name_and_settings(document["data_type"])[0]
-    kind: str
     for kind, settings in codecs:
         try:
             if not _is_exact(kind, settings, declared):

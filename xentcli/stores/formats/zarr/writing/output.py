@@ -9,9 +9,7 @@ from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.zarr import ome
 from xentcli.stores.formats.zarr.codecs.lossy import lossy_codec
-from xentcli.stores.formats.zarr.coordinates import Coordinates, kept_coordinates
 from xentcli.stores.formats.zarr.groups import below, consolidated, walk
-from xentcli.stores.formats.zarr.layout import image_level, new_metadata, retyped
 from xentcli.stores.formats.zarr.nodes import (
     CHUNK_KEY,
     METADATA_KEYS,
@@ -20,9 +18,11 @@ from xentcli.stores.formats.zarr.nodes import (
     new_group,
     read_node,
 )
-from xentcli.stores.formats.zarr.parents import groups_above, parent_cautions, update_groups_above
-from xentcli.stores.formats.zarr.sink import ZarrSink
 from xentcli.stores.formats.zarr.tree import ZarrTree
+from xentcli.stores.formats.zarr.writing.coordinates import Coordinates, kept_coordinates
+from xentcli.stores.formats.zarr.writing.layout import image_level, new_metadata, retyped
+from xentcli.stores.formats.zarr.writing.parents import groups_above, parent_cautions, update_groups_above
+from xentcli.stores.formats.zarr.writing.sink import ZarrSink
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
 from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Layout, Output, OutputSpec, Wanted

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from xentcli.errors import XentError
-from xentcli.stores.formats.zarr.coordinates import Coordinates
 from xentcli.stores.formats.zarr.groups import consolidated, is_consolidated, walk
 from xentcli.stores.formats.zarr.nodes import Node, encode_json, new_group, read_node
 from xentcli.stores.formats.zarr.ome import listing_label, read_image
+from xentcli.stores.formats.zarr.writing.coordinates import Coordinates
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.folders import Folder, open_folder
 from xentcli.stores.paths import ancestors, is_url, suffix
