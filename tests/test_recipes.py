@@ -9,7 +9,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = ["python.md", "recipes/check-a-kernel.md", "recipes/class-first-volume.md", "recipes/wrong-labels.md"]
+PAGES = [
+    "python.md",
+    "recipes/calibration.md",
+    "recipes/check-a-kernel.md",
+    "recipes/class-first-volume.md",
+    "recipes/wrong-labels.md",
+]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 DECIMAL = re.compile(r"-?\d+\.\d+(?:e[-+]\d+)?")
 

@@ -25,7 +25,9 @@ class Console:
 
     def result(self, text: str) -> None:
         self._has_result = True
-        print(text, flush=True)
+        # In one write, so that a reader such as `head` cannot close the pipe before the newline.
+        sys.stdout.write(text + "\n")
+        sys.stdout.flush()
 
     def fail(self, message: str, prefix: str = "error: ") -> None:
         self.say(prefix + message)
