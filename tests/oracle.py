@@ -3,7 +3,7 @@
 Functions take whole arrays and the Python API's option names:
 
     expected = oracle.loss(logits, labels, label_smoothing=0.1)
-    oracle.assert_loss(xentcli.loss(logits, labels, label_smoothing=0.1, output=True), expected)
+    oracle.assert_loss(xentcli.loss(logits, labels, label_smoothing=0.1, output=True, backprop=True), expected)
     oracle.assert_close(xentcli.softmax(logits, output=True).output, oracle.softmax(logits))
 """
 
@@ -330,11 +330,16 @@ def _perplexity_tolerance(perplexity, relative):
     return relative * max(1, np.log(perplexity)), 0
 
 
-def assert_loss(result, expected, relative=1e-5):
-    """Checks the summary of `xentcli.loss`, and those of its outputs that are arrays."""
-    for name in ("output", "backprop"):
-        if isinstance(actual := getattr(result, name, None), np.ndarray):
-            assert_close(actual, getattr(expected, name), getattr(expected, f"{name}_scale"))
+def _written(result, name):
+    actual = getattr(result, name, None)
+    assert isinstance(actual, np.ndarray), f"{name} was asked for, but the result has {actual!r}"
+    return actual
+
+
+def assert_loss(result, expected, relative=1e-5, outputs=("output", "backprop")):
+    """Checks the summary of `xentcli.loss`, and the outputs that were asked for, which must be arrays."""
+    for name in outputs:
+        assert_close(_written(result, name), getattr(expected, name), getattr(expected, f"{name}_scale"))
     _assert_summary(
         result,
         expected.summary,
@@ -344,10 +349,10 @@ def assert_loss(result, expected, relative=1e-5):
     )
 
 
-def assert_compare(result, expected):
+def assert_compare(result, expected, outputs=("output",)):
     """The same for `xentcli.compare`; its quantiles are left to the caller."""
-    if isinstance(actual := getattr(result, "output", None), np.ndarray):
-        assert_kl_close(actual, expected.output)
+    for name in outputs:
+        assert_kl_close(_written(result, name), getattr(expected, name))
 
     def tolerances(key, value):
         if key.endswith("perplexity"):

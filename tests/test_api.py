@@ -76,7 +76,7 @@ def test_paths_and_arrays_mix(tmp_path, order):
     expected = oracle.loss(LOGITS, LABELS)
     assert result.backprop is buffer
     assert result.outputs == {"output": result.output}
-    oracle.assert_loss(result, expected)
+    oracle.assert_loss(result, expected, outputs=["backprop"])
     oracle.assert_close(np.load(result.output), expected.output)
 
 

@@ -144,11 +144,11 @@ def test_loss(seed):
         xentcli.loss,
         case.stored("x", logits),
         case.stored("y", labels),
-        outputs=["output", "backprop"][: case.choice([1, 2, 2])],
+        outputs=(outputs := ["output", "backprop"][: case.choice([1, 2, 2])]),
         **options,
         **{key: case.stored(key, array) for key, array in tensors.items()},
     )
-    oracle.assert_loss(result, oracle.loss(logits, labels, **options, **tensors))
+    oracle.assert_loss(result, oracle.loss(logits, labels, **options, **tensors), outputs=outputs)
 
 
 @each_seed

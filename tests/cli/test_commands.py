@@ -16,7 +16,13 @@ EVERY_JOB |= {"blocks_resumed", "missing_chunks", "outputs", "warnings"}
 ROWS = {"rows", "classes", "nonfinite"}
 LOSS = {"ignored", "loss_sum", "weight_sum", "loss_mean", "perplexity", "accuracy", "worst"}
 COMPARE = {"ignored", "kl_mean", "kl_stderr", "kl_median", "kl_p99", "kl_max", "top1_agreement", "worst"}
-PERPLEXITIES = {"reference_perplexity", "candidate_perplexity"}
+COMPARE |= {"kl_p90", "kl_p999", "top1_agreement_stderr"}
+PERPLEXITIES = {"reference_perplexity", "candidate_perplexity"} | {
+    "perplexity_ratio",
+    "perplexity_ratio_stderr",
+    "delta_p_mean",
+    "delta_p_rms",
+}
 
 
 @pytest.mark.parametrize(
@@ -69,7 +75,7 @@ def test_table_shows_names_as_they_are(xent):
         ("loss logits.npy labels.npy --memory lots", 2, "--memory must be a size"),
         ("loss logits.npy labels.npy --from-probs --backprop g.npy", 2, "excludes"),
         ("loss logits.npy labels.npy --fail-if los_mean>1", 2, "did you mean loss_mean"),
-        ("softmax logits.npy", 2, "-o or --indices"),
+        ("softmax logits.npy", 2, "-o, --indices or --write"),
         ("update logits.npy logits.npy -o x.npy", 2, "needs --op"),
         ("update logits.npy logits.npy --op lerp -o x.npy", 2, "needs --scale"),
         ("update logits.npy logits.npy --op add", 2, "-o or --in-place"),

@@ -129,7 +129,9 @@ def test_fitted_temperature_is_the_least_loss(xent, scale, dense):
 
 def test_a_comparison_with_labels(xent, given):
     (x, labels), noise = classifier((6, 50, 43)), samples.logits((6, 50, 43), seed=1, spread=0.3)
-    result = xent.compare(given(x), x + noise, labels=labels, write=asking("delta_p", *SEQUENCE_OUTPUTS))
+    result = xent.compare(
+        given(x), x + noise, labels=labels, output=True, write=asking("delta_p", *SEQUENCE_OUTPUTS)
+    )
     expected, live = oracle.compare(x, x + noise, labels=labels), labels >= 0
     oracle.assert_compare(result, expected)
     before, after = (oracle.loss(logits, labels).output.astype(float) for logits in (x, x + noise))

@@ -10,8 +10,9 @@ each_form = pytest.mark.parametrize(
 
 
 def check(xent, source, x, labels, **options):
-    result = xent.loss(source, labels, output=True, backprop=not options.get("from_probs") or None, **options)
-    oracle.assert_loss(result, oracle.loss(x, labels, **options), 1e-13 if x.itemsize == 8 else 1e-5)
+    outputs = ["output"] if options.get("from_probs") else ["output", "backprop"]
+    result = xent.loss(source, labels, **dict.fromkeys(outputs, True), **options)
+    oracle.assert_loss(result, oracle.loss(x, labels, **options), 1e-13 if x.itemsize == 8 else 1e-5, outputs)
     assert result.output.dtype == (np.float64 if x.itemsize == 8 else np.float32)
     assert options.get("from_probs") or result.backprop.itemsize == x.itemsize
     return result
@@ -162,7 +163,9 @@ def test_the_summary_needs_no_output(xent, given):
     for shape, axis in LAYOUTS:
         x, labels = np.round(samples.logits(shape, spread=1)), samples.labels(shape, axis)
         labels[0] = x.argmax(axis)[0]
-        oracle.assert_loss(xent.loss(given(x, axis), labels, axis=axis), oracle.loss(x, labels, axis=axis))
+        oracle.assert_loss(
+            xent.loss(given(x, axis), labels, axis=axis), oracle.loss(x, labels, axis=axis), outputs=()
+        )
 
 
 def test_the_worst_rows(xent, given):

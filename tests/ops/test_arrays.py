@@ -50,7 +50,7 @@ def test_inputs_and_outputs(exporter):
     )
     assert result.backprop is given
     result.backprop = gradient
-    oracle.assert_loss(result, oracle.loss(LOGITS, LABELS, mask=mask))
+    oracle.assert_loss(result, oracle.loss(LOGITS, LABELS, mask=mask), outputs=["backprop"])
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)

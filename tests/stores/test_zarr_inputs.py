@@ -165,7 +165,7 @@ def test_absent_chunks_are_normal_in_labels_and_params():
     logits = sample((9, 37, 2))
     for shift in (False, True):
         result = xentcli.loss(
-            logits, "labels.zarr", backprop=True, reduction="mean", shift=shift, strict=True
+            logits, "labels.zarr", output=True, backprop=True, reduction="mean", shift=shift, strict=True
         )
         oracle.assert_loss(result, oracle.loss(logits, labels, reduction="mean", shift=shift))
         assert result.missing_chunks == 3
