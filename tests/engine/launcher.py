@@ -26,7 +26,8 @@ from xentcli.stores.publish import local as staging
 
 PRELOADED = (
     "xentcli.backends.cpu xentcli.cli.commands xentcli.ops.run.sequence xentcli.ops.compare xentcli.ops.loss "
-    "xentcli.ops.softmax xentcli.ops.update xentcli.stores.formats.npy xentcli.stores.formats.zarr.writing.output "
+    "xentcli.ops.softmax xentcli.ops.update xentcli.stores.formats.npy "
+    "xentcli.stores.formats.zarr.writing.output "
     "xentcli.stores.publish.remote xentcli.engine.executors.cluster xentcli.engine.rechunk numpy.ma"
 )
 CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.link")

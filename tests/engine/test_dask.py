@@ -107,16 +107,18 @@ def test_the_client_is_killed_and_resumed(xent, dask):
 
 
 def test_a_sparse_zipped_input_is_resumed_on_workers(xent, dask):
-    logits = np.load(xent / "long.npy")
-    logits[100:600] = 0
+    logits = np.load(xent / "x.npy")
+    logits[10:50] = 0
     zarr.create_array(xent / "s.zarr", data=logits, chunks=(16, 32))
     shutil.make_archive(xent / "s.zarr", "zip", xent / "s.zarr")
-    line = "loss s.zarr.zip ids.npy --missing skip --reduction mean --threads 4 --memory 512KiB --backprop"
-    expected = facts(xent(f"{line} g.zarr").summary), xent.contents("g.zarr")
+    line = (
+        "loss s.zarr.zip y.npy --missing skip --reduction mean --backprop g.zarr --threads 4 --memory LEAST"
+    )
+    expected = facts(xent(line).summary), xent.contents("g.zarr")
     shutil.rmtree(xent / "g.zarr")
-    assert xent(f"{line} g.zarr {dask.option}", after_blocks=1).status == KILLED
-    summary = xent(f"{line} g.zarr {dask.option} --resume").summary
-    assert (summary["ignored"], summary["blocks_resumed"] > 0) == (480, True)
+    assert xent(f"{line} {dask.option}", after_blocks=1).status == KILLED
+    summary = xent(f"{line} {dask.option} --resume").summary
+    assert (summary["ignored"], summary["blocks_resumed"] > 0) == (32, True)
     assert (facts(summary), xent.contents("g.zarr")) == expected
 
 
