@@ -95,3 +95,18 @@ def test_the_cuda_kernels_build_and_stay_in_registers(kernel, real, hot_type):
     options = ["--ptxas-options=--verbose", *["--no-cache"] * (compiler.getVersion() >= (12, 9))]
     _, log = nvrtc.compile_variant(program(kernel, real, hot_type), "sm_90", *options)
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
+
+
+@pytest.mark.parametrize("count", [2, 3, 6, 8])
+def test_a_mean_of_bfloat16_is_rounded_as_in_float64(backend, count):
+    """The core sums these in float32 wherever that is exact, so some lie on either side of that limit."""
+    random, shape = np.random.default_rng(count), (count, 600, 32)
+    spans = random.integers(1, 16, (shape[1], 1))
+    exponents = random.choice([-133, -100, -12, 0, 110], (shape[1], 1)) + random.integers(0, spans, shape)
+    values = np.ldexp(random.choice([-1, 0, 1, 1], shape) * random.uniform(1, 2, shape), exponents)
+    arrays = [oracle.stored(row.ravel(), "bfloat16") for row in values]
+    for inputs in (arrays, samples(random, ["bfloat16"] * count, 1031)):
+        terms = Terms(FLOAT64, inputs, [1.0] * count, divisor=count)
+        (found, counts), expected = (summed(each, terms, "bfloat16", count) for each in (backend, NumpyBackend()))
+        oracle.assert_same_bits(found, expected[0])
+        assert counts == expected[1]

@@ -38,7 +38,7 @@ class Terms(NamedTuple):
     base: Array | None = None
     # A value with the very bits of the base then adds nothing, even if it is infinite.
     relative: bool = False
-    # Divides every weight, since a float cannot hold 1 / 3.
+    # Divides the terms' sum, since no float weight is 1 / 3. It needs float64.
     divisor: int = 1
     # Rounding errors are summed too, and added at the end. Needs float64.
     compensated: bool = False
@@ -48,9 +48,9 @@ class Terms(NamedTuple):
     last: bool = True
 
     def split_weights(self) -> list[tuple[float, float]]:
-        """Each weight over the divisor, as a leading part and a rest that is 0 unless compensated."""
+        """Each weight as a leading part and a rest. A compensated sum has its divisor in them already."""
         if not self.compensated:
-            return [(weight / self.divisor, 0.0) for weight in self.weights]
+            return [(weight, 0.0) for weight in self.weights]
         parts = []
         for weight in self.weights:
             fraction, exponent = math.frexp(weight / self.divisor)

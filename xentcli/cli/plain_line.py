@@ -32,6 +32,8 @@ def parse_plain_line(words: Sequence[str]) -> dict[str, Any] | None:
         if value is None:
             return None
         values[option.name] = (*values.get(option.name, ()), value) if option.repeats else value
+    if positional and [argument.takes_several for argument in arguments] == [True]:
+        return values | {arguments[0].name: tuple(positional)}
     if len(positional) != len(arguments) or any(argument.takes_several for argument in arguments):
         return None
     return values | {argument.name: word for argument, word in zip(arguments, positional, strict=True)}

@@ -1,4 +1,4 @@
-"""Hands weighted terms to the compiled core; core/update_binding.h receives them."""
+"""Hands weighted terms to the compiled core; core/update/binding.h receives them."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def sum_terms(core: Any, build: int, terms: Terms, output: Array) -> UpdateCount
         from xentcli.backends.numpy.update import update_integers
 
         return update_integers(terms, output)
-    formula = (TYPES[terms.real], terms.relative, terms.compensated, terms.last)
+    formula = (TYPES[terms.real], terms.relative, terms.compensated, terms.last, terms.divisor)
     weighted = list(zip(map(_typed, terms.values), terms.split_weights(), strict=True))
     arrays = (len(terms.values[0]), weighted, _typed(terms.base), terms.earlier, _typed(output))
     return UpdateCounts(*map(int, core.update(build, (*formula, *arrays))))

@@ -36,6 +36,7 @@ class UpdateCall:
     relative: Int
     compensated: Int
     last: Int
+    divisor: Int
     # The general kernel reads a table of `Term`. The others take one term, and find it here.
     terms: Address = 0
     term_count: Int = 1
@@ -102,6 +103,7 @@ def sum_terms(channels: Channels, terms: Terms, output: Array) -> UpdateCounts:
             relative=terms.relative,
             compensated=terms.compensated,
             last=terms.last,
+            divisor=terms.divisor,
         )
         table = [
             (send(f"term {number}", value), *weight, _type_of(value))

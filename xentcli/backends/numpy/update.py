@@ -57,6 +57,7 @@ def _add(terms: Terms) -> Array:
 
 def _finish(terms: Terms, total: Array, output: Array) -> UpdateCounts:
     base = terms.real.type(-0.0) if terms.base is None else terms.base
+    total = total if terms.divisor == 1 else total / terms.divisor
     rounded = narrow(base + total, output.dtype)
     stored, moves = widen(rounded, terms.real), total != 0
     counts = UpdateCounts(nonzero=_count(moves), rounded_away=_count(moves & (stored == base)))

@@ -1,6 +1,6 @@
 """One tensor of the output, and the tensors of the inputs that make it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from xentcli.stores.protocol import Sink, Source
@@ -15,6 +15,10 @@ class Input(NamedTuple):
 
     def source(self, key: str) -> Source:
         return self.members[self.own_names.get(key, key)]
+
+    def sources_but(self, keys: Iterable[str]) -> Iterator[Source]:
+        left_out = {self.own_names.get(key, key) for key in keys}
+        return (self.members[name] for name in self.members if name not in left_out)
 
 
 class Member(NamedTuple):

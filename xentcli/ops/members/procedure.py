@@ -1,7 +1,6 @@
 """The road that update and merge share, from their opened inputs to the summary."""
 
 from collections.abc import Iterable
-from itertools import chain
 from math import prod
 
 from xentcli.dtypes import is_float, on_device
@@ -94,8 +93,9 @@ def combine(
     if in_place:
         # A container is replaced whole, with its other members.
         params.selected = None
-    everything = chain(params.chosen.values(), *(each.members.values() for each in inputs[1:]))
-    context.reads((each.source(key) for each in inputs for key in combined), everything)
+    unchanged = [Input(params.chosen, {})]
+    copied = (source for each in (*unchanged, *inputs[1:]) for source in each.sources_but(combined))
+    context.reads((each.source(key) for each in inputs for key in combined), copied)
     context.input_paths += [params.path] if params.path else []
 
     wanted = {key: wanted_like(source, context, key not in combined) for key, source in params.chosen.items()}
@@ -107,7 +107,6 @@ def combine(
         else context.sinks_for("output", options.output, wanted, params)
     )
     selection.report_unread(any(staging.output.copies_other_files for staging in context.stagings))
-    unchanged = [Input(params.members, {})]
     members = [
         Member(inputs, key, sink) if key in combined else Member(unchanged, key, sink, is_kept=True)
         for key, sink in sinks.items()

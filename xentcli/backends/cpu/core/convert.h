@@ -119,6 +119,7 @@ struct Singles {
   static XENT_INLINE H truncate(U u) {
 #if defined(__AVX512F__)
     if constexpr (N == 16) return (H)_mm512_cvtepi32_epi16((__m512i)u);
+    if constexpr (N == 8) return (H)_mm256_cvtepi32_epi16((__m256i)u);
 #endif
     return cast<H>(u);
   }
@@ -162,11 +163,12 @@ struct Singles {
     store(to, truncate((v == v ? bits : splat<U>(0x7E00)) | ((U)v >> 16 & 0x8000)));
   }
 
-  // Rounding to odd keeps a second rounding, to 16 bits, from meeting a false tie.
+  // Rounding to odd keeps a second rounding, to 16 bits, from meeting a false tie. It leaves 13 significant
+  // bits, two more than float16 has; a float holds those exactly wherever the 16-bit result is not 0.
   static XENT_INLINE F round_to_odd(Vec<double, N> v) {
-    F single = cast<F>(v);
-    auto back = cast<Vec<double, N>>(single);
-    return (F)(((S)single + cast<S>(magnitude(back) > magnitude(v))) | (cast<S>(back != v) & 1));
+    constexpr uint64_t dropped = (uint64_t{1} << 40) - 1;
+    const auto bits = (Vec<uint64_t, N>)v;
+    return cast<F>((Vec<double, N>)((bits | ((bits & dropped) + dropped)) & ~dropped));
   }
 };
 

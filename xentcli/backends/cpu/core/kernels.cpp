@@ -1,5 +1,5 @@
 // Compiled once for each instruction set, with XENT_KERNELS naming that build's table.
-#include "update_kernel.h"
+#include "update/kernel.h"
 
 namespace xent {
 

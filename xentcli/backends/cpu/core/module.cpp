@@ -2,7 +2,7 @@
 #include "exact_sums.h"
 #include "instruction_sets.h"
 #include "rows/binding.h"
-#include "update_binding.h"
+#include "update/binding.h"
 
 namespace {
 using namespace xent;

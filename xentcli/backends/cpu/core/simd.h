@@ -83,6 +83,17 @@ XENT_INLINE void store(void* to, V v) {
 
 template <class To, class From>
 XENT_INLINE To cast(From v) {
+  // GCC splits the generic forms of these two into halves.
+  using Floats = Vec<float, kLanes<double>>;
+  [[maybe_unused]] constexpr bool widens = std::is_same_v<To, Reals<double>> && std::is_same_v<From, Floats>;
+  [[maybe_unused]] constexpr bool narrows = std::is_same_v<To, Floats> && std::is_same_v<From, Reals<double>>;
+#if defined(__AVX512F__)
+  if constexpr (widens) return _mm512_cvtps_pd(v);
+  if constexpr (narrows) return _mm512_cvtpd_ps(v);
+#elif defined(__AVX2__)
+  if constexpr (widens) return _mm256_cvtps_pd(v);
+  if constexpr (narrows) return _mm256_cvtpd_ps(v);
+#endif
   return __builtin_convertvector(v, To);
 }
 

@@ -209,7 +209,7 @@ KERNEL(update_floats) {
             EACH(j) sums[j] += step_of(values[j], bases[j], term.weight, call.relative);
         }
         if (call.last) EACH(j) {
-            real step = sums[j];
+            real step = REAL_TYPE == FLOAT64 && call.divisor > 1 ? sums[j] / call.divisor : sums[j];
             sums[j] = bases[j] + step;
             if (holds(output, first + j))
                 count_value(&counts, bases[j], lone ? values[j] : step, step, rounded(sums[j], output.type));

@@ -1,6 +1,7 @@
 """The tensors of safetensors files as sources, each made only when it is asked for."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -20,6 +21,14 @@ class OpaqueMember(FlatSource):
         self.opaque, self.declared_shape = kind.code, kind.shape
 
 
+# Planning asks for each member several times.
+@lru_cache(maxsize=4096)
+def _source(name: str, path: str, offset: int, kind: Kind) -> Source:
+    if kind.code not in DTYPES:
+        return OpaqueMember(name, path, offset, kind)
+    return FlatSource(name, path, offset, kind.shape, DTYPES[kind.code])
+
+
 class Shard(NamedTuple):
     """One file's tensors."""
 
@@ -34,14 +43,8 @@ class Shard(NamedTuple):
         key = member.removeprefix(self.prefix)
         if not member.startswith(self.prefix) or (row := self.table.rows.get(key)) is None:
             return None
-        kind, name, offset = (
-            self.table.kinds[row],
-            f"{self.name}/{key}",
-            self.data_start + self.table.starts[row],
-        )
-        if kind.code not in DTYPES:
-            return OpaqueMember(name, self.path, offset, kind)
-        return FlatSource(name, self.path, offset, kind.shape, DTYPES[kind.code])
+        offset = self.data_start + self.table.starts[row]
+        return _source(f"{self.name}/{key}", self.path, offset, self.table.kinds[row])
 
 
 class ShardMembers(Mapping[str, Source]):

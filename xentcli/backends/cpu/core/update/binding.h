@@ -1,7 +1,7 @@
 // Turns the arguments that cpu/update.py passes into an UpdateCall, and runs it without the GIL.
 #pragma once
-#include "buffers.h"
-#include "update_call.h"
+#include "../buffers.h"
+#include "call.h"
 
 namespace xent {
 
@@ -9,8 +9,8 @@ inline PyObject* run_update(const Kernels& kernels, PyObject* arguments) {
   UpdateCall call{};
   PyObject *terms, *base, *earlier, *output;
   int real, relative, compensated, last, base_type, output_type;
-  if (!PyArg_ParseTuple(arguments, "ipppnO!(Oi)O(Oi)", &real, &relative, &compensated, &last, &call.count,
-                        &PyList_Type, &terms, &base, &base_type, &earlier, &output, &output_type))
+  if (!PyArg_ParseTuple(arguments, "ipppdnO!(Oi)O(Oi)", &real, &relative, &compensated, &last, &call.divisor,
+                        &call.count, &PyList_Type, &terms, &base, &base_type, &earlier, &output, &output_type))
     return nullptr;
   call.real = Type(real), call.relative = relative, call.compensated = compensated, call.last = last;
   call.term_count = PyList_Size(terms);

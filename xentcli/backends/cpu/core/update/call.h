@@ -1,6 +1,6 @@
 // What the Python module hands to the kernel of update and merge. backends/terms.py defines each field.
 #pragma once
-#include "calls.h"
+#include "../calls.h"
 
 namespace xent {
 
@@ -14,6 +14,7 @@ struct Term {
 struct UpdateCall {
   Type real;
   bool relative, compensated, last;
+  double divisor;
   size_t count, term_count;
   Term terms[kMostTerms];
   Array base, earlier, output;
