@@ -143,16 +143,20 @@ FORMULA LogRatio log_ratio_of(const Row *row) {
     return ratio;
 }
 
-// The term of a class that has logit x in the reference and z in the model; NaN if either is -inf.
-FORMULA reals unmasked_kl_term(const Constants *k, LogRatio ratio, reals x, reals z, reals p, reals q) {
-    // Between close models, u is no larger than the rounding of these differences.
+// `halved` for a class that has logit x in the reference and z in the model. Where one model's logits are
+// offset from the other's, u can be smaller than the rounding of their difference.
+FORMULA reals half_ratio(LogRatio ratio, reals x, reals z) {
     HalfDifference logits = half_difference(x, z);
-    reals halved = (logits.rough - ratio.shifts.rough) + (logits.lost - ratio.shifts.lost);
-    return kl_term(k, p, q, halved, ratio.offset);
+    return (logits.rough - ratio.shifts.rough) + (logits.lost - ratio.shifts.lost);
 }
 
+// Where the offset is this small, so is that rounding, and a loop may leave it out.
+FORMULA flags shifts_are_close(const Constants *k, LogRatio ratio) { return magnitude(in_nats(k, ratio.shifts.rough)) < 8; }
+FORMULA reals rough_half_ratio(LogRatio ratio, reals x, reals z) { return half_difference(x, z).rough - ratio.shifts.rough; }
+
 FORMULA reals reference_kl_term(const Constants *k, LogRatio ratio, reals x, reals z, reals p, reals q) {
-    return x == -INFINITY ? q : z == -INFINITY ? all_reals(INFINITY) : unmasked_kl_term(k, ratio, x, z, p, q);
+    reals term = kl_term(k, p, q, half_ratio(ratio, x, z), ratio.offset);
+    return x == -INFINITY ? q : z == -INFINITY ? all_reals(INFINITY) : term;
 }
 
 // The term of classes to which a top k gives the probability p, and the model exp(log_sum) times that of logit z.

@@ -27,6 +27,11 @@ FORMULA Move move_between(const Constants *k, reals from, reals to) {
     return move;
 }
 
+FORMULA Move move_if(flags needed, Move move) {
+    Move chosen = {needed ? move.rise : ZEROS, needed ? move.factor : all_reals(1)};
+    return chosen;
+}
+
 FORMULA ClassSums moved_sums(const ClassSums *sums, reals rest, Move move) {
     ClassSums moved;
 #define MOVE(name) moved.name = name##_moved(sums, rest, move.rise, move.factor);
@@ -47,8 +52,11 @@ FORMULA Moves merge_distribution(const Constants *k, Distribution *all, reals *b
     all->peak = rises ? tile->peak : all->peak;
     all->top = rises ? tile->top : all->top;
     all->shift = rises ? tile->shift : all->shift;
-    *base = gap_of(k, all->shift, old_base) > BASE_SLACK ? all->shift : old_base;
-    Moves moves = {move_between(k, old_base, *base), move_between(k, tile->shift, *base), move_between(k, lower_shift, *base)};
+    flags catches_up = gap_of(k, all->shift, old_base) > BASE_SLACK;
+    *base = catches_up ? all->shift : old_base;
+    // Either the earlier sums or the tile's are at that base already.
+    Move move = move_between(k, catches_up ? old_base : tile->shift, *base);
+    Moves moves = {move_if(catches_up, move), move_if(!catches_up, move), move_between(k, lower_shift, *base)};
     all->rest *= moves.earlier.factor, *lost *= moves.earlier.factor;
     add_carefully(&all->rest, lost, tile->rest * moves.tile.factor + moves.lower_peak.factor);
     return moves;

@@ -60,3 +60,12 @@ def test_rounding_does_not_compound_along_an_ascending_row(device_backend, refer
     block = random_block("loss", (1, classes, 1))
     block.logits[0, :, 0], block.labels[0] = np.linspace(0, 0.01, classes), 0
     assert_close(run(device_backend, block, tile_width), run(reference, block))
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("op", OPS)
+def test_a_row_staged_in_part_and_whole(device_backend, monkeypatch, op, dtype):
+    block = random_block(op, (9, 40_001, 1), dtype)
+    expected = run(device_backend, block)
+    monkeypatch.setattr(device_backend.memory.device, "max_shared_bytes", 20_000)
+    assert_same_bits(run(device_backend, block), expected)

@@ -55,7 +55,8 @@ class RowProcedure(Procedure):
         pieces = [self._piece(operands) for operands in job.operands]
         for statistic in job.statistics:
             statistic.plan_outputs(job.operands, context)
-        job_bytes = sum(operands.pairing.part.nbytes for operands in job.operands)
+        # Of the first input that comes in tiles; a top k is far smaller than the work that it stands for.
+        job_bytes = sum(each.pairing.part_of(each.providers[-1].role).nbytes for each in job.operands)
         cuts = [
             cut_piece(piece, number, job.statistics, context.backend, context.budget, job_bytes)
             for number, piece in enumerate(pieces)

@@ -142,8 +142,12 @@ XENT_APART void sum_kl(const Passes& passes, const Batch& batch, const Side& mod
     const LogRatio ratio = log_ratio_of(&row);
     const reals *const ps = slot(reference.exps), *const qs = slot(model.exps);
     const reals p_top = top_probability(&row.other), q_top = top_probability(&row.model);
+    // A vector of several rows has no such short cut: one row's bits must not depend on the others.
+    const bool close = Layout::kRows == 1 && shifts_are_close(k, ratio)[0];
     row.kl = layout.sum_pairs(slot(model.staged), slot(reference.staged), [&](size_t step, reals z, reals x) XENT_LAMBDA {
-      const reals p = ps[step] * p_top, q = qs[step] * q_top, term = unmasked_kl_term(k, ratio, x, z, p, q);
+      const reals p = ps[step] * p_top, q = qs[step] * q_top;
+      const reals term = kl_term(k, p, q, close ? rough_half_ratio(ratio, x, z) : half_ratio(ratio, x, z), ratio.offset);
+      // Only a masked class, or a non-finite row, makes that NaN.
       return __builtin_expect(lane_bits(term != term), 0) ? reference_kl_term(k, ratio, x, z, p, q) : term;
     });
   });
