@@ -43,6 +43,14 @@ def test_many_threads_get_larger_blocks_within_the_budget(tmp_path):
     assert planned(32, "1GiB").plan["memory"] <= 1 << 30
 
 
+def test_short_rows_keep_their_blocks_on_twice_the_threads(tmp_path):
+    logits = sparse_file(tmp_path / "logits.npy", (10**8, 10))
+    labels = np.broadcast_to(np.int64(0), 10**8)
+    eight, sixteen = (xentcli.loss(logits, labels, threads=count, dry_run=True) for count in (8, 16))
+    assert sixteen.blocks <= eight.blocks
+    assert sixteen.plan["threads"] == 16
+
+
 def test_a_very_wide_row_is_written_in_chunks(tmp_path):
     logits = sparse_file(tmp_path / "logits.npy", (1, 500_000_000))
     plan = xentcli.softmax(logits, output=tmp_path / "p.zarr", memory="64MiB", dry_run=True).plan
