@@ -41,7 +41,7 @@ DEVICE void add_kl(const Call *call, Row *row, Comparison comparison, const real
     EACH(j) {
         p[j] = exp_above(call, row->other.shift, x[j]) * comparison.reference_top;
         q[j] = exp_above(call, row->model.shift, z[j]) * comparison.model_top;
-        terms[j] = unmasked_kl_term(k, comparison.ratio, x[j], z[j], p[j], q[j]);
+        terms[j] = kl_term(k, p[j], q[j], half_ratio(comparison.ratio, x[j], z[j]), comparison.ratio.offset);
     }
     real sum = chunk_sum(terms);
     // Only a chunk with a masked class pays for looking for one.
