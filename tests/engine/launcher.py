@@ -20,7 +20,7 @@ import places
 
 from xentcli import __main__ as command
 from xentcli.engine import checkpoints, journal, work
-from xentcli.engine.executors import threads
+from xentcli.engine.executors import cluster, threads
 from xentcli.stores.io import durable
 from xentcli.stores.publish import local as staging
 
@@ -87,7 +87,15 @@ def after_blocks(count, act):
                 counted.wait()
         return original_run(self, number, space)
 
-    work.Work.run, journal.Journal.write = run, write
+    def run_on_workers(self, task, ledger, *others):
+        # Other processes cannot be held back, so their later blocks are left uncounted.
+        if hasattr(task, "plan"):
+            record = ledger.record
+            ledger.record = lambda number, outcome: number < count and record(number, outcome)
+        original_cluster_run(self, task, ledger, *others)
+
+    original_cluster_run = cluster.Cluster.run
+    work.Work.run, journal.Journal.write, cluster.Cluster.run = run, write, run_on_workers
 
 
 def child(request):

@@ -35,21 +35,14 @@ typedef struct {
 } Comparison;
 
 DEVICE void add_kl(const Call *call, Row *row, Comparison comparison, const real *z, const real *stored_reference) {
-    const Constants *k = &call->k;
-    real x[CHUNK], p[CHUNK], q[CHUNK], terms[CHUNK];
+    real x[CHUNK], terms[CHUNK];
     logits_in(call, &row->other, stored_reference, x);
     EACH(j) {
-        p[j] = exp_above(call, row->other.shift, x[j]) * comparison.reference_top;
-        q[j] = exp_above(call, row->model.shift, z[j]) * comparison.model_top;
-        terms[j] = kl_term(k, p[j], q[j], half_ratio(comparison.ratio, x[j], z[j]), comparison.ratio.offset);
+        real p = exp_above(call, row->other.shift, x[j]) * comparison.reference_top;
+        real q = exp_above(call, row->model.shift, z[j]) * comparison.model_top;
+        terms[j] = reference_kl_term(&call->k, comparison.ratio, x[j], z[j], p, q);
     }
-    real sum = chunk_sum(terms);
-    // Only a chunk with a masked class pays for looking for one.
-    if (isnan(sum)) {
-        EACH(j) terms[j] = reference_kl_term(k, comparison.ratio, x[j], z[j], p[j], q[j]);
-        sum = chunk_sum(terms);
-    }
-    row->kl += sum;
+    row->kl += chunk_sum(terms);
 }
 
 DEVICE void sweep_sums(const Call *call, const Place *place, Row *row) {
