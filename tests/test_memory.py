@@ -31,6 +31,8 @@ def data(tmp_path_factory):
     np.save(folder / "wide.npy", logits)
     np.save(folder / "fortran.npy", logits.reshape(SHAPE[::-1]).T)
     np.save(folder / "short.npy", logits.reshape(-1, 4))
+    np.save(folder / "pairs.npy", logits.reshape(-1, 2, 4))
+    np.save(folder / "pairs_labels.npy", random.integers(0, 4, (logits.size // 8, 2), np.uint8))
     np.save(folder / "hidden.npy", logits[:20, : SHAPE[0]])
     np.save(folder / "labels.npy", random.integers(0, SHAPE[1], SHAPE[0]))
     np.save(folder / "short_labels.npy", random.integers(0, 4, logits.size // 4, np.uint8))
@@ -46,6 +48,7 @@ def data(tmp_path_factory):
         "loss wide.npy labels.npy --backprop OUT.npy --reduction mean",
         "loss fortran.npy labels.npy -o OUT.zarr",
         "loss short.npy short_labels.npy -o OUT.npy --worst 100",
+        "loss pairs.npy pairs_labels.npy --write sequence_sum=OUT.zarr",
         "softmax columns.zarr -o OUT.zarr",
         "softmax one_chunk.zarr --top-k 5 -o OUT.npy",
         "compare wide.npy columns.zarr",

@@ -104,6 +104,7 @@ class _Planner:
         self.row_bytes = _row_bytes(piece, bool(columns), budget.threads)
         self.row_bytes += piece.top_k * TOP_ENTRY_BYTES + piece.target.row_bytes
         self.row_bytes += sum(statistic.row_bytes for statistic in statistics)
+        self.block_row_bytes = sum(statistic.block_row_bytes for statistic in statistics)
 
     def cut(self, job_bytes: int) -> Cut:
         piece, lead, budget = self.piece, self.wide[0], self.budget
@@ -209,6 +210,7 @@ class _Planner:
             writing = piece.providers[0].gradient_bytes if self.wide_content == GRADIENT else output_bytes
             cost += writing(rows, tiling, self.wide_sink)
         block_rows = rows if unit is None else prod(self._block(band, unit))
+        cost += block_rows * self.block_row_bytes
         for sink in self.narrow_sinks:
             cost += plan.box_bytes(sink, (block_rows if sink.chunks else rows) * max(1, piece.top_k))
         return cost

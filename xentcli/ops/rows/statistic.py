@@ -51,8 +51,8 @@ class Statistic(Generic[V]):
     name = ""
     # Those of `schema.COLUMNS` that `of` uses.
     columns: tuple[str, ...] = ()
-    # The memory that `of` takes for each row.
-    row_bytes = 0
+    # The memory that `of` takes for each row of a band, and that its values hold for each row of a block.
+    row_bytes = block_row_bytes = 0
     # True if it can only warn, so that a journal from before it existed may do without it.
     only_warns = False
 

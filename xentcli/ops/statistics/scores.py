@@ -18,7 +18,7 @@ def score_statistics(
     names_files = next(iter(inputs.parts.values())).stems is not None
     statistics: list[Statistic[Any]] = [WorstRows(options.worst, key, classes, names_files)]
     if sequences.DTYPES.keys() & options.outputs().keys():
-        statistics.append(sequences.Sequences(options.outputs()))
+        statistics.append(sequences.Sequences(options.outputs(), options.shift))
     if options.plot is not None:
         statistics.append(Plot(options.plot, title, quantity))
     return statistics

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,16 +15,18 @@ from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.opening import Operands
-from xentcli.ops.rows.statistic import Findings
-from xentcli.ops.statistics.keyed_sums import LINE_BYTES, KeyedSums, Summing, SumsByName
-from xentcli.stores.boxes import Box, Shape, extent, grown, whole, without
+from xentcli.ops.rows.statistic import Findings, Statistic
+from xentcli.ops.statistics.keyed_sums import LINE_BYTES, KeyedSums, Summing
+from xentcli.stores.boxes import Box, Shape, extent, grown, index, whole, without
 from xentcli.stores.protocol import Sink, Wanted
 
 DTYPES = {"sequence_sum": FLOAT64, "sequence_rows": INT64, "sequence_matches": INT64}
 # Few or very long sequences are cut across blocks, to keep every thread busy, and are written at the
 # end. Others would make the tally grow with the rows, so each block holds whole ones and writes them.
-MOST_IN_TALLY, LONGEST_IN_BLOCK = 1024, 1 << 20
+MOST_IN_TALLY, LONGEST_IN_BLOCK = 1024, 1 << 18
 ROWS_IN_CHUNK = 1 << 16
+# In such a block: a row's value and match, in its band's part and again in the whole; a sequence's results.
+KEPT_ROW_BYTES, RESULT_BYTES = 20, 24
 
 
 class _Layout(NamedTuple):
@@ -44,13 +46,40 @@ class _Layout(NamedTuple):
             keys = keys[..., None] * size + np.arange(start, stop)
         return self.first_key + keys.reshape(-1)
 
+    def write(self, box: Box, results: dict[str, Array], space: Workspace) -> None:
+        for name, sink in self.sinks.items():
+            space.write(sink, box, np.ascontiguousarray(results[name]).reshape(extent(box)))
 
-class Sequences(Summing):
+
+class _Part(NamedTuple):
+    """One band's rows, in the shape of their box."""
+
+    box: Box
+    values: Array
+    # 1 or 0, and -1 in an ignored row.
+    matches: Array
+
+
+class Sums(NamedTuple):
+    # Of sequences that are cut across blocks, by twice their key plus `match`.
+    exact: KeyedSums | None = None
+    # The rows of the others, until their block is done.
+    parts: tuple[_Part, ...] = ()
+
+    def plus(self, other: "Sums") -> "Sums":
+        ours, theirs = self.exact, other.exact
+        return Sums(ours.plus(theirs) if ours and theirs else ours or theirs, self.parts + other.parts)
+
+    def to_json(self) -> Any:
+        return self.exact and self.exact.to_json()
+
+
+class Sequences(Statistic[Sums]):
     name = "sequences"
     columns = ("value", "match")
 
-    def __init__(self, written: Iterable[str]) -> None:
-        self.outputs = [name for name in written if name in DTYPES]
+    def __init__(self, written: Iterable[str], shift: bool) -> None:
+        self.outputs, self.shift = [name for name in written if name in DTYPES], shift
         self.layouts: list[_Layout] = []
 
     def plan_outputs(self, operands: Sequence[Operands], context: Context) -> None:
@@ -58,6 +87,11 @@ class Sequences(Summing):
         if len(parts[0].shape) < 2:
             raise BadInputError(f"{parts[0].name} is a single row, so it has no sequences to sum along")
         axes = without(tuple(range(len(parts[0].shape))), axis)[:-1]
+        if self.shift and not axes and operands[-1].pairing.start:
+            context.warn(
+                f"files like {parts[0].name} are joined into one sequence, so --shift pairs the last row of "
+                "each with the next one's first label; save each with a batch axis, as (1, T, ...)"
+            )
         total, first_key = sum(prod(part.shape[a] for a in axes) for part in parts), 0
         for each, part in zip(operands, parts, strict=True):
             *lengths, length = without(part.shape, axis)
@@ -70,50 +104,70 @@ class Sequences(Summing):
                 sinks[name] = context.sinks_for(name, each.pairing.outputs[name], {"": wanted})[""]
             unit = (*common_unit(shape, [sink.chunks for sink in sinks.values()]), length)
             self.layouts.append(_Layout(shape, axis, first_key, sinks, unit if in_blocks else None))
-            self.row_bytes = max(self.row_bytes, 2 * LINE_BYTES // max(1, length))
+            if in_blocks:
+                self.block_row_bytes = max(self.block_row_bytes, KEPT_ROW_BYTES + RESULT_BYTES // length)
+            else:
+                self.row_bytes = max(self.row_bytes, Summing.row_bytes + 2 * LINE_BYTES // max(1, length))
             first_key += prod(shape)
 
     def block_unit(self, piece: int) -> Shape | None:
         unit, axis = self.layouts[piece].unit, self.layouts[piece].axis
         return unit and (*unit[:axis], 1, *unit[axis:])
 
-    def of(self, band: Band) -> SumsByName:
-        sequences = self.layouts[band.piece].keys(band.row_box[:-1])
+    def of(self, band: Band) -> Sums:
+        layout, box = self.layouts[band.piece], band.row_box
+        if layout.unit is not None:
+            values, matches = (band.column(name).reshape(extent(box)) for name in self.columns)
+            return Sums(parts=(_Part(box, values.astype(FLOAT64), matches.astype(np.int8)),))
+        sequences = layout.keys(box[:-1])
         own = np.repeat(np.arange(len(sequences), dtype=INT32), band.rows // len(sequences))
         # An ignored row's `match` is -1, which leaves it out.
         keys = [Key(own, len(sequences)), Key(band.columns["match"], 2)]
         sums = KeyedSums.of(band, keys, band.columns["value"])
-        return SumsByName(by_match=sums.rekeyed(lambda key: 2 * sequences[key // 2] + key % 2))
+        return Sums(sums.rekeyed(lambda key: 2 * sequences[key // 2] + key % 2))
 
-    def after_block(
-        self, value: SumsByName | None, piece: int, block: Box, space: Workspace
-    ) -> SumsByName | None:
+    def from_json(self, stored: Any) -> Sums:
+        return Sums(KeyedSums.from_json(stored))
+
+    def after_block(self, value: Sums | None, piece: int, block: Box, space: Workspace) -> Sums | None:
         layout = self.layouts[piece]
         if layout.unit is None:
             return value
-        _write([(layout, without(block, layout.axis)[:-1])], value, space)
+        box = without(block, layout.axis)
+        layout.write(box[:-1], _summed(box, value.parts if value else ()), space)
         return None
 
-    def report(self, value: SumsByName | None, findings: Findings) -> Summary:
-        waiting = [
-            (each, whole(each.shape)) for each in self.layouts if each.unit is None and 0 not in each.shape
-        ]
-        _write(waiting, value, findings.context.space)
+    def report(self, value: Sums | None, findings: Findings) -> Summary:
+        waiting = [each for each in self.layouts if each.unit is None and 0 not in each.shape]
+        if not waiting:
+            return {}
+        keys = [each.keys(whole(each.shape)) for each in waiting]
+        results, start = _looked_up(np.concatenate(keys), value.exact if value else None), 0
+        for layout, own in zip(waiting, keys, strict=True):
+            own_results = {name: array[start : start + len(own)] for name, array in results.items()}
+            layout.write(whole(layout.shape), own_results, findings.context.space)
+            start += len(own)
         return {}
 
 
-def _write(boxes: list[tuple[_Layout, Box]], value: SumsByName | None, space: Workspace) -> None:
-    if not boxes:
-        return
-    keys = np.concatenate([layout.keys(box) for layout, box in boxes])
-    results = {name: np.zeros(len(keys), dtype) for name, dtype in DTYPES.items()}
-    if value is not None:
-        sums = value["by_match"]
-        results["sequence_rows"], results["sequence_sum"] = sums.rekeyed(lambda key: key // 2).at(keys)
-        results["sequence_matches"] = sums.at(2 * keys + 1)[0]
-    start = 0
-    for layout, box in boxes:
-        stop = start + prod(extent(box))
-        for name, sink in layout.sinks.items():
-            space.write(sink, box, np.ascontiguousarray(results[name][start:stop]).reshape(extent(box)))
-        start = stop
+@np.errstate(all="ignore")
+def _summed(box: Box, parts: Sequence[_Part]) -> dict[str, Array]:
+    """Each sequence is added up in one piece, so that its bits do not depend on the bands."""
+    if len(parts) == 1 and parts[0].box == box:
+        _, values, matches = parts[0]
+    else:
+        values, matches = np.zeros(extent(box)), np.full(extent(box), -1, np.int8)
+        for part in parts:
+            values[index(part.box, box)], matches[index(part.box, box)] = part.values, part.matches
+    return {
+        "sequence_sum": values.sum(axis=-1),
+        "sequence_rows": (matches >= 0).sum(axis=-1, dtype=INT64),
+        "sequence_matches": (matches > 0).sum(axis=-1, dtype=INT64),
+    }
+
+
+def _looked_up(keys: Array, sums: KeyedSums | None) -> dict[str, Array]:
+    if sums is None:
+        return {name: np.zeros(len(keys), dtype) for name, dtype in DTYPES.items()}
+    rows, totals = sums.rekeyed(lambda key: key // 2).at(keys)
+    return {"sequence_sum": totals, "sequence_rows": rows, "sequence_matches": sums.at(2 * keys + 1)[0]}
