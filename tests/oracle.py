@@ -3,7 +3,8 @@
 Functions take whole arrays and the Python API's option names:
 
     expected = oracle.loss(logits, labels, label_smoothing=0.1)
-    oracle.assert_loss(xentcli.loss(logits, labels, label_smoothing=0.1, output=True, backprop=True), expected)
+    result = xentcli.loss(logits, labels, label_smoothing=0.1, output=True, backprop=True)
+    oracle.assert_loss(result, expected)
     oracle.assert_close(xentcli.softmax(logits, output=True).output, oracle.softmax(logits))
 """
 

@@ -73,6 +73,8 @@ def soup(bench: Bench) -> Race:
     }
     targets = [Target("times faster", 0.8, FASTEST_FLOOR)]
     if "torch" in bench.peers:
-        others["torch"] = Contender(partial(without_xent, "with_torch"), partial(check_mean, job), is_peer=True)
+        others["torch"] = Contender(
+            partial(without_xent, "with_torch"), partial(check_mean, job), is_peer=True
+        )
         targets.append(Target("times faster", 2))
     return on_disk(bench, job, *targets, others=others, floor=False)

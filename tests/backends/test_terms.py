@@ -107,6 +107,8 @@ def test_a_mean_of_bfloat16_is_rounded_as_in_float64(backend, count):
     arrays = [oracle.stored(row.ravel(), "bfloat16") for row in values]
     for inputs in (arrays, samples(random, ["bfloat16"] * count, 1031)):
         terms = Terms(FLOAT64, inputs, [1.0] * count, divisor=count)
-        (found, counts), expected = (summed(each, terms, "bfloat16", count) for each in (backend, NumpyBackend()))
+        (found, counts), expected = (
+            summed(each, terms, "bfloat16", count) for each in (backend, NumpyBackend())
+        )
         oracle.assert_same_bits(found, expected[0])
         assert counts == expected[1]

@@ -91,6 +91,22 @@ def test_a_saved_top_k_bounds_the_kl_from_below_and_knows_nothing_of_the_label(x
     assert bound.reference_perplexity is bound.perplexity_ratio is bound.delta_p_rms is None
 
 
+@pytest.mark.parametrize(
+    ("tail", "value"), [("bucket", np.nan), ("renormalise", np.nan), ("renormalise", -np.inf)]
+)
+def test_a_top_k_that_is_no_distribution_gives_no_number(xent, given, tail, value):
+    student = samples.logits((9, 43))
+    values, classes = top_k_of(student, 5)
+    values[6, : 1 if np.isnan(value) else 5] = value
+    result = xent.compare(
+        values, given(student), reference_indices=classes, tail=tail, output=True, backprop=True
+    )
+    assert np.isnan(result.output).tolist() == [row == 6 for row in range(9)]
+    assert np.isnan(result.backprop).any(axis=1).tolist() == [row == 6 for row in range(9)]
+    assert (result.nonfinite, result.kl_mean) == (1, None)
+    assert "NaN or infinities in reference or" in result.warnings[0]
+
+
 def test_the_gradient_against_full_logits(xent, given):
     teacher, student, mask = samples.logits((19, 43)), samples.logits((19, 43), seed=1), np.arange(19) % 4
     result = xent.compare(given(teacher), student, mask=mask, backprop=True, reduction="mean")

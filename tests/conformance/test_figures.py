@@ -11,8 +11,8 @@ ROW_OUTPUTS = ("entropy", "logsumexp", "confidence", "predicted", "rank")
 SEQUENCE_OUTPUTS = ("sequence_sum", "sequence_rows", "sequence_matches")
 each_layout = pytest.mark.parametrize(
     ("shape", "axis"),
-    [((7, 23, 10), -1), ((3, 5, 517), -1), ((43, 4, 19), 0)],
-    ids=["short", "wide", "strided"],
+    [((7, 23, 10), -1), ((3, 5, 517), -1), ((43, 4, 19), 0), ((1100, 3, 10), -1)],
+    ids=["short", "wide", "strided", "many-sequences"],
 )
 
 
@@ -109,6 +109,13 @@ def test_calibration(xent, given):
     assert result.brier == pytest.approx(((p - np.eye(43)[true]) ** 2).sum(1).mean(), rel=1e-5)
     assert result.entropy_mean == pytest.approx(-(p * np.log(p)).sum(1).mean(), rel=1e-5)
     assert result.top_k_accuracy == pytest.approx(metrics.top_k_accuracy_score(true, p, k=5), rel=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_stored_probability_on_an_edge_is_in_the_bin_that_it_closes(xent, dtype):
+    votes = np.array([[0.6, 0.4, 0], [0.2, 0.8, 0], [0.4, 0.3, 0.3], [0, 0, 1]], dtype)
+    bins = xent.loss(votes, [0, 1, 0, 2], from_probs=True, calibration=True).calibration
+    assert [number for number, entry in enumerate(bins, 1) if entry["rows"]] == [6, 9, 12, 15]
 
 
 @pytest.mark.parametrize(("scale", "dense"), [(0.01, False), (1, True), (200, False)])

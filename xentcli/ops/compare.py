@@ -68,19 +68,20 @@ def plan(options: CompareOptions, context: Context) -> Procedure:
 def _statistics(options: CompareOptions, inputs: Inputs) -> list[Statistic[Any]]:
     is_top_k = options.reference_indices is not None
     logits = inputs.names("candidate") if is_top_k else inputs.names("reference", "candidate")
+    listed = inputs.names("reference") if is_top_k else {}
     statistics = [
-        *logit_checks(options, logits, WHY_INFINITE),
+        *logit_checks(options, logits, WHY_INFINITE, **listed),
         SortedRows(options.without_head(logits)),
         IgnoredRows(),
         Divergence(),
     ]
     if is_top_k:
-        statistics.append(CoveredMass())
+        statistics.append(CoveredMass(listed["reference"], is_normalised=options.tail == "renormalise"))
     if options.labels is not None:
         statistics.append(CandidatePerplexity() if is_top_k else LabelDrift())
     title = " against ".join(inputs.names("candidate", "reference").values())
-    listed = {"reference_top": "reference_predicted", "candidate_top": "predicted"}
-    return statistics + score_statistics(options, inputs, "kl", "KL divergence", title, listed)
+    tops = {"reference_top": "reference_predicted", "candidate_top": "predicted"}
+    return statistics + score_statistics(options, inputs, "kl", "KL divergence", title, tops)
 
 
 def _targets(

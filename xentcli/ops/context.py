@@ -104,7 +104,8 @@ class Context:
     def warn(self, message: str) -> None:
         if self.options.strict:
             raise BadInputError(f"{message} (an error under --strict)")
-        self.warnings.append(printable(message))
+        if (warning := printable(message)) not in self.warnings:
+            self.warnings.append(warning)
 
     def reads(self, sources: Iterable[Source], copied: Iterable[Source] = ()) -> None:
         """The job computes with `sources`. It only passes on those in `copied`, so says nothing of them."""

@@ -42,11 +42,12 @@ def _fill_value(fill: Array) -> bool | float | str:
 
 def _describe(name: str, source: Source) -> Summary:
     zarr = None if source.opaque else source.zarr
+    chunks = zarr.chunks if zarr else source.chunks
     return {
         "name": name,
         "shape": list(getattr(source, "declared_shape", source.shape)),
         "dtype": source.opaque or dtype_name(source.dtype),
-        "chunks": zarr and list(zarr.chunks),
+        "chunks": chunks and list(chunks),
         "shards": zarr and zarr.shards and list(zarr.shards),
         "dimension_names": source.dimension_names and list(source.dimension_names),
         "fill_value": zarr and _fill_value(zarr.fill),

@@ -8,7 +8,7 @@ from xentcli.backends.device.backend import DeviceBackend
 from xentcli.backends.device.variants import HOT_VALUES
 from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
-# One lane to a row, part of a warp, several warps, a full group with a row too wide to stage, and strided rows.
+# One lane to a row, part of a warp, several warps, a full group with a row too wide to stage; strided rows.
 # Each is large enough for a hot build, since a general one with shuffles is slow to make on a processor.
 WIDTHS = [10, 255, 12001, 131075]
 SHAPES = [*((HOT_VALUES // width + 2, width, 1) for width in WIDTHS), (8, 1000, 33)]

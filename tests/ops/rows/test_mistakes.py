@@ -34,11 +34,19 @@ WARNED = {
     "the label has probability 0": lambda: loss([[1.0, 0.0]], [1], from_probs=True),
     "look for NaN": lambda: loss([[0, -np.inf], [np.nan, 0]], [1, 0]),
     "the candidate gives probability 0": lambda: compare([[0.0, 1.0]], [[0, -np.inf]]),
+    "too little for a top k.*renormalise": lambda: compare(TOP[:, :3] - 80, X, reference_indices=LISTED),
     r"no sigmoid.*\[0, x\]": lambda: loss(X[:, 0], Y % 2 == 0),
     "one class.*no sigmoid": lambda: loss(X[:, :1], np.zeros(8, int)),
 }
 ORDINARY = {
     "rounded probabilities": lambda: loss(P.astype(np.float16), Y, from_probs=True),
+    "the first classes of probabilities": lambda: loss(P, Y % 4, from_probs=True, classes=4),
+    "the top 1 of a uniform reference": lambda: compare(
+        np.full((8, 1), -np.log(6), "f4"), X, reference_indices=LISTED[:, :1]
+    ),
+    "top logits, renormalised": lambda: compare(
+        TOP[:, :3] - 80, X, reference_indices=LISTED, tail="renormalise"
+    ),
     "ignored padding": lambda: loss(np.vstack([P, np.zeros(6)]), [*Y, -100], from_probs=True),
     "one unsorted row": lambda: compare(*[np.vstack([np.tile(TOP, (20, 1)), X[:1, :4]])] * 2),
     "constant rows": lambda: compare(np.zeros((50, 9)), np.ones((50, 9))),
@@ -60,6 +68,7 @@ REFUSED = {
     r"index 6 at \[0, 2\] is not one of the 6": lambda: compare(
         np.log(P[:, :3]), X, reference_indices=LISTED + 4
     ),
+    "lists no classes": lambda: compare(X[:, :0], X, reference_indices=LISTED[:, :0]),
     "index -2": lambda: compare(np.log(P[:, :3]), X, reference_indices=LISTED - 2),
     "save it as integers": lambda: compare(np.log(P[:, :3]), X, reference_indices=P[:, :3]),
     "one class for each value": lambda: compare(np.log(P[:, :2]), X, reference_indices=LISTED),
@@ -122,6 +131,16 @@ def test_patterns_whose_names_disagree(tmp_path, names, warns):
         np.save(tmp_path / f"y_{theirs}.npy", Y)
     warnings = loss(tmp_path / "x_*.npy", tmp_path / "y_*.npy").warnings
     assert ["different sets of names" in warning for warning in warnings] == [True] * warns
+
+
+@pytest.mark.parametrize("batch", [(), (1,)])
+def test_shifted_sequences_in_joined_files(tmp_path, batch):
+    for name in "ab":
+        np.save(tmp_path / f"x_{name}.npy", X.reshape(*batch, 8, 6))
+        np.save(tmp_path / f"y_{name}.npy", Y.reshape(*batch, 8))
+    inputs, write = (tmp_path / "x_*.npy", tmp_path / "y_*.npy"), {"sequence_sum": tmp_path / "s_*.npy"}
+    warnings = loss(*inputs, shift=True, write=write).warnings
+    assert ["joined into one sequence" in warning for warning in warnings] == [True] * (not batch)
 
 
 @pytest.mark.parametrize(

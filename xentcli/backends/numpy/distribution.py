@@ -63,7 +63,8 @@ class Distribution:
 
     def merged(self, later: "Distribution", has_label: Array) -> "Distribution":
         rises = later.peak > self.peak
-        shift, lower = np.where(rises, later.shift, self.shift), np.where(rises, self.shift, later.shift)
+        shift: Array = np.where(rises, later.shift, self.shift)
+        lower = np.where(rises, self.shift, later.shift)
 
         def move(origin: Array) -> tuple[Array, Array]:
             # Over thousands of tiles, sums in float64 would drift past its accuracy bound.

@@ -146,6 +146,7 @@ class Listed(NoTarget):
 
     def __init__(self, math: RowMath, rows: Rows, labels: Array) -> None:
         super().__init__(math, rows, labels)
+        assert rows.listed_probabilities is not None
         self.classes: Array = rows.listed_classes
         self.p: Array = rows.listed_probabilities
         self.absent = 0.0 if math.from_probs else -np.inf  # the stored value of a class with no probability

@@ -1,11 +1,12 @@
 """What is computed for each member, as weighted terms over the inputs. PARAMS is input 0."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 
 class Formula(NamedTuple):
-    op: Literal["assign", "add", "sub", "lerp", "merge"]
+    # One of update's, or "merge".
+    op: str
     # The inputs that are summed, each with its weight.
     terms: tuple[tuple[int, float], ...]
     # The sum is added to input 0.
@@ -33,7 +34,7 @@ class Formula(NamedTuple):
 KEEP = Formula("assign", ((0, 1.0),))
 
 
-def update_formula(op: Literal["assign", "add", "sub", "lerp"], scale: float) -> Formula:
+def update_formula(op: str, scale: float) -> Formula:
     if op == "lerp" and scale in (0, 1):
         # The ends are the inputs themselves, which arithmetic would miss beside large or infinite values.
         return Formula(op, ((int(scale), 1.0),))

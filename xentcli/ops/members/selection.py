@@ -74,7 +74,8 @@ class Selection:
 
     def finish(self) -> dict[str, None]:
         """Checks what is to be combined, says what will not be, and returns the names of the former."""
-        combined, suspect = {}, []
+        combined: dict[str, None] = {}
+        suspect = []
         for key in self._matched:
             ours, *theirs = (each.source(key) for each in self.inputs)
             if self.formula.is_scaled and not self._is_lone and ours.dtype.kind in "biu" and not ours.opaque:

@@ -43,6 +43,8 @@ class TopKReference(Target):
                 f"{values.name} has shape {values.shape} but {name} has {candidate.source.shape}; "
                 "compare the same rows"
             )
+        if not values.shape[axis]:
+            raise BadInputError(f"{values.name} lists no classes on axis {axis}; save at least the top 1")
         self.values, self.indices, self.renormalise = values, indices, renormalise
         self.sources, self.listed = (values, indices), values.shape[axis]
         self.row_bytes = self.listed * BYTES_PER_ENTRY

@@ -11,6 +11,8 @@ from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing, SumsByName
 from xentcli.ops.wording import finite
 
 BINS = 15
+# A stored probability such as 0.6 may have been rounded up to float32, just past the edge of its bin.
+STORED_ROUNDING = 2e-7
 
 
 class Calibration(Summing):
@@ -23,7 +25,8 @@ class Calibration(Summing):
         confidence = at_hand(band.columns["confidence"])
         # In the confidence's own precision, so that a rounded 1/5 stays in the bin that 1/5 closes.
         # An ignored row's 0, and a NaN, fall in no bin.
-        bins = np.ceil(np.fmax(confidence * confidence.dtype.type(BINS), 0)).astype(INT32) - 1
+        factor = confidence.dtype.type(BINS * (1 - STORED_ROUNDING * band.math.from_probs))
+        bins = np.ceil(np.fmax(confidence * factor, 0)).astype(INT32) - 1
         return SumsByName(
             confidence=KeyedSums.of(band, [Key(bins, BINS), Key(band.columns["match"], 2)], confidence),
             brier=KeyedSums.of(band, (), band.columns["brier"]),

@@ -38,9 +38,20 @@ class CoveredMass(Summing):
     name = "covered_mass"
     keys = ("covered_mass",)
 
+    def __init__(self, reference: str, is_normalised: bool) -> None:
+        """`is_normalised` says that each row is taken over its sum, so that an offset does no harm."""
+        self.reference, self.is_normalised = reference, is_normalised
+
     def of(self, band: Band) -> SumsByName:
         return SumsByName(mass=KeyedSums.of(band, (), band.columns["covered_mass"]))
 
     def report(self, value: SumsByName | None, findings: Findings) -> Summary:
         rows = findings.live_rows
-        return {"covered_mass": finite(value["mass"].total() / rows) if value and rows else None}
+        mass = finite(value["mass"].total() / rows) if value and rows else None
+        # The likeliest class alone has at least 1 / classes.
+        if mass is not None and mass < 0.5 / findings.math.classes and not self.is_normalised:
+            findings.context.warn(
+                f"the rows of {self.reference} hold a probability of {mass:.2g} on average, too little for "
+                "a top k; if they are logits, save log-probabilities, or add --tail renormalise"
+            )
+        return {"covered_mass": mass}

@@ -14,14 +14,18 @@ from xentcli.options.rows import RowOptions
 
 class Faults(Statistic[Sum]):
     def __init__(self, logits: Mapping[str, str], why_infinite: str = "") -> None:
-        """`logits` has the name of each input of logits, by role."""
+        """`logits` has the name of each input of logits or log-probabilities, by role."""
         self.logits, self.why_infinite = logits, why_infinite
 
     def report(self, value: Sum | None, findings: Findings) -> Summary:
         totals, warn = findings.totals, findings.context.warn
         read = {**self.logits, **findings.context.heads}
-        # Their rows are proportions, whatever their sum.
-        integers = {each.role for each in findings.pieces[0].providers if each.dtype.kind == "u"}
+        # Rows of integers are proportions whatever their sum, and so is what --classes leaves of a row.
+        proportions = {
+            each.role
+            for each in findings.pieces[0].providers
+            if each.dtype.kind == "u" or each.classes < each.padded_classes
+        }
         for role, name in read.items():
             if missing := findings.counts[f"missing {role}"]:
                 warn(
@@ -29,7 +33,7 @@ class Faults(Statistic[Sum]):
                     "check that it is complete"
                 )
             rows = totals.reference_improper if role == "reference" else totals.improper
-            if rows and role not in integers:
+            if rows and role not in proportions:
                 warn(
                     f"{name} has {counted(rows, 'row')} whose sum is not 1, and each was taken over its sum; "
                     "check --axis, and that they are the probabilities of classes that exclude each other"
@@ -51,10 +55,10 @@ class Faults(Statistic[Sum]):
 
 
 def logit_checks(
-    options: RowOptions, logits: Mapping[str, str], why_infinite: str = ""
+    options: RowOptions, logits: Mapping[str, str], why_infinite: str = "", **listed: str
 ) -> list[Statistic[Any]]:
-    """What every row job warns of."""
-    faults = Faults(logits, why_infinite)
+    """What every row job warns of. `listed` names the inputs that hold only a top k."""
+    faults = Faults({**listed, **logits}, why_infinite)
     return [faults] if options.from_probs else [LikeProbabilities(options.without_head(logits)), faults]
 
 

@@ -48,8 +48,8 @@ class ModelFolderOutput(Output):
             layout = self.layouts[file] = FileLayout(self.name, self.place, file, inside, old.metadata)
             self.sinks |= {old.shard.prefix + key: sink for key, sink in layout.sinks.items()}
             tensors += inside.values()
-        if component.index and any(tensor.dtype != tensor.like.dtype for tensor in tensors):
-            self.total_sizes[component.index] = sum(
+        if component.index_file and any(tensor.dtype != tensor.like.dtype for tensor in tensors):
+            self.total_sizes[component.index_file] = sum(
                 self.layouts[file].data_bytes for file in component.shards
             )
         config = os.path.join(component.folder, CONFIG)

@@ -18,7 +18,7 @@ class Component(NamedTuple):
     """The weights in one folder. Paths are relative to the model's."""
 
     folder: str
-    index: str | None
+    index_file: str | None
     shards: dict[str, SafetensorsFile]
 
 

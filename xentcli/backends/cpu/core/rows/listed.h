@@ -29,7 +29,10 @@ XENT_INLINE reals list_entries(const RowCall& call, const Array& lists, size_t f
 }
 
 // A probability too small for the arithmetic must stay positive: where the model has none, the KL is infinite.
-XENT_INLINE real kept_positive(double p) { return p > 0 ? greater<double>(p, std::numeric_limits<real>::min()) : 0; }
+XENT_INLINE real kept_positive(double p) {
+  constexpr double least = std::numeric_limits<real>::min();
+  return p > 0 && p < least ? least : p;
+}
 
 inline void read_tail(const RowCall& call, size_t first, Row& row) {
   row.tail = row.excess = reals{};
