@@ -227,8 +227,13 @@ class WideSum {
     if constexpr (sizeof(R) == 8) {
       low += v;
     } else {
+      // GCC passes the generic form through the stack in pieces, and reading those back whole stalls.
 #if defined(__AVX512F__)
       low += _mm512_cvtps_pd(_mm512_castps512_ps256(v)), high += _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1));
+#elif defined(__AVX2__)
+      low += _mm256_cvtps_pd(_mm256_castps256_ps128(v)), high += _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1));
+#elif defined(__SSE2__)
+      low += _mm_cvtps_pd(v), high += _mm_cvtps_pd(_mm_movehl_ps(v, v));
 #else
       auto wide = cast<Vec<double, kLanes<R>>>(v);
       low += load<Reals<double>>(&wide), high += load<Reals<double>>(reinterpret_cast<char*>(&wide) + sizeof low);
