@@ -58,9 +58,11 @@ def _run(console: Console) -> int:
     from xentcli.cli import actions
     from xentcli.cli.plain_line import parse_plain_line
 
+    if (values := parse_plain_line(sys.argv[1:])) is not None:
+        actions.load(sys.argv[1])
     gc.freeze()
     gc.enable()
-    if (values := parse_plain_line(sys.argv[1:])) is not None:
+    if values is not None:
         actions.job(sys.argv[1], console, **values)
         return 0
     from xentcli.cli.commands import dispatch

@@ -15,17 +15,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from math import inf
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from xentcli.backends import exact_sums, schema
-from xentcli.backends.products.protocol import Factors, Multiplier
+from xentcli.backends import schema
 from xentcli.backends.schema import Has, Target
 from xentcli.backends.schema import Totals as Totals
-from xentcli.backends.terms import Terms, UpdateCounts
 from xentcli.device_array import Memory
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, on_device
+
+if TYPE_CHECKING:
+    from xentcli.backends.exact_sums import Key
+    from xentcli.backends.products.protocol import Factors, Multiplier
+    from xentcli.backends.terms import Terms, UpdateCounts
 
 
 class RowMath(NamedTuple):
@@ -54,7 +57,7 @@ class RowMath(NamedTuple):
     listed: int = 0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Rows:
     """A block's per-row inputs and outputs, each flat of length `outer * inner` unless it says otherwise."""
 
@@ -211,18 +214,20 @@ class Backend(ABC):
         """A bound on the host memory that one thread's calls take, beside their arguments."""
 
     @abstractmethod
-    def multiplier(self, factors: Factors) -> Multiplier:
+    def multiplier(self, factors: "Factors") -> "Multiplier":
         """For logits that are hidden states times a head."""
 
     @abstractmethod
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows: ...
 
-    def sum_by_key(self, keys: Sequence[exact_sums.Key], values: Array | None) -> Array:
+    def sum_by_key(self, keys: Sequence["Key"], values: Array | None) -> Array:
         """A table on the host, as exact_sums.py describes it, with a line for each combination of keys.
 
         There are up to two keys, the last varying fastest. Values are float32 or float64.
         """
-        return exact_sums.sum_by_key(keys, values)
+        from xentcli.backends.exact_sums import sum_by_key
+
+        return sum_by_key(keys, values)
 
     def whole(self, math: RowMath, rows: Rows, tile: Tile) -> Totals:
         """All three steps on whole rows; backends override this to fuse them."""
@@ -233,5 +238,5 @@ class Backend(ABC):
         return state.finish()
 
     @abstractmethod
-    def update(self, terms: Terms, output: Array) -> UpdateCounts:
+    def update(self, terms: "Terms", output: Array) -> "UpdateCounts":
         """Fill the flat `output` with the terms' sum. It may be their base, or their earlier sums."""

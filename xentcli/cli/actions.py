@@ -11,6 +11,13 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value not in (None, False, ())}
 
 
+def load(command: str) -> None:
+    """Imports what that job will need."""
+    from xentcli.ops.table import operation
+
+    operation(command)
+
+
 def job(command: str, console: Console, /, **values: Any) -> None:
     from xentcli.ops.perform import check_thresholds, perform
     from xentcli.ops.table import parse_options

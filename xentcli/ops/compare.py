@@ -5,8 +5,7 @@ from typing import Any
 from xentcli.dtypes import dtype_name
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
-from xentcli.ops.first_passes.shifted_mask import mask_checks
-from xentcli.ops.first_passes.total_weight import TotalWeight
+from xentcli.ops.first_passes.scores import score_passes
 from xentcli.ops.operation import Procedure
 from xentcli.ops.rows.opening import (
     Inputs,
@@ -59,10 +58,8 @@ def plan(options: CompareOptions, context: Context) -> Procedure:
         "output": RowOutput("value", value_dtype(context, *providers)),
         "backprop": RowOutput(GRADIENT, context.output_dtype(candidate.dtype), candidate.read_width),
     }
-    first_passes = mask_checks(options, inputs)
-    if options.reduction == "mean" and options.backprop is not None:
-        first_passes.append(TotalWeight())
-    return RowProcedure(RowJob(operands, math, outputs, _statistics(options, inputs), first_passes), context)
+    job = RowJob(operands, math, outputs, _statistics(options, inputs), score_passes(options, inputs))
+    return RowProcedure(job, context)
 
 
 def _statistics(options: CompareOptions, inputs: Inputs) -> list[Statistic[Any]]:

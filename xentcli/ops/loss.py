@@ -1,5 +1,6 @@
 """Cross-entropy with sparse or dense labels, and its gradient."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,7 @@ from xentcli.backends.schema import COLUMNS
 from xentcli.dtypes import FLOAT64, Array, to_host, widen
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.context import Context
-from xentcli.ops.first_passes.shifted_mask import mask_checks
-from xentcli.ops.first_passes.temperature import FittedTemperature, FitTemperature
-from xentcli.ops.first_passes.total_weight import TotalWeight
+from xentcli.ops.first_passes.scores import score_passes
 from xentcli.ops.operation import Procedure
 from xentcli.ops.rows.opening import (
     Inputs,
@@ -30,14 +29,10 @@ from xentcli.ops.rows.shapes import is_dense, is_per_row, mismatch, require_real
 from xentcli.ops.rows.statistic import Statistic
 from xentcli.ops.rows.targets import DenseLabels, SparseLabels
 from xentcli.ops.statistics.accuracy import Accuracy, TopKAccuracy
-from xentcli.ops.statistics.calibration import Calibration
-from xentcli.ops.statistics.confusion import Confusion
 from xentcli.ops.statistics.faults import IgnoredRows, logit_checks
 from xentcli.ops.statistics.mean_loss import MeanLoss
 from xentcli.ops.statistics.mistaken_inputs import UnnormalisedLabels
-from xentcli.ops.statistics.per_class import PerClass
 from xentcli.ops.statistics.scores import score_statistics
-from xentcli.ops.statistics.spread import ValueSpread
 from xentcli.options.rows import LossOptions
 from xentcli.stores.boxes import replaced
 from xentcli.stores.inputs import open_parts
@@ -45,9 +40,9 @@ from xentcli.stores.inputs import open_parts
 NUMBERS = {
     **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", *MeanLoss.keys, *Accuracy.keys)),
     **dict.fromkeys(TopKAccuracy.keys, "top_k"),
-    **dict.fromkeys(PerClass.keys, "per_class"),
-    **dict.fromkeys(Calibration.keys, "calibration"),
-    **dict.fromkeys(FittedTemperature.keys, "fit_temperature"),
+    **dict.fromkeys(("recall_mean", "dice_mean", "iou_mean"), "per_class"),
+    **dict.fromkeys(("ece", "brier", "entropy_mean"), "calibration"),
+    "temperature": "fit_temperature",
 }
 WHY_INFINITE = "the label has probability 0, so its loss is infinite; check the labels, or ignore such rows"
 
@@ -71,11 +66,11 @@ def plan(options: LossOptions, context: Context) -> Procedure:
         "output": RowOutput("value", value_dtype(context, logits)),
         "backprop": RowOutput(GRADIENT, context.output_dtype(logits.dtype), logits.read_width),
     }
-    first_passes = mask_checks(options, inputs)
+    first_passes = score_passes(options, inputs, class_weights)
     if options.fit_temperature:
+        from xentcli.ops.first_passes.temperature import FitTemperature
+
         first_passes.append(FitTemperature())
-    if options.reduction == "mean" and options.backprop is not None:
-        first_passes.append(TotalWeight(class_weights))
     statistics = _statistics(options, inputs, logits.classes, dense, class_weights)
     return RowProcedure(RowJob(operands, math, outputs, statistics, first_passes), context)
 
@@ -87,19 +82,35 @@ def _statistics(
     statistics = [*logit_checks(options, inputs.names("logits"), WHY_INFINITE), IgnoredRows()]
     statistics += [UnnormalisedLabels(inputs.names("labels"))] if dense else []
     statistics += [MeanLoss(weighted, class_weights)] + ([] if dense else [Accuracy()])
-    if options.top_k:
-        statistics.append(TopKAccuracy(options.top_k))
-    if options.fit_temperature:
-        statistics.append(FittedTemperature())
-    if options.calibration:
-        statistics.append(Calibration())
-    if options.per_class:
-        statistics.append(PerClass(classes, weighted, class_weights))
-    if options.plot is not None:
-        statistics.append(ValueSpread())
+    statistics += _on_request(options, classes, class_weights)
     listed = {"predicted": "predicted", "label": "label"}
-    statistics += score_statistics(options, inputs, "loss", "loss", inputs.parts["logits"].name, listed)
-    return statistics + ([Confusion()] if "confusion" in options.write else [])
+    return statistics + score_statistics(options, inputs, "loss", "loss", inputs.parts["logits"].name, listed)
+
+
+def _on_request(options: LossOptions, classes: int, class_weights: Array | None) -> Iterator[Statistic[Any]]:
+    """Each is imported only if it is wanted, which keeps start-up short."""
+    if options.top_k:
+        yield TopKAccuracy(options.top_k)
+    if options.fit_temperature:
+        from xentcli.ops.first_passes.temperature import FittedTemperature
+
+        yield FittedTemperature()
+    if options.calibration:
+        from xentcli.ops.statistics.calibration import Calibration
+
+        yield Calibration()
+    if options.per_class:
+        from xentcli.ops.statistics.per_class import PerClass
+
+        yield PerClass(classes, options.sample_weights is not None, class_weights)
+    if "confusion" in options.write:
+        from xentcli.ops.statistics.confusion import Confusion
+
+        yield Confusion()
+    if options.plot is not None:
+        from xentcli.ops.statistics.spread import ValueSpread
+
+        yield ValueSpread()
 
 
 def _takes_dense_labels(options: LossOptions, pairing: Pairing, logits: Provider) -> bool:

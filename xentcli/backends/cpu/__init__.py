@@ -1,18 +1,21 @@
 """The compiled core, behind the backend protocol."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-from xentcli.backends.cpu.exact_sums import sum_by_key
 from xentcli.backends.cpu.rows import EMIT, FINISH, REDUCE, CpuRows, scratch_bytes
-from xentcli.backends.cpu.update import sum_terms
-from xentcli.backends.exact_sums import Key
-from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals
-from xentcli.backends.terms import Terms, UpdateCounts
 from xentcli.dtypes import Array
 from xentcli.errors import XentError
+
+if TYPE_CHECKING:
+    from xentcli.backends.exact_sums import Key
+    from xentcli.backends.products.protocol import Factors, Multiplier
+    from xentcli.backends.terms import Terms, UpdateCounts
 
 
 class CoreMissingError(XentError):
@@ -54,9 +57,13 @@ class CpuBackend(Backend):
         return CpuRows(self.core, self.build, math, rows).run(REDUCE | EMIT | FINISH, tile)
 
     def sum_by_key(self, keys: Sequence[Key], values: Array | None) -> Array:
+        from xentcli.backends.cpu.exact_sums import sum_by_key
+
         return sum_by_key(self.core, keys, values)
 
     def update(self, terms: Terms, output: Array) -> UpdateCounts:
+        from xentcli.backends.cpu.update import sum_terms
+
         return sum_terms(self.core, self.build, terms, output)
 
 

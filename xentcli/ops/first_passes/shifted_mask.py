@@ -11,20 +11,14 @@ from xentcli.ops.context import Context
 from xentcli.ops.operation import BackendWork
 from xentcli.ops.rows.band import spans
 from xentcli.ops.rows.labels import Labelling, continues
-from xentcli.ops.rows.opening import Inputs
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.procedure import FirstPass, Runner
 from xentcli.ops.rows.work import RowWork
 from xentcli.ops.wording import counted
-from xentcli.options.rows import ScoreOptions
 from xentcli.stores.boxes import grown, moved, replaced
 
 BLOCK_ELEMENTS = 1 << 18
 BYTES_PER_ELEMENT = 32
-
-
-def mask_checks(options: ScoreOptions, inputs: Inputs) -> list[FirstPass]:
-    return [ShiftedMask(inputs.parts["mask"].name)] if options.shift and "mask" in inputs.parts else []
 
 
 class ShiftedMask(FirstPass):

@@ -10,7 +10,6 @@ import numpy as np
 
 from xentcli.backends.protocol import Rows, Totals
 from xentcli.backends.schema import COLUMNS
-from xentcli.backends.terms import Terms
 from xentcli.dtypes import INT32, Array, is_float, to_host
 from xentcli.engine.plan import Grid, Grids
 from xentcli.engine.work import Workspace
@@ -138,6 +137,8 @@ class RowWork(BackendWork):
         if not is_float(output.dtype):
             output[...] = to_host(column).astype(output.dtype)
             return 0
+        from xentcli.backends.terms import Terms
+
         return self.backend.update(Terms(column.dtype, [column], [1.0]), output).overflowed
 
 

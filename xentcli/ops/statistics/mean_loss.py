@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.backends.exact_sums import Key, rounded_sums
 from xentcli.dtypes import Array, count_true, on_device, to_host
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
@@ -22,6 +21,8 @@ def weight_of(band: Band, class_weights: Array | None) -> float:
     if class_weights is None and band.weights is None:
         return float(count_true(counts))
     if class_weights is None and on_device(counts):
+        from xentcli.backends.exact_sums import Key, rounded_sums
+
         return float(rounded_sums(band.backend.sum_by_key([Key(counts, 2)], band.weights))[1])
     live = to_host(counts)
     weights = np.ones(1) if band.weights is None else to_host(band.weights)[live]

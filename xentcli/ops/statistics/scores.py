@@ -5,8 +5,6 @@ from typing import Any
 
 from xentcli.ops.rows.opening import Inputs
 from xentcli.ops.rows.statistic import Statistic
-from xentcli.ops.statistics import sequences
-from xentcli.ops.statistics.plot import Plot
 from xentcli.ops.statistics.worst import WorstRows
 from xentcli.options.rows import ScoreOptions
 
@@ -17,8 +15,12 @@ def score_statistics(
     """`key` and `quantity` name the score in the summary and the picture; `classes` is for `WorstRows`."""
     names_files = next(iter(inputs.parts.values())).stems is not None
     statistics: list[Statistic[Any]] = [WorstRows(options.worst, key, classes, names_files)]
-    if sequences.DTYPES.keys() & options.outputs().keys():
-        statistics.append(sequences.Sequences(options.outputs(), options.shift))
+    if any(name.startswith("sequence_") for name in options.outputs()):
+        from xentcli.ops.statistics.sequences import Sequences
+
+        statistics.append(Sequences(options.outputs(), options.shift))
     if options.plot is not None:
+        from xentcli.ops.statistics.plot import Plot
+
         statistics.append(Plot(options.plot, title, quantity))
     return statistics

@@ -2,7 +2,6 @@
 
 from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Output
-from xentcli.stores.publish.local import LocalStaging
 from xentcli.stores.publish.staging import Staging
 
 
@@ -11,4 +10,6 @@ def open_staging(path: str, output: Output, in_place: bool = False) -> Staging:
         from xentcli.stores.publish.remote import RemoteStaging
 
         return RemoteStaging(path, output)
+    from xentcli.stores.publish.local import LocalStaging
+
     return LocalStaging(path, output, in_place)
