@@ -8,7 +8,7 @@ CORE := pyproject.toml CMakeLists.txt xentcli/backends/schema.py xentcli/backend
 	$(shell find xentcli/backends -path '*/device' -prune -o -name '*.h' -print -o -name '*.cpp' -print)
 GPU_VENV := .venv-$(GPU_EXTRA)
 TEST_EXTRAS := onednn,sycl,dask,hdf5,s3,plot
-BENCHMARKS := bench-speed bench-accuracy bench-conditions bench-gil bench-scale bench-journal bench-kills
+BENCHMARKS := bench-speed bench-accuracy bench-conditions bench-gil bench-scale bench-costs bench-journal bench-kills
 
 .PHONY: demo test test-oldest lint bench $(BENCHMARKS) gpu clean
 

@@ -9,6 +9,7 @@ BENCHMARKS = {
     "speed": "harness.speed",
     "accuracy": "backends.accuracy",
     "conditions": "backends.conditions",
+    "costs": "engine.costs",
     "gil": "engine.gil",
     "gpu": "gpu.steps",
     "journal": "engine.journal",

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
+# From the repository's root, -m would import the sources in place of the installed package.
+WORKING_FOLDER = ROOT / "benchmarks"
 XENT_COMMAND = (sys.executable, "-m", "xentcli")
 MIB = 1 << 20
 MEMORY_ALLOWANCE_MIB = 150
@@ -29,13 +31,14 @@ class CommandFailed(Exception):
     pass
 
 
-def output_of(*command: object, **environment: str) -> str:
+def output_of(
+    *command: object, folder: Path = WORKING_FOLDER, may_fail: bool = False, **environment: str
+) -> str:
     words = [str(word) for word in command]
     # An installed package has its bytecode; without it, every run would be timed compiling Python.
     variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | environment
-    # From the repository's root, -m would import the sources in place of the installed package.
-    done = subprocess.run(words, env=variables, cwd=ROOT / "benchmarks", capture_output=True, text=True)
-    if done.returncode:
+    done = subprocess.run(words, env=variables, cwd=folder, capture_output=True, text=True)
+    if done.returncode and not may_fail:
         raise CommandFailed(f"{' '.join(words)} failed:\n{done.stderr}")
     return done.stdout
 
@@ -44,9 +47,10 @@ def xent(*arguments: object, python: str | Path = sys.executable, **environment:
     return json.loads(output_of(python, "-m", "xentcli", *arguments, "--json", **environment))
 
 
-def xent_with_peak(*arguments: object) -> tuple[Summary, float]:
-    """The summary, and the peak resident memory in MiB."""
-    printed = output_of(sys.executable, "-S", "-c", PEAK_LAUNCHER, *XENT_COMMAND, *arguments, "--json")
+def xent_with_peak(*arguments: object, **options: Any) -> tuple[Summary, float]:
+    """The summary, and the peak resident memory in MiB. The options are those of `output_of`."""
+    command = (sys.executable, "-S", "-c", PEAK_LAUNCHER, *XENT_COMMAND, *arguments, "--json")
+    printed = output_of(*command, **options)
     summary, peak = printed.rstrip().rsplit("\n", 1)
     return json.loads(summary), int(peak) / MIB
 
