@@ -55,9 +55,13 @@ endef
 .venv/test.stamp: .venv/pip.stamp $(CORE)
 	$(call install,--editable '.[$(TEST_EXTRAS)]' --group test --group nvrtc)
 
+# With uv, because pip searches for many minutes for test packages that agree with the old versions.
 .venv-oldest/oldest.stamp: .venv-oldest/pip.stamp $(CORE) .ci/oldest.py
 	$(@D)/bin/python .ci/oldest.py > $(@D)/constraints.txt
-	$(call install,--constraint $(@D)/constraints.txt --editable '.[$(TEST_EXTRAS)]' --group test --group nvrtc)
+	$(@D)/bin/python -m pip install --quiet uv
+	$(@D)/bin/python -m uv pip install --quiet --constraint $(@D)/constraints.txt \
+		--editable '.[$(TEST_EXTRAS)]' --group test --group nvrtc
+	touch $@
 
 # What mypy finds depends on the packages that it can see.
 .venv/lint.stamp: .venv/test.stamp
