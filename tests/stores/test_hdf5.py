@@ -24,11 +24,14 @@ def test_chunks_stream_along_any_axis(settings):
         oracle.assert_close(np.load(f"{axis}.npy"), oracle.softmax(logits, axis=axis))
 
 
-@pytest.mark.parametrize("fill_time", ["ifset", "never"])
+@pytest.mark.parametrize("fill_time", [h5py.h5d.FILL_TIME_IFSET, h5py.h5d.FILL_TIME_NEVER])
 def test_absent_chunks_are_counted(fill_time):
-    logits = np.zeros_like(LOGITS)
+    logits, properties = np.zeros_like(LOGITS), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_chunk((2, 4, 20))
+    properties.set_fill_time(fill_time)
     with h5py.File("x.h5", "w") as file:
-        dataset = file.create_dataset("x", LOGITS.shape, "f4", chunks=(2, 4, 20), fill_time=fill_time)
+        dataset = file.create_dataset("x", LOGITS.shape, "f4", dcpl=properties)
+        assert dataset.id.get_create_plist().get_fill_time() == fill_time
         dataset[2:8] = logits[2:8] = LOGITS[2:8]
         file.create_dataset("unwritten", (9, 4), "i4", fillvalue=2)
     result = xentcli.loss("x.h5/x", "x.h5/unwritten", output=True)
