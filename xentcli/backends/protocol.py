@@ -1,12 +1,12 @@
 """What a backend computes, and the values that it is given.
 
 Every array is C-contiguous, in native byte order and never empty. It is a NumPy array, or a
-DeviceArray in the backend's own `memory`. A block of logits is `(outer, classes, inner)`; its row
+DeviceArray in the backend's own `memory`. A tile of logits is `(outer, classes, inner)`; its row
 `o * inner + i` is `[o, :, i]`. Calls come from several threads at once and return when the
 outputs are filled.
 
-A row's results must not depend on which other rows share its block, or on where in memory the
-block lies: that is what makes outputs the same bits under any budget or thread count. The order
+A row's results must not depend on which other rows share its band, or on where in memory the
+tile lies: that is what makes outputs the same bits under any budget or thread count. The order
 of a row's sums may depend on `RowMath` and on the tile's width and dtype alone.
 """
 
@@ -23,7 +23,8 @@ from xentcli.backends import schema
 from xentcli.backends.schema import Has, Target
 from xentcli.backends.schema import Totals as Totals
 from xentcli.device_array import Memory
-from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, on_device
+from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType
+from xentcli.placement import on_device
 
 if TYPE_CHECKING:
     from xentcli.backends.exact_sums import Key
@@ -39,7 +40,7 @@ class RowMath(NamedTuple):
     classes: int
     # The least precision of the arithmetic, from `least_real`.
     real: DType
-    # The whole tensor has inner > 1. A block of it may still have inner == 1.
+    # The whole tensor has inner > 1. A band of it may still have inner == 1.
     strided: bool = False
     log: bool = False
     temperature: float = 1.0
@@ -59,7 +60,7 @@ class RowMath(NamedTuple):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Rows:
-    """A block's per-row inputs and outputs, each flat of length `outer * inner` unless it says otherwise."""
+    """A band's per-row inputs and outputs, each flat of length `outer * inner` unless it says otherwise."""
 
     outer: int
     inner: int
@@ -88,7 +89,7 @@ class Rows:
 
 
 class Tile(NamedTuple):
-    """Classes `start` to `start + width` of a block; each array is `(outer, width, inner)`.
+    """Classes `start` to `start + width` of a band; each array is `(outer, width, inner)`.
 
     `schema.OPERANDS` has the dtypes. Integers are for probabilities alone: an input needs `from_probs`,
     and an output gets round(255 * p), or 0 in a non-finite row.

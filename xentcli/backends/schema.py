@@ -57,13 +57,17 @@ class Column(NamedTuple):
     gathers: Has = NOTHING
     # The targets with which `--write` offers it.
     writable: tuple[Target, ...] = ()
+    # Its values are the numbers of classes, so under --ome it is a label image.
+    holds_classes: bool = False
 
 
 ONE_MODEL: tuple[Target, ...] = ("none", "sparse", "dense")
 
 COLUMNS = {
     "value": Column("real", "the loss or KL"),
-    "predicted": Column("int32", "the argmax; ties go to the lower class", writable=ONE_MODEL),
+    "predicted": Column(
+        "int32", "the argmax; ties go to the lower class", writable=ONE_MODEL, holds_classes=True
+    ),
     "logsumexp": Column("real", "the log of the sum of exp(z)", writable=ONE_MODEL),
     "confidence": Column("real", "the largest probability", writable=ONE_MODEL),
     "entropy": Column(
@@ -75,7 +79,7 @@ COLUMNS = {
     "brier": Column("real", "the sum of (p - y)^2", Has.LABELS, Has.CLASS_SUMS),
     "slope": Column("real", "the loss's derivative by 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
     "curvature": Column("real", "the slope's derivative by 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
-    "reference_predicted": Column("int32", "the reference's argmax", Has.KL),
+    "reference_predicted": Column("int32", "the reference's argmax", Has.KL, holds_classes=True),
     "reference_nll": Column("real", "the reference's nll", Has.REFERENCE | Has.LABELS),
     "delta_p": Column(
         "real",
@@ -98,7 +102,7 @@ class Gathered(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Sums over a block. Ignored rows are left out, except where they are what is counted."""
+    """Sums over rows. Ignored rows are left out, except where they are what is counted."""
 
     value_sum: Annotated[float, Gathered("row sum", Has.TARGET)] = 0.0
     # Of s * sum_c w_c * y_c.

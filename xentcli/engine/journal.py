@@ -93,7 +93,3 @@ def digest(value: Any) -> str:
 def as_stored(value: Any) -> Any:
     """What the value would be after a trip through a journal."""
     return json.loads(json.dumps(value))
-
-
-def first_change(before: Record, now: Record) -> str | None:
-    return next((key for key in {**now, **before} if before.get(key) != now.get(key)), None)

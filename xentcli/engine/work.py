@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from math import prod
 from typing import Any, NamedTuple, Protocol, Self
 
-from xentcli.dtypes import Array, to_host
+from xentcli.dtypes import Array
+from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, extent
 from xentcli.stores.buffers import Buffers, End
 from xentcli.stores.io.faults import failing_on_faults

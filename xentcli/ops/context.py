@@ -3,17 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
-from xentcli.backends import open_backend
-from xentcli.backends.cpu import CoreMissingError
-from xentcli.backends.protocol import Backend
-from xentcli.device_array import Memory
-from xentcli.dtypes import FLOATS, Array, DType, dtype_name, is_bfloat16, on_device
+from xentcli.dtypes import FLOATS, Array, DType, dtype_name, is_bfloat16
 from xentcli.engine.plan import Budget
 from xentcli.engine.work import Workspace
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.arrays import as_array, is_writeable, new_array, overlaps
+from xentcli.ops.backend_choice import open_or_fall_back, where_arrays_are
 from xentcli.options.common import Options
 from xentcli.options.values import Tensors
+from xentcli.placement import on_device
 from xentcli.printable import printable
 from xentcli.stores.boxes import Box
 from xentcli.stores.formats.arrays import ArraySink
@@ -26,9 +24,6 @@ from xentcli.stores.publish.staging import Staging
 DEFAULT_CHUNK_BYTES = 4 << 20
 # What is odd about one file of a pattern is often odd about thousands.
 MOST_CAUTIONS = 3
-NO_CORE = (
-    "the compiled core was not built, so the slower numpy backend runs; install a C++ compiler and reinstall"
-)
 
 
 class Context:
@@ -64,8 +59,9 @@ class Context:
         self._device_array = next((array for array in arrays if on_device(array)), None)
         self.has_device_arrays = self._device_array is not None
         if self._device_array is not None:
-            self._choose_device([array.memory for array in arrays if on_device(array)])
-        self.backend_name, self.backend = self._open_backend()
+            self.options = where_arrays_are(self.options, [each.memory for each in arrays if on_device(each)])
+        # Not through `warn`: the fallback is no fault of the input, so --strict lets it pass.
+        self.backend_name, self.backend = open_or_fall_back(self.options, self.warnings.append)
 
     def _input(self, given: Any, keyword: str) -> Any:
         if isinstance(given, Tensors):
@@ -73,33 +69,6 @@ class Context:
         if not isinstance(given, str):
             self._input_arrays.append(given := as_array(given, keyword))
         return given
-
-    def _choose_device(self, memories: list[Memory]) -> None:
-        """The job runs where its arrays are."""
-        places = sorted({(memory.backend, memory.index) for memory in memories})
-        (backend, device), options = places[0], self.options
-        if len(places) > 1:
-            numbers = " and ".join(str(index) for _, index in places)
-            raise UsageError(f"the arrays are on GPUs {numbers}; move them to one")
-        if options.is_given("backend") and options.backend != backend:
-            raise UsageError(
-                f"arrays on a GPU need --backend {backend}, which is their default; or copy them to the host"
-            )
-        if options.is_given("device") and options.device != device:
-            raise UsageError(
-                f"the arrays are on GPU {device}, not {options.device}; drop --device, or move them"
-            )
-        self.options = options.replace(backend=backend, device=device)
-
-    def _open_backend(self) -> tuple[str, Backend]:
-        name = self.options.backend
-        try:
-            return name, open_backend(name, self.options.device)
-        except CoreMissingError:
-            if self.options.is_given("backend"):
-                raise
-            self.warnings.append(NO_CORE)
-            return "numpy", open_backend("numpy")
 
     def warn(self, message: str) -> None:
         if self.options.strict:

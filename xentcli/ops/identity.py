@@ -8,7 +8,8 @@ from xentcli.options.option import Option
 from xentcli.options.values import Tensors, shown
 from xentcli.stores.paths import absolute
 
-# Journals of format 1 list these options even at their defaults, and some are named after that list.
+# A format 1 journal lists these options even at their defaults. For a job with no output, its file
+# is named after a hash of that list, so finding it takes the same list.
 _SHARED = "--dtype --backend --chunks --compression --zarr-format"
 _ROWS = f"--output --axis --temperature --softcap --from-probs {_SHARED}"
 _SCORES = f"--ignore-index --mask --shift --worst --plot {_ROWS}"
@@ -40,9 +41,10 @@ def identity(options: Options) -> Record:
 
 
 def format_1_identity(options: Options) -> Record:
-    """The identity after which format 1 named the journal of a job with no output."""
+    """The job's identity as a format 1 journal has it."""
     listed = FORMAT_1_OPTIONS.get(options.command, "").split()
     defaults = {o.spelling: o.default for o in options.declared().values() if o.spelling in listed}
+    # There, the default of --worst is null and not 0.
     return defaults | {"--worst": None} | identity(options)
 
 

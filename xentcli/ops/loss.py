@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xentcli.backends.schema import COLUMNS
-from xentcli.dtypes import FLOAT64, Array, to_host, widen
+from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.context import Context
 from xentcli.ops.first_passes.scores import score_passes
@@ -34,12 +34,14 @@ from xentcli.ops.statistics.mean_loss import MeanLoss
 from xentcli.ops.statistics.mistaken_inputs import UnnormalisedLabels
 from xentcli.ops.statistics.scores import score_statistics
 from xentcli.options.rows import LossOptions
+from xentcli.placement import to_host
 from xentcli.stores.boxes import replaced
 from xentcli.stores.inputs import open_parts
 
 NUMBERS = {
     **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", *MeanLoss.keys, *Accuracy.keys)),
     **dict.fromkeys(TopKAccuracy.keys, "top_k"),
+    # Spelled out, since their statistics are imported only when they are wanted.
     **dict.fromkeys(("recall_mean", "dice_mean", "iou_mean"), "per_class"),
     **dict.fromkeys(("ece", "brier", "entropy_mean"), "calibration"),
     "temperature": "fit_temperature",
@@ -92,7 +94,7 @@ def _on_request(options: LossOptions, classes: int, class_weights: Array | None)
     if options.top_k:
         yield TopKAccuracy(options.top_k)
     if options.fit_temperature:
-        from xentcli.ops.first_passes.temperature import FittedTemperature
+        from xentcli.ops.statistics.temperature import FittedTemperature
 
         yield FittedTemperature()
     if options.calibration:

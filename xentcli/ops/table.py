@@ -1,4 +1,4 @@
-"""The operations, by command. No other shared code knows one by name."""
+"""The operations, by command. The engine and the pipelines know none by name."""
 
 from collections.abc import Mapping
 from functools import cache

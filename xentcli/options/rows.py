@@ -43,6 +43,15 @@ class RowOptions(Options):
     missing = choice(("fill", "skip"), "What becomes of rows whose chunks of logits are absent.", "fill")
     ome = flag("Write each Zarr output as an OME-Zarr image.")
 
+    @property
+    def has_head(self) -> bool:
+        return self.head is not None
+
+    @property
+    def needs_absolute_logits(self) -> bool:
+        """Whether a result would change if the same number were added to all of a row's logits."""
+        return bool(self.softcap) or "logsumexp" in self.outputs()
+
     def head_option(self, role: str) -> str | None:
         """The option that gives that input's head, if it holds hidden states."""
         return None if self.head is None else "head"
@@ -55,7 +64,7 @@ class RowOptions(Options):
         yield from super().conflicts()
         if self.head_bias is not None and self.head is None:
             yield "--head-bias needs --head"
-        if self.from_probs and (self.head_option("reference") or self.head_option("candidate")):
+        if self.from_probs and self.has_head:
             yield "a head gives logits, so it excludes --from-probs"
 
 
@@ -118,6 +127,10 @@ class LossOptions(ScoreOptions):
     fit_temperature = flag("Find the temperature of least mean loss, and use it.")
     write = _write(("sparse", "dense"), *SEQUENCE_OUTPUTS, "confusion")
 
+    @property
+    def needs_absolute_logits(self) -> bool:
+        return bool(self.z_loss) or super().needs_absolute_logits
+
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.fit_temperature and self.temperature != 1:
@@ -139,6 +152,10 @@ class CompareOptions(ScoreOptions):
     reference_head = tensor_input("As --head, for REFERENCE alone.")
     candidate_head = tensor_input("As --head, for CANDIDATE alone.")
     write = _write(("reference",), *SEQUENCE_OUTPUTS)
+
+    @property
+    def has_head(self) -> bool:
+        return bool(self.head_option("reference") or self.head_option("candidate"))
 
     def head_option(self, role: str) -> str | None:
         if getattr(self, f"{role}_head") is not None:

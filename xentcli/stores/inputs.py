@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xentcli.dtypes import dtype_name, is_number, on_device
+from xentcli.dtypes import dtype_name, is_number
 from xentcli.errors import BadInputError, UsageError
+from xentcli.placement import on_device
 from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.formats.foreign import unread_file, unread_folder
 from xentcli.stores.formats.table import ZARR, file_format, folder_format

@@ -63,7 +63,7 @@ class Joined(Source):
         self.starts = [0, *accumulate(part.shape[0] for part in parts)]
         longest = max(parts, key=lambda part: part.shape[0])
         self.shape, self.dtype = (self.starts[-1], *longest.shape[1:]), longest.dtype
-        self.chunks, self.zarr = longest.chunks, longest.zarr
+        self.chunks, self.zarr, self.compressed = longest.chunks, longest.zarr, longest.compressed
         self.flat, self.fortran = longest.flat, longest.fortran
         self.overhead = max(part.overhead for part in parts)
         self.paths = tuple(path for part in parts for path in part.paths)

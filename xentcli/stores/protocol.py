@@ -51,6 +51,8 @@ class Source(Tensor, ABC):
     # The absolute paths or URLs that hold the data; none for an array in memory.
     paths: tuple[str, ...] = ()
     zarr: "ArrayMetadata | None" = None
+    # Each read decodes again, so what is needed twice is worth keeping.
+    compressed = False
     # The name of a stored type that xent can copy but not compute with.
     opaque: str | None = None
     # Why it cannot be read. This is raised only when it is used, so that it spoils no other member.

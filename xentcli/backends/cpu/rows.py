@@ -1,4 +1,4 @@
-"""Hands a block's rows to the compiled core, by the schema's names; core/rows/binding.h receives them."""
+"""Hands a band's rows to the compiled core, by the schema's names; core/rows/binding.h receives them."""
 
 from types import ModuleType
 

@@ -11,7 +11,8 @@ from xentcli.backends.exact_sums import Key
 from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals
 from xentcli.backends.terms import Terms, UpdateCounts
-from xentcli.dtypes import FLOAT32, Array, stays_on_device
+from xentcli.dtypes import FLOAT32, Array
+from xentcli.placement import stays_on_device
 
 
 class DeviceBackend(Backend):

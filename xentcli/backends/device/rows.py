@@ -1,4 +1,4 @@
-"""A block of rows on a device: which arrays go there, and which steps of the row kernel run."""
+"""A band of rows on a device: which arrays go there, and which steps of the row kernel run."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from xentcli.backends.device.call import Call, Step, pack
 from xentcli.backends.device.channel import Channel, Channels, DeviceBuffers, require_float64
 from xentcli.backends.device.geometry import Traffic, deal_rows, max_launch_width
 from xentcli.backends.device.top_k import TopLists
-from xentcli.backends.device.totals import Tally, sums_of
+from xentcli.backends.device.totals import PendingTotals, sums_of
 from xentcli.backends.device.variants import variant_for
 from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, constants, features
 from xentcli.backends.schema import Has
@@ -64,7 +64,7 @@ class DeviceRows(TiledRows):
         with self._channels.lend() as work:
             self._send_rows(work, work.buffers)
             self._send_tile(work, tile)
-            tally = self._reserve_results(work)
+            pending = self._reserve_results(work)
             second_steps = self._second_steps(tile)
             if tile.logits.shape[1] <= max_launch_width(self._device, self._strided):
                 self._run(work, tile, Step.REDUCE | Step.FINISH | second_steps & ~Step.SAVE_STATE)
@@ -75,7 +75,7 @@ class DeviceRows(TiledRows):
                     self._run(work, tile, second_steps)
                 self._run_finish(work)
             work.receive("output", tile.output)
-            return self._receive_results(work, tally)
+            return self._receive_results(work, pending)
 
     def reduce(self, tile: Tile) -> None:
         tile = self._fitted_tile(tile._replace(output=None))
@@ -97,18 +97,18 @@ class DeviceRows(TiledRows):
         tile = self._fitted_tile(tile)
         with self._channels.lend() as work:
             self._send_tile(work, tile)
-            tally = Tally(work, self._call, self._math.real, finishes=False)
+            pending = PendingTotals(work, self._call, self._math.real, finishes=False)
             self._run(work, tile, steps)
             work.receive("output", tile.output)
-            self._emitted = self._emitted.plus(tally.collect())
+            self._emitted = self._emitted.plus(pending.collect())
 
     def finish(self) -> Totals:
         with self._channels.lend() as work:
-            tally = self._reserve_results(work)
+            pending = self._reserve_results(work)
             self._run_finish(work)
             if self._top:
                 self._top.receive_classes(work)
-            return self._emitted.plus(self._receive_results(work, tally))
+            return self._emitted.plus(self._receive_results(work, pending))
 
     @property
     def _strided(self) -> bool:
@@ -142,15 +142,15 @@ class DeviceRows(TiledRows):
         call.state = buffers.get("state", (fields + call.listed) * field_bytes).address
         call.kept_listed = call.state + fields * field_bytes
 
-    def _reserve_results(self, work: Channel) -> Tally:
+    def _reserve_results(self, work: Channel) -> PendingTotals:
         for name, column in self._rows.columns.items():
             self._call.point(name, work.reserve(name, column), column)
-        return Tally(work, self._call, self._math.real, finishes=True)
+        return PendingTotals(work, self._call, self._math.real, finishes=True)
 
-    def _receive_results(self, work: Channel, tally: Tally) -> Totals:
+    def _receive_results(self, work: Channel, pending: PendingTotals) -> Totals:
         for name, column in self._rows.columns.items():
             work.receive(name, column)
-        return tally.collect()
+        return pending.collect()
 
     def _run(self, work: Channel, tile: Tile, steps: Step) -> None:
         call = self._call

@@ -1,4 +1,4 @@
-"""How a block's totals come back from a device.
+"""How a band's totals come back from a device.
 
 The row kernel adds to the counts itself. For the sums it writes each row's term, and those are then added in
 float64 and in a fixed order: by a second kernel, or on the host if they are few or the device has no float64.
@@ -58,7 +58,7 @@ def count_macros() -> str:
     return "".join(f"#define {name} {value}\n" for name, value in settings.items())
 
 
-class Tally:
+class PendingTotals:
     """The totals of the launches from its making until `collect`.
 
     Its buffer holds the counts, then what the host is to add up, so that one copy brings both.
@@ -71,7 +71,7 @@ class Tally:
         term_bytes = len(self._sums) * call.rows * real.itemsize
         part_bytes = 0 if self._on_host else len(self._sums) * PARTS * FLOAT64.itemsize
         self._fetched_bytes = COUNT_BYTES + (part_bytes or term_bytes)
-        self._counts = call.counts = work.buffers.get("tally", COUNT_BYTES + part_bytes + term_bytes).address
+        self._counts = call.counts = work.buffers.get("totals", COUNT_BYTES + part_bytes + term_bytes).address
         self._terms = call.terms = call.counts + COUNT_BYTES + part_bytes
         work.queue.clear(call.counts, COUNT_BYTES)
 

@@ -1,4 +1,4 @@
-"""A block's rows through their steps: reduce each tile, emit the wide output, finish the columns."""
+"""A band's rows through their steps: reduce each tile, emit the wide output, finish the columns."""
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from xentcli.backends.schema import Has
 from xentcli.dtypes import BYTE, FLOAT16, FLOAT64, Array, DType, narrow, widen
 
 
-def _as_rows(block: Array) -> Array:
+def _as_rows(tile: Array) -> Array:
     """`(rows, width)` in float64. Contiguous rows are summed pairwise, whatever their number."""
-    return np.ascontiguousarray(widen(block, FLOAT64).transpose(0, 2, 1)).reshape(-1, block.shape[1])
+    return np.ascontiguousarray(widen(tile, FLOAT64).transpose(0, 2, 1)).reshape(-1, tile.shape[1])
 
 
 def _as_block(rows: Array, like: Array) -> Array:

@@ -8,12 +8,10 @@ from collections.abc import Callable, Mapping
 from math import exp, inf, isfinite, log, log1p, sqrt
 from typing import Any, NamedTuple
 
-from xentcli.engine.job import Summary
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.procedure import FirstPass, Runner, without_outputs
-from xentcli.ops.rows.statistic import Findings
 from xentcli.ops.rows.work import RowWork
 from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing, SumsByName
 
@@ -56,14 +54,6 @@ class FitTemperature(FirstPass):
             raise BadInputError(
                 f"no temperature from {LOWEST:g} to {HIGHEST:g} fits {name}: {error}"
             ) from None
-
-
-class FittedTemperature(Summing):
-    keys = ("temperature",)
-    row_bytes = 0
-
-    def report(self, value: SumsByName | None, findings: Findings) -> Summary:
-        return {"temperature": findings.math.temperature}
 
 
 class NoMinimumError(Exception):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.dtypes import FLOAT64, Array, to_host, widen
+from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.engine.plan import Grid, Grids, common_unit
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
@@ -19,6 +19,7 @@ from xentcli.ops.rows.providers import read_broadcast
 from xentcli.ops.rows.work import RowWork
 from xentcli.ops.statistics.mean_loss import weight_of
 from xentcli.ops.statistics.simple_values import Sum
+from xentcli.placement import to_host
 from xentcli.stores.boxes import extent, grown, replaced
 from xentcli.stores.protocol import Source
 

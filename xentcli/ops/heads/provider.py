@@ -104,7 +104,7 @@ class _ProjectedTiles(Tiles):
         self._computed.clear()
         self._opened.close()
 
-    def get(self, span: Span, first_pass: bool) -> Array:
+    def get(self, span: Span, first_time: bool) -> Array:
         parts = list(self._parts(span))
         if parts[0][0] == span:
             return self.band.folded(self._logits(span))
@@ -162,7 +162,7 @@ class _IgnoredTiles(Tiles):
         shape, dtype = (band.rows * tiling.width,), provider.projection.multiplier.dtype
         self._unset = band.backend.empty(shape, dtype)
 
-    def get(self, span: Span, first_pass: bool) -> Array:
+    def get(self, span: Span, first_time: bool) -> Array:
         return self.band.folded(self._unset[: self.band.rows * (span[1] - span[0])])
 
     def gradient_tiles(self, sink: Sink) -> Iterator[tuple[Span, Array]]:

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xentcli.dtypes import FLOAT16, FLOAT32, Array, is_bfloat16, is_float, on_device, to_host, widen
+from xentcli.dtypes import FLOAT16, FLOAT32, Array, is_bfloat16, is_float, widen
 from xentcli.engine.work import Workspace
 from xentcli.ops.arrays import overlaps
 from xentcli.ops.members.formula import Formula
 from xentcli.ops.members.member import Member
+from xentcli.placement import on_device, to_host
 from xentcli.stores.boxes import Box, extent, moved
 
 # Values searched at a time, which bounds the temporaries.

@@ -66,11 +66,11 @@ class Planner:
     def _plan(self, sources: list[Source], sink: Sink) -> MemberPlan:
         formula = self.formula
         double = any(tensor.dtype in (FLOAT64, np.complex128) for tensor in (*sources, sink))
-        merges, in_one_call = formula.op == "merge", len(formula.terms) == self.at_once
-        real, compensated = FLOAT64 if double or merges else FLOAT32, double and merges
+        wide, in_one_call = formula.wide_sums, len(formula.terms) == self.at_once
+        real, compensated = FLOAT64 if double or wide else FLOAT32, double and wide
         if in_one_call and _needs_no_buffers(sources, sink):
             grid, memory = Grid(sink.shape, tuple(max(1, size) for size in sink.shape)), 0
-        elif merges:
+        elif wide:
             distinct = list({_layout_of(source): source for source in sources}.values())
             sums = real.itemsize * sums_per_value(compensated) * (2 if sink.dtype.kind == "c" else 1)
             # A SYCL device mirrors both the earlier sums and the new.

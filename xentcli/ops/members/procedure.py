@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from math import prod
 
-from xentcli.dtypes import is_float, on_device
+from xentcli.dtypes import is_float
 from xentcli.engine.job import Summary
 from xentcli.engine.work import Ledger
 from xentcli.errors import UsageError
@@ -17,6 +17,7 @@ from xentcli.ops.operation import Procedure
 from xentcli.ops.rows.pairing import refuse_patterns
 from xentcli.ops.wording import counted, overflow_warning
 from xentcli.options.members import MemberOptions
+from xentcli.placement import on_device
 from xentcli.stores.boxes import grown, whole
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.arrays import ArraySink
@@ -46,12 +47,10 @@ class MembersProcedure(Procedure):
     def report(self, ledger: Ledger) -> Summary:
         counts, first_nan = ledger.partial
         if counts.rounded_away * 2 > counts.nonzero:
-            step, factor = (
-                ("merged change", "") if self.formula.op == "merge" else ("update", " or a larger --scale")
-            )
+            words = self.formula.words
             self.context.warn(
-                f"{counts.rounded_away / counts.nonzero:.1%} of the {step}'s non-zero values round away "
-                f"in the output's dtype; use a wider --dtype{factor}"
+                f"{counts.rounded_away / counts.nonzero:.1%} of the {words.change}'s non-zero values round "
+                f"away in the output's dtype; use {words.remedy}"
             )
         if counts.overflowed:
             self.context.warn(overflow_warning(counts.overflowed))

@@ -35,9 +35,9 @@ def check_pair(formula: Formula, params: Source, other: Source, lone: bool) -> N
             f"cannot hold; convert one of them{skip}"
         )
     if whole_numbers and formula.is_scaled:
-        factor = "weights" if formula.op == "merge" else "a scale"
         raise BadInputError(
-            f"{params.name} is {dtype_name(ours)}, which cannot take {factor}; convert it to floats"
+            f"{params.name} is {dtype_name(ours)}, which cannot take {formula.words.factor}; "
+            "convert it to floats"
         )
     if ours.kind == "b" and formula.op != "assign":
         raise BadInputError(f"{params.name} is bool, which only --op assign covers; convert it{skip}")
@@ -124,7 +124,7 @@ class Selection:
             return
         lacking = f"{params.name} has {counted(len(found.alone), 'member')} that {other.name} lacks"
         names, remedy = listing(found.alone, 3), self._remedy_if_tied(other, found.alone)
-        if self.formula.op == "merge":
+        if self.formula.needs_every_member:
             raise BadInputError(f"{lacking}: {names}; {remedy or 'keep them unchanged with --exclude'}")
         self.context.warn(
             f"{lacking}, kept unchanged: {names}; {remedy or '--exclude says that this is meant'}"

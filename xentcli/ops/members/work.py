@@ -21,22 +21,22 @@ from xentcli.stores.boxes import Box, moved
 BASE_SLOT = -1
 
 
-class Findings(NamedTuple):
+class MemberTally(NamedTuple):
     """What blocks add to the summary."""
 
     counts: UpdateCounts = UpdateCounts()
     # Where the first NaN came from, in words.
     first_nan: str = ""
 
-    def plus(self, other: "Findings") -> "Findings":
-        return Findings(self.counts.plus(other.counts), self.first_nan or other.first_nan)
+    def plus(self, other: "MemberTally") -> "MemberTally":
+        return MemberTally(self.counts.plus(other.counts), self.first_nan or other.first_nan)
 
     def to_json(self) -> dict[str, Any]:
         return {"totals": self.counts._asdict(), "first_nan": self.first_nan}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Findings":
-        """Journals of format 1 have other totals too, and no NaNs."""
+    def from_json(cls, stored: dict[str, Any]) -> "MemberTally":
+        """A format 1 journal has other totals too, and no NaNs."""
         counts = UpdateCounts(*(int(stored["totals"].get(name, 0)) for name in UpdateCounts._fields))
         return cls(counts, stored.get("first_nan", ""))
 
@@ -87,15 +87,15 @@ class MembersWork(BackendWork):
         self.blocks, self.plan = self.grids.size, self.grids.grids
         self.block_memory = max((each.memory for each in plans if each.grid.size), default=0)
 
-    def partial(self, stored: Any = None) -> Findings:
-        return Findings() if stored is None else Findings.from_json(stored)
+    def partial(self, stored: Any = None) -> MemberTally:
+        return MemberTally() if stored is None else MemberTally.from_json(stored)
 
-    def compute(self, number: int, space: Workspace) -> Findings:
+    def compute(self, number: int, space: Workspace) -> MemberTally:
         which, box = self.grids.locate(number)
         member = self.members[which]
         if member.is_kept:
             space.write(member.sink, box, self._read(member, 0, 0, box, space))
-            return Findings()
+            return MemberTally()
         copied = self.formula.copied
         # A copy must be searched for NaNs too, which on a device takes the kernel.
         if copied is not None and member.source(copied).dtype == member.sink.dtype and not self.inline:
@@ -106,9 +106,9 @@ class MembersWork(BackendWork):
                 counts = self._sum(member, self.plans[which], box, _as_reals(output), space)
         # Only the first NaN is reported, so a thread need trace none after its own first.
         if not counts.nans or space.memo.get("first block with NaN", number) < number:
-            return Findings(counts)
+            return MemberTally(counts)
         space.memo["first block with NaN"] = number
-        return Findings(counts, trace_nan(self.formula, member, box, output, space))
+        return MemberTally(counts, trace_nan(self.formula, member, box, output, space))
 
     def _read(self, member: Member, position: int, slot: int, box: Box, space: Workspace) -> Array:
         source, within = member.source(position), moved(box, member.start)

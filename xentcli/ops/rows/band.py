@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from xentcli.backends.protocol import Backend, RowMath
-from xentcli.dtypes import LEAST_KEPT_ON_DEVICE, Array, DType, at_hand, to_host
+from xentcli.dtypes import Array, DType
 from xentcli.engine.work import Workspace
+from xentcli.placement import LEAST_KEPT_ON_DEVICE, at_hand, to_host
 from xentcli.stores.boxes import Box, Shape, extent, moved, replaced, without
 
 # A range of classes: start and stop.

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xentcli.dtypes import Array, is_float, to_host
+from xentcli.dtypes import Array, is_float
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.opening import Operands
+from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, extent, index, moved, overlap, relative, replaced, whole
 from xentcli.stores.chunks import Inventory
 from xentcli.stores.patterns import Joined

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xentcli.dtypes import FLOAT64, Array, at_hand, is_float, to_host, widen
+from xentcli.dtypes import FLOAT64, Array, is_float, widen
 from xentcli.engine.work import Workspace
 from xentcli.errors import BadInputError
 from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, place_of
+from xentcli.placement import at_hand, to_host
 from xentcli.stores.boxes import Box, Shape, extent, replaced, without
 from xentcli.stores.protocol import Source
 

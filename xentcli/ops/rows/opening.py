@@ -79,7 +79,7 @@ def _check_logits(source: Source, options: RowOptions) -> None:
     is_unsigned = source.dtype.kind == "u"
     if is_unsigned and options.from_probs:
         # These need the probabilities themselves, where the kernels know only their proportions.
-        if options.softcap or getattr(options, "z_loss", 0) or "logsumexp" in options.outputs():
+        if options.needs_absolute_logits:
             raise BadInputError(
                 f"{source.name} holds integers, which have no logits of their own; drop --softcap, --z-loss "
                 "and --write logsumexp"

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # What an output may hold, if not a column. The first two are wide: they have a value for each class.
 PROBABILITIES, GRADIENT, TOP_VALUES, TOP_CLASSES = "probabilities", "gradient", "top values", "top classes"
 WIDE = (PROBABILITIES, GRADIENT)
+CLASS_NUMBERS = (TOP_CLASSES, *(name for name, column in COLUMNS.items() if column.holds_classes))
 
 # A chunk is written by one task, so a per-row chunk may cover only a few wide ones.
 WIDE_CHUNKS_PER_ROW_CHUNK, MOST_ROW_CHUNK = 16, 1 << 16
@@ -58,7 +59,7 @@ def open_sink(
     wanted = wanted._replace(
         # A chunk of hidden states may have far more rows than a task can hold the logits of.
         follows_chunks=not context.heads,
-        holds_classes=output.content in (TOP_CLASSES, "predicted"),
+        holds_classes=output.content in CLASS_NUMBERS,
         ranked_axis=axis if output.content in (TOP_VALUES, TOP_CLASSES) else None,
         occupied=coverage.occupies if coverage else None,
     )

@@ -31,6 +31,7 @@ MOST_BAND_ROWS = 1 << 20
 MOST_SPARSE_BAND_ROWS = 1 << 16
 MOST_BLOCK_ROWS = 1 << 22
 TINY_BYTES = 64 << 10
+# Up to this many threads, every row is given the memory that the most demanding one needs.
 MOST_GENEROUS_THREADS = 8
 # For each row: a stored input with its widened and shifted copies; its results; one of its top k.
 ROW_INPUT_BYTES, ROW_RESULT_BYTES, TOP_ENTRY_BYTES = 40, 48, 20
@@ -70,12 +71,14 @@ def cut_piece(
 def _row_bytes(piece: Piece, has_columns: bool, threads: int) -> int:
     """For what goes with each row, beside its tiles.
 
-    Many threads have small shares of the budget, and with short rows a generous figure would make blocks so
-    small that the threads wait for one another. Fewer threads keep it, since journals count their blocks.
+    Many threads have small shares of the budget. With short rows, the generous figure would make their
+    blocks so small that they wait for one another, so there a plain job gets its true, lower figure. With
+    few threads that would gain nothing, and the blocks must stay those that a format 1 journal counted.
     """
     labelling, sources = piece.labelling, piece.labelling.sources
     inputs = len(sources) + bool(piece.coverage)
-    is_plain = inputs == labelling.passes_labels_on and not (has_columns or labelling.shift)
+    reads_only_labels = inputs == (1 if labelling.passes_labels_on else 0)
+    is_plain = reads_only_labels and not (has_columns or labelling.shift)
     if threads > MOST_GENEROUS_THREADS and is_plain and piece.math.class_weights is None:
         return sum(2 * source.dtype.itemsize for source in sources)
     return ROW_RESULT_BYTES + ROW_INPUT_BYTES * inputs

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from xentcli.backends.protocol import Totals
-from xentcli.dtypes import Array, DType, broadcast, is_float
+from xentcli.dtypes import Array, DType, is_float
 from xentcli.engine import plan
 from xentcli.engine.work import Workspace
 from xentcli.ops.rows.band import Band, Span, spans
+from xentcli.placement import broadcast
 from xentcli.stores.boxes import Box, Shape, extent, replaced
 from xentcli.stores.protocol import Sink, Source
 
@@ -40,8 +41,8 @@ class Tiles(ABC):
         """The band is done, or has failed."""
 
     @abstractmethod
-    def get(self, span: Span, first_pass: bool) -> Array:
-        """The tile is good until the next is asked for."""
+    def get(self, span: Span, first_time: bool) -> Array:
+        """The tile is good until the next is asked for. Some jobs ask for each tile a second time."""
 
     def gradient_tiles(self, sink: Sink) -> Iterator[tuple[Span, Array]]:
         """Tiles for the caller to fill with the gradient of the logits, from which `sink` is written."""
@@ -110,8 +111,7 @@ class Stored(Provider):
         return plan.box_bytes(self.source, rows * width) + rows * width * 8 * self.is_copied
 
     def holding_bytes(self, rows: int, width: int, room: int) -> int:
-        source = self.source
-        is_costly = source.remote or (source.zarr is not None and not source.zarr.chain.plain)
+        is_costly = self.source.remote or self.source.compressed
         needed = rows * (self.classes - width) * (self.dtype.itemsize + 8 * self.is_copied)
         return needed if is_costly and needed <= room else 0
 
@@ -126,13 +126,13 @@ class _StoredTiles(Tiles):
         self.keeps = bool(tiling.holding.get(stored.role))
         self.kept: dict[Span, Array] = {}
 
-    def get(self, span: Span, first_pass: bool) -> Array:
+    def get(self, span: Span, first_time: bool) -> Array:
         if span in self.kept:
             return self.kept[span]
         band, role, box = self.band, self.stored.role, self.band.classes_box(span)
-        keep = self.keeps and first_pass
+        keep = self.keeps and first_time
         slot = f"{role} {span[0]}" if keep else role
-        array = read_broadcast(self.stored.source, box, role, first_pass, band.space, slot)
+        array = read_broadcast(self.stored.source, box, role, first_time, band.space, slot)
         if array.shape != extent(box) or self.stored.is_converted:
             dtype = band.math.real if self.stored.is_converted else array.dtype
             array = broadcast(array, extent(box)).astype(dtype, order="C")

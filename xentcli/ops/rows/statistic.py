@@ -47,8 +47,10 @@ class Statistic(Generic[V]):
     in the journal. A statistic that needs only the kernels' totals keeps no value: it has just `report`.
     """
 
-    # The key of its value in the journal; empty if it keeps none.
+    # The key of its value in the journal, so it must never change; empty if it keeps no value.
     name = ""
+    # The numbers that it adds to the summary, for the operation's `NUMBERS`.
+    keys: tuple[str, ...] = ()
     # Those of `schema.COLUMNS` that `of` uses.
     columns: tuple[str, ...] = ()
     # The memory that `of` takes for each row of a band, and that its values hold for each row of a block.
@@ -106,7 +108,7 @@ class Tally(NamedTuple):
     ) -> "Tally":
         """A statistic that the journal does not know is left out of `values`."""
         totals = dict(stored["totals"])
-        # Format 1 had the reference first, where there was one.
+        # In a format 1 journal, compare's `nll_sum` is the reference's and the other the candidate's.
         if (second := totals.pop("other_nll_sum", None)) is not None and math.target == "reference":
             totals |= {"nll_sum": second, "reference_nll_sum": totals["nll_sum"]}
         known = [each for each in statistics if each.name in stored]

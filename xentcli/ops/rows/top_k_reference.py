@@ -4,12 +4,13 @@ import numpy as np
 
 from xentcli.backends.protocol import Rows
 from xentcli.backends.schema import NO_CLASS
-from xentcli.dtypes import FLOAT64, INT32, Array, dtype_name, to_host, widen
+from xentcli.dtypes import FLOAT64, INT32, Array, dtype_name, widen
 from xentcli.errors import BadInputError
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.labels import refusal
 from xentcli.ops.rows.providers import Provider
 from xentcli.ops.rows.targets import Target
+from xentcli.placement import to_host
 from xentcli.stores.boxes import without
 from xentcli.stores.protocol import Source
 

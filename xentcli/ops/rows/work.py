@@ -10,16 +10,17 @@ import numpy as np
 
 from xentcli.backends.protocol import Rows, Totals
 from xentcli.backends.schema import COLUMNS
-from xentcli.dtypes import INT32, Array, is_float, to_host
+from xentcli.dtypes import INT32, Array, is_float
 from xentcli.engine.plan import Grid, Grids
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
 from xentcli.ops.operation import BackendWork
 from xentcli.ops.rows.band import Band
+from xentcli.ops.rows.kernels import run_kernels
 from xentcli.ops.rows.outputs import TOP_CLASSES, TOP_VALUES
-from xentcli.ops.rows.passes import run_kernels
 from xentcli.ops.rows.piece import Cut, Piece
 from xentcli.ops.rows.statistic import Statistic, Tally
+from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, cells, extent, index, overlap, whole
 
 

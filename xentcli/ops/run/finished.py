@@ -90,7 +90,7 @@ class FinishedSteps:
         """Whether a `fail-if` condition ended the run at its last finished step."""
         if "condition_held" in entries[-1]:
             return bool(entries[-1]["condition_held"])
-        # An older xent did not note it.
+        # A format 1 journal has only the summaries.
         return any(map(_condition_holds, self.steps, (entry["summary"] for entry in entries)))
 
     def _changes(self, entries: list[Record]) -> Iterator[str]:

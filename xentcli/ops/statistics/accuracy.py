@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.dtypes import at_hand, count_true
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.statistics.simple_values import Sum
 from xentcli.ops.wording import finite
+from xentcli.placement import at_hand, count_true
 
 
 @np.errstate(over="ignore")

@@ -3,12 +3,13 @@
 import numpy as np
 
 from xentcli.backends.exact_sums import Key
-from xentcli.dtypes import INT32, at_hand
+from xentcli.dtypes import INT32
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Findings
 from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing, SumsByName
 from xentcli.ops.wording import finite
+from xentcli.placement import at_hand
 
 BINS = 15
 # A stored probability such as 0.6 may have been rounded up to float32, just past the edge of its bin.

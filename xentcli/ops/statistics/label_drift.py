@@ -4,7 +4,7 @@ from math import sqrt
 
 import numpy as np
 
-from xentcli.dtypes import FLOAT64, at_hand
+from xentcli.dtypes import FLOAT64
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Findings, Statistic
@@ -12,6 +12,7 @@ from xentcli.ops.statistics.accuracy import perplexity
 from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing, SumsByName
 from xentcli.ops.statistics.simple_values import Sum
 from xentcli.ops.wording import finite
+from xentcli.placement import at_hand
 
 PERPLEXITIES = ("reference_perplexity", "candidate_perplexity")
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.dtypes import Array, count_true, on_device, to_host
+from xentcli.dtypes import Array
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.statistics.simple_values import Sum
 from xentcli.ops.wording import finite
+from xentcli.placement import count_true, on_device, to_host
 
 
 @np.errstate(all="ignore")

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.dtypes import FLOAT64, Array, to_host, widen
+from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band, spans
 from xentcli.ops.rows.shapes import NO_SIGMOID
 from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.statistics.simple_values import Flags
 from xentcli.ops.wording import counted
+from xentcli.placement import to_host
 
 SAMPLED_ROWS, GLANCED_CLASSES, MOST_SAMPLED = 64, 256, 1 << 20
 # How far rounding may take a probability out of [0, 1], or a row's sum from 1.
@@ -107,7 +108,7 @@ class SortedRows(_Check):
     The low bits are set for inputs in which some row rises, and the high ones where some row falls.
     """
 
-    name = "slopes"
+    name = "sorted_rows"
 
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
         # One rising row settles it, so a thread that has met one looks no further.
@@ -148,7 +149,7 @@ def _glance_then_all(band: Band, role: str, tile: Array) -> Iterator[Array]:
 class UnnormalisedLabels(_Check):
     """Dense labels whose rows do not sum to 1. The bit is set if the first of them hold negative values."""
 
-    name = "negative_labels"
+    name = "unnormalised_labels"
 
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
         if band.is_first and self.name not in band.notes:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xentcli.device_array import BIN_SHIFT, Moments
-from xentcli.dtypes import Array, stays_on_device
+from xentcli.dtypes import Array
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Statistic
+from xentcli.placement import stays_on_device
 
 
 def add_by_key(*tables: Array) -> Array:

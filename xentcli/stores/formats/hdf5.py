@@ -76,6 +76,7 @@ class _Dataset(_Described):
     def __init__(self, name: str, path: str, dataset: Any, shape: Shape, stored: DType) -> None:
         self.name, self.paths, self.key = name, (path,), dataset.name
         self.shape, self.dtype, self.chunks = shape, stored.newbyteorder("="), dataset.chunks
+        self.compressed = dataset.compression is not None
         # The stored bytes, and the results of two filters.
         self.overhead = 3 * prod(self.chunks or (0,)) * stored.itemsize
 

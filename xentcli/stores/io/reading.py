@@ -23,7 +23,7 @@ def as_bytes(array: Array) -> Array:
 def mapped(descriptor: int, offset: int, shape: Shape, dtype: DType, name: str) -> Array | None:
     """None if the file cannot be mapped, for any reason: a copying read then works, or says what is wrong.
 
-    Mapped pages count as resident, so a mapping covers one block and ends with the array.
+    Mapped pages count as resident, so a mapping covers one box and ends with the array.
     """
     skip = offset % mmap.ALLOCATIONGRANULARITY
     size = skip + prod(shape) * dtype.itemsize

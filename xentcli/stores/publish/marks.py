@@ -43,7 +43,7 @@ def has_arrived(path: str, mark: str, in_place: bool) -> bool:
 
 
 def _bears_format_1(path: str, mark: str) -> bool:
-    """Such a mark is `inode N`, to which an update in place adds its stamp."""
+    """In a format 1 journal a mark is `inode N`, to which an update in place adds its stamp."""
     inode, _, stamped = mark.partition(", ")
     return stamp(path) == stamped if stamped else inode == f"inode {os.lstat(path).st_ino}"
 

@@ -44,8 +44,9 @@ class ZarrSource(Source):
         self.shape, self.dtype, self.chunks = metadata.shape, metadata.dtype, metadata.chunks
         self.opaque, self.refusal = metadata.opaque, metadata.refusal
         self.dimension_names = metadata.dimension_names or (metadata.level and metadata.level.names)
+        self.compressed = not (self.opaque or metadata.chain.plain)
         # The stored bytes and the decoded ones.
-        copies = 0 if self.opaque else 1 if metadata.chain.plain else 2
+        copies = 0 if self.opaque else 1 + self.compressed
         self.overhead = copies * prod(metadata.chunks) * self.dtype.itemsize
         self.overhead += 2 * metadata.sharding.index_bytes if metadata.sharding else 0
 

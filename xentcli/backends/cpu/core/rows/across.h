@@ -93,13 +93,13 @@ struct Across {
 
   // Lanes past the last row hold zeros, which `see` does not count.
   template <class T, class Value, class See>
-  XENT_INLINE void put(T* block, reals* staged, Value value, See see) const {
+  XENT_INLINE void put(T* tile_data, reals* staged, Value value, See see) const {
     if (!side_by_side()) {
       for (size_t step = 0; step < steps; step++) see(staged[step] = value(step));
-      return packed() ? transpose_out(staged, steps, block + row * steps) : scatter(*this, staged, block);
+      return packed() ? transpose_out(staged, steps, tile_data + row * steps) : scatter(*this, staged, tile_data);
     }
     const size_t inner = call.inner;
-    T* const out = block + offset(0, steps);
+    T* const out = tile_data + offset(0, steps);
     for (size_t step = 0; step < steps; step++) {
       __builtin_prefetch(out + step * inner + kPlaneAhead, 1);
       reals v = value(step);
@@ -109,7 +109,7 @@ struct Across {
   }
 
  private:
-  // Contiguous rows, far enough from the block's end for whole vectors to pass theirs.
+  // Contiguous rows, far enough from the tile's end for whole vectors to pass theirs.
   bool packed() const { return call.inner == 1 && (row + W) * steps + W <= call.outer * steps; }
   bool side_by_side() const {
     if (steps == 1 || call.outer == 1) return count() == W;

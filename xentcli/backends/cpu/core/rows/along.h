@@ -135,10 +135,10 @@ struct Along {
     });
   }
 
-  // Writes `value(step)` for each step in order to a block of type T, and shows `see` all that belongs to it.
+  // Writes `value(step)` for each step in order to a tile of type T, and shows `see` all that belongs to it.
   template <class T, class Value, class See>
-  XENT_INLINE void put(T* block, reals*, Value value, See see) const {
-    T* const out = block + row * width;
+  XENT_INLINE void put(T* tile_data, reals*, Value value, See see) const {
+    T* const out = tile_data + row * width;
     for (size_t step = 0; step < whole; step++) {
       reals v = value(step);
       see(v);

@@ -1,4 +1,4 @@
-// Walks a block's rows in batches: read their inputs, run the tile, then keep or finish what is known.
+// Walks a band's rows in batches: read their inputs, run the tile, then keep or finish what is known.
 #pragma once
 #include "inputs.h"
 #include "results.h"

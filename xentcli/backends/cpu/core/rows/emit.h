@@ -39,12 +39,12 @@ XENT_INLINE reals only_if(flags live, reals value) { return (reals)((ints)value 
 
 template <class Layout>
 XENT_APART void emit_softmax(const Passes& passes, const Batch& batch, const Side& model) {
-  typed_probabilities(passes.call.output, [&](auto* block) XENT_LAMBDA {
+  typed_probabilities(passes.call.output, [&](auto* tile_data) XENT_LAMBDA {
     passes.each<Layout>(batch, [&](const Layout layout, const Row& row, auto slot) XENT_LAMBDA {
       reals* const exps = slot(model.exps);
       const reals scale = top_probability(&row.model);
       const flags live = row.live;
-      layout.put(block, exps, [&](size_t step) XENT_LAMBDA { return only_if(live, exps[step] * scale); }, [](reals) {});
+      layout.put(tile_data, exps, [&](size_t step) XENT_LAMBDA { return only_if(live, exps[step] * scale); }, [](reals) {});
     });
   });
 }
@@ -59,8 +59,8 @@ XENT_APART void emit_log_softmax(const Passes& passes, const Batch& batch, const
     const Distribution d = row.model;
     const flags live = row.live;
     auto value = [&](size_t step) XENT_LAMBDA { return only_if(live, log_probability(k, &d, logits[step])); };
-    typed(passes.call.output, [&](auto* block) XENT_LAMBDA {
-      layout.put(block, logits, value, [&](reals v) XENT_LAMBDA { counts.see(v); });
+    typed(passes.call.output, [&](auto* tile_data) XENT_LAMBDA {
+      layout.put(tile_data, logits, value, [&](reals v) XENT_LAMBDA { counts.see(v); });
     });
   });
   rounding = counts;
@@ -113,8 +113,8 @@ XENT_APART void emit_gradient(const Passes& passes, const Batch& batch, const Si
         here += Layout::kClassesPerStep;
         return only_if(live, capped ? uncapped(step) * slopes[step] : uncapped(step));
       };
-      typed(call.output, [&](auto* block) XENT_LAMBDA {
-        layout.put(block, exps, value, [&](reals v) XENT_LAMBDA { counts.see(v); });
+      typed(call.output, [&](auto* tile_data) XENT_LAMBDA {
+        layout.put(tile_data, exps, value, [&](reals v) XENT_LAMBDA { counts.see(v); });
       });
     };
     if (HAS(SOFT)) {

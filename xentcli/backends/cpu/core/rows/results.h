@@ -1,4 +1,4 @@
-// Finishes vectors of rows: their columns, and their part in the block's totals.
+// Finishes vectors of rows: their columns, and their part in the band's totals.
 #pragma once
 #include "listed.h"
 
@@ -70,7 +70,7 @@ class Results {
       for (const Row* row = rows; row <= last; row++) sum.add(term(k, row));
       total = sum;
     };
-    // Lanes past the block's last row are not live, but they are not ignored rows either.
+    // Lanes past the band's last row are not live, but they are not ignored rows either.
     const flags present = iota<ints>() < IntOf<real>(Across{call, batch.first + (batch.size - 1) * W}.count());
     auto add_count = [&](ints& total, auto term) XENT_LAMBDA {
       ints count = total - (term(k, last) & present);

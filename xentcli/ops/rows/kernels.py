@@ -45,9 +45,9 @@ def _run_passes(
     backend, math = band.backend, band.math
     all_spans = spans((0, math.classes), tiling.width)
 
-    def tile(span: Span, first_pass: bool, output: Array | None = None) -> Tile:
-        arrays = {role: tiles.get(span, first_pass) for role, tiles in opened.items()}
-        for statistic in statistics if first_pass else ():
+    def tile(span: Span, first_time: bool, output: Array | None = None) -> Tile:
+        arrays = {role: tiles.get(span, first_time) for role, tiles in opened.items()}
+        for statistic in statistics if first_time else ():
             statistic.see(band, arrays)
         logits, *other = arrays.values()
         return Tile(span[0], logits, other[0] if other else None, output)
