@@ -44,3 +44,19 @@ def test_infinities_and_nan(sum_by_key):
     values = np.float32([np.inf, 1, -np.inf, 1, np.nan, 1, np.inf, -np.inf, 3e38, 3e38])
     sums = rounded_sums(sum_by_key([Key(np.arange(10) // 2, 6)], values))
     np.testing.assert_array_equal(sums, [np.inf, -np.inf, np.nan, np.nan, 2 * float(values[-1]), 0])
+
+
+def test_many_rows_with_few_keys(sum_by_key):
+    """The core takes another way where rows far outnumber keys. Key 0 fills a bin to the brim."""
+    random = np.random.default_rng(2)
+    any_bits = random.integers(1 << 32, size=6000, dtype=np.uint32).view(np.float32)
+    finite = any_bits[np.isfinite(any_bits)]
+    odd = np.float32([np.inf, -np.inf, np.inf, np.nan, 1e-45, -0.0])
+    largest = np.full((1 << 20) + 5, np.finfo(np.float32).max)
+    values = np.concatenate([largest, finite, odd])
+    keys = np.concatenate([[0] * len(largest), random.choice([-1, 1, 2], len(finite)), [3, 4, 5, 5, 6, 6]])
+    table = sum_by_key([Key(keys, 7)], values)
+    mixed = [float(sum(map(Fraction, values[keys == key].tolist()))) for key in (1, 2)]
+    expected = [len(largest) * float(largest[0]), *mixed, np.inf, -np.inf, np.nan, 2.0**-149]
+    np.testing.assert_allclose(rounded_sums(table), expected, rtol=5e-16)
+    np.testing.assert_array_equal(table[:, COUNT], np.bincount(keys[keys >= 0]))

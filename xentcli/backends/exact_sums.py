@@ -1,8 +1,8 @@
 """Sums of floats that do not depend on their order, because they are kept as long whole numbers.
 
-A table has a line of int64 for each key: its count of rows; with values, its counts of +inf and of
--inf, where a NaN counts as both; and then the digits of its sum, lowest first. A digit has 32 bits
-and room for carries. What a value holds below the lowest digit, 2^-160, is dropped.
+A table has a line of int64 for each key: its count of rows; with values, two numbers that are above 0 if it
+has +inf and if it has -inf, where a NaN counts as both; and then the digits of its sum, lowest first. A
+digit has 32 bits and room for carries. What a value holds below the lowest digit, 2^-160, is dropped.
 """
 
 from collections.abc import Sequence

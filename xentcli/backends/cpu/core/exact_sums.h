@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <memory>
+#include <new>
 #include <type_traits>
 
 #include "buffers.h"
@@ -29,36 +31,12 @@ void join(const T* keys, int32_t size, size_t count, int32_t* lines) {
   }
 }
 
-template <class T>
-inline void add(T value, int64_t* line) {
-  constexpr bool single = sizeof(T) == 4;
-  constexpr int fraction_bits = std::numeric_limits<T>::digits - 1, bias = std::numeric_limits<T>::max_exponent - 1;
-  std::conditional_t<single, uint32_t, uint64_t> bits;
-  memcpy(&bits, &value, sizeof bits);
-  const int exponent = bits >> fraction_bits & (2 * bias + 1);
-  if (__builtin_expect(exponent == 2 * bias + 1, 0)) {
-    line[kPlusInfinities] += !(value < 0), line[kMinusInfinities] += !(value > 0);
-    return;
-  }
-  // The value is `mantissa` times 2^place, in units of the lowest digit.
-  uint64_t mantissa = (bits & ((uint64_t(1) << fraction_bits) - 1)) | uint64_t(exponent > 0) << fraction_bits;
-  int place = std::max(exponent, 1) - bias - fraction_bits - kLowestExponent;
-  if (!single && place < 0) mantissa >>= std::min(-place, 63), place = 0;
-  const int64_t sign = bits >> (8 * sizeof bits - 1) ? -1 : 1;
-  int64_t* digits = line + kFirstDigit + unsigned(place) / kDigitBits;
-  const unsigned shift = unsigned(place) % kDigitBits;
-  const uint64_t upper = mantissa >> (kDigitBits - shift);
-  digits[0] += sign * uint32_t(mantissa << shift);
-  digits[1] += sign * uint32_t(upper);
-  if (!single) digits[2] += sign * int64_t(upper >> kDigitBits);
-}
-
-// T is the type of the values, or void without any.
-template <class T>
-void fill(const Key (&keys)[2], const T* values, size_t rows, int64_t* table, size_t width) {
+// Calls `use(row, line)` for each of the rows from `begin` to `end`.
+template <class Use>
+void each_row(const Key (&keys)[2], size_t begin, size_t end, Use use) {
   int32_t lines[kBatch];
-  for (size_t first = 0; first < rows; first += kBatch) {
-    const size_t count = std::min(kBatch, rows - first);
+  for (size_t first = begin; first < end; first += kBatch) {
+    const size_t count = std::min(kBatch, end - first);
     std::fill_n(lines, count, 0);
     for (const Key& key : keys) {
       if (!key.array) continue;
@@ -66,13 +44,79 @@ void fill(const Key (&keys)[2], const T* values, size_t rows, int64_t* table, si
       else if (key.itemsize == 4) join(static_cast<const int32_t*>(key.array) + first, key.size, count, lines);
       else join(static_cast<const int64_t*>(key.array) + first, key.size, count, lines);
     }
-    for (size_t i = 0; i < count; i++) {
-      if (lines[i] < 0) continue;
-      int64_t* line = table + lines[i] * width;
-      line[kCount]++;
-      if constexpr (!std::is_void_v<T>) add(values[first + i], line);
-    }
+#pragma GCC unroll 4
+    for (size_t i = 0; i < count; i++) use(first + i, lines[i]);
   }
+}
+
+// A float's bits, as a head (its sign and exponent) and a fraction.
+template <class T>
+struct Parts {
+  static constexpr int kFractionBits = std::numeric_limits<T>::digits - 1, kBias = std::numeric_limits<T>::max_exponent - 1;
+  static constexpr unsigned kHeads = 4 * (kBias + 1);
+  std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t> bits;
+
+  explicit Parts(const T* value) { memcpy(&bits, value, sizeof bits); }
+  unsigned head() const { return bits >> kFractionBits; }
+  uint64_t fraction() const { return bits & ((uint64_t(1) << kFractionBits) - 1); }
+};
+
+// Adds `count` values that share a head, given the sum of their fractions.
+template <class T>
+inline void add(unsigned head, uint64_t count, uint64_t fractions, int64_t* line) {
+  using P = Parts<T>;
+  constexpr bool single = sizeof(T) == 4;
+  const int exponent = head % (P::kHeads / 2);
+  const int64_t sign = head < P::kHeads / 2 ? 1 : -1;
+  line[kCount] += count;
+  if (__builtin_expect(exponent == 2 * P::kBias + 1, 0)) {
+    line[kPlusInfinities] += fractions || sign > 0, line[kMinusInfinities] += fractions || sign < 0;
+    return;
+  }
+  // The sum is `mantissa` times 2^place, in units of the lowest digit.
+  uint64_t mantissa = fractions + (exponent > 0 ? count << P::kFractionBits : 0);
+  int place = std::max(exponent, 1) - P::kBias - P::kFractionBits - kLowestExponent;
+  if (!single && place < 0) mantissa >>= std::min(-place, 63), place = 0;
+  int64_t* digits = line + kFirstDigit + unsigned(place) / kDigitBits;
+  const unsigned shift = unsigned(place) % kDigitBits;
+  const uint64_t upper = mantissa >> (kDigitBits - shift);
+  digits[0] += sign * uint32_t(mantissa << shift);
+  digits[1] += sign * int64_t(single ? upper : uint32_t(upper));
+  if (!single) digits[2] += sign * int64_t(upper >> kDigitBits);
+}
+
+// T is the type of the values, or void without any.
+template <class T>
+void fill(const Key (&keys)[2], const T* values, size_t rows, int64_t* table, size_t width) {
+  each_row(keys, 0, rows, [=](size_t row, int32_t line) {
+    if (line < 0) return;
+    if constexpr (std::is_void_v<T>) table[line * width]++;
+    else add<T>(Parts(values + row).head(), 1, Parts(values + row).fraction(), table + line * width);
+  });
+}
+
+// The same with one addition for each row, into a bin for its line and head. A bin holds a count above a
+// sum of fractions. False, with nothing done, where there would be more bins than rows.
+inline bool fill_through_bins(const Key (&keys)[2], const float* values, size_t rows, int64_t* table, size_t width) {
+  using P = Parts<float>;
+  constexpr size_t kMostLines = 128, kRowsAtOnce = 1 << 20, kCountShift = P::kFractionBits + 20;
+  const size_t lines = keys[0].size * keys[1].size, bin_count = lines * P::kHeads;
+  if (lines > kMostLines || bin_count > rows) return false;
+  // The rows that are left out go to a line before the first.
+  const std::unique_ptr<uint64_t[]> memory(new (std::nothrow) uint64_t[P::kHeads + bin_count]);
+  if (!memory) return false;
+  uint64_t* const bins = memory.get() + P::kHeads;
+  for (size_t first = 0; first < rows; first += kRowsAtOnce) {
+    std::fill(memory.get(), bins + bin_count, 0);
+    each_row(keys, first, std::min(rows, first + kRowsAtOnce), [=](size_t row, int32_t line) {
+      const P value(values + row);
+      bins[ptrdiff_t(line) * P::kHeads + value.head()] += value.fraction() | uint64_t(1) << kCountShift;
+    });
+    for (size_t i = 0; i < bin_count; i++)
+      if (const uint64_t count = bins[i] >> kCountShift)
+        add<float>(i % P::kHeads, count, bins[i] - (count << kCountShift), table + i / P::kHeads * width);
+  }
+  return true;
 }
 
 }  // namespace exact_sums
@@ -94,8 +138,9 @@ inline PyObject* sum_by_key(PyObject*, PyObject* arguments) {
 
   PyThreadState* thread = PyEval_SaveThread();
   if (!values) fill<void>(keys, nullptr, rows, table, width);
-  else if (itemsize == 4) fill(keys, static_cast<const float*>(values), rows, table, width);
-  else fill(keys, static_cast<const double*>(values), rows, table, width);
+  else if (itemsize == 8) fill(keys, static_cast<const double*>(values), rows, table, width);
+  else if (auto* floats = static_cast<const float*>(values); !fill_through_bins(keys, floats, rows, table, width))
+    fill(keys, floats, rows, table, width);
   PyEval_RestoreThread(thread);
   Py_RETURN_NONE;
 }
