@@ -25,8 +25,8 @@ struct Interleaved {
 
 // Values have 8 significant bits, and a sum of eight needs 3 more. So while their exponents differ by at most
 // 11, the sum has at most 22 bits: it is exact in float32, and its quotient is never so near a tie of
-// bfloat16 as to be rounded onto it. False, with nothing written, for any other values.
-XENT_INLINE bool mean_in_float32(const UpdateCall& call, size_t first, float* means) {
+// bfloat16 as to be rounded onto it. Returns a bit for each pair of means whose values are not like that.
+XENT_INLINE unsigned mean_in_float32(const UpdateCall& call, size_t first, float* means) {
   using F = Reals<float>;
   using Words = Vec<uint32_t, kLanes<float>>;
   using Shorts = Vec<uint16_t, kPairedLanes>;
@@ -44,26 +44,31 @@ XENT_INLINE bool mean_in_float32(const UpdateCall& call, size_t first, float* me
     most = most > sizes ? most : sizes, least = lesser(least, Shorts(sizes - 1));
   }
   const auto unsafe = (most > kMostSafe) | (least < kLeastSafe) | (most - lesser(least, most) > 11 * kExponentStep);
-  if (lane_bits((Ints<float>)unsafe != 0)) return false;
   low /= float(call.divisor), high /= float(call.divisor);
   store(means, shuffle<Interleaved<0>>(low, high)), store(means + kLanes<float>, shuffle<Interleaved<1>>(low, high));
-  return true;
+  return lane_bits((Ints<float>)unsafe != 0);
 }
 
+// One vector of doubles, or the `count` values that are left.
 XENT_INLINE void mean_in_float64(const UpdateCall& call, size_t first, size_t count, float* means) {
-  for (size_t at = 0; at < kPairedLanes; at += kLanes<double>) {
-    Reals<double> sum = -Reals<double>{};
-    for (size_t i = 0; i < call.term_count && at < count; i++)
-      sum += read_first<double>(static_cast<const BFloat16*>(call.terms[i].value.data) + first + at, count - at);
-    store(means + at, Singles<kLanes<double>>::round_to_odd(sum / call.divisor));
-  }
+  Reals<double> sum = -Reals<double>{};
+  for (size_t i = 0; i < call.term_count; i++)
+    sum += read_first<double>(static_cast<const BFloat16*>(call.terms[i].value.data) + first, count);
+  store(means, Singles<kLanes<double>>::round_to_odd(sum / call.divisor));
 }
 
 // Floats that round to the means' bfloat16 values.
 XENT_APART void short_means(const UpdateCall& call, size_t first, size_t count, float* means) {
-  for (size_t at = 0; at < count; at += kPairedLanes)
-    if (at + kPairedLanes > count || !mean_in_float32(call, first + at, means + at))
-      mean_in_float64(call, first + at, count - at, means + at);
+  constexpr size_t kWide = kLanes<double>, kPairs = kWide / 2;
+  size_t at = 0;
+  for (; at + kPairedLanes <= count; at += kPairedLanes) {
+    for (unsigned unsafe = mean_in_float32(call, first + at, means + at); unsafe;) {
+      const size_t pair = __builtin_ctz(unsafe) / kPairs * kPairs;
+      mean_in_float64(call, first + at + 2 * pair, kWide, means + at + 2 * pair);
+      unsafe &= ~0u << (pair + kPairs);
+    }
+  }
+  for (; at < count; at += kWide) mean_in_float64(call, first + at, count - at, means + at);
 }
 
 }  // namespace
