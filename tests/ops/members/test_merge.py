@@ -162,3 +162,10 @@ for count in (10, 150):
         pytest.skip("needs Linux's /proc")
     few, many = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
     assert many - few < 16 << 10
+
+
+@pytest.mark.parametrize("output", ["soup.safetensors", "soup.zarr"])
+def test_a_dry_run_names_each_member(output):
+    result = xentcli.merge([save("a", checkpoint(1)), save("b", checkpoint(2))], output=output, dry_run=True)
+    names = [tensor["name"] for tensor in result.plan["tensors"]]
+    assert sorted(names) == sorted(f"{output}/{key}" for key in checkpoint(1))

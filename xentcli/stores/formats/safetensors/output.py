@@ -39,12 +39,10 @@ class FileLayout:
         text = json.dumps(entries, separators=(",", ":")).encode()
         text += b" " * (-(len(text) + 8) % 64)
         self.header = len(text).to_bytes(8, "little") + text
-        self.sinks: dict[str, Sink] = {
-            key: FlatSink(
-                name, place, file, len(self.header) + entries[key]["data_offsets"][0], w.shape, w.dtype
-            )
-            for key, w in wanted.items()
-        }
+        self.sinks: dict[str, Sink] = {}
+        for key, tensor in wanted.items():
+            offset = len(self.header) + entries[key]["data_offsets"][0]
+            self.sinks[key] = FlatSink(f"{name}/{key}", place, file, offset, tensor.shape, tensor.dtype)
 
     def create(self, path: str) -> None:
         create_file(path, self.header, self.data_bytes)
