@@ -27,6 +27,7 @@ def _common_doc() -> None:
         overwrite: replace existing outputs.
         resume: continue an interrupted job, all of whose tensors are paths.
         strict: make warnings errors, and publish nothing.
+        as_given: take the inputs as they are, where they look like a mistake and would be refused.
         dry_run: check the inputs and return the plan, but write nothing.
         fail_if: conditions on the result, such as "loss_mean>3", that raise if they hold.
         scheduler: the address of a Dask cluster to run on.

@@ -26,6 +26,7 @@ def run(
     overwrite: bool | None = None,
     resume: bool | None = None,
     strict: bool | None = None,
+    as_given: bool | None = None,
     dry_run: bool | None = None,
     fail_if: str | Sequence[str] | None = None,
     scheduler: str | None = None,

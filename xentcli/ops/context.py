@@ -70,7 +70,16 @@ class Context:
             self._input_arrays.append(given := as_array(given, keyword))
         return given
 
+    def doubt(self, message: str) -> None:
+        """Refuses inputs that look like a mistake, unless --as-given vouches for them.
+
+        The message names the cause, and then what settles it. Damage is no doubt: it is always an error.
+        """
+        if not self.options.as_given:
+            raise BadInputError(f"{message}. To take the inputs as they are, add --as-given")
+
     def warn(self, message: str) -> None:
+        """For something worth knowing of a result that is right."""
         if self.options.strict:
             raise BadInputError(f"{message} (an error under --strict)")
         if (warning := printable(message)) not in self.warnings:
@@ -81,6 +90,8 @@ class Context:
         paths: dict[str, None] = {}
         cautions: dict[str, None] = {}
         for source in sources:
+            for doubt in source.doubts:
+                self.doubt(doubt)
             paths |= dict.fromkeys(source.paths)
             cautions |= dict.fromkeys(source.cautions)
         self.input_paths += paths | {path: None for source in copied for path in source.paths}
@@ -100,6 +111,8 @@ class Context:
         return FLOATS.get(self.options.dtype or "", default)
 
     def stage(self, name: str, output: Output, in_place: bool = False) -> None:
+        for doubt in output.doubts:
+            self.doubt(doubt)
         for caution in output.cautions:
             self.warn(caution)
         self.stagings.append(open_staging(absolute(name), output, in_place))

@@ -32,6 +32,7 @@ class Options:
     overwrite = free_on_resume(flag("Replace existing outputs."))
     resume = free_on_resume(flag("Continue an interrupted job."))
     strict = free_on_resume(flag("Fail on a warning, and publish nothing."))
+    as_given = free_on_resume(flag("Take inputs that look like a mistake as they are."))
     dry_run = free_on_resume(flag("Check the inputs, print the plan and write nothing."))
     fail_if = free_on_resume(many(values.condition, "KEY>X", "Exit with 3 if this holds of the summary."))
     scheduler = free_on_resume(value(values.text, "ADDRESS", "Run on this Dask cluster.", None))

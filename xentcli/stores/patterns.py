@@ -70,6 +70,10 @@ class Joined(Source):
         self.dimension_names = longest.dimension_names
 
     @property
+    def doubts(self) -> tuple[str, ...]:
+        return tuple(doubt for part in self.parts for doubt in part.doubts)
+
+    @property
     def cautions(self) -> tuple[str, ...]:
         return tuple(caution for part in self.parts for caution in part.cautions)
 

@@ -61,6 +61,11 @@ class Source(Tensor, ABC):
     dimension_names: tuple[str | None, ...] | None = None
 
     @property
+    def doubts(self) -> tuple[str, ...]:
+        """Signs that the values are not what their owner thinks. Finding them may take a read."""
+        return ()
+
+    @property
     def cautions(self) -> tuple[str, ...]:
         """Warnings for any job that computes with these values. Finding them may take a read."""
         return ()
@@ -201,7 +206,8 @@ class Output(ABC):
     copies_other_files = False
     # Its version, where it has several.
     format = 0
-    # Warnings about writing it.
+    # Signs that writing it is a mistake, and warnings about writing it.
+    doubts: tuple[str, ...] = ()
     cautions: tuple[str, ...] = ()
 
     def __init__(self, name: str) -> None:
