@@ -67,3 +67,17 @@ def test_onednn_is_used_where_the_processor_has_bfloat16():
     ):
         pytest.skip("it needs the onednn extra, and AVX-512 BF16")
     assert open_backend("cpu").multiplier(FACTORS._replace(hidden_dtype=BFLOAT16, head_dtype=BFLOAT16)).onednn
+
+
+@pytest.mark.parametrize("name", ["numpy", "cpu"])
+@pytest.mark.parametrize(("scale", "cap"), [(0.3, 0), (1, 4), (2, 5)])
+def test_a_scale_and_a_cap(name, scale, cap):
+    multiplier = open_backend(name).multiplier(FACTORS._replace(scale=scale, cap=cap, backward=True))
+    scaled, live, span = np.float64(HIDDEN) @ HEAD.T * scale, np.arange(ROWS), (0, CLASSES)
+    slope = scale / np.cosh(scaled / cap) ** 2 if cap else np.full_like(scaled, scale)
+    with multiplier.band(HiddenRows(HIDDEN, live, live), WholeHead(), Buffers().take) as band:
+        logits = band.logits(span, "logits")
+        np.testing.assert_allclose(logits, cap * np.tanh(scaled / cap) if cap else scaled, atol=1e-4)
+        band.gradient_buffer(span)[...] = 1
+        band.multiply_back(span)
+        np.testing.assert_allclose(band.gradient(), slope @ HEAD, atol=1e-4)

@@ -151,6 +151,12 @@ class _HostBand(BandProducts):
         if (bias := self._head.bias(span)) is not None:
             with np.errstate(all="ignore"):
                 seated += self._wide(bias, "wide bias")
+        scale, cap = multiplier.factors.scale, multiplier.factors.cap
+        with np.errstate(all="ignore"):
+            if cap:
+                np.multiply(np.tanh(seated * (scale / cap)), cap, out=seated)
+            elif scale != 1:
+                seated *= scale
         if in_order:
             return seated[: self._rows]
         return _gather(seated, self._seating.seats, self.buffer(slot, (self._rows, width), self._dtype))
@@ -160,6 +166,11 @@ class _HostBand(BandProducts):
         return self.buffer("logit gradient", (rows, span[1] - span[0]), self._dtype)[: self._rows]
 
     def multiply_back(self, span: Span) -> None:
+        scale, cap = self._multiplier.factors.scale, self._multiplier.factors.cap
+        if cap or scale != 1:
+            with np.errstate(all="ignore"):
+                slope = 1 - (self.logits(span, "capped") / cap) ** 2 if cap else 1
+                self.gradient_buffer(span)[...] *= scale * slope
         shape, weights = (self._seats, span[1] - span[0]), self._weights(span)
         if self._seating.in_order:
             seated = self.buffer("logit gradient", shape, self._dtype)

@@ -34,6 +34,9 @@ class Factors(NamedTuple):
     backward: bool
     # The hidden states lie on the device.
     on_device: bool
+    # Logits are `cap * tanh((h . w + bias) * scale / cap)`, and gradients go back through both. 0 is no cap.
+    scale: float = 1.0
+    cap: float = 0.0
 
 
 class KeptTiles:
@@ -94,7 +97,7 @@ class BandProducts(ABC):
 
     @abstractmethod
     def multiply_back(self, span: Span) -> None:
-        """Add the buffer times the head's rows to the gradient. Spans come in order."""
+        """Take the buffer back through the cap, the scale and the head, and add it. Spans come in order."""
 
     @abstractmethod
     def gradient(self) -> Array:
