@@ -10,13 +10,17 @@ GPU_VENV := .venv-$(GPU_EXTRA)
 TEST_EXTRAS := onednn,sycl,dask,hdf5,s3,plot
 BENCHMARKS := bench-speed bench-accuracy bench-conditions bench-gil bench-scale bench-costs bench-journal bench-kills
 
-.PHONY: demo test test-oldest lint bench $(BENCHMARKS) gpu clean
+.PHONY: demo test test-peers test-oldest lint bench $(BENCHMARKS) gpu clean
 
 demo: .venv/demo.stamp
 	OUT_DIR="$(CURDIR)/out" .venv/bin/xent run configs/demo.toml --overwrite
 
 test: .venv/test.stamp
 	.venv/bin/pytest -n 2 $(ARGS)
+
+# Beside PyTorch, JAX and transformers. It downloads a few small models.
+test-peers: .venv-peers/peers.stamp
+	.venv-peers/bin/pytest -n 2 tests/peers $(ARGS)
 
 # On the oldest version of each dependency that pyproject.toml allows.
 test-oldest: .venv-oldest/oldest.stamp
@@ -54,6 +58,9 @@ endef
 
 .venv/test.stamp: .venv/pip.stamp $(CORE)
 	$(call install,--editable '.[$(TEST_EXTRAS)]' --group test --group nvrtc)
+
+.venv-peers/peers.stamp: .venv-peers/pip.stamp $(CORE)
+	$(call install,--editable '.[$(TEST_EXTRAS)]' --group peers)
 
 # With uv, because pip searches for many minutes for test packages that agree with the old versions.
 .venv-oldest/oldest.stamp: .venv-oldest/pip.stamp $(CORE) .ci/oldest.py
