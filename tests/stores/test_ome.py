@@ -57,7 +57,8 @@ def test_a_level_takes_its_axes_from_its_group(version):
     oracle.assert_close(forms.read("p.zarr/0"), oracle.softmax(LOGITS[..., ::2], axis=0))
 
     for name in ("x.ome.zarr", coarse):
-        assert ["axis" in text for text in xentcli.softmax(name, indices=True).warnings] == [True]
+        found, named = (xentcli.softmax(name, indices=True, **axis) for axis in ({}, {"axis": "c"}))
+        assert not found.warnings and np.array_equal(found.indices, named.indices)
     assert xentcli.softmax(coarse, axis=-1, indices=True).warnings == []
     with refused("x.ome.zarr", "no axis named class", "c, z, y, x"):
         xentcli.softmax("x.ome.zarr", axis="class", output="q.zarr")

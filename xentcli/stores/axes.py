@@ -1,7 +1,20 @@
-"""Axes by their names."""
+"""Axes by their names, and whether two tensors mean the same by theirs."""
 
+import numpy as np
+
+from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
+from xentcli.stores.boxes import Box, cells, extent, grown, overlap, whole, without
+from xentcli.stores.buffers import Buffers
 from xentcli.stores.protocol import Source
+
+CLASS_NAMES = ("class", "classes", "vocab", "vocabulary")
+# Elsewhere than last these may number the tasks of a model with several, so there they say nothing.
+LAST_CLASS_NAMES = ("label", "labels", "category", "categories", "logit", "logits")
+CHANNEL_NAMES = ("c", "channel", "channels")
+# Such names only number the axes of one tensor.
+PLACEHOLDERS = ("dim_", "phony_dim_")
+COMPARED_AT_ONCE = 1 << 16
 
 
 def axis_named(source: Source, name: str) -> int:
@@ -21,10 +34,94 @@ def axis_named(source: Source, name: str) -> int:
     raise BadInputError(f"{source.name} has no axis named {name}; give --axis one of {known}, or a number")
 
 
-def channel_axis(source: Source) -> tuple[int, str] | None:
-    """The number and the name of an OME-Zarr image's channel axis."""
-    level = source.zarr.level if source.zarr else None
-    if level is None or "channel" not in level.types:
+def named_class_axis(source: Source) -> int | None:
+    """The axis that the file itself calls its classes or, failing that, its channels."""
+    names = [(name or "").lower() for name in source.dimension_names or ()]
+    if names and names[-1] in LAST_CLASS_NAMES:
+        return len(names) - 1
+    classes = [axis for axis, name in enumerate(names) if name in CLASS_NAMES]
+    channels = [axis for axis, name in enumerate(names) if name in CHANNEL_NAMES]
+    if source.zarr and (level := source.zarr.level):
+        channels = [axis for axis, kind in enumerate(level.types) if kind == "channel"]
+    return max(classes or channels, default=None)
+
+
+def unlike_axes(first: Source, other: Source, class_axis: int | None = None) -> str | None:
+    """A doubt if pairing two tensors by position would pair what their own labels keep apart.
+
+    `other` may lack the class axis of `first`, as sparse labels do.
+    """
+    for axis, other_axis in _shared_axes(first, other, class_axis):
+        one, two = first.coordinate(axis), other.coordinate(other_axis)
+        if one and two and not same_coordinate(one, two):
+            return (
+                f"{first.name} and {other.name} have different values of the coordinate "
+                f"{one.name.rpartition('/')[2]}, but are paired by position; align them, as xarray.align does"
+            )
+    return swapped_axes(first, other, class_axis)
+
+
+def swapped_axes(first: Source, other: Source, class_axis: int | None = None) -> str | None:
+    """A doubt if both name an axis, but at different places. Equal lengths would hide that."""
+    pairs = _paired_names(first, other, class_axis)
+    ours = [name for _, name, _ in pairs]
+    if all(theirs is None or theirs == name or theirs not in ours for _, name, theirs in pairs):
         return None
-    axis = level.types.index("channel")
-    return axis, level.names[axis]
+    one, two = (", ".join(name or "?" for name in each.dimension_names or ()) for each in (first, other))
+    return (
+        f"{first.name} has the axes ({one}) but {other.name} has ({two}), and axes are paired by "
+        "position; transpose one of them"
+    )
+
+
+def _paired_names(
+    first: Source, other: Source, class_axis: int | None
+) -> list[tuple[int, str | None, str | None]]:
+    """For each axis of `other`: the axis of `first` that it is paired with, and the names of the two."""
+    if not first.dimension_names or not other.dimension_names:
+        return []
+    ours, theirs = (
+        [None if not name or name.startswith(PLACEHOLDERS) else name for name in names]
+        for names in (first.dimension_names, other.dimension_names)
+    )
+    axes = tuple(range(len(ours)))
+    if class_axis is not None and len(theirs) < len(ours):
+        axes = without(axes, class_axis)
+    if len(axes) != len(theirs):
+        return []
+    return [(axis, ours[axis], name) for axis, name in zip(axes, theirs, strict=True)]
+
+
+def _shared_axes(first: Source, other: Source, class_axis: int | None) -> list[tuple[int, int]]:
+    """The paired axes that have one name and one length."""
+    return [
+        (axis, other_axis)
+        for other_axis, (axis, name, theirs) in enumerate(_paired_names(first, other, class_axis))
+        if name and name == theirs and first.shape[axis] == other.shape[other_axis]
+    ]
+
+
+def same_coordinate(one: Source, two: Source) -> bool:
+    """Whether two arrays give the same labels to an axis, however each is stored."""
+    if (one.paths, one.name) == (two.paths, two.name) and one.paths:
+        return True
+    if one.shape != two.shape or (one.epoch and two.epoch and one.epoch != two.epoch):
+        return False
+    everything, buffers = whole(one.shape), Buffers()
+
+    def values(source: Source, box: Box, slot: str) -> Array:
+        source.read(box, out := np.empty(extent(box), source.dtype), buffers, slot)
+        return out
+
+    step = grown((1,) * len(one.shape), one.shape, COMPARED_AT_ONCE)
+    boxes = (overlap(cell, everything) for cell in cells(everything, step))
+    return all(_same_values(values(one, box, "one"), values(two, box, "two")) for box in boxes)
+
+
+def _same_values(one: Array, two: Array) -> bool:
+    if one.dtype.kind != "f" or two.dtype.kind != "f":
+        return bool(np.array_equal(one, two))
+    # One grid, computed in two ways or saved in two types, differs by roundings of its largest value.
+    rounding = max(np.finfo(each.dtype).eps for each in (one, two))
+    largest = float(np.abs(one[np.isfinite(one)]).max(initial=0))
+    return bool(np.allclose(one, two, rtol=0, atol=2 * float(rounding) * largest, equal_nan=True))

@@ -59,6 +59,12 @@ class Source(Tensor, ABC):
     refusal: str | None = None
     # One for each axis, None where it has none; or None if the format names no axes.
     dimension_names: tuple[str | None, ...] | None = None
+    # For times: what they count from, as in "days since 2020-01-01".
+    epoch: str | None = None
+
+    def coordinate(self, axis: int) -> "Source | None":
+        """The array that labels the places along an axis, as xarray's coordinates do."""
+        return None
 
     @property
     def doubts(self) -> tuple[str, ...]:

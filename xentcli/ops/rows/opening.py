@@ -10,10 +10,10 @@ from xentcli.ops.context import Context
 from xentcli.ops.rows.labels import Labelling
 from xentcli.ops.rows.pairing import Pairing, are_cases, pair, unlike_names
 from xentcli.ops.rows.providers import Provider, Stored
-from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, mismatch, require_real, swapped_axes
+from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, mismatch, require_real
 from xentcli.ops.rows.targets import Target
 from xentcli.options.rows import MAX_CLASSES, RowOptions, ScoreOptions
-from xentcli.stores.axes import axis_named, channel_axis
+from xentcli.stores.axes import axis_named, named_class_axis, swapped_axes
 from xentcli.stores.boxes import replaced
 from xentcli.stores.inputs import Parts, open_parts
 from xentcli.stores.protocol import Source
@@ -59,7 +59,7 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
     parts = {role: open_parts(given[role], role) for role in roles if role in given}
     context.reads(source for each in parts.values() for source in each.sources)
     lead, *others = parts.values()
-    axis = _class_axis(lead.sources[0], options, context)
+    axis = _class_axis(lead.sources[0], options)
     context.layout = context.layout._replace(ome=options.ome)
     outputs = {name: place for name, place in options.outputs().items() if name not in WHOLE_JOB_OUTPUTS}
     pairings = pair(parts, outputs, by_file=axis == 0 and are_cases(parts, outputs))
@@ -94,7 +94,7 @@ def _check_logits(source: Source, options: RowOptions) -> None:
         raise BadInputError(f"{source.name} is a scalar, but logits need a class axis")
 
 
-def _class_axis(source: Source, options: RowOptions, context: Context) -> int:
+def _class_axis(source: Source, options: RowOptions) -> int:
     _check_logits(source, options)
     axis, rank = options.axis, len(source.shape)
     if isinstance(axis, str):
@@ -103,11 +103,8 @@ def _class_axis(source: Source, options: RowOptions, context: Context) -> int:
         raise BadInputError(
             f"{source.name} has shape {source.shape}, so --axis must be from {-rank} to {rank - 1}"
         )
-    if not options.is_given("axis") and (channel := channel_axis(source)) and channel[0] != rank - 1:
-        context.warn(
-            f"{source.name} has the channel axis {channel[1]}, but its last axis is taken for the classes; "
-            f"if the channels are the classes, add --axis {channel[1]}"
-        )
+    if not options.is_given("axis") and (named := named_class_axis(source)) is not None:
+        return named
     return axis % rank
 
 

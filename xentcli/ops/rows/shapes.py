@@ -47,26 +47,6 @@ def require_real(source: Source) -> None:
         )
 
 
-def swapped_axes(lead: Source, other: Source, axis: int) -> str | None:
-    """A warning if both name an axis, but at different places. Equal lengths would hide that."""
-    ours, theirs = lead.dimension_names, other.dimension_names
-    if not ours or not theirs or len(theirs) not in (len(ours), len(ours) - 1):
-        return None
-    aligned = ours if len(ours) == len(theirs) else without(ours, axis)
-    pairs = zip(aligned, theirs, strict=True)
-    # Names such as dim_0 only number the axes of each tensor.
-    if all(
-        name == same or name not in aligned or not name or name.startswith(("dim_", "phony_dim_"))
-        for same, name in pairs
-    ):
-        return None
-    first, second = (", ".join(name or "?" for name in names) for names in (ours, theirs))
-    return (
-        f"{lead.name} has the axes ({first}) but {other.name} has ({second}), and axes are paired by "
-        "position; transpose one of them"
-    )
-
-
 def place_of(source: Source, position: list[int]) -> tuple[str, list[int]]:
     """The file that holds a position, and the position within it."""
     if isinstance(source, Joined):

@@ -40,3 +40,12 @@ def for_another_quantity(attributes: Mapping[str, Any]) -> dict[str, Any]:
         # A list of units has one for each axis.
         if not (OF_VALUES.fullmatch(key) or key == "coordinates" or (key == "units" and type(value) is str))
     }
+
+
+def epoch(attributes: Mapping[str, Any]) -> str | None:
+    """The units of an array of times. xarray counts from the first, so different times get equal numbers."""
+    units = attributes.get("units")
+    units = units.decode(errors="replace") if isinstance(units, bytes) else units
+    if not isinstance(units, str) or " since " not in units:
+        return None
+    return re.sub(r"[ T]00:00(:00(\.0*)?)?$", "", units)

@@ -15,7 +15,8 @@ from xentcli.errors import BadInputError, XentError
 from xentcli.stores.boxes import Box, Shape, cells, checked_shape, grown, index, overlap
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes, Inventory
-from xentcli.stores.formats.attributes import PACKING, packing_cautions
+from xentcli.stores.formats.arrays import ArraySource
+from xentcli.stores.formats.attributes import PACKING, epoch, packing_cautions
 from xentcli.stores.formats.flat import FlatSource
 from xentcli.stores.patterns import natural_order
 from xentcli.stores.protocol import Container, Source, Unreadable
@@ -57,6 +58,7 @@ class _Described(Source):
             axis.label or (axis[0].name.rpartition("/")[2] if len(axis) else None) for axis in dataset.dims
         ]
         self.dimension_names = tuple(names) if any(names) else None
+        self.key, self.epoch = dataset.name, epoch(dataset.attrs)
         self._cautions = packing_cautions(self.name, {key: dataset.attrs.get(key) for key in PACKING})
         if dataset.chunks is None and dataset.size and not dataset.id.get_storage_size():
             self._cautions += (
@@ -67,6 +69,17 @@ class _Described(Source):
     def cautions(self) -> tuple[str, ...]:
         return self._cautions
 
+    def coordinate(self, axis: int) -> Source | None:
+        with _opened(self.name, self.paths[0]) as file:
+            scales = file[self.key].dims[axis].values()
+            # netCDF-4 gives a dimension without a coordinate a scale that was never written.
+            if not scales or scales[0].shape != (self.shape[axis],) or not scales[0].id.get_storage_size():
+                return None
+            name = f"{self.paths[0]}{scales[0].name}"
+            if h5py.check_string_dtype(scales[0].dtype):
+                return ArraySource(name, scales[0].asstr("utf-8", "replace")[...])
+            return None if (scale := _member(name, scales[0])).refusal else scale
+
 
 class _Contiguous(_Described, FlatSource):
     """Plain numbers in one run of bytes, which threads can read side by side. h5py lets in one at a time."""
@@ -74,7 +87,7 @@ class _Contiguous(_Described, FlatSource):
 
 class _Dataset(_Described):
     def __init__(self, name: str, path: str, dataset: Any, shape: Shape, stored: DType) -> None:
-        self.name, self.paths, self.key = name, (path,), dataset.name
+        self.name, self.paths = name, (path,)
         self.shape, self.dtype, self.chunks = shape, stored.newbyteorder("="), dataset.chunks
         self.compressed = dataset.compression is not None
         # The stored bytes, and the results of two filters.

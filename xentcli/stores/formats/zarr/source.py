@@ -1,19 +1,23 @@
 """Reading the values of a Zarr array."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
 
 import numpy as np
 
 from xentcli.dtypes import Array
+from xentcli.errors import XentError
 from xentcli.stores.boxes import Box, cells, extent, index, overlap, relative
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes, Inventory
-from xentcli.stores.formats.attributes import packing_cautions
+from xentcli.stores.formats.arrays import ArraySource
+from xentcli.stores.formats.attributes import epoch, packing_cautions
 from xentcli.stores.formats.flat import FlatSource
 from xentcli.stores.formats.zarr.files import BATCH, ChunkFiles, batches, damaged
-from xentcli.stores.formats.zarr.metadata import ArrayMetadata
+from xentcli.stores.formats.zarr.metadata import ArrayMetadata, parse_array
+from xentcli.stores.formats.zarr.nodes import read_node
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import Folder, LocalFolder, Request
 from xentcli.stores.paths import is_url
@@ -44,6 +48,7 @@ class ZarrSource(Source):
         self.shape, self.dtype, self.chunks = metadata.shape, metadata.dtype, metadata.chunks
         self.opaque, self.refusal = metadata.opaque, metadata.refusal
         self.dimension_names = metadata.dimension_names or (metadata.level and metadata.level.names)
+        self.epoch = epoch(metadata.attributes)
         self.compressed = not (self.opaque or metadata.chain.plain)
         # The stored bytes and the decoded ones.
         copies = 0 if self.opaque else 1 + self.compressed
@@ -60,6 +65,22 @@ class ZarrSource(Source):
                 f"{stray}; if those are its chunks, correct the metadata, which calls the first {first}",
             )
         return found
+
+    def coordinate(self, axis: int) -> Source | None:
+        name = self.dimension_names and self.dimension_names[axis]
+        array = open_in_group(self.parent, name) if self.parent and name else None
+        if array is None or (array.dimension_names, array.shape) != ((name,), (self.shape[axis],)):
+            return None
+        return array.comparable()
+
+    def comparable(self) -> Source | None:
+        """Itself; or for a list of names or dates, which cannot be computed with, their values in memory."""
+        if not self.opaque:
+            return self
+        from xentcli.stores.formats.zarr.texts import read_texts
+
+        texts = read_texts(self.folder, self.zarr)
+        return None if texts is None else ArraySource(self.name, texts)
 
     def stored_chunks(self) -> Inventory:
         with named_failure(self.name):
@@ -180,3 +201,13 @@ def open_array(name: str, folder: Folder, metadata: ArrayMetadata, parent: Folde
     raw = not (metadata.opaque or metadata.sharding) and metadata.chain.plain
     large = raw and isinstance(folder, LocalFolder) and metadata.chain.nbytes > LARGE_CHUNK_BYTES
     return (LargeChunkSource if large else ZarrSource)(name, folder, metadata, parent)
+
+
+def open_in_group(group: Folder, key: str) -> ZarrSource | None:
+    """None if no sound array has that name, which comes from another array's metadata."""
+    if key.strip(".") and not {"/", "\0"} & set(key):
+        with suppress(XentError, OSError):
+            folder = group.below(key)
+            if (node := read_node(folder.root, folder)) and node.is_array:
+                return open_array(folder.root, folder, parse_array(folder.root, node), group)
+    return None

@@ -28,7 +28,7 @@ def v2_chain(document: dict[str, Any], shape: Shape, stored: DType) -> Chain:
     return DirectChain(shape, stored.newbyteorder("="), ">" if stored.str[0] == ">" else "<", order, steps)
 
 
-def _step(kind: str, settings: dict[str, Any]) -> Codec | None:
+def byte_step(kind: str, settings: dict[str, Any]) -> Codec | None:
     """A v3 codec from bytes to bytes as a step; None for any other."""
     kind = kind.removeprefix("numcodecs.")
     if kind == "blosc" and isinstance(shuffle := settings.get("shuffle"), str):
@@ -69,7 +69,7 @@ def _sharding(settings: dict[str, Any], order: Shape, shape: Shape, fill: Array)
 def v3_chain(codecs: list[Any], shape: Shape, fill: Array) -> Chain:
     named = [name_and_settings(codec) for codec in codecs]
     steps: list[Codec] = []
-    while step := _step(*named[-1]):
+    while step := byte_step(*named[-1]):
         steps.insert(0, step)
         named.pop()
     *before, (last, settings) = named

@@ -1,40 +1,19 @@
 """xarray's coordinates: the arrays beside a variable that label its axes, and which its outputs keep."""
 
 import os
-from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-
 from xentcli.errors import XentError
-from xentcli.stores.boxes import whole
-from xentcli.stores.buffers import Buffers
-from xentcli.stores.formats.zarr.metadata import parse_array
+from xentcli.stores.axes import same_coordinate
 from xentcli.stores.formats.zarr.nodes import read_node
-from xentcli.stores.formats.zarr.source import ZarrSource, open_array
+from xentcli.stores.formats.zarr.source import ZarrSource, open_in_group
 from xentcli.stores.io.folders import Folder, LocalFolder
 from xentcli.stores.protocol import Wanted
 
-MOST_COMPARED_BYTES = 4 << 20
 
-
-def _open(group: Folder, key: str) -> ZarrSource | None:
-    if key.strip(".") and not {"/", "\0"} & set(key):
-        with suppress(XentError, OSError):
-            folder = group.below(key)
-            if (node := read_node(folder.root, folder)) and node.is_array:
-                return open_array(folder.root, folder, parse_array(folder.root, node), group)
-    return None
-
-
-def _stored(array: ZarrSource) -> bytes | None:
-    """What two copies have in common: the values where they can be read, and else the first chunk."""
-    if array.nbytes > MOST_COMPARED_BYTES:
-        return None
-    if array.opaque:
-        return array.folder.get("0") or array.folder.get("c/0")
-    array.read(whole(array.shape), values := np.empty(array.shape, array.dtype), Buffers(), "")
-    return values.tobytes()
+def _differ(array: ZarrSource, other: ZarrSource) -> bool:
+    one, two = array.comparable(), other.comparable()
+    return array.shape != other.shape or bool(one and two and not same_coordinate(one, two))
 
 
 class Coordinates(NamedTuple):
@@ -47,8 +26,8 @@ class Coordinates(NamedTuple):
         return [
             key
             for key, array in self.arrays.items()
-            if array.folder.root != group.path(key) and (other := _open(group, key))
-            if other.shape != array.shape or _stored(other) != _stored(array)
+            if array.folder.root != group.path(key) and (other := open_in_group(group, key))
+            if _differ(array, other)
         ]
 
     def copy_missing(self, group: Folder) -> None:
@@ -77,7 +56,7 @@ def kept_coordinates(wanted: Wanted, zarr_format: int) -> Coordinates:
     listed = given.split() if isinstance(given := like.zarr.attributes.get("coordinates"), str) else []
     arrays = {}
     for key in (*lengths, *listed):
-        if (array := _open(like.parent, key)) and array.zarr.format == zarr_format:
+        if (array := open_in_group(like.parent, key)) and array.zarr.format == zarr_format:
             along = array.zarr.dimension_names or ()
             if tuple(lengths.get(name or "") for name in along) == array.shape:
                 arrays[key] = array
