@@ -10,13 +10,21 @@ GPU_VENV := .venv-$(GPU_EXTRA)
 TEST_EXTRAS := onednn,sycl,dask,hdf5,s3,plot
 BENCHMARKS := bench-speed bench-accuracy bench-conditions bench-gil bench-scale bench-costs bench-journal bench-kills
 
-.PHONY: demo test test-peers test-oldest lint bench $(BENCHMARKS) gpu clean
+.PHONY: demo test test-cuda test-peers test-oldest lint bench $(BENCHMARKS) gpu clean
 
 demo: .venv/demo.stamp
 	OUT_DIR="$(CURDIR)/out" .venv/bin/xent run configs/demo.toml --overwrite
 
 test: .venv/test.stamp
 	.venv/bin/pytest -n 2 $(ARGS)
+
+# On a GPU where there is one, and else on the emulator. CUDA=gpu or CUDA=emulator chooses.
+CUDA ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo gpu || echo emulator)
+CUDA_STAMP_gpu := $(GPU_VENV)/gpu.stamp
+CUDA_STAMP_emulator := .venv/emulator.stamp
+
+test-cuda: $(CUDA_STAMP_$(CUDA))
+	$(<D)/bin/pytest -n 2 --cuda $(CUDA) $(ARGS)
 
 # Beside PyTorch, JAX and transformers. It downloads a few small models.
 test-peers: .venv-peers/peers.stamp
@@ -58,6 +66,9 @@ endef
 
 .venv/test.stamp: .venv/pip.stamp $(CORE)
 	$(call install,--editable '.[$(TEST_EXTRAS)]' --group test --group nvrtc)
+
+.venv/emulator.stamp: .venv/test.stamp
+	$(call install,--group emulator)
 
 .venv-peers/peers.stamp: .venv-peers/pip.stamp $(CORE)
 	$(call install,--editable '.[$(TEST_EXTRAS)]' --group peers)

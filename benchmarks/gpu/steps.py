@@ -24,7 +24,7 @@ SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
 
 def run_tests(options: argparse.Namespace) -> bool:
     workers = ("-n", str(min(12, len(os.sched_getaffinity(0)))))
-    selection = ("-k", options.backend, "tests/conformance", "tests/backends/device", "tests/ops")
+    selection = ("--cuda", "gpu") if options.backend == "cuda" else ("-k", options.backend)
     command = (sys.executable, "-m", "pytest", "-q", "--tb=short", *workers, *selection)
     return subprocess.run(command, cwd=ROOT).returncode == 0
 

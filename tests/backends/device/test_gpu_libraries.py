@@ -1,4 +1,4 @@
-"""CuPy, PyTorch and JAX arrays on a GPU. These tests need one, and skip a library that is missing."""
+"""CuPy, PyTorch and JAX arrays on a GPU. The last two need a real one, and their builds for CUDA."""
 
 import os
 
@@ -58,6 +58,7 @@ def test_cuda_array_interface_alone(cupy):
     oracle.assert_close(losses.get(), EXPECTED.output)
 
 
+@pytest.mark.real_gpu
 def test_cuda_torch(torch):
     logits = torch.tensor(LOGITS.astype(np.float32), dtype=torch.bfloat16, device="cuda", requires_grad=True)
     result = xentcli.loss(logits, torch.tensor(LABELS, device="cuda"), output=True, backprop=True)
@@ -65,6 +66,7 @@ def test_cuda_torch(torch):
     check(result, result.output.cpu().numpy(), result.backprop.float().cpu().numpy().astype(LOGITS.dtype))
 
 
+@pytest.mark.real_gpu
 def test_cuda_jax(jax):
     logits, labels = jax.numpy.asarray(LOGITS), jax.numpy.asarray(LABELS)
     gradient = jax.numpy.zeros_like(logits)
@@ -74,24 +76,30 @@ def test_cuda_jax(jax):
         xentcli.loss(logits, labels, backprop=gradient)  # JAX would go on showing its copy on the host
 
 
-@pytest.mark.parametrize("library", ["cupy", "torch"])
-def test_cuda_work_on_the_callers_stream_comes_first(request, library):
-    module = request.getfixturevalue(library)
-    if library == "cupy":
-        (update, output), stream = module.zeros((2, 1 << 26), "f4"), module.cuda.Stream(non_blocking=True)
-    else:
-        (update, output), stream = (
-            module.zeros(2, 1 << 26, device="cuda"),
-            module.cuda.stream(module.cuda.Stream()),
-        )
+def test_cuda_work_on_cupy_s_stream_comes_first(cupy, request):
+    # A real GPU must be kept busy. The emulator runs nothing until it has to.
+    size = 100 if request.config.getoption("cuda") == "emulator" else 1 << 26
+    update, output = cupy.asarray(np.zeros(size, "f4")), cupy.empty(size, "f4")
     xentcli.update(update, update, op="add", output=output)  # so that no build delays the next
-    with stream:
+    with cupy.cuda.Stream(non_blocking=True):
+        for _ in range(200):
+            update += 1
+        xentcli.update(update, update, op="add", output=output)
+        assert (output.get() == 400).all()
+
+
+@pytest.mark.real_gpu
+def test_cuda_work_on_torch_s_stream_comes_first(torch):
+    update, output = torch.zeros(2, 1 << 26, device="cuda")
+    xentcli.update(update, update, op="add", output=output)  # so that no build delays the next
+    with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(200):
             update += 1
         xentcli.update(update, update, op="add", output=output)
         assert float(output.min()) == 400
 
 
+@pytest.mark.real_gpu
 def test_cuda_work_that_jax_has_queued_comes_first(jax):
     count = jax.jit(lambda x: jax.lax.fori_loop(0, 200, lambda _, y: jax.numpy.floor(y) + 1, x))
     for _ in range(2):

@@ -1,5 +1,6 @@
 """The cuda backend: CuPy for memory, streams and launches."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,12 @@ def _cuda() -> Any:
     import cupy
 
     return cupy.cuda
+
+
+def _torch_on_cuda() -> Any:
+    """`torch.cuda`, if the caller uses it. PyTorch keeps the memory of dead tensors until it is asked."""
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
 
 
 class CudaQueue(Queue):
@@ -85,8 +92,14 @@ class CudaDevice(Device):
     def current(self) -> Iterator[None]:
         cuda = self._cuda
         try:
-            with cuda.Device(self.index):
+            earlier, has_used_cuda = cuda.runtime.getDevice(), cuda.driver.ctxGetCurrent()
+            cuda.runtime.setDevice(self.index)
+            try:
                 yield
+            finally:
+                # A new thread says that it is on GPU 0. Going back there would open that GPU as well.
+                if has_used_cuda:
+                    cuda.runtime.setDevice(earlier)
         except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
             remedy = (
                 "free its memory or lower --memory" if error.status == OUT_OF_MEMORY else "check nvidia-smi"
@@ -106,8 +119,21 @@ class CudaDevice(Device):
         return CudaQueue(self._cuda)
 
     def allocate(self, nbytes: int) -> tuple[int, object]:
-        with self._arena:
+        # Leaving `with self._arena` would forget a stream that the caller chose with `use()`.
+        callers = self._cuda.get_current_stream()
+        self._arena.use()
+        try:
             pointer = self._cuda.alloc(nbytes)
+        except MemoryError:
+            if not (torch := _torch_on_cuda()):
+                raise
+            torch.empty_cache()
+            pointer = self._cuda.alloc(nbytes)
+        finally:
+            callers.use()
+        # Memory from MemoryAsyncPool may be used on other streams only once this one has allocated it.
+        if not self._arena.done:
+            self._arena.synchronize()
         return pointer.ptr, pointer
 
     def memory_bytes(self) -> tuple[int, int]:
@@ -115,7 +141,10 @@ class CudaDevice(Device):
 
         with self.current():
             free, total = self._cuda.runtime.memGetInfo()
-            return free + cupy.get_default_memory_pool().free_bytes(), total
+            free += cupy.get_default_memory_pool().free_bytes()
+            if torch := _torch_on_cuda():
+                free += torch.memory_reserved(self.index) - torch.memory_allocated(self.index)
+            return free, total
 
     def allocate_pinned(self, nbytes: int) -> Array:
         cuda = self._cuda
