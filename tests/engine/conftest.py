@@ -4,6 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("engine.harness")
 
+from engine.buckets import s3, s3_server  # noqa: E402, F401
 from engine.harness import Launcher, Workplace, write_inputs  # noqa: E402
 
 # The launcher forks, and reads /proc.

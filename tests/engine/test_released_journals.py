@@ -1,7 +1,8 @@
-"""Jobs that an earlier xent was killed in, with journals of format 1. released/make.py made them."""
+"""Jobs that an earlier xent was killed in, with journals of formats 1 and 2. released/make.py made them."""
 
 import json
 import os
+import re
 import shutil
 import tarfile
 import zlib
@@ -14,7 +15,7 @@ from engine.harness import VARYING
 
 ALL = "all"
 # The blocks that each job, or each step of a run, had finished.
-KEPT = {
+FORMAT_1 = {
     "loss": [1],
     "loss_without_output": [1],
     "loss_publishing": [ALL],
@@ -27,10 +28,13 @@ KEPT = {
     "update_of_a_file_after_the_swap": [ALL],
     "run": [ALL, 2, 0],
 }
+FORMAT_2 = FORMAT_1 | {"loss_with_figures": [1], "fit_temperature": [2], "head": [1]}
+KEPT = {f"format_1/{name}": kept for name, kept in FORMAT_1.items()}
+KEPT |= {f"format_2/{name}": kept for name, kept in FORMAT_2.items()}
 
 
 def checksum(value):
-    """Format 1 names some journals after it."""
+    """Some journals are named after it."""
     return f"{zlib.crc32(json.dumps(value, sort_keys=True).encode()):08x}"
 
 
@@ -42,7 +46,7 @@ def unpack(name, folder):
             if entry.isdir():
                 path.mkdir(parents=True)
                 continue
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(tar.extractfile(entry).read())
             if entry.name.startswith("interrupted/"):
                 os.utime(path, ns=(0, int(entry.pax_headers["mtime"].replace(".", ""))))
@@ -90,7 +94,7 @@ def load(path):
 @pytest.mark.parametrize("name", KEPT)
 def test_it_resumes_with_its_finished_blocks_to_the_same_result(xent, name):
     line, expected = unpack(name, xent.folder)
-    if name == "loss_publishing":
+    if name == "format_1/loss_publishing":
         restore_inodes(xent / ".loss.npy.xent-journal")
     summary = xent(f"{line} --resume").summary
     steps = summary.get("steps", [summary])
@@ -101,7 +105,32 @@ def test_it_resumes_with_its_finished_blocks_to_the_same_result(xent, name):
     assert not xent.scratch()
 
 
-@pytest.mark.parametrize("name", ["update_after_the_swap", "update_of_a_file_after_the_swap"])
+@pytest.mark.parametrize("name", ["loss_of_sequences", "documents", "head_of_a_model"])
+def test_a_job_whose_answer_has_been_corrected_since_resumes_to_the_answer_of_today(xent, name):
+    line, _ = unpack(f"format_2/{name}", xent.folder)
+    outputs = [output.name for output in xent.folder.parent.glob("finished/*")]
+    summary, found = xent(f"{line} --resume").summary, [load(xent / name) for name in outputs]
+    assert not xent.scratch()
+    assert_holds(summary, xent(f"{line} --overwrite").summary)
+    for name, values in zip(outputs, found, strict=True):
+        np.testing.assert_allclose(values, load(xent / name), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "kept"), [("s3_working", 1), ("s3_sealed", ALL)])
+def test_an_output_on_s3_resumes(xent, s3, name, kept):
+    line, _ = unpack(f"format_2/{name}", xent.folder)
+    for key, data in xent.contents("../bucket").items():
+        data = data.replace(b"s3://released", s3.url.encode())
+        data = re.sub(rb'/[^"]*/work(?=/)', bytes(xent.folder), data) if "journal" in key else data
+        s3.client.put_object(Bucket=s3.name, Key=key, Body=data)
+    summary = xent(f"{line.replace('s3://released', s3.url)} --resume").summary
+    assert summary["blocks"] > 1
+    assert summary["blocks_resumed"] == (summary["blocks"] if kept == ALL else kept)
+    assert s3.contents("out.zarr") == xent.contents("../finished/out.zarr")
+    assert not [key for key in s3.objects() if "xent" in key]
+
+
+@pytest.mark.parametrize("name", [name for name in KEPT if name.endswith("after_the_swap")])
 def test_its_update_is_not_applied_again_even_without_resume(xent, name):
     line, _ = unpack(name, xent.folder)
     assert "already applied" in xent(line).summary["warnings"][0]
@@ -109,8 +138,9 @@ def test_its_update_is_not_applied_again_even_without_resume(xent, name):
     np.testing.assert_array_equal(load(xent / output.name), load(output))
 
 
-def test_a_changed_option_is_still_refused(xent):
-    line, _ = unpack("softmax", xent.folder)
+@pytest.mark.parametrize("name", ["format_1/softmax", "format_2/softmax"])
+def test_a_changed_option_is_still_refused(xent, name):
+    line, _ = unpack(name, xent.folder)
     xent(f"{line.replace('--temperature 2', '')} --resume").refused("cannot resume", "--temperature")
     xent(f"{line} --log --resume").refused("cannot resume", "--log")
     assert xent(f"{line} --axis -1 --resume").summary["blocks_resumed"] == 1

@@ -1,26 +1,32 @@
-"""Interrupts small jobs of xent as it was at commit 49850ec, and archives what each leaves.
+"""Interrupts small jobs of a released xent, and archives what each leaves.
 
-    CHECKOUT/.venv/bin/python tests/engine/released/make.py CHECKOUT
+    CHECKOUT/.venv/bin/python tests/engine/released/make.py CHECKOUT format_1    # commit 49850ec
+    CHECKOUT/.venv/bin/python tests/engine/released/make.py CHECKOUT format_2    # commit 2a2305d
 
 CHECKOUT holds that commit, installed. Its own launcher kills the jobs, and its planner is left as
-users have it. Each archive holds:
+users have it. Archives that exist are kept. Each holds:
 
     job.json      the command line, the folder that it ran in, and the summary of an unbroken job
     interrupted/  that folder after the kill, with its files' times to the nanosecond
+    bucket/       the objects in s3://released after the kill, if the job wrote there
     finished/     the outputs of the unbroken job
 """
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import boto3
 import numpy as np
+import safetensors.numpy
 import zarr
 
 # Enough for three blocks. The rows repeat, so that the archives are small.
@@ -56,11 +62,13 @@ class Job(NamedTuple):
     outputs: str = ""
     # The kill comes before the last step of this kind whose path holds this text; otherwise after one block.
     before: tuple[str, str] | None = None
+    # Or before this change to an object, such as "put zarr.json".
+    at_put: str | None = None
 
 
 FILE_UPDATE = "update b.npy a.zarr --op lerp --scale 0.25 --in-place"
 FOLDER_UPDATE = "update a.zarr b.npy --op add --in-place"
-JOBS = {
+FORMAT_1 = {
     "loss": Job(
         "loss a.zarr y.npy -o loss.npy --backprop grad.zarr --reduction mean --worst 3", "loss.npy grad.zarr"
     ),
@@ -77,6 +85,35 @@ JOBS = {
     "update_of_a_file_after_the_swap": Job(FILE_UPDATE, "b.npy", ("remove", "journal")),
     "run": Job("run steps.toml", "b.npy loss.npy p.npy", ("write", "/.loss.npy.xent/")),
 }
+S3_UPDATE = "update a.zarr b.npy --op add --memory 4MiB -o s3://released/out.zarr"
+FORMAT_2 = FORMAT_1 | {
+    "loss_with_figures": Job(
+        "loss a.npy y.npy --per-class --calibration --top-k 3 --write confusion=confusion.npy",
+        "confusion.npy",
+    ),
+    "loss_of_sequences": Job(
+        "loss texts.npy tokens.npy --shift --write sequence_sum=sums.npy --write sequence_rows=rows.npy",
+        "sums.npy rows.npy",
+    ),
+    "fit_temperature": Job(
+        "loss a.npy likely.npy --fit-temperature -o loss.npy", "loss.npy", ("write", "/.loss.npy.xent/")
+    ),
+    "head": Job("loss a.npy y.npy --head head.npy -o loss.npy", "loss.npy"),
+    "head_of_a_model": Job("loss a.npy y.npy --head granite -o loss.npy", "loss.npy"),
+    "documents": Job("loss logits_*.npy labels_*.npy --shift -o loss.npy", "loss.npy"),
+    "s3_working": Job(S3_UPDATE, "out.zarr"),
+    "s3_sealed": Job(S3_UPDATE, "out.zarr", at_put="put zarr.json"),
+}
+# This model divides its logits by 8, which the release did not do.
+GRANITE = {"model_type": "granite", "architectures": ["GraniteForCausalLM"], "logits_scaling": 8.0}
+S3_SETTINGS = {
+    "AWS_ACCESS_KEY_ID": "testing",
+    "AWS_SECRET_ACCESS_KEY": "testing",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "no_proxy": "127.0.0.1",
+}
 
 
 def write_inputs(folder, line):
@@ -90,11 +127,43 @@ def write_inputs(folder, line):
     y = np.resize([-100, *random.integers(CLASSES, size=100)], ROWS)
     if line.startswith("run"):
         (folder / "steps.toml").write_text(line := CONFIG)
-    for name, array in {"a.npy": a, "b.npy": b, "y.npy": y}.items():
-        if name in line:
+    head = random.normal(size=(CLASSES, CLASSES)).astype(np.float32)
+    arrays = {"a.npy": a, "b.npy": b, "y.npy": y, "head.npy": head, "likely.npy": (a + b).argmax(1)}
+    arrays |= {"texts.npy": a.reshape(40, -1, CLASSES), "tokens.npy": y.reshape(40, -1)}
+    for name, array in arrays.items():
+        if re.search(rf"\b{name}", line):
             np.save(folder / name, array)
+    if "logits_*" in line:
+        for number, rows in enumerate(np.split(np.arange(ROWS), [5_000, 12_000, 30_000])):
+            np.save(folder / f"logits_{number}.npy", a[rows])
+            np.save(folder / f"labels_{number}.npy", y[rows])
+    if "granite" in line:
+        (folder / "granite").mkdir()
+        sizes = {"hidden_size": CLASSES, "vocab_size": CLASSES, "tie_word_embeddings": False}
+        (folder / "granite/config.json").write_text(json.dumps(GRANITE | sizes))
+        safetensors.numpy.save_file({"lm_head.weight": head}, folder / "granite/model.safetensors")
     if "a.zarr" in line:
         zarr.create_array(folder / "a.zarr", data=a, chunks=(8192, CLASSES), compressors=None)
+
+
+@contextmanager
+def s3_server(checkout, scratch):
+    command = [sys.executable, checkout / "tests/engine/s3_server.py", scratch / "requests"]
+    os.environ.update(S3_SETTINGS)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            S3_SETTINGS["AWS_ENDPOINT_URL"] = endpoint = f"http://127.0.0.1:{int(process.stdout.readline())}"
+            yield boto3.resource("s3", endpoint_url=endpoint).create_bucket(Bucket="released")
+        finally:
+            process.kill()
+
+
+def take_objects(bucket, folder):
+    """Moves them all into the folder."""
+    for entry in bucket.objects.all():
+        (folder / entry.key).parent.mkdir(parents=True, exist_ok=True)
+        (folder / entry.key).write_bytes(entry.get()["Body"].read())
+        entry.delete()
 
 
 def run(checkout, folder, line, **mishap):
@@ -102,7 +171,7 @@ def run(checkout, folder, line, **mishap):
     write_inputs(folder, line)
     log = tempfile.mkdtemp(dir=folder.parent) + "/log"
     request = {"arguments": [*line.split(), "--threads", "1", "--json"], "folder": str(folder), "log": log}
-    request |= {"environment": {"XDG_STATE_HOME": str(folder / "state")}} | mishap
+    request |= {"environment": {"XDG_STATE_HOME": str(folder / "state")} | S3_SETTINGS} | mishap
     command = [sys.executable, "-c", LAUNCH, json.dumps(request)]
     status = subprocess.run(command, cwd=checkout / "tests/engine").returncode
     assert status == (0 if mishap.get("at_step") == -1 else -9), Path(f"{log}.stderr").read_text()
@@ -114,7 +183,7 @@ def step_number(log, kind, part):
     return max(number for number, step in enumerate(steps) if step[0] == kind and part in step[-1])
 
 
-def archive(checkout, scratch, name, job):
+def archive(checkout, scratch, bucket, path, job):
     folder = scratch / "work"
 
     def with_exact_time(entry):
@@ -123,8 +192,9 @@ def archive(checkout, scratch, name, job):
             entry.pax_headers["mtime"] = f"{nanoseconds // 10**9}.{nanoseconds % 10**9:09}"
         return entry
 
-    with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz"), "w:xz") as tar:
+    with tarfile.open(path, "w:xz") as tar:
         log = run(checkout, folder, job.line, at_step=-1)
+        take_objects(bucket, folder)
         for output in job.outputs.split():
             tar.add(folder / output, f"finished/{output}")
         summary = json.loads(Path(f"{log}.stdout").read_text())
@@ -132,11 +202,16 @@ def archive(checkout, scratch, name, job):
         (scratch / "job.json").write_text(json.dumps(facts, indent=2))
         tar.add(scratch / "job.json", "job.json")
         mishap = {"at_step": step_number(log, *job.before)} if job.before else {"after_blocks": 1}
-        run(checkout, folder, job.line, **mishap)
+        run(checkout, folder, job.line, **({"at_put": job.at_put} if job.at_put else mishap))
         tar.add(folder, "interrupted", filter=with_exact_time)
+        if "s3://" in job.line:
+            take_objects(bucket, objects := Path(tempfile.mkdtemp(dir=scratch)))
+            tar.add(objects, "bucket")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, job in JOBS.items():
-            archive(Path(sys.argv[1]).resolve(), Path(scratch).resolve(), name, job)
+    checkout, kind = Path(sys.argv[1]).resolve(), sys.argv[2]
+    with tempfile.TemporaryDirectory() as scratch, s3_server(checkout, Path(scratch)) as bucket:
+        for name, job in {"format_1": FORMAT_1, "format_2": FORMAT_2}[kind].items():
+            if not (path := Path(__file__).with_name(kind) / f"{name}.tar.xz").exists():
+                archive(checkout, Path(scratch).resolve(), bucket, path, job)
