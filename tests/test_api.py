@@ -61,8 +61,8 @@ def test_messages_name_keywords(message, expected):
 
 
 def test_warnings_go_to_the_logger_with_keywords(caplog):
-    (warning,) = xentcli.softmax(LOGITS[:, :1], output=True).warnings
-    assert "check axis." in warning
+    (warning,) = xentcli.softmax(LOGITS * 1e6, output=True, log=True, dtype="float16").warnings
+    assert "a wider dtype" in warning
     assert caplog.record_tuples == [("xentcli", logging.WARNING, warning)]
 
 

@@ -79,6 +79,7 @@ class Case(random.Random):
         """Once with room to spare, and once in the least memory that the job asks for."""
         endings = {option: self.choice([".npy", ".zarr", ".zarr"]) for option in outputs}
         options |= self.some(chunks=self.chunks(self.shape), compression="lz4", zarr_format=2)
+        options["as_given"] = True
         options["backend"] = self.choice(["cpu", "cpu", "numpy"])
 
         def attempt(memory, threads):

@@ -40,3 +40,11 @@ class Stopped(BaseException):
 
     def __init__(self, number: int) -> None:
         self.number = number
+
+
+def doubt(message: str) -> BadInputError:
+    """The refusal of inputs that look like a mistake. The message names the cause, then what settles it.
+
+    Nothing raises it under --as-given. Damage is no doubt: that is always an error.
+    """
+    return BadInputError(f"{message}. To take the inputs as they are, add --as-given")

@@ -91,13 +91,11 @@ def test_a_saved_top_k_bounds_the_kl_from_below_and_knows_nothing_of_the_label(x
     assert bound.reference_perplexity is bound.perplexity_ratio is bound.delta_p_rms is None
 
 
-@pytest.mark.parametrize(
-    ("tail", "value"), [("bucket", np.nan), ("renormalise", np.nan), ("renormalise", -np.inf)]
-)
-def test_a_top_k_that_is_no_distribution_gives_no_number(xent, given, tail, value):
+@pytest.mark.parametrize("tail", ["bucket", "renormalise"])
+def test_a_top_k_that_is_no_distribution_gives_no_number(xent, given, tail):
     student = samples.logits((9, 43))
     values, classes = top_k_of(student, 5)
-    values[6, : 1 if np.isnan(value) else 5] = value
+    values[6, 0] = np.nan
     result = xent.compare(
         values, given(student), reference_indices=classes, tail=tail, output=True, backprop=True
     )

@@ -60,7 +60,6 @@ def test_a_target_on_a_masked_class_has_infinite_loss_and_finite_gradient(xent, 
 def test_labels_of_all_zeros_have_no_gradient(xent, given):
     result = scored(xent, given(np.float32([0, 0])), [0.0, 0.0])
     assert result.backprop.tolist() == [0, 0]
-    assert any("sum" in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize("label", [100, 2, -1, 2**32, 0.5])

@@ -35,11 +35,11 @@ def test_an_array_is_read_without_a_listing(xent, refusal, layout):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             line = f"loss http://127.0.0.1:{server.server_port}/s.zarr"
-            served = xent(f"{line}/in/x y.npy").summary
+            served = xent(f"{line}/in/x y.npy --missing fill").summary
             # The group is known by its consolidated metadata, and each chunk is asked for.
             skipped = xent(f"{line} y.npy --missing skip").summary
         finally:
             server.shutdown()
     assert (skipped["ignored"], skipped["warnings"]) == (16, [])
-    local = facts(xent("loss s.zarr y.npy").summary)
+    local = facts(xent("loss s.zarr y.npy --missing fill").summary)
     assert (served["loss_mean"], served["missing_chunks"]) == (local["loss_mean"], 1)

@@ -60,18 +60,19 @@ def test_absent_rows_are_skipped_and_their_chunks_never_written(form):
         oracle.assert_close(p, oracle.softmax(logits, axis=0) * stored)
         np.testing.assert_array_equal(best, logits.argmax(0) * stored)
         if not settings:
-            assert xentcli.softmax("p.zarr", axis=0, indices=True).missing_chunks == 2 * 20
+            assert (
+                xentcli.softmax("p.zarr", indices=True, from_probs=True, **options).missing_chunks == 2 * 20
+            )
             assert zarr.open_array("i.zarr").fill_value == 0
             files = [path for path in Path("i.zarr").rglob("[0-9]*") if path.is_file()]
             assert len(files) == 4
 
 
-def test_a_row_that_lacks_only_some_chunks_is_still_warned_of():
+def test_a_row_that_lacks_only_some_chunks_is_computed_from_the_fill_value():
     sparse("v3")
     Path("x.zarr/c/1/1/0/1").unlink()
     result = xentcli.softmax("x.zarr", axis=0, indices=True, missing="skip")
     assert (result.missing_chunks, result.nonfinite) == (41, 4 * 5 * 6)
-    assert "lacks 1 chunk," in result.warnings[0]
 
 
 def test_the_parts_of_a_pattern_are_skipped_each_by_its_own_chunks():
@@ -115,12 +116,13 @@ def test_class_first_files_are_cases_where_outputs_or_labels_say_so(shapes):
         xentcli.loss("x*.npy", "y*.npy", axis=0, output="loss.npy")
 
 
-def test_otherwise_they_are_classes_and_that_is_said():
+def test_otherwise_they_are_classes_only_as_given():
     logits = sample((6, 4, 5))
     np.save("x0.npy", logits[:2])
     np.save("x1.npy", logits[2:])
     for number, rows in enumerate(np.split(logits.argmax(0), 2)):
         np.save(f"y{number}.npy", rows)
-    result = xentcli.loss("x*.npy", "y*.npy", axis=0)
+    with refused("joined along the class axis"):
+        xentcli.loss("x*.npy", "y*.npy", axis=0)
+    result = xentcli.loss("x*.npy", "y*.npy", axis=0, as_given=True)
     assert (result.classes, result.accuracy) == (6, 1)
-    assert ["joined along the class axis" in text for text in result.warnings] == [True]

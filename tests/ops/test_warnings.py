@@ -14,10 +14,6 @@ CASES = {
     "non-finite": (xentcli.softmax, [np.where(LOGITS > 2, np.inf, LOGITS)], {}),
     "overflowed": (xentcli.softmax, [LOGITS * 1e5], {"log": True, "dtype": "float16"}),
     "overflowed the": (xentcli.loss, [LOGITS * 1e5, LABELS], {"dtype": "float16"}),
-    "sum is not 1": (xentcli.loss, [LOGITS, PROBABILITIES * 1.002], {}),
-    "looks like probabilities": (xentcli.loss, [PROBABILITIES, LABELS], {}),
-    "candidate looks like": (xentcli.compare, [LOGITS, PROBABILITIES], {}),
-    "one class": (xentcli.softmax, [LOGITS[:, :1]], {}),
     "is float16": (xentcli.compare, [LOGITS, LOGITS.astype(np.float16)], {}),
     "sum to 0": (xentcli.loss, [LOGITS, LABELS], {"mask": np.zeros(40)}),
     "round away": (xentcli.update, [LOGITS, LOGITS], {"op": "add", "scale": 1e-9}),
@@ -42,7 +38,7 @@ def test_a_float16_mean_gradient_that_rounds_away():
 
 def test_ordinary_inputs_raise_none():
     for job, inputs, options in [
-        (xentcli.loss, [LOGITS, (PROBABILITIES * 1.005).astype(np.float16)], {}),
+        (xentcli.loss, [LOGITS, (PROBABILITIES * 1.02).astype(np.float16)], {}),
         (xentcli.loss, [PROBABILITIES, LABELS], {"from_probs": True}),
         (xentcli.loss, [np.log(PROBABILITIES), LABELS], {}),
         (xentcli.loss, [random.random((40, 6)), LABELS], {}),

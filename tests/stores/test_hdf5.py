@@ -34,10 +34,11 @@ def test_absent_chunks_are_counted(fill_time):
         assert dataset.id.get_create_plist().get_fill_time() == fill_time
         dataset[2:8] = logits[2:8] = LOGITS[2:8]
         file.create_dataset("unwritten", (9, 4), "i4", fillvalue=2)
-    result = xentcli.loss("x.h5/x", "x.h5/unwritten", output=True)
+    result = xentcli.loss("x.h5/x", "x.h5/unwritten", output=True, missing="fill")
     oracle.assert_close(result.output, oracle.loss(logits, np.full((9, 4), 2)).output)
     assert result.missing_chunks == 4
-    assert ["never written" in result.warnings[0], "lacks 4 chunks" in result.warnings[1]] == [True, True]
+    with pytest.raises(xentcli.XentError, match="x lacks chunks"):
+        xentcli.loss("x.h5/x", "x.h5/unwritten")
 
 
 def test_a_zarr_output_follows_the_chunks_and_the_labels_of_the_axes():

@@ -182,8 +182,8 @@ def test_absent_chunks_inside_nested_shards_are_counted(codecs):
     layout = {"chunks": (8, 40), "serializer": codecs[0], "compressors": codecs[1:]}
     zarr.create_array("x.zarr", data=logits, **layout)
     for number, options in enumerate([{}, {"chunks": (3, 7)}]):
-        result = xentcli.softmax("x.zarr", output=f"{number}.zarr", **options)
-        assert (result.missing_chunks, len(result.warnings)) == (2, 1)
+        result = xentcli.softmax("x.zarr", output=f"{number}.zarr", missing="fill", **options)
+        assert result.missing_chunks == 2
         oracle.assert_close(forms.read(f"{number}.zarr"), oracle.softmax(logits))
     xentcli.update("x.zarr", logits, op="add", in_place=True)
     np.testing.assert_array_equal(zarr.open_array("x.zarr")[...], 2 * logits)
@@ -195,7 +195,7 @@ def test_many_absent_chunks_take_little_memory(shards):
     array[31_234, 1] = array[0, 3] = 5
     tracemalloc.start()
     try:
-        result = xentcli.softmax("x.zarr", indices=True, memory="8MiB")
+        result = xentcli.softmax("x.zarr", indices=True, memory="8MiB", missing="fill")
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()
@@ -210,7 +210,7 @@ def test_a_zipped_store_as_zarr_python_writes_it():
         array[:6] = 1
         array[:6] = ARRAY[:6]
     for name in ("x.zarr.zip", "x.zarr.zip/in", "x.zarr.zip/in/x"):
-        result = xentcli.softmax(name, output=True)
+        result = xentcli.softmax(name, output=True, missing="fill")
         oracle.assert_close(result.output[:6], oracle.softmax(ARRAY[:6]))
         assert result.missing_chunks == 1
     with refused("x.zarr.zip", "cannot write zipped Zarr"):

@@ -24,6 +24,7 @@ def batches(rows):
             "labels": np.random.default_rng(seed).integers(0, CLASSES, shape),
             "mask": np.arange(shape[1]) >= np.arange(shape[0])[:, None],
         }
+        batch["labels"] *= batch["mask"]
         np.savez(f"batch_{stem}.npz", **batch)
         for key, array in batch.items():
             np.save(f"{key}_{stem}.npy", array)

@@ -134,18 +134,16 @@ def holed(name, array, **layout):
 
 
 @pytest.mark.parametrize("layout", HOLED)
-def test_absent_chunks_are_counted_once_and_warned_of(layout):
+def test_absent_chunks_are_counted_once_and_refused_by_default(layout):
     logits = holed("x.zarr", sample((9, 37)), **HOLED[layout])
     for number, options in enumerate([{}, {"chunks": (3, 7)}, {"axis": 0, "chunks": (1, 1)}]):
-        result = xentcli.softmax("x.zarr", output=f"{number}.zarr", **options)
-        assert result.missing_chunks == 3
-        assert ["x.zarr lacks 3 chunks" in warning for warning in result.warnings] == [True]
+        result = xentcli.softmax("x.zarr", output=f"{number}.zarr", missing="fill", **options)
+        assert (result.missing_chunks, result.warnings) == (3, [])
         oracle.assert_close(
             forms.read(f"{number}.zarr"), oracle.softmax(logits, axis=options.get("axis", -1))
         )
-    assert xentcli.compare(logits, "x.zarr").warnings[0].startswith("x.zarr lacks 3 chunks")
-    with refused("x.zarr lacks 3 chunks", "strict=True"):
-        xentcli.softmax("x.zarr", output="strict.npy", strict=True)
+    with refused("x.zarr lacks chunks", "missing='fill'"):
+        xentcli.compare(logits, "x.zarr")
 
 
 def test_absent_chunks_in_transposed_shards():
@@ -155,7 +153,7 @@ def test_absent_chunks_in_transposed_shards():
     # The third of the index's four entries, which are in the transposed order.
     data = (shard := Path("x.zarr/c/0/0")).read_bytes()
     shard.write_bytes(data[:-32] + b"\xff" * 16 + data[-16:])
-    result = xentcli.softmax("x.zarr", output=True)
+    result = xentcli.softmax("x.zarr", output=True, missing="fill")
     assert result.missing_chunks == 1
     oracle.assert_close(result.output, oracle.softmax(logits))
 
@@ -176,7 +174,7 @@ def test_absent_chunks_are_normal_in_labels_and_params():
 
 def test_absent_chunks_in_a_pattern():
     logits = np.concatenate([holed(f"x{number}.zarr", sample((9, 37), seed=number)) for number in range(3)])
-    result = xentcli.softmax("x*.zarr", output=True)
+    result = xentcli.softmax("x*.zarr", output=True, missing="fill")
     assert result.missing_chunks == 9
     oracle.assert_close(result.output, oracle.softmax(logits))
 
@@ -186,7 +184,7 @@ def test_an_uncompressed_chunk_may_be_larger_than_the_budget():
     forms.write_v3("x.zarr", logits, (1024, 2100))
     os.remove("x.zarr/c/1/0")
     logits[1024:] = 0
-    result = xentcli.softmax("x.zarr", output=True, memory="4MiB")
+    result = xentcli.softmax("x.zarr", output=True, memory="4MiB", missing="fill")
     assert result.missing_chunks == 1
     np.testing.assert_array_equal(result.output, xentcli.softmax(logits, output=True).output)
     os.truncate("x.zarr/c/0/0", 4000)

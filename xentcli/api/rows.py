@@ -29,7 +29,7 @@ def softmax(
     classes: int | None = None,
     head: Tensor | None = None,
     head_bias: Tensor | None = None,
-    missing: Literal["fill", "skip"] = "fill",
+    missing: Literal["fill", "skip"] | None = None,
     ome: bool = False,
     dtype: DTypeLike | None = None,
     backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
@@ -67,7 +67,8 @@ def softmax(
         classes: use the first so many classes alone, for padded vocabularies.
         head: a matrix (C, D) or a model's folder. The input is then hidden states (..., D).
         head_bias: added to the logits that `head` gives (C,).
-        missing: "skip" ignores the rows whose chunks of logits are all absent, and gives them 0.
+        missing: for absent chunks of logits, which are otherwise refused: "fill" reads the fill value, and
+            "skip" ignores the rows whose chunks are all absent.
         ome: write each Zarr output as an OME-Zarr image, on the input's axes.
 
     Returns:
@@ -108,7 +109,7 @@ def loss(
     classes: int | None = None,
     head: Tensor | None = None,
     head_bias: Tensor | None = None,
-    missing: Literal["fill", "skip"] = "fill",
+    missing: Literal["fill", "skip"] | None = None,
     ome: bool = False,
     dtype: DTypeLike | None = None,
     backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
@@ -159,7 +160,8 @@ def loss(
         classes: use the first so many classes alone, for padded vocabularies.
         head: a matrix (C, D) or a model's folder. The input is then hidden states (..., D).
         head_bias: added to the logits that `head` gives (C,).
-        missing: "skip" ignores the rows whose chunks of logits are all absent, and gives them 0.
+        missing: for absent chunks of logits, which are otherwise refused: "fill" reads the fill value, and
+            "skip" ignores the rows whose chunks are all absent.
         ome: write each Zarr output as an OME-Zarr image, on the input's axes.
 
     Returns:
@@ -199,7 +201,7 @@ def compare(
     head_bias: Tensor | None = None,
     reference_head: Tensor | None = None,
     candidate_head: Tensor | None = None,
-    missing: Literal["fill", "skip"] = "fill",
+    missing: Literal["fill", "skip"] | None = None,
     ome: bool = False,
     dtype: DTypeLike | None = None,
     backend: Literal["cpu", "numpy", "cuda", "sycl"] = "cpu",
@@ -245,7 +247,8 @@ def compare(
         head_bias: added to the logits that `head` gives (C,).
         reference_head: as `head`, for the reference alone.
         candidate_head: as `head`, for the candidate alone.
-        missing: "skip" ignores the rows whose chunks of logits are all absent, and gives them 0.
+        missing: for absent chunks of logits, which are otherwise refused: "fill" reads the fill value, and
+            "skip" ignores the rows whose chunks are all absent.
         ome: write each Zarr output as an OME-Zarr image, on the input's axes.
 
     Returns:

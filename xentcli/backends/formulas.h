@@ -276,13 +276,13 @@ FORMULA flags nonfinite_term(const Constants *k, const Row *row) { return row->l
 FORMULA flags stray_labels_term(const Constants *k, const Row *row) { return row->stray; }
 
 FORMULA flags unnormalised_term(const Constants *k, const Row *row) {
-    return row->live & (magnitude(row->targets.label_sum - 1) > k->other_tolerance);
+    return row->live & (row->targets.label_sum != 0) & (magnitude(row->targets.label_sum - 1) > k->sum_tolerance);
 }
 
 FORMULA flags improper_term(const Constants *k, const Row *row) {
-    return row->live & is_valid(&row->model) & (magnitude(row->model.stored_sum - 1) > k->logits_tolerance);
+    return row->live & is_valid(&row->model) & (magnitude(row->model.stored_sum - 1) > k->sum_tolerance);
 }
 
 FORMULA flags reference_improper_term(const Constants *k, const Row *row) {
-    return row->live & is_valid(&row->other) & (magnitude(row->other.stored_sum - 1) > k->other_tolerance);
+    return row->live & is_valid(&row->other) & (magnitude(row->other.stored_sum - 1) > k->sum_tolerance);
 }

@@ -14,7 +14,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -137,15 +136,8 @@ def _features(target: Target, smoothed: bool, from_probs: bool, labelled: bool, 
     return has
 
 
-def sum_tolerance(probabilities: Array | None) -> float:
-    """By how much a row of these may miss a sum of 1. Integers are taken over their sum, whatever it is."""
-    if probabilities is None or probabilities.dtype.kind == "u":
-        return inf
-    return 1e-2 if probabilities.itemsize == 2 else 1e-3
-
-
-def constants(math: RowMath, rows: Rows, tile: Tile | None = None) -> dict[str, float]:
-    """The values of `schema.CONSTANTS`. The tolerances are those of a tile that was reduced."""
+def constants(math: RowMath, rows: Rows) -> dict[str, float]:
+    """The values of `schema.CONSTANTS`."""
     # A factor that became 0 or infinite would meet the other and make NaN.
     least, most = (1e-37, 1e37) if math.real == FLOAT32 else (1e-307, 1e307)
     return {
@@ -160,8 +152,7 @@ def constants(math: RowMath, rows: Rows, tile: Tile | None = None) -> dict[str, 
         "smoothing_share": math.smoothing / math.classes,
         "z_loss": math.z_loss,
         "gradient_scale": math.gradient_scale / math.temperature,
-        "logits_tolerance": sum_tolerance(tile and tile.logits),
-        "other_tolerance": sum_tolerance(tile and tile.other),
+        "sum_tolerance": schema.SUM_TOLERANCE,
     }
 
 

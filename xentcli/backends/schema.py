@@ -17,6 +17,8 @@ TYPES = FLOAT_TYPES + INTEGER_TYPES
 CLASS_TYPES = ("int32", "uint8", "uint16")
 # Pads each row of `listed_classes`; it sorts after every class.
 NO_CLASS = 2**31 - 1
+# By how much probabilities may miss a sum of 1, as they do once rounded to a byte or to two decimals.
+SUM_TOLERANCE = 0.05
 
 
 class Has(IntFlag):
@@ -113,7 +115,7 @@ class Totals(NamedTuple):
     ignored: Annotated[float, Gathered("row count")] = 0
     # Rows whose value is NaN or infinite.
     nonfinite: Annotated[float, Gathered("row count")] = 0
-    # Rows whose dense labels miss a sum of 1 by more than their tolerance.
+    # Rows whose dense labels are neither all 0 nor a distribution.
     unnormalised: Annotated[float, Gathered("row count", Has.DENSE)] = 0
     # Finite values that became infinite in the output's dtype.
     overflowed: Annotated[float, Gathered("output count")] = 0
@@ -123,7 +125,7 @@ class Totals(NamedTuple):
     rounded_away: Annotated[float, Gathered("output count")] = 0
     # Labels that are neither a class nor the ignored label, whatever their row's weight.
     stray_labels: Annotated[float, Gathered("row count", Has.LABELS)] = 0
-    # Finite rows of stored probabilities that miss a sum of 1 by more than their tolerance.
+    # Finite rows of stored probabilities that miss a sum of 1 by more than SUM_TOLERANCE.
     improper: Annotated[float, Gathered("row count", Has.FROM_PROBS)] = 0
     reference_improper: Annotated[float, Gathered("row count", Has.FROM_PROBS | Has.REFERENCE)] = 0
 
@@ -149,9 +151,7 @@ CONSTANTS = {
     "smoothing_share": "real",  # smoothing / classes
     "z_loss": "real",
     "gradient_scale": "real",  # over the temperature
-    # By how much each array of a tile may miss a sum of 1, if it holds probabilities.
-    "logits_tolerance": "real",
-    "other_tolerance": "real",
+    "sum_tolerance": "real",
 }
 
 
@@ -204,7 +204,7 @@ STRUCTS: dict[str, dict[str, Member]] = {
     "Targets": {
         "mass": Member("reals"),  # t
         "half_gap": Member("reals"),  # t * (shift - logit) / 2
-        "label_sum": Member("reals", Has.DENSE),  # y
+        "label_sum": Member("reals", Has.DENSE),  # abs(y), so that negative labels miss a sum of 1
         "label_weight": Member("reals", Has.DENSE),  # w * y
     },
     # What is known of a row, or of the part of it that lies in one tile.

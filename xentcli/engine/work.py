@@ -12,6 +12,7 @@ from xentcli.dtypes import Array
 from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, extent
 from xentcli.stores.buffers import Buffers, End
+from xentcli.stores.chunks import Holes
 from xentcli.stores.io.faults import failing_on_faults
 from xentcli.stores.io.writing import write_ends
 from xentcli.stores.protocol import Sink, Source
@@ -34,6 +35,8 @@ class Workspace(Buffers):
     def __init__(self) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()
+        # The absent chunks that the latest reads have met, each with its input's role and source.
+        self.absent: list[tuple[str, Source, Holes]] = []
 
     def read(
         self, source: Source, box: Box, role: str, counted: Box | None, slot: str | None = None
@@ -44,6 +47,7 @@ class Workspace(Buffers):
             data = self.take(slot or role, extent(box), source.dtype)
             absent = source.read(box, data, self, role)
             if absent and counted is not None:
+                self.absent += [(role, source, holes) for holes in absent]
                 self.counts[f"missing {role}"] += sum(holes.starting_in(counted) for holes in absent)
         if counted is not None:
             self.counts["bytes_read"] += prod(extent(counted)) * source.dtype.itemsize
@@ -95,7 +99,7 @@ class Work(ABC):
         """From what `to_json` gave, or else the partial of no blocks."""
 
     def run(self, number: int, space: Workspace) -> Outcome:
-        space.counts, space.dirty, space.ends = Counter(), set(), []
+        space.counts, space.dirty, space.ends, space.absent = Counter(), set(), [], []
         with failing_on_faults():
             partial = self.compute(number, space)
         return Outcome(partial, space.counts, space.dirty, space.ends)

@@ -24,10 +24,10 @@ from xentcli.ops.rows.shapes import is_per_row, mismatch, require_real
 from xentcli.ops.rows.statistic import Statistic
 from xentcli.ops.rows.targets import Reference, Target
 from xentcli.ops.rows.top_k_reference import TopKReference
+from xentcli.ops.statistics.checks import SortedRows, logit_checks
 from xentcli.ops.statistics.divergence import CoveredMass, Divergence
-from xentcli.ops.statistics.faults import IgnoredRows, logit_checks
+from xentcli.ops.statistics.faults import Faults, IgnoredRows
 from xentcli.ops.statistics.label_drift import CandidatePerplexity, LabelDrift
-from xentcli.ops.statistics.mistaken_inputs import SortedRows
 from xentcli.ops.statistics.scores import score_statistics
 from xentcli.options.rows import CompareOptions
 from xentcli.stores.boxes import Shape, replaced, without
@@ -58,22 +58,20 @@ def plan(options: CompareOptions, context: Context) -> Procedure:
         "output": RowOutput("value", value_dtype(context, *providers)),
         "backprop": RowOutput(GRADIENT, context.output_dtype(candidate.dtype), candidate.read_width),
     }
-    job = RowJob(operands, math, outputs, _statistics(options, inputs), score_passes(options, inputs))
+    job = RowJob(
+        operands, math, outputs, _statistics(options, inputs, providers), score_passes(options, operands)
+    )
     return RowProcedure(job, context)
 
 
-def _statistics(options: CompareOptions, inputs: Inputs) -> list[Statistic[Any]]:
-    is_top_k = options.reference_indices is not None
-    logits = inputs.names("candidate") if is_top_k else inputs.names("reference", "candidate")
-    listed = inputs.names("reference") if is_top_k else {}
-    statistics = [
-        *logit_checks(options, logits, WHY_INFINITE, **listed),
-        SortedRows(options.without_head(logits)),
-        IgnoredRows(),
-        Divergence(),
-    ]
+def _statistics(options: CompareOptions, inputs: Inputs, logits: list[Provider]) -> list[Statistic[Any]]:
+    is_top_k, names = options.reference_indices is not None, inputs.names("reference", "candidate")
+    statistics = logit_checks(options, logits[::-1], names)
+    if not options.as_given:
+        statistics.append(SortedRows(options.without_head(inputs.names(*(p.role for p in logits[::-1])))))
+    statistics += [Faults(names, WHY_INFINITE), IgnoredRows(), Divergence()]
     if is_top_k:
-        statistics.append(CoveredMass(listed["reference"], is_normalised=options.tail == "renormalise"))
+        statistics.append(CoveredMass(names["reference"], is_normalised=options.tail == "renormalise"))
     if options.labels is not None:
         statistics.append(CandidatePerplexity() if is_top_k else LabelDrift())
     title = " against ".join(inputs.names("candidate", "reference").values())
@@ -85,11 +83,8 @@ def _targets(
     options: CompareOptions, context: Context, inputs: Inputs, candidates: list[Provider]
 ) -> list[Target]:
     if options.reference_indices is not None:
-        renormalise = options.tail == "renormalise"
         return [
-            TopKReference(
-                each.sources["reference"], each.sources["reference_indices"], candidate, renormalise
-            )
+            TopKReference(each.sources["reference"], each.sources["reference_indices"], candidate, options)
             for each, candidate in zip(inputs.pairings, candidates, strict=True)
         ]
     references = open_logits(options, context, inputs, "reference")

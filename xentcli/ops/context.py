@@ -6,7 +6,7 @@ from typing import Any
 from xentcli.dtypes import FLOATS, Array, DType, dtype_name, is_bfloat16
 from xentcli.engine.plan import Budget
 from xentcli.engine.work import Workspace
-from xentcli.errors import BadInputError, UsageError
+from xentcli.errors import BadInputError, UsageError, doubt
 from xentcli.ops.arrays import as_array, is_writeable, new_array, overlaps
 from xentcli.ops.backend_choice import open_or_fall_back, where_arrays_are
 from xentcli.options.common import Options
@@ -71,12 +71,9 @@ class Context:
         return given
 
     def doubt(self, message: str) -> None:
-        """Refuses inputs that look like a mistake, unless --as-given vouches for them.
-
-        The message names the cause, and then what settles it. Damage is no doubt: it is always an error.
-        """
+        """Refuses inputs that look like a mistake, unless --as-given vouches for them."""
         if not self.options.as_given:
-            raise BadInputError(f"{message}. To take the inputs as they are, add --as-given")
+            raise doubt(message)
 
     def warn(self, message: str) -> None:
         """For something worth knowing of a result that is right."""
@@ -90,8 +87,8 @@ class Context:
         paths: dict[str, None] = {}
         cautions: dict[str, None] = {}
         for source in sources:
-            for doubt in source.doubts:
-                self.doubt(doubt)
+            for message in source.doubts:
+                self.doubt(message)
             paths |= dict.fromkeys(source.paths)
             cautions |= dict.fromkeys(source.cautions)
         self.input_paths += paths | {path: None for source in copied for path in source.paths}
@@ -111,8 +108,8 @@ class Context:
         return FLOATS.get(self.options.dtype or "", default)
 
     def stage(self, name: str, output: Output, in_place: bool = False) -> None:
-        for doubt in output.doubts:
-            self.doubt(doubt)
+        for message in output.doubts:
+            self.doubt(message)
         for caution in output.cautions:
             self.warn(caution)
         self.stagings.append(open_staging(absolute(name), output, in_place))

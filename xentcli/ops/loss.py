@@ -29,9 +29,9 @@ from xentcli.ops.rows.shapes import is_dense, is_per_row, mismatch, require_real
 from xentcli.ops.rows.statistic import Statistic
 from xentcli.ops.rows.targets import DenseLabels, SparseLabels
 from xentcli.ops.statistics.accuracy import Accuracy, TopKAccuracy
-from xentcli.ops.statistics.faults import IgnoredRows, logit_checks
+from xentcli.ops.statistics.checks import LabelDistributions, logit_checks
+from xentcli.ops.statistics.faults import Faults, IgnoredRows
 from xentcli.ops.statistics.mean_loss import MeanLoss
-from xentcli.ops.statistics.mistaken_inputs import UnnormalisedLabels
 from xentcli.ops.statistics.scores import score_statistics
 from xentcli.options.rows import LossOptions
 from xentcli.placement import to_host
@@ -68,23 +68,24 @@ def plan(options: LossOptions, context: Context) -> Procedure:
         "output": RowOutput("value", value_dtype(context, logits)),
         "backprop": RowOutput(GRADIENT, context.output_dtype(logits.dtype), logits.read_width),
     }
-    first_passes = score_passes(options, inputs, class_weights)
+    first_passes = score_passes(options, operands, class_weights)
     if options.fit_temperature:
         from xentcli.ops.first_passes.temperature import FitTemperature
 
         first_passes.append(FitTemperature())
-    statistics = _statistics(options, inputs, logits.classes, dense, class_weights)
+    statistics = _statistics(options, inputs, logits, dense, class_weights)
     return RowProcedure(RowJob(operands, math, outputs, statistics, first_passes), context)
 
 
 def _statistics(
-    options: LossOptions, inputs: Inputs, classes: int, dense: bool, class_weights: Array | None
+    options: LossOptions, inputs: Inputs, logits: Provider, dense: bool, class_weights: Array | None
 ) -> list[Statistic[Any]]:
     weighted = options.sample_weights is not None
-    statistics = [*logit_checks(options, inputs.names("logits"), WHY_INFINITE), IgnoredRows()]
-    statistics += [UnnormalisedLabels(inputs.names("labels"))] if dense else []
+    names = inputs.names("logits")
+    statistics = [*logit_checks(options, [logits], names), Faults(names, WHY_INFINITE), IgnoredRows()]
+    statistics += [LabelDistributions(inputs.names("labels"))] if dense and not options.as_given else []
     statistics += [MeanLoss(weighted, class_weights)] + ([] if dense else [Accuracy()])
-    statistics += _on_request(options, classes, class_weights)
+    statistics += _on_request(options, logits.classes, class_weights)
     listed = {"predicted": "predicted", "label": "label"}
     return statistics + score_statistics(options, inputs, "loss", "loss", inputs.parts["logits"].name, listed)
 
@@ -104,7 +105,7 @@ def _on_request(options: LossOptions, classes: int, class_weights: Array | None)
     if options.per_class:
         from xentcli.ops.statistics.per_class import PerClass
 
-        yield PerClass(classes, options.sample_weights is not None, class_weights)
+        yield PerClass(classes, options.sample_weights is not None, class_weights, options.ignore_index)
     if "confusion" in options.write:
         from xentcli.ops.statistics.confusion import Confusion
 

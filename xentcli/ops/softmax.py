@@ -12,7 +12,8 @@ from xentcli.ops.rows.outputs import PROBABILITIES, TOP_CLASSES, TOP_VALUES, Row
 from xentcli.ops.rows.procedure import RowJob, RowProcedure
 from xentcli.ops.rows.providers import Provider
 from xentcli.ops.rows.targets import Target
-from xentcli.ops.statistics.faults import logit_checks
+from xentcli.ops.statistics.checks import logit_checks
+from xentcli.ops.statistics.faults import Faults
 from xentcli.options.rows import SoftmaxOptions
 
 NUMBERS = dict.fromkeys(("rows", "classes", "nonfinite"))
@@ -56,5 +57,6 @@ def plan(options: SoftmaxOptions, context: Context) -> Procedure:
         }
 
     math = row_math(options, context, Target(), logits)._replace(log=options.log)
-    statistics = logit_checks(options, inputs.names("logits"))
+    names = inputs.names("logits")
+    statistics = [*logit_checks(options, [logits], names), Faults(names)]
     return RowProcedure(RowJob(operands, math, outputs, statistics, top_k=top_k or 0), context)

@@ -40,7 +40,7 @@ class RowOptions(Options):
     classes = value(COUNT, "N", "Use the first N classes alone, for a padded vocabulary.", None)
     head = tensor_input("The input holds hidden states; this matrix or model makes them logits.")
     head_bias = tensor_input("Add these values to the logits that --head gives.")
-    missing = choice(("fill", "skip"), "What becomes of rows whose chunks of logits are absent.", "fill")
+    missing = choice(("fill", "skip"), "What becomes of rows whose chunks of logits are absent.", None)
     ome = flag("Write each Zarr output as an OME-Zarr image.")
 
     @property
@@ -81,6 +81,10 @@ class ScoreOptions(RowOptions):
     plot: Option[str | None] = Option(
         "output", values.picture, None, "FILE", "Draw the rows' values: PNG, SVG or PDF."
     )
+
+    @property
+    def sums_sequences(self) -> bool:
+        return any(name in SEQUENCE_OUTPUTS for name in self.outputs())
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()

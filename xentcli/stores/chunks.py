@@ -86,13 +86,6 @@ class Inventory:
         for first in range(0, len(self.numbers), most):
             yield _unravelled(self.numbers[first : first + most], self.counts)
 
-    def absent_starting_in(self, box: Box) -> int:
-        """Without a bool for each cell of the box, which may be a whole tensor."""
-        first, stop = -(-np.array(box, np.int64).T // self.step)
-        if (cells := prod((stop - first).tolist())) <= len(self.numbers):
-            return self.holes(box).starting_in(box)
-        return cells - sum(int(((first <= some) & (some < stop)).all(-1).sum()) for some in self.positions())
-
     def holes(self, box: Box) -> Holes:
         holes = Holes.all_over(box, self.step)
         if stored := [self.holds(some) for some in positions_in(grid_span(box, self.step), 1 << 14)]:

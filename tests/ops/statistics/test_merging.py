@@ -79,7 +79,7 @@ def test_a_non_finite_row_is_not_quietly_left_out():
 
 def test_a_bin_of_confidence_is_closed_above():
     for classes, bin_number in ((3, 4), (5, 2), (15, 0), (1, 14)):
-        result = xentcli.loss(np.zeros((2, classes), np.float32), [0, 0], calibration=True)
+        result = xentcli.loss(np.zeros((2, classes), np.float32), [0, 0], calibration=True, as_given=True)
         assert result.calibration[bin_number]["rows"] == 2
 
 

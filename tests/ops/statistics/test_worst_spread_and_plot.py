@@ -33,7 +33,7 @@ def test_worst_losses(form):
         labels = np.eye(12, dtype=np.float32)[LABELS]
     if form == "class-first":
         logits, options["axis"] = np.moveaxis(LOGITS, -1, 0).copy(), 0
-    result = xentcli.loss(logits, labels, worst=25, **options, **SMALL)
+    result = xentcli.loss(logits, labels, worst=25, as_given=True, **options, **SMALL)
     expected = oracle.loss(logits, labels, **options).output
     assert result.blocks > 4
     assert [row["index"] for row in result.worst] == highest(expected, 25)

@@ -5,7 +5,7 @@ from types import ModuleType
 import numpy as np
 
 from xentcli.backends import schema
-from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, constants, sum_tolerance
+from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, constants
 from xentcli.backends.schema import Has
 from xentcli.dtypes import BYTE, FLOATS, Array
 
@@ -62,11 +62,6 @@ class CpuRows(TiledRows):
         }
 
     def run(self, steps: int, tile: Tile) -> Totals:
-        if steps & REDUCE:
-            self.call |= {
-                "logits_tolerance": sum_tolerance(tile.logits),
-                "other_tolerance": sum_tolerance(tile.other),
-            }
         arrays = _typed({name: getattr(tile, name) for name in TILE_ARRAYS})
         place = {"steps": steps, "start": tile.start, "width": tile.logits.shape[1]}
         return Totals(*self.core.rows(self.build, {**self.call, **arrays, **place}))

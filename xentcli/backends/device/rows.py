@@ -44,7 +44,9 @@ class DeviceRows(TiledRows):
         self._math, self._rows, self._has = math, rows, features(math, rows)
         if math.real == FLOAT64:
             require_float64(self._device)
-        self._call = call = Call({}, rows=rows.outer * rows.inner, inner=rows.inner, listed=math.listed)
+        self._call = call = Call(
+            constants(math, rows), rows=rows.outer * rows.inner, inner=rows.inner, listed=math.listed
+        )
         call.top_k = 0 if rows.top_logits is None else rows.top_logits.shape[1]
         if rows.labels is not None and math.ignore_index is not None:
             limits = np.iinfo(rows.labels.dtype)
@@ -60,7 +62,6 @@ class DeviceRows(TiledRows):
 
     def whole(self, tile: Tile) -> Totals:
         tile = self._fitted_tile(tile)
-        self._call.constants = constants(self._math, self._rows, tile)
         with self._channels.lend() as work:
             self._send_rows(work, work.buffers)
             self._send_tile(work, tile)
@@ -79,7 +80,6 @@ class DeviceRows(TiledRows):
 
     def reduce(self, tile: Tile) -> None:
         tile = self._fitted_tile(tile._replace(output=None))
-        self._call.constants = constants(self._math, self._rows, tile)
         with self._channels.lend() as work:
             if not self._has_state:
                 self._send_rows(work, self._kept)

@@ -7,6 +7,7 @@ import numpy as np
 
 from xentcli.backends.numpy.distribution import Distribution
 from xentcli.backends.numpy.targets import Labels, NoTarget, Reference
+from xentcli.backends.schema import SUM_TOLERANCE
 from xentcli.dtypes import FLOAT64, Array
 
 
@@ -19,8 +20,6 @@ class Finished:
     labels: Array
     weights: Array
     classes_before_label: Array
-    logits_tolerance: float
-    other_tolerance: float
 
     @property
     def loss(self) -> Labels:
@@ -88,6 +87,10 @@ class Columns(Finished):
         return np.exp(-self.model.nll) - np.exp(-self.reference.nll)
 
 
+def _misses_one(sums: Array) -> Array:
+    return np.abs(sums - 1) > SUM_TOLERANCE
+
+
 # What each row that is not ignored adds to a total.
 TERMS: dict[str, Callable[[Columns], Array]] = {
     "value_sum": Columns.value,
@@ -96,7 +99,7 @@ TERMS: dict[str, Callable[[Columns], Array]] = {
     "reference_nll_sum": Columns.reference_nll,
     "matches": Columns.match,
     "nonfinite": lambda rows: ~np.isfinite(rows.value().astype(rows.model.math.real)),
-    "unnormalised": lambda rows: np.abs(rows.loss.label_sum - 1) > rows.other_tolerance,
-    "improper": lambda rows: rows.model.misses_one(rows.logits_tolerance),
-    "reference_improper": lambda rows: rows.reference.misses_one(rows.other_tolerance),
+    "unnormalised": lambda rows: (rows.loss.label_sum != 0) & _misses_one(rows.loss.label_sum),
+    "improper": lambda rows: rows.model.valid & _misses_one(rows.model.stored_sum),
+    "reference_improper": lambda rows: rows.reference.valid & _misses_one(rows.reference.stored_sum),
 }

@@ -113,9 +113,6 @@ class Distribution:
     def nll(self) -> Array:
         return -self.log_softmax(self.stored_label[:, None])[:, 0]
 
-    def misses_one(self, tolerance: float) -> Array:
-        return self.valid & (np.abs(self.stored_sum - 1) > tolerance)
-
     def log_softmax(self, stored: Array) -> Array:
         return -gap(self.math, self.shift[:, None], logits_of(self.math, stored)) - self.log_sum[:, None]
 

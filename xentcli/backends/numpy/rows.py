@@ -6,7 +6,7 @@ from xentcli.backends import schema
 from xentcli.backends.numpy.columns import TERMS, Columns
 from xentcli.backends.numpy.distribution import Distribution
 from xentcli.backends.numpy.targets import TARGETS, Part
-from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, features, sum_tolerance
+from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, features
 from xentcli.backends.schema import Has
 from xentcli.dtypes import BYTE, FLOAT16, FLOAT64, Array, DType, narrow, widen
 
@@ -46,7 +46,6 @@ class NumpyRows(TiledRows):
         self.target = TARGETS[math.target](math, rows, self.labels)
         self.classes_before_label = np.zeros(count, np.int64)
         self.top_logits, self.top_indices = np.empty((count, 0)), np.empty((count, 0), np.int32)
-        self.tolerances = (np.inf, np.inf)
 
     @np.errstate(all="ignore")
     def reduce(self, tile: Tile) -> None:
@@ -55,7 +54,6 @@ class NumpyRows(TiledRows):
         before = self.model if part.start else own
         self.model = before.merged(own, self.labels >= part.start) if part.start else own
         self.target.add(part, before, own, self.model)
-        self.tolerances = (sum_tolerance(tile.logits), sum_tolerance(tile.other))
         if self.rows.top_logits is not None:
             self._select(part, self.rows.top_logits)
 
@@ -102,9 +100,7 @@ class NumpyRows(TiledRows):
 
     @np.errstate(all="ignore")
     def finish(self) -> Totals:
-        finished = Columns(
-            self.model, self.target, self.labels, self.weights, self.classes_before_label, *self.tolerances
-        )
+        finished = Columns(self.model, self.target, self.labels, self.weights, self.classes_before_label)
         for name, output in self.rows.columns.items():
             output[...] = np.where(
                 self.live, getattr(finished, name)(), 0 if output.dtype.kind == "f" else -1

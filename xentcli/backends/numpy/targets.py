@@ -78,7 +78,7 @@ class Labels(NoTarget):
             axis=1
         )
         self.mass += t.sum(axis=1)
-        self.label_sum += y.sum(axis=1)
+        self.label_sum += np.abs(y).sum(axis=1)
         self.label_weight += (w * y).sum(axis=1)
 
     def value(self, model: Distribution) -> Array:

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.backends.protocol import Backend, RowMath
+from xentcli.backends.protocol import Backend, RowMath, Totals
 from xentcli.dtypes import Array, DType
 from xentcli.engine.work import Workspace
 from xentcli.placement import LEAST_KEPT_ON_DEVICE, at_hand, to_host
-from xentcli.stores.boxes import Box, Shape, extent, moved, replaced, without
+from xentcli.stores.boxes import Box, Shape, extent, index, moved, overlap, replaced, without
+from xentcli.stores.chunks import Holes
+from xentcli.stores.patterns import Joined
+from xentcli.stores.protocol import Source
 
 # A range of classes: start and stop.
 Span = tuple[int, int]
@@ -30,8 +33,8 @@ class Band:
     labels: Array | None = None
     # Each row's sample weight, 0 where it is ignored; None if all are 1.
     weights: Array | None = None
-    # How many rows the kernels did not ignore, once they have run.
-    live_rows = 0
+    # What the kernels have counted, once they have run.
+    totals = Totals()
     # The first of the whole job that is computed.
     is_first = False
 
@@ -60,6 +63,24 @@ class Band:
     def row_shape(self) -> Shape:
         """Of the whole piece."""
         return without(self.shape, self.axis)
+
+    @property
+    def live_rows(self) -> int:
+        return self.rows - int(self.totals.ignored)
+
+    def counts_any_in(self, source: Source, holes: Holes) -> bool:
+        """Whether a row that is not ignored has values in one of the source's absent chunks."""
+        own = self.input_box
+        if isinstance(source, Joined) and self.axis:
+            # A file's last chunk may reach past its end, where the next file's rows are.
+            part, start = source.locate(holes.corner[0])
+            own = replaced(own, 0, (own[0][0], min(own[0][1], start + part.shape[0])))
+        live = np.ones(extent(self.box), bool) if self.live is None else self.live.reshape(extent(self.box))
+        # Shards may list chunks that lie outside the box, or past the tensor's edge.
+        own = replaced(own, self.axis, (0, source.shape[self.axis]))
+        parts = (overlap(cell, own) for cell in holes.cells())
+        rows = (replaced(part, self.axis, (0, 1)) for part in parts if min(extent(part)) > 0)
+        return any(live[index(box, self.input_box)].any() for box in rows)
 
     def counting(self) -> Array | None:
         """Which rows are not ignored, on the host or the device. None if nothing could ignore a row."""

@@ -1,7 +1,7 @@
 """`--missing skip`: the rows that have any stored chunk of logits, which are the only ones computed."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import reduce
 from itertools import product
 from math import prod
@@ -26,7 +26,8 @@ class _Part(NamedTuple):
     box: Box
     # The cells that have any chunk, from the file's own corner.
     stored: Inventory
-    chunks_in_cell: int
+    # How many of its chunks are absent.
+    absent: int
 
     def own(self, box: Box) -> Box | None:
         """What it holds of a box, from its own corner."""
@@ -53,7 +54,7 @@ def _part(source: Source, axis: int, start: int) -> _Part:
         )
     without_class = np.array(replaced((1,) * len(frame), axis, 0))
     cells = Inventory(frame, replaced(chunks.step, axis, 1), (p * without_class for p in chunks.positions()))
-    return _Part(moved(whole(frame), start), cells, chunks.counts[axis])
+    return _Part(moved(whole(frame), start), cells, prod(chunks.counts) - len(chunks.numbers))
 
 
 def _parts(source: Source, axis: int, start: int, length: int) -> list[_Part]:
@@ -101,25 +102,10 @@ class Coverage:
         along = zip(np.unravel_index(blocks, counts), self.frame, step, strict=True)
         return int(np.sum(prod(np.minimum(n, size - at * n) for at, size, n in along)))
 
-    def _skipped_in(self, role: str, box: Box) -> int:
-        """That input's chunks which start in the box, in the cells that have none stored."""
-        owned = ((part, part.own(box)) for part in self.parts[role])
-        return sum(part.stored.absent_starting_in(own) * part.chunks_in_cell for part, own in owned if own)
-
     @property
-    def skipped(self) -> int:
-        """All the absent chunks of the rows that are skipped for their sake."""
-        return sum(self._skipped_in(role, whole(self.frame)) for role in self.parts)
-
-    @contextmanager
-    def excusing(self, band: Band) -> Iterator[None]:
-        """Of the absent chunks that are met meanwhile, those of skipped rows are not counted as missing."""
-        counts = band.space.counts
-        before = {role: counts[f"missing {role}"] for role in self.parts}
-        yield
-        for role, earlier in before.items():
-            if (now := counts[f"missing {role}"]) > earlier:
-                counts[f"missing {role}"] = max(earlier, now - self._skipped_in(role, band.box))
+    def absent(self) -> Counter[str]:
+        """How many chunks each input lacks, by role."""
+        return Counter({role: sum(part.absent for part in parts) for role, parts in self.parts.items()})
 
     def zero_skipped(self, band: Band, outputs: Sequence[Array]) -> None:
         """The kernels give an ignored row -1 for its classes, where a skipped one is to have 0."""
@@ -135,7 +121,7 @@ def open_coverage(operands: Operands, frame: Shape) -> Coverage | None:
     logits = operands.providers if operands.target.kind == "reference" else [operands.logits]
     sources = {provider.role: provider.source for provider in logits}
     coverage = Coverage(sources, frame, operands.logits.axis, operands.pairing.start)
-    return coverage if coverage.skipped else None
+    return coverage if coverage.absent.total() else None
 
 
 def _covered(parts: Sequence[_Part], box: Box) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from xentcli.dtypes import FLOAT64, Array, is_float, widen
 from xentcli.engine.work import Workspace
-from xentcli.errors import BadInputError
+from xentcli.errors import BadInputError, doubt
 from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, place_of
 from xentcli.placement import at_hand, to_host
 from xentcli.stores.boxes import Box, Shape, extent, replaced, without
@@ -31,6 +31,9 @@ class Labelling(NamedTuple):
     shift: bool = False
     # The logits could be hidden states that were given without their head.
     may_be_hidden: bool = False
+    # Where the rows are files of `(positions, classes)` end to end: the row at which each begins.
+    document_starts: Array | None = None
+    as_given: bool = False
 
     @property
     def sources(self) -> list[Source]:
@@ -48,10 +51,15 @@ class Labelling(NamedTuple):
             return False
         return self.labels.dtype.kind in "biu" and is_per_row(self.labels.shape, self.shape, self.axis)
 
+    def positions(self, box: Box) -> Array:
+        """How far along its sequence each place of the box's position axis is."""
+        places, starts = np.arange(*box[self.position_axis]), self.document_starts
+        return places if starts is None else places - starts[starts.searchsorted(places, "right") - 1]
+
     def check_labels(self, box: Box, space: Workspace) -> None:
         """Raises for the first label that `read` passed on, and that is neither a class nor ignored."""
         if self.labels is not None and self.passes_labels_on:
-            self._labels(self.labels, box, box, space)
+            self.classes(self.labels, box, box, space)
 
     def read(self, own: Box, space: Workspace) -> tuple[Array | None, Array | None]:
         """Flat labels and weights, as `Band` holds them."""
@@ -65,15 +73,19 @@ class Labelling(NamedTuple):
             labels = space.read(self.labels, fitted := self._fitted(self.labels, box), "labels", fitted)
             labels = labels.view(np.uint8) if labels.dtype.kind == "b" else labels
         elif self.labels is not None:
-            labels = self._labels(self.labels, box, own, space)
+            labels = self.classes(self.labels, box, own, space)
         weights = self._weights(self.sample_weights, box, own, space) if self.sample_weights else None
-        mask = self.values(self.mask, "mask", box, own, space) if self.mask else None
-        kept = self.values(self.label_mask, "label_mask", box, own, space) != 0 if self.label_mask else None
+        mask = self.mask_values(self.mask, "mask", box, own, space) if self.mask else None
+        kept = None
+        if self.label_mask:
+            kept = self.mask_values(self.label_mask, "label_mask", box, own, space) != 0
 
         def following(values: Any, last: Any) -> Array:
             """Each position's successor."""
             moved, before = np.full(extent(own), last, values.dtype), (slice(None),) * along
             moved[(*before, slice(values.shape[along] - 1))] = values[(*before, slice(1, None))]
+            if self.document_starts is not None:
+                moved[np.flatnonzero(self.positions(box)[1:] == 0)] = last
             return moved
 
         if self.shift:
@@ -90,9 +102,18 @@ class Labelling(NamedTuple):
         for counts in (mask, kept):
             if counts is not None:
                 weights = counts.astype(FLOAT64) if weights is None else weights * counts
-        return None if labels is None else labels.reshape(-1), None if weights is None else weights.reshape(
-            -1
-        )
+        flat_labels, flat_weights = (None if each is None else each.reshape(-1) for each in (labels, weights))
+        return flat_labels, flat_weights
+
+    def mask_values(self, source: Source, role: str, box: Box, counted: Box, space: Workspace) -> Array:
+        mask = self.values(source, role, box, counted, space)
+        if not self.as_given and mask.dtype.kind not in "bu" and not (usual := mask >= 0).all():
+            problem = (
+                "{value} at {position} is not 0, so its row would count. An additive mask has 0 where a row "
+                "counts: save mask == 0 in its place"
+            )
+            raise doubt(str(self._refuse(source, box, ~to_host(usual), mask, problem)))
+        return mask
 
     def values(self, source: Source, role: str, box: Box, counted: Box, space: Workspace) -> Array:
         """In the shape of the box, whether or not the source has the class axis."""
@@ -109,7 +130,7 @@ class Labelling(NamedTuple):
             source, self._fitted(source, box) if sparse else without(box, self.axis), bad, values, problem
         )
 
-    def _labels(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
+    def classes(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
         """Checked, as int64, and -1 where ignored."""
         if not is_per_row(source.shape, self.shape, self.axis):
             return self._from_one_hot(source, box, own, space)

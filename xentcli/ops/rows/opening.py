@@ -3,19 +3,22 @@
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from xentcli.backends.protocol import RowMath, least_real
-from xentcli.dtypes import FLOAT32, FLOAT64, DType, dtype_name, is_float
-from xentcli.errors import BadInputError
+from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_name, is_float
+from xentcli.errors import BadInputError, doubt
 from xentcli.ops.context import Context
 from xentcli.ops.rows.labels import Labelling
-from xentcli.ops.rows.pairing import Pairing, are_cases, pair, unlike_names
+from xentcli.ops.rows.pairing import LABELLING, Pairing, are_cases, pair, unlike_names
 from xentcli.ops.rows.providers import Provider, Stored
 from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, mismatch, require_real
 from xentcli.ops.rows.targets import Target
 from xentcli.options.rows import MAX_CLASSES, RowOptions, ScoreOptions
-from xentcli.stores.axes import axis_named, named_class_axis, swapped_axes
+from xentcli.stores.axes import axis_named, named_class_axis, swapped_axes, unlike_axes
 from xentcli.stores.boxes import replaced
-from xentcli.stores.inputs import Parts, open_parts
+from xentcli.stores.inputs import Parts, is_pattern, open_parts
+from xentcli.stores.patterns import Joined
 from xentcli.stores.protocol import Source
 
 if TYPE_CHECKING:
@@ -58,20 +61,23 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
     given = options.input_tensors()
     parts = {role: open_parts(given[role], role) for role in roles if role in given}
     context.reads(source for each in parts.values() for source in each.sources)
-    lead, *others = parts.values()
+    lead = next(iter(parts.values()))
     axis = _class_axis(lead.sources[0], options)
     context.layout = context.layout._replace(ome=options.ome)
     outputs = {name: place for name, place in options.outputs().items() if name not in WHOLE_JOB_OUTPUTS}
     pairings = pair(parts, outputs, by_file=axis == 0 and are_cases(parts, outputs))
     if axis == 0 and len(lead.sources) > len(pairings):
-        context.warn(
+        context.doubt(
             f"the {len(lead.sources)} files of {lead.name} are joined along the class axis, so each is "
             "taken for some of the classes; if each is a case, give patterns for the outputs or the labels"
         )
-    for other in others:
-        for warning in (unlike_names(lead, other), swapped_axes(lead.sources[0], other.sources[0], axis)):
-            if warning:
-                context.warn(warning)
+    for each in parts.values():
+        first, *later = each.sources
+        doubts = [swapped_axes(first, source, axis) for source in later if source.dimension_names]
+        if each is not lead:
+            doubts += [unlike_names(lead, each), unlike_axes(lead.sources[0], first, axis)]
+        for message in filter(None, doubts):
+            context.doubt(message)
     return Inputs(parts, pairings, axis, {})
 
 
@@ -124,7 +130,9 @@ def open_logits(options: RowOptions, context: Context, inputs: Inputs, role: str
     else:
         providers = [_stored(role, source, axis, options) for source in sources]
         if "hidden" in name and re.fullmatch(NAMED_HIDDEN, name):
-            context.warn(f"{name} is taken for logits; if it holds hidden states, give the model with --head")
+            context.doubt(
+                f"{name} is named like hidden states; if it holds those, give the model with --head"
+            )
     first = providers[0]
     for other in providers:
         if other.classes != first.classes:
@@ -170,8 +178,29 @@ def open_labelling(
     mask, label_mask, weights = per_row
     may_be_hidden = isinstance(logits, Stored) and axis == len(shape) - 1 and not options.from_probs
     return Labelling(
-        shape, axis, labels, mask, label_mask, weights, options.ignore_index, options.shift, may_be_hidden
-    )
+        shape, axis, labels, mask, label_mask, weights, options.ignore_index, options.shift, may_be_hidden,
+        _document_starts(options, pairing, axis), options.as_given,
+    )  # fmt: skip
+
+
+def _document_starts(options: ScoreOptions, pairing: Pairing, axis: int) -> Array | None:
+    """Where each file begins, if the logits are a pattern of `(positions, classes)` files."""
+    lead = next(iter(pairing.sources.values()))
+    if axis != 1 or len(lead.shape) != 2 or not (options.shift or options.sums_sequences):
+        return None
+    given = options.input_tensors()
+    patterns = {role: source for role, source in pairing.sources.items() if is_pattern(given[role])}
+    starts = {role: s.starts[:-1] if isinstance(s, Joined) else [0] for role, s in patterns.items()}
+    of_logits = [role for role in pairing.sources if role not in LABELLING]
+    documents = starts.get(of_logits[0], [0])
+    # Labels may be cut in any way, but if nothing else is cut, their files look like documents.
+    for role in of_logits if of_logits[0] in starts else starts:
+        if starts.get(role, documents) != documents and not options.as_given:
+            raise doubt(
+                f"{pairing.sources[role].name} and {lead.name} are not cut into files alike, so it is "
+                "unclear where a sequence ends; give both a file for each document, or both one file"
+            )
+    return np.array(documents) if of_logits[0] in starts else None
 
 
 def value_dtype(context: Context, *logits: Provider) -> DType:
@@ -183,7 +212,7 @@ def row_math(options: RowOptions, context: Context, target: Target, *logits: Pro
     """The constants that all row jobs have."""
     classes = logits[0].classes
     if classes == 1:
-        context.warn(
+        context.doubt(
             f"{logits[0].source.name} has one class on axis {logits[0].axis}, so every probability is 1; "
             f"check --axis. If it is binary: {NO_SIGMOID}"
         )

@@ -102,7 +102,7 @@ class RowProcedure(Procedure):
             work.pieces = [piece._replace(math=piece.math._replace(**changes)) for piece in work.pieces]
         # The journal of an earlier version lacks newer statistics, so its blocks are read again for them.
         tally: Tally = ledger.partial
-        if lacking := [s for s in work.statistics if s.name not in tally.values and not s.only_warns]:
+        if lacking := [s for s in work.statistics if s.name not in tally.values and not s.only_checks]:
             catching_up = without_outputs(work, self.context, lacking)
             catching_up.blocks = ledger.done
             ledger.partial = Tally(tally.totals, {**tally.values, **run(catching_up).values})

@@ -55,8 +55,8 @@ class Statistic(Generic[V]):
     columns: tuple[str, ...] = ()
     # The memory that `of` takes for each row of a band, and that its values hold for each row of a block.
     row_bytes = block_row_bytes = 0
-    # True if it can only warn, so that a journal from before it existed may do without it.
-    only_warns = False
+    # True if it only checks the inputs, so that a journal from before it existed may do without it.
+    only_checks = False
 
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
         """Is shown each tile, by role, as it passes. It may leave notes for `of` in `band.notes`."""

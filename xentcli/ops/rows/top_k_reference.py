@@ -5,16 +5,19 @@ import numpy as np
 from xentcli.backends.protocol import Rows
 from xentcli.backends.schema import NO_CLASS
 from xentcli.dtypes import FLOAT64, INT32, Array, dtype_name, widen
-from xentcli.errors import BadInputError
+from xentcli.engine.work import Workspace
+from xentcli.errors import BadInputError, doubt
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.labels import refusal
 from xentcli.ops.rows.providers import Provider
 from xentcli.ops.rows.targets import Target
+from xentcli.options.rows import CompareOptions
 from xentcli.placement import to_host
-from xentcli.stores.boxes import without
+from xentcli.stores.boxes import Box, without
 from xentcli.stores.protocol import Source
 
-PADDING = -1
+# Servers and trainers pad with these classes, or with any class and a log-probability at most this.
+PADDING, IGNORED, PADDING_VALUE = -1, -100, -9999
 # Rounding may lift a log-probability a little past 0, and a total a little past 1.
 LARGEST_VALUE, LARGEST_TOTAL = 1e-3, 1.01
 # For each listed class: the stored value and index, and their sorted and widened copies.
@@ -25,7 +28,7 @@ HOW_TO_SAVE = "save log-probabilities, as xent softmax --top-k K --log does"
 class TopKReference(Target):
     kind = "top_k"
 
-    def __init__(self, values: Source, indices: Source, candidate: Provider, renormalise: bool) -> None:
+    def __init__(self, values: Source, indices: Source, candidate: Provider, options: CompareOptions) -> None:
         if indices.dtype.kind not in "iu":
             raise BadInputError(
                 f"{indices.name} has dtype {dtype_name(indices.dtype)}, but --reference-indices holds "
@@ -46,7 +49,8 @@ class TopKReference(Target):
             )
         if not values.shape[axis]:
             raise BadInputError(f"{values.name} lists no classes on axis {axis}; save at least the top 1")
-        self.values, self.indices, self.renormalise = values, indices, renormalise
+        self.values, self.indices, self.renormalise = values, indices, options.tail == "renormalise"
+        self.as_given = options.as_given
         self.sources, self.listed = (values, indices), values.shape[axis]
         self.row_bytes = self.listed * BYTES_PER_ENTRY
 
@@ -54,7 +58,7 @@ class TopKReference(Target):
     def read(self, band: Band, rows: Rows) -> None:
         """Also ignores the rows that list nothing, and leaves the column "covered_mass"."""
         classes, logs = self._read_checked(band)
-        classes, logs = _in_order_of_class(classes, logs)
+        classes, logs = self._in_order_of_class(classes, logs, band)
         has_entries = classes[:, 0] != NO_CLASS
         if not has_entries.all():
             band.ignore(~has_entries)
@@ -75,39 +79,54 @@ class TopKReference(Target):
         else:
             rows.listed_probabilities, rows.tail = probabilities, np.maximum(0, 1 - covered)
 
+    def entries(self, box: Box, space: Workspace) -> tuple[Array, Array, Array]:
+        """Classes, log-probabilities, and where they are no padding, each in the shape of the box."""
+        classes = to_host(space.read(self.indices, box, "reference_indices", box))
+        logs = widen(to_host(space.read(self.values, box, "reference", box)), FLOAT64)
+        # bfloat16 rounds the padding value up by a little.
+        return classes, logs, (classes != PADDING) & (classes != IGNORED) & ~(logs <= 0.99 * PADDING_VALUE)
+
     def _read_checked(self, band: Band) -> tuple[Array, Array]:
-        """Classes and log-probabilities, each `(rows, K)`."""
+        """Classes and log-probabilities, each `(rows, K)`. Padding has `NO_CLASS`."""
         box, count = band.classes_box((0, self.listed)), band.math.classes
-        classes = to_host(band.space.read(self.indices, box, "reference_indices", box))
-        outside = (classes >= count) | (classes < PADDING)
+        classes, logs, is_listed = self.entries(box, band.space)
+        outside = is_listed & ((classes >= count) | (classes < 0))
         if outside.any():
             problem = (
                 f"index {{value}} at {{position}} is not one of the {count} classes of the candidate; "
                 f"check that both models have one vocabulary, and pad with {PADDING}"
             )
             raise refusal(self.indices, box, outside, classes, problem)
-        logs = widen(to_host(band.space.read(self.values, box, "reference", box)), FLOAT64)
-        positive = band.folded((logs > LARGEST_VALUE) & (classes >= 0))
+        positive = band.folded((logs > LARGEST_VALUE) & is_listed)
         if band.live is not None:
             positive &= band.folded(band.live)
         if positive.any():
             problem = f"{{value:.4g}} at {{position}} is above 0, so it is no log-probability; {HOW_TO_SAVE}"
             raise refusal(self.values, box, positive, logs, problem)
+        classes = np.where(is_listed, classes.astype(np.int64), NO_CLASS)
         classes, logs = (band.folded(a).transpose(0, 2, 1).reshape(band.rows, -1) for a in (classes, logs))
-        return classes.astype(np.int64), logs
+        return classes, logs
+
+    def _in_order_of_class(self, classes: Array, logs: Array, band: Band) -> tuple[Array, Array]:
+        """Padding, and each repeat of a class, go to the end of the row with a probability of 0."""
+        classes, logs = _sorted(classes, logs)
+        repeated = (classes[:, 1:] == classes[:, :-1]) & (classes[:, 1:] != NO_CLASS)
+        if repeated.any():
+            # A server may list the sampled token once more, with the same value. Other repeats are padding.
+            is_odd = (repeated & (abs(logs[:, 1:] - logs[:, :-1]) > LARGEST_VALUE)).any(axis=1)
+            is_odd |= (repeated[:, 1:] & repeated[:, :-1]).any(axis=1)
+            is_odd &= True if band.live is None else band.live
+            if is_odd.any() and not self.as_given:
+                problem = f"row {{position}} repeats a class, as if that were padding; pad with {PADDING}"
+                raise doubt(
+                    str(refusal(self.indices, without(band.input_box, band.axis), is_odd, is_odd, problem))
+                )
+            classes[:, 1:][repeated] = NO_CLASS
+            classes, logs = _sorted(classes, logs)
+        logs[classes == NO_CLASS] = -np.inf
+        return classes, logs
 
 
-def _in_order_of_class(classes: Array, logs: Array) -> tuple[Array, Array]:
-    """Padding, and every repeat of a class after its first, go to the row's end with a probability of 0."""
-
-    def in_order(classes: Array, logs: Array) -> tuple[Array, Array]:
-        order = np.argsort(classes, axis=1, kind="stable")
-        return np.take_along_axis(classes, order, 1), np.take_along_axis(logs, order, 1)
-
-    classes, logs = in_order(np.where(classes == PADDING, NO_CLASS, classes), logs)
-    repeated = (classes[:, 1:] == classes[:, :-1]) & (classes[:, 1:] != NO_CLASS)
-    if repeated.any():
-        classes[:, 1:][repeated] = NO_CLASS
-        classes, logs = in_order(classes, logs)
-    logs[classes == NO_CLASS] = -np.inf
-    return classes, logs
+def _sorted(classes: Array, logs: Array) -> tuple[Array, Array]:
+    order = np.argsort(classes, axis=1, kind="stable")
+    return np.take_along_axis(classes, order, 1), np.take_along_axis(logs, order, 1)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from math import prod
 from typing import Any
 
@@ -53,8 +53,9 @@ class RowWork(BackendWork):
         return Tally.from_json(stored, self.statistics, self.pieces[0].math)
 
     def unvisited(self, counts: Counter[str]) -> Totals:
-        """The rows that are in no block, which count as ignored. Adds all skipped chunks to `counts`."""
-        counts["missing and skipped"] = sum(piece.coverage.skipped for piece in self.pieces if piece.coverage)
+        """The rows that are in no block, which count as ignored. Adds their absent chunks to `counts`."""
+        absent = sum((piece.coverage.absent for piece in self.pieces if piece.coverage), Counter[str]())
+        counts |= Counter({f"missing {role}": count for role, count in absent.items()})
         return Totals(ignored=sum(piece.rows for piece in self.pieces) - sum(self.visited))
 
     def compute(self, number: int, space: Workspace) -> Tally:
@@ -76,8 +77,8 @@ class RowWork(BackendWork):
                 else:
                     band, rows = piece.read_band(which, box, self.backend, space)
                     band.is_first, is_first = is_first, False
-                    with piece.coverage.excusing(band) if piece.coverage else nullcontext():
-                        found = self._do_band(band, rows, block, gathered)
+                    found = self._do_band(band, rows, block, gathered)
+                    space.absent.clear()
                 tally = found if tally is None else tally.plus(found)
         assert tally is not None
         values = {s.name: s.after_block(tally.values[s.name], which, block, space) for s in self.statistics}
@@ -117,7 +118,7 @@ class RowWork(BackendWork):
                 assert rows.top_indices is not None
                 self._convert(rows.top_indices.reshape(classes.shape), classes)
             band.columns |= rows.columns
-            band.live_rows = band.rows - int(totals.ignored)
+            band.totals = totals
             found = Tally(totals, {statistic.name: statistic.of(band) for statistic in self.statistics})
             if piece.coverage:
                 piece.coverage.zero_skipped(band, [array for _, array in outputs])

@@ -50,7 +50,7 @@ class CoveredMass(Summing):
         mass = finite(value["mass"].total() / rows) if value and rows else None
         # The likeliest class alone has at least 1 / classes.
         if mass is not None and mass < 0.5 / findings.math.classes and not self.is_normalised:
-            findings.context.warn(
+            findings.context.doubt(
                 f"the rows of {self.reference} hold a probability of {mass:.2g} on average, too little for "
                 "a top k; if they are logits, save log-probabilities, or add --tail renormalise"
             )

@@ -1,15 +1,12 @@
-"""Warnings of what the kernels and the reading have counted."""
+"""Warnings of what the kernels have counted."""
 
 from collections.abc import Mapping
 from math import inf
-from typing import Any
 
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.statistic import Findings, Statistic
-from xentcli.ops.statistics.mistaken_inputs import LikeProbabilities
 from xentcli.ops.statistics.simple_values import Sum
 from xentcli.ops.wording import counted, overflow_warning
-from xentcli.options.rows import RowOptions
 
 
 class Faults(Statistic[Sum]):
@@ -20,24 +17,6 @@ class Faults(Statistic[Sum]):
     def report(self, value: Sum | None, findings: Findings) -> Summary:
         totals, warn = findings.totals, findings.context.warn
         read = {**self.logits, **findings.context.heads}
-        # Rows of integers are proportions whatever their sum, and so is what --classes leaves of a row.
-        proportions = {
-            each.role
-            for each in findings.pieces[0].providers
-            if each.dtype.kind == "u" or each.classes < each.padded_classes
-        }
-        for role, name in read.items():
-            if missing := findings.counts[f"missing {role}"]:
-                warn(
-                    f"{name} lacks {counted(missing, 'chunk')}, read as the fill value; "
-                    "check that it is complete"
-                )
-            rows = totals.reference_improper if role == "reference" else totals.improper
-            if rows and role not in proportions:
-                warn(
-                    f"{name} has {counted(rows, 'row')} whose sum is not 1, and each was taken over its sum; "
-                    "check --axis, and that they are the probabilities of classes that exclude each other"
-                )
         if totals.nonfinite:
             # One NaN would have made the sum NaN, so these rows' logits are sound.
             is_infinite = self.why_infinite and totals.value_sum == inf
@@ -52,14 +31,6 @@ class Faults(Statistic[Sum]):
         if totals.overflowed:
             warn(overflow_warning(totals.overflowed))
         return {"nonfinite": int(totals.nonfinite)}
-
-
-def logit_checks(
-    options: RowOptions, logits: Mapping[str, str], why_infinite: str = "", **listed: str
-) -> list[Statistic[Any]]:
-    """What every row job warns of. `listed` names the inputs that hold only a top k."""
-    faults = Faults({**listed, **logits}, why_infinite)
-    return [faults] if options.from_probs else [LikeProbabilities(options.without_head(logits)), faults]
 
 
 class IgnoredRows(Statistic[Sum]):

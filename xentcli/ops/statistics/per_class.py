@@ -16,7 +16,10 @@ class PerClass(Summing):
     keys = ("recall_mean", "dice_mean", "iou_mean")
     columns = ("value", "predicted", "match")
 
-    def __init__(self, classes: int, has_sample_weights: bool, class_weights: Array | None) -> None:
+    def __init__(
+        self, classes: int, has_sample_weights: bool, class_weights: Array | None, ignored: int
+    ) -> None:
+        self.ignored = ignored
         self.classes, self.has_sample_weights, self.class_weights = classes, has_sample_weights, class_weights
         # With many classes, each row of a band may have a line of its own.
         self.row_bytes = 0 if 2 * classes <= ALWAYS_DENSE_KEYS else LINE_BYTES
@@ -53,6 +56,9 @@ class PerClass(Summing):
             "dice": 2 * matches / (rows + predicted),
             "iou": matches / (rows + predicted - matches),
         }
+        # The ignored label may be a class that is predicted, but no prediction of it can be right.
+        for each in ratios.values():
+            each[classes == self.ignored] = np.nan
         table = {key: each.tolist() for key, each in counts.items()}
         table |= {key: list(map(finite, each.tolist())) for key, each in ratios.items()}
         means = {key: _mean_where_defined(ratios[key.removesuffix("_mean")]) for key in self.keys}

@@ -46,6 +46,9 @@ class Plot(Statistic[Positions]):
         context.stage(self.picture.name, self.picture)
         if _are_sequences(operands[0]):
             longest = max(without(each.pairing.part.shape, each.logits.axis)[-1] for each in operands)
+            self.labelling = operands[0].labelling
+            if (starts := self.labelling.document_starts) is not None:
+                longest = int(np.diff(starts, append=self.labelling.shape[0]).max())
             self.step = -(-longest // MOST_POSITIONS)
 
     @np.errstate(all="ignore")
@@ -53,8 +56,8 @@ class Plot(Statistic[Positions]):
         if not self.step:
             return None
         rows = np.arange(band.rows) if band.live is None else np.flatnonzero(band.live)
-        start, stop = band.row_box[-1]
-        steps = (rows % (stop - start) + start) // self.step
+        positions = self.labelling.positions(band.input_box)
+        steps = positions[rows % len(positions)] // self.step
         counts, sums = np.bincount(steps), np.bincount(steps, band.live_column("value"))
         present = np.flatnonzero(counts)
         return Positions(np.column_stack([present, sums[present], counts[present]])) if len(rows) else None

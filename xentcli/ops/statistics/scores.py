@@ -15,10 +15,10 @@ def score_statistics(
     """`key` and `quantity` name the score in the summary and the picture; `classes` is for `WorstRows`."""
     names_files = next(iter(inputs.parts.values())).stems is not None
     statistics: list[Statistic[Any]] = [WorstRows(options.worst, key, classes, names_files)]
-    if any(name.startswith("sequence_") for name in options.outputs()):
+    if options.sums_sequences:
         from xentcli.ops.statistics.sequences import Sequences
 
-        statistics.append(Sequences(options.outputs(), options.shift))
+        statistics.append(Sequences(options.outputs()))
     if options.plot is not None:
         from xentcli.ops.statistics.plot import Plot
 

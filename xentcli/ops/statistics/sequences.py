@@ -18,7 +18,8 @@ from xentcli.ops.rows.opening import Operands
 from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.statistics.keyed_sums import LINE_BYTES, KeyedSums, Summing
 from xentcli.stores.boxes import Box, Shape, extent, grown, index, whole, without
-from xentcli.stores.protocol import Sink, Wanted
+from xentcli.stores.formats.arrays import ArraySource
+from xentcli.stores.protocol import Sink, Source, Wanted
 
 DTYPES = {"sequence_sum": FLOAT64, "sequence_rows": INT64, "sequence_matches": INT64}
 # Few or very long sequences are cut across blocks, to keep every thread busy, and are written at the
@@ -39,6 +40,8 @@ class _Layout(NamedTuple):
     sinks: dict[str, Sink]
     # The boxes of rows that a block must hold whole; None if the sums wait in the tally.
     unit: Shape | None
+    # Where each file of a joined pattern is a sequence: the row at which each begins.
+    starts: Array | None = None
 
     def keys(self, box: Box) -> Array:
         keys = np.zeros((), INT64)
@@ -78,8 +81,8 @@ class Sequences(Statistic[Sums]):
     name = "sequences"
     columns = ("value", "match")
 
-    def __init__(self, written: Iterable[str], shift: bool) -> None:
-        self.outputs, self.shift = [name for name in written if name in DTYPES], shift
+    def __init__(self, written: Iterable[str]) -> None:
+        self.outputs = [name for name in written if name in DTYPES]
         self.layouts: list[_Layout] = []
 
     def plan_outputs(self, operands: Sequence[Operands], context: Context) -> None:
@@ -87,11 +90,13 @@ class Sequences(Statistic[Sums]):
         if len(parts[0].shape) < 2:
             raise BadInputError(f"{parts[0].name} is a single row, so it has no sequences to sum along")
         axes = without(tuple(range(len(parts[0].shape))), axis)[:-1]
-        if self.shift and not axes and operands[-1].pairing.start:
-            context.warn(
-                f"files like {parts[0].name} are joined into one sequence, so --shift pairs the last row of "
-                "each with the next one's first label; save each with a batch axis, as (1, T, ...)"
-            )
+        starts, places = operands[0].labelling.document_starts, operands[0].pairing.outputs
+        if starts is not None and places[self.outputs[0]] is context.results[self.outputs[0]]:
+            files, context.layout = (len(starts),), context.layout._replace(mixed_ranks=True)
+            wanted = {n: Wanted(files, DTYPES[n], _unnamed(files), (0,), files) for n in self.outputs}
+            sinks = {n: context.sinks_for(n, places[n], {"": each})[""] for n, each in wanted.items()}
+            self.layouts, self.row_bytes = [_Layout(files, axis, 0, sinks, None, starts)], Summing.row_bytes
+            return
         total, first_key = sum(prod(part.shape[a] for a in axes) for part in parts), 0
         for each, part in zip(operands, parts, strict=True):
             *lengths, length = without(part.shape, axis)
@@ -119,8 +124,12 @@ class Sequences(Statistic[Sums]):
         if layout.unit is not None:
             values, matches = (band.column(name).reshape(extent(box)) for name in self.columns)
             return Sums(parts=(_Part(box, values.astype(FLOAT64), matches.astype(np.int8)),))
-        sequences = layout.keys(box[:-1])
-        own = np.repeat(np.arange(len(sequences), dtype=INT32), band.rows // len(sequences))
+        if layout.starts is None:
+            sequences = layout.keys(box[:-1])
+            own = np.repeat(np.arange(len(sequences), dtype=INT32), band.rows // len(sequences))
+        else:
+            files = layout.starts.searchsorted(np.arange(*box[0]), "right") - 1
+            sequences, own = np.arange(files[0], files[-1] + 1), (files - files[0]).astype(INT32)
         # An ignored row's `match` is -1, which leaves it out.
         keys = [Key(own, len(sequences)), Key(band.columns["match"], 2)]
         sums = KeyedSums.of(band, keys, band.columns["value"])
@@ -148,6 +157,11 @@ class Sequences(Statistic[Sums]):
             layout.write(whole(layout.shape), own_results, findings.context.space)
             start += len(own)
         return {}
+
+
+def _unnamed(shape: Shape) -> Source:
+    """A stand-in for the input that an output follows, where its axes are no input's."""
+    return ArraySource("", np.broadcast_to(INT64.type(0), shape))
 
 
 @np.errstate(all="ignore")

@@ -21,7 +21,8 @@ DEVICE void add_targets(const Call *call, const Place *place, Row *row, int firs
     real w[CHUNK], t[CHUNK], terms[CHUNK];
     soft_targets(call, place, row, first, y, w, t);
     row->targets.mass += chunk_sum(t);
-    row->targets.label_sum += chunk_sum(y);
+    EACH(j) terms[j] = magnitude(y[j]);
+    row->targets.label_sum += chunk_sum(terms);
     EACH(j) terms[j] = w[j] * y[j];
     row->targets.label_weight += chunk_sum(terms);
     EACH(j) terms[j] = times(t[j], half_gap(centre(row->model.shift), z[j]));

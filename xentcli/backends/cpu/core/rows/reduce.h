@@ -125,7 +125,8 @@ XENT_APART void stage_targets(const Passes& passes, const Batch& batch) {
       const reals y = dense ? targets[step] : here == label ? all_reals(1) : reals{};
       const reals w = weighted ? layout.class_weights(step) : all_reals(1);
       const reals t = targets[step] = here <= last ? soft_target(k, y, w) : reals{};
-      return Sums<4>{run.at[0] + t, run.at[1] + times(t, half_gap(shift, z[step])), run.at[2] + y, run.at[3] + w * y};
+      return Sums<4>{run.at[0] + t, run.at[1] + times(t, half_gap(shift, z[step])), run.at[2] + magnitude(y),
+                     run.at[3] + w * y};
     });
     if (!(call.steps & kReduce)) return;
     row.targets.mass = Layout::total(sums.at[0]), row.targets.half_gap = Layout::total(sums.at[1]);
