@@ -28,6 +28,7 @@ from xentcli.placement import on_device
 if TYPE_CHECKING:
     from xentcli.backends.exact_sums import Key
     from xentcli.backends.products.protocol import Factors, Multiplier
+    from xentcli.backends.row_steps import RowStep
     from xentcli.backends.terms import Terms, UpdateCounts
 
 
@@ -208,6 +209,12 @@ class Backend(ABC):
     @abstractmethod
     def multiplier(self, factors: "Factors") -> "Multiplier":
         """For logits that are hidden states times a head."""
+
+    def apply_step(self, step: "RowStep", values: Array, live: Array, out: Array) -> None:
+        """Fills at least the rows that `live` numbers. `out` lies where the backend computes."""
+        from xentcli.backends.row_steps import apply_on_host
+
+        apply_on_host(step, values, live, out)
 
     @abstractmethod
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows: ...

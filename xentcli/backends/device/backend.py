@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from xentcli.backends.device import summaries
 from xentcli.backends.device.adapter import Device
 from xentcli.backends.device.memory import DeviceMemory
+from xentcli.backends.device.row_steps import apply_on_device
 from xentcli.backends.device.rows import DeviceRows, row_bytes
 from xentcli.backends.device.update import sum_terms
 from xentcli.backends.exact_sums import Key
 from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals
+from xentcli.backends.row_steps import RowStep
 from xentcli.backends.terms import Terms, UpdateCounts
 from xentcli.dtypes import FLOAT32, Array
 from xentcli.placement import stays_on_device
@@ -32,6 +34,9 @@ class DeviceBackend(Backend):
         from xentcli.backends.products.device import DeviceMultiplier
 
         return DeviceMultiplier(self._channels, factors)
+
+    def apply_step(self, step: RowStep, values: Array, live: Array, out: Array) -> None:
+        apply_on_device(self._channels, step, values, out)
 
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
         return DeviceRows(self._channels, math, rows)

@@ -1,9 +1,9 @@
 """The provider whose tiles are hidden states times a head."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from xentcli.backends import open_backend
 from xentcli.backends.products.protocol import Factors, HiddenRows, Multiplier
 from xentcli.backends.protocol import Totals
 from xentcli.backends.terms import Terms
-from xentcli.dtypes import FLOAT16, Array
+from xentcli.dtypes import FLOAT16, Array, DType
 from xentcli.engine import plan
 from xentcli.ops.heads.reading import SharedHead, TileReader
 from xentcli.ops.rows.band import Band, Span, spans
@@ -20,15 +20,52 @@ from xentcli.stores.boxes import extent, replaced
 from xentcli.stores.protocol import Sink, Source
 
 
-class Projection:
-    """What the parts of one input share: its head, and the backend's products with it."""
+class StateStep(Protocol):
+    """Something that is done to a band's hidden states before they meet the head."""
 
-    def __init__(self, shared: SharedHead, factors: Factors, backend: str, device: int) -> None:
-        self.shared, self.factors, self.backend = shared, factors, (backend, device)
+    def host_bytes(self, rows: int) -> int: ...
+
+    def apply(self, hidden: HiddenRows, band: Band, slot: str) -> Array:
+        """The new states, `(rows, features)`. The names of the buffers that it takes start with `slot`."""
+
+
+def states_buffer(band: Band, slot: str, features: int, dtype: DType) -> Array:
+    """For the result of a step, where the backend computes."""
+    shape = (band.rows, features)
+    return band.backend.empty(shape, dtype) if band.backend.memory else band.space.take(slot, shape, dtype)
+
+
+class Projection:
+    """What the parts of one input share: its head, and the backend's products with it.
+
+    A dense layer is a projection too, which serves as a step of another.
+    """
+
+    def __init__(
+        self, shared: SharedHead, factors: Factors, backend: str, device: int, steps: Sequence[StateStep] = ()
+    ) -> None:
+        self.shared, self.factors, self.backend, self.steps = shared, factors, (backend, device), steps
 
     @cached_property
     def multiplier(self) -> Multiplier:
         return open_backend(*self.backend).multiplier(self.factors)
+
+    def host_bytes(self, rows: int) -> int:
+        """As a step."""
+        multiplier, factors = self.multiplier, self.factors
+        read = plan.box_bytes(self.shared.head.weight, multiplier.read_classes * factors.features)
+        return multiplier.host_bytes(rows) + read + rows * factors.classes * multiplier.dtype.itemsize
+
+    def apply(self, hidden: HiddenRows, band: Band, slot: str) -> Array:
+        multiplier, classes = self.multiplier, self.factors.classes
+        states = states_buffer(band, slot, classes, multiplier.dtype)
+        reader = TileReader(self.shared, slot, band.space)
+        with multiplier.band(
+            hidden, reader, lambda name, *kind: band.space.take(f"{slot} {name}", *kind)
+        ) as own:
+            for span in spans((0, classes), multiplier.width):
+                states[:, slice(*span)] = own.logits(span, "logits")
+        return states
 
     def __getstate__(self) -> dict[str, Any]:
         """Each process makes its own multiplier."""
@@ -48,14 +85,15 @@ class Projected(Provider):
 
     @property
     def read_width(self) -> int:
-        return self.projection.factors.features
+        return self.source.shape[-1]
 
     def band_rows(self, shown_twice: bool) -> tuple[int, int]:
         return self.projection.multiplier.band_rows(shown_twice)
 
     def band_bytes(self, rows: int, width: int) -> int:
         multiplier, head = self.projection.multiplier, self.projection.shared.head
-        cost = multiplier.host_bytes(rows) + plan.box_bytes(self.source, rows * head.features)
+        cost = multiplier.host_bytes(rows) + plan.box_bytes(self.source, rows * self.read_width)
+        cost += sum(step.host_bytes(rows) for step in self.projection.steps)
         cost += plan.box_bytes(head.weight, multiplier.read_classes * head.features)
         return cost + self._recut_bytes(rows, width)
 
@@ -80,7 +118,10 @@ class Projected(Provider):
         if not len(live):
             return _IgnoredTiles(self, band, tiling)
         places = sum(np.ix_(*(np.arange(*span) for span in band.input_box)), np.zeros(extent(band.box), int))
-        return _ProjectedTiles(self, band, tiling, HiddenRows(hidden, live, places.ravel()[live]), reader)
+        states = HiddenRows(hidden, live, places.ravel()[live])
+        for number, step in enumerate(self.projection.steps):
+            states = states._replace(values=step.apply(states, band, f"{self.role} step {number}"))
+        return _ProjectedTiles(self, band, tiling, states, reader)
 
 
 class _ProjectedTiles(Tiles):
