@@ -13,6 +13,7 @@ from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape, extent
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes, Inventory
+from xentcli.stores.paths import ZARR_MARKERS
 
 if TYPE_CHECKING:
     from xentcli.stores.formats.zarr.metadata import ArrayMetadata
@@ -139,6 +140,10 @@ class Container:
         """The paths within it of files or folders that seem to hold weights, but none of its members."""
         return ()
 
+    def depends_on(self, unread: str) -> bool:
+        """Whether the model is incomplete without one of those, which is then no mere copy."""
+        return False
+
 
 class Wanted(NamedTuple):
     """A tensor to be written."""
@@ -176,6 +181,16 @@ class Layout(NamedTuple):
     mixed_ranks: bool = False
     # Each output is an OME-Zarr image.
     ome: bool = False
+    # Files and folders of the container that an output is made from, which hold weights that are not read.
+    left_out: frozenset[str] = frozenset()
+
+    def carries(self, path: str) -> bool:
+        """Whether the output gets a copy of a file or folder that lies among that container's members."""
+        parts = path.split("/")
+        # Hidden files hold histories, caches and secrets.
+        is_hidden = any(part.startswith(".") and part not in (*ZARR_MARKERS, ".zattrs") for part in parts)
+        is_left_out = any("/".join(parts[: depth + 1]) in self.left_out for depth in range(len(parts)))
+        return self.in_place or not (is_hidden or is_left_out)
 
 
 class OutputSpec(NamedTuple):
@@ -208,8 +223,6 @@ class Output(ABC):
     """One file or folder in some format."""
 
     is_folder = False
-    # It gets the files that lie among the members of the container which it is made from.
-    copies_other_files = False
     # Its version, where it has several.
     format = 0
     # Signs that writing it is a mistake, and warnings about writing it.
