@@ -143,7 +143,7 @@ class DeviceRows(TiledRows):
         """Returns the addresses of its seats and its bias."""
         seats = bias = None
         if isinstance(values, ProductTile):
-            values, seats, bias = values.products, values.seats, values.bias
+            seats, bias, values = values.seats, values.bias, values.products
         self._call.point(name, work.send(work.buffers, name, values), values)
         return work.adopt(seats), work.adopt(bias)
 

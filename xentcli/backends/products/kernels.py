@@ -90,7 +90,11 @@ def gather(
     """
     threads = min(THREADS, work.device.max_threads)
     call = Gather(
-        *(work.adopt(array) for array in (terms, source, rows, capped, units)),
+        target=work.adopt(terms),
+        source=work.adopt(source),
+        rows=work.adopt(rows),
+        capped=work.adopt(capped),
+        units=work.adopt(units),
         source_step=source.strides[0],
         term_step=terms.strides[0],
         width=terms.shape[2],
@@ -143,7 +147,11 @@ def scatter(
     """
     threads, (count, width) = min(THREADS, work.device.max_threads), target.shape
     call = Scatter(
-        *(work.adopt(array) for array in (target, source, seats, units, bias)),
+        target=work.adopt(target),
+        source=work.adopt(source),
+        seats=work.adopt(seats),
+        units=work.adopt(units),
+        bias=work.adopt(bias),
         width=width,
         run_length=threads * VALUES_PER_THREAD,
         scale=scale,
