@@ -48,6 +48,30 @@ class Tensor:
         return None
 
 
+class Packing(NamedTuple):
+    """How stored numbers stand for values, by the CF conventions: `stored * scale + offset`."""
+
+    scale: float
+    offset: float
+    # The stored numbers that stand for no value.
+    missing: tuple[float, ...]
+    # Signed integers hold the bits of unsigned ones.
+    unsigned: bool
+    # Of the values.
+    dtype: DType
+
+    @property
+    def is_scaled(self) -> bool:
+        return (self.scale, self.offset) != (1, 0)
+
+    def __str__(self) -> str:
+        if self.is_scaled:
+            return "is packed by scale_factor or add_offset"
+        return (
+            f"marks missing values by a _FillValue of {self.missing[0]}" if self.missing else "is _Unsigned"
+        )
+
+
 class Source(Tensor, ABC):
     # The absolute paths or URLs that hold the data; none for an array in memory.
     paths: tuple[str, ...] = ()
@@ -62,6 +86,8 @@ class Source(Tensor, ABC):
     dimension_names: tuple[str | None, ...] | None = None
     # For times: what they count from, as in "days since 2020-01-01".
     epoch: str | None = None
+    # `read` gives the stored numbers all the same. `attributes.unpacked` gives a source of the values.
+    packing: Packing | None = None
 
     def coordinate(self, axis: int) -> "Source | None":
         """The array that labels the places along an axis, as xarray's coordinates do."""
@@ -70,12 +96,9 @@ class Source(Tensor, ABC):
     @property
     def doubts(self) -> tuple[str, ...]:
         """Signs that the values are not what their owner thinks. Finding them may take a read."""
-        return ()
-
-    @property
-    def cautions(self) -> tuple[str, ...]:
-        """Warnings for any job that computes with these values. Finding them may take a read."""
-        return ()
+        if self.packing is None:
+            return ()
+        return (f"{self.name} {self.packing}, so its numbers are not its values; save it unpacked",)
 
     @abstractmethod
     def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
@@ -98,6 +121,9 @@ class Unreadable(Source):
 
 
 class Sink(Tensor, ABC):
+    # What it reads as where nothing is written.
+    blank = 0.0
+
     def buffer(self, box: Box, buffers: Buffers, slot: str) -> Array:
         """The memory from which the box is best written."""
         return buffers.take(slot, extent(box), self.dtype, offset=0)
@@ -165,8 +191,9 @@ class Wanted(NamedTuple):
     holds_classes: bool = False
     # The axis, if any, whose places are ranks where those of `like` are classes.
     ranked_axis: int | None = None
-    # Where given, it says whether a box can hold anything but zeros. No other chunk need be written.
+    # Where given, it says whether a box can hold anything but `blank`. No other chunk need be written.
     occupied: Callable[[Box], bool] | None = None
+    blank: float = 0.0
 
 
 class Layout(NamedTuple):
@@ -225,9 +252,8 @@ class Output(ABC):
     is_folder = False
     # Its version, where it has several.
     format = 0
-    # Signs that writing it is a mistake, and warnings about writing it.
+    # Signs that writing it is a mistake.
     doubts: tuple[str, ...] = ()
-    cautions: tuple[str, ...] = ()
 
     def __init__(self, name: str) -> None:
         self.name = name

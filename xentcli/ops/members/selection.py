@@ -199,6 +199,9 @@ class MemberSelection:
                 ) is None:
                     continue
                 doubt(f"the coordinates {ours.name} and {other.name} differ; align them")
+            # Packed floats would pass for integers below.
+            if packed := next((each for each in (ours, *theirs) if each.packing), None):
+                doubt(packed.doubts[0])
             if formula.is_scaled and not self._is_lone and ours.dtype.kind in "biu" and not ours.opaque:
                 if hazards.may_be_weight(key, ours) or any(each.dtype.kind not in "biu" for each in theirs):
                     stale.append(key)

@@ -1,5 +1,6 @@
 // The Python module: a row for each function, which a header of its own defines.
 #include "exact_sums.h"
+#include "faults.h"
 #include "instruction_sets.h"
 #include "rows/binding.h"
 #include "update/binding.h"
@@ -13,6 +14,8 @@ PyMethodDef methods[] = {
     {"rows", on_build<run_rows, &PyDict_Type>, METH_VARARGS, "Run steps of a row job on a tile."},
     {"update", on_build<run_update, &PyTuple_Type>, METH_VARARGS, "Sum weighted terms of floats."},
     {"sum_by_key", sum_by_key, METH_VARARGS, "Add counts and exact sums to a table."},
+    {"guard_mapping", guard_mapping, METH_VARARGS, "Survive SIGBUS in a mapped file."},
+    {"note_faults", note_faults, METH_NOARGS, "Tell the owners of guarded mappings of their faults."},
     {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_core", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
 

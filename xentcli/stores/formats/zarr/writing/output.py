@@ -20,7 +20,7 @@ from xentcli.stores.formats.zarr.nodes import (
 from xentcli.stores.formats.zarr.tree import ZarrTree
 from xentcli.stores.formats.zarr.writing.coordinates import Coordinates, kept_coordinates
 from xentcli.stores.formats.zarr.writing.layout import image_level, new_metadata, retyped
-from xentcli.stores.formats.zarr.writing.parents import groups_above, parent_cautions, update_groups_above
+from xentcli.stores.formats.zarr.writing.parents import groups_above, parent_doubts, update_groups_above
 from xentcli.stores.formats.zarr.writing.sink import ZarrSink
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
 from xentcli.stores.io.writing import copy_with_mode
@@ -52,7 +52,7 @@ class ZarrOutput(Output):
             if above and not spec.layout.in_place:
                 self.coordinates = kept_coordinates(tensor, self.format)
             self._add("", tensor)
-        self.cautions = parent_cautions(self.name, above, self.is_label, self.coordinates)
+        self.doubts = parent_doubts(self.name, above, self.is_label, self.coordinates)
 
     def _choose_format(self, wanted: dict[str, Wanted], layout: Layout, groups: list[Node]) -> int:
         followed = [tensor.like.zarr.format for tensor in wanted.values() if tensor.like.zarr]
@@ -95,7 +95,7 @@ class ZarrOutput(Output):
             )
         self.nodes[key] = metadata
         name = self.name if level else below(self.name, key)
-        self.sinks[key] = ZarrSink(name, self.place, key, metadata, is_url(self.path), tensor.occupied)
+        self.sinks[key] = ZarrSink(name, self.place, key, metadata, is_url(self.path), tensor)
 
     def _groups(self, wanted: dict[str, Wanted]) -> dict[str, Node]:
         known = self.tree.groups if self.tree else {}
