@@ -1,7 +1,5 @@
 """Softmax, log-softmax, top-k and argmax."""
 
-from math import inf
-
 import numpy as np
 
 from xentcli.dtypes import BYTE, FLOAT32, DType, is_float
@@ -47,15 +45,14 @@ def plan(options: SoftmaxOptions, context: Context) -> Procedure:
     dtype = BYTE if options.dtype == "uint8" else context.output_dtype(as_stored)
     indices_dtype = _indices_dtype(options, logits)
     outputs = column_outputs(options.write, value_dtype(context, logits))
-    impossible = -inf if options.log else 0.0
     if top_k:
         outputs |= {
-            "output": RowOutput(TOP_VALUES, dtype, top_k, impossible),
+            "output": RowOutput(TOP_VALUES, dtype, top_k),
             "indices": RowOutput(TOP_CLASSES, indices_dtype, top_k),
         }
     else:
         outputs |= {
-            "output": RowOutput(PROBABILITIES, dtype, logits.classes, impossible),
+            "output": RowOutput(PROBABILITIES, dtype, logits.classes),
             "indices": RowOutput("predicted", indices_dtype),
         }
 

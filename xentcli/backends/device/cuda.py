@@ -136,14 +136,15 @@ class CudaDevice(Device):
             self._arena.synchronize()
         return pointer.ptr, pointer
 
-    def free_bytes(self) -> int:
+    def memory_bytes(self) -> tuple[int, int]:
         import cupy
 
         with self.current():
-            free: int = self._cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+            free, total = self._cuda.runtime.memGetInfo()
+            free += cupy.get_default_memory_pool().free_bytes()
             if torch := _torch_on_cuda():
                 free += torch.memory_reserved(self.index) - torch.memory_allocated(self.index)
-            return free
+            return free, total
 
     def allocate_pinned(self, nbytes: int) -> Array:
         cuda = self._cuda

@@ -31,8 +31,6 @@ class RowOutput(NamedTuple):
     dtype: DType
     # The length of its class axis; None if it has none.
     width: int | None = None
-    # Its value in a row that `--missing skip` leaves out.
-    blank: float = 0.0
 
 
 def column_outputs(names: Iterable[str], float_dtype: DType) -> dict[str, RowOutput]:
@@ -64,12 +62,8 @@ def open_sink(
         holds_classes=output.content in CLASS_NUMBERS,
         ranked_axis=axis if output.content in (TOP_VALUES, TOP_CLASSES) else None,
         occupied=coverage.occupies if coverage else None,
-        blank=output.blank if coverage else 0.0,
     )
-    sink = context.sinks_for(name, pairing.outputs[name], {"": wanted})[""]
-    if coverage and sink.blank != output.blank:
-        coverage.visits_all = True
-    return sink
+    return context.sinks_for(name, pairing.outputs[name], {"": wanted})[""]
 
 
 def _default_chunks(output: RowOutput, frame: Shape, operands: Operands, context: Context) -> Shape:
