@@ -33,7 +33,7 @@ add_custom_command(
 add_custom_target(schema DEPENDS ${headers})
 include_directories(${generated} ${backends})
 
-python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI ${core}/module.cpp)
+python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI ${core}/module.cpp ${core}/faults.cpp)
 add_dependencies(_core schema)
 
 function(add_object name source definitions options)
@@ -45,10 +45,8 @@ function(add_object name source definitions options)
 endfunction()
 
 function(add_kernels set)
-  set(product XENT_PRODUCT=multiply_${set})
   add_object(${set} kernels.cpp
-    "XENT_KERNELS=kernels_${set};XENT_FLOAT_ROWS=rows_${set}_float;XENT_DOUBLE_ROWS=rows_${set}_double;${product}" "${ARGN}")
-  add_object(${set}_product product/product.cpp ${product} "${ARGN}")
+    "XENT_KERNELS=kernels_${set};XENT_FLOAT_ROWS=rows_${set}_float;XENT_DOUBLE_ROWS=rows_${set}_double" "${ARGN}")
   foreach(real float double)
     add_object(${set}_${real} rows/rows.cpp "XENT_REAL=${real};XENT_ROWS=rows_${set}_${real}" "${ARGN}")
   endforeach()

@@ -3,7 +3,6 @@
 import gc
 import io
 import os
-import resource
 import signal
 import sys
 from contextlib import suppress
@@ -78,9 +77,6 @@ def _prepare_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A finished job must not fail because the locale cannot spell a name.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Each output's lock, and each mapped block, holds a descriptor.
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def main() -> NoReturn:

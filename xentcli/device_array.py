@@ -6,6 +6,7 @@ Views, copies and simple arithmetic stay on the device. The rest of NumPy gets a
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -36,6 +37,12 @@ class Memory(Protocol):
     # The `--backend` and `--device` that reach it.
     backend: str
     index: int
+
+    def queued(self) -> AbstractContextManager[None]:
+        """Within this, the thread's calls to the device run in order, and wait only for what the host needs.
+
+        So no other thread may use their results until it ends.
+        """
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray: ...
 

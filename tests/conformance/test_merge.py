@@ -8,6 +8,8 @@ import oracle
 import pytest
 from conformance.samples import each_dtype
 
+from xentcli import XentError
+
 # Significant bits, and the exponents of the smallest and the largest value.
 FORMATS = {
     "float16": (11, -24, 15),
@@ -83,19 +85,19 @@ def test_a_value_that_is_equal_in_all_comes_out_unchanged(xent, dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 def test_infinities_overflow_and_nan(xent, dtype):
     first, second = oracle.stored(np.array([[np.inf, 1, 1], [1, -np.inf, 3]]), dtype)
-    result = xent.merge([first, second], output=True, strict=True)
+    result = xent.merge([first, second], output=True, strict=True, as_given=False)
     assert oracle.exact(result.output).tolist() == [np.inf, -np.inf, 2]
     oracle.assert_same_bits(xent.merge([first, second], weights=[0, 1], output=True).output, second)
     oracle.assert_same_bits(xent.merge([second], base=first, output=True).output, second)
-    (warning,) = xent.merge([first, first], weights=[1, -1], output=True).warnings
-    assert "1 NaN, the first because an infinity" in warning
-    (warning,) = xent.merge(
-        [first] * 9 + [oracle.stored(np.array([1, np.nan, np.nan]), dtype)], output=True
-    ).warnings
-    assert "2 NaNs, the first because inputs[9] holds NaN" in warning
-    large = oracle.stored(np.array([2.0 ** FORMATS[dtype][2], 1]), dtype)
-    (warning,) = xent.merge([large, large], weights=[1, 1], output=True).warnings
-    assert warning.startswith("1 finite value overflowed")
+    nans, large = oracle.stored(np.array([[1, np.nan, np.nan], [2.0 ** FORMATS[dtype][2], 1, 1]]), dtype)
+    for inputs, weights, cause in (
+        ([first, first], [1, -1], "NaN, the first because an infinity"),
+        ([first] * 9 + [nans], None, r"NaN, the first because inputs\[9\] holds NaN"),
+        ([large, large], [1, 1], "1 finite value would overflow"),
+    ):
+        with pytest.raises(XentError, match=cause):
+            xent.merge(inputs, weights=weights, output=True, as_given=False)
+    assert "2 NaNs" in xent.merge([nans, nans], output=True, as_given=False).warnings[0]
 
 
 def test_mixed_dtypes_and_complex_values(xent):

@@ -72,7 +72,7 @@ class Function:
         if machine.record:
             machine.record.launches[self._name] += 1
             machine.record.groups[self._name] += groups
-        if not machine.computes():
+        if not machine.computes(self._name):
             return stream.queue.put(lambda: None)
         library = self._library
         if len(argument) != ctypes.c_int.in_dll(library, "argument_bytes").value:

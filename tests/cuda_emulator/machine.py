@@ -38,8 +38,8 @@ class CudaError(RuntimeError):
 
 
 class Record:
-    def __init__(self, computes):
-        self.computes = computes
+    def __init__(self, only):
+        self.only = only
         # How often the host stood still for unfinished work, and the bytes that crossed the bus.
         self.waits = self.moved_bytes = 0
         self.peak_bytes = 0
@@ -50,18 +50,19 @@ class Record:
 
 
 @contextmanager
-def recording(computes=True):
-    """Without `computes`, no kernel or product runs and new memory holds zeros, so any size can be tried."""
+def recording(only=None):
+    """With `only`, no other kernel or product runs, and new memory holds zeros, so any size can be tried."""
     global record
-    record = Record(computes)
+    record = Record(only)
     try:
         yield record
     finally:
         record = None
 
 
-def computes():
-    return record is None or record.computes
+def computes(kernel=None):
+    """Without a name: whether everything runs."""
+    return record is None or record.only is None or kernel in record.only
 
 
 class _Thread(threading.local):

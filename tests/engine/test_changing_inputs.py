@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -158,3 +159,21 @@ def test_another_file_of_the_same_size_and_time_is_not_resumed_but_a_copy_is(xen
     xent(f"{line} --resume").refused("long.npy has changed")
     os.rename("copy.npy", xent / "long.npy")
     assert xent(f"{line} --resume").summary["blocks_resumed"] >= 1
+
+
+def test_a_fault_in_one_call_fails_no_other(after):
+    np.save("cut.npy", LOGITS)
+
+    def fail_another_call():
+        after(mmap, "mmap", lambda: os.truncate("cut.npy", 999))
+        with pytest.raises(xentcli.XentError, match=r"cut\.npy"):
+            xentcli.loss("cut.npy", LABELS)
+
+    def meanwhile():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(fail_another_call).result()
+
+    after(mmap, "mmap", meanwhile)
+    found = xentcli.loss("a.npy", LABELS, threads=1)
+    assert os.path.getsize("cut.npy") == 999
+    assert found.loss_mean == pytest.approx(xentcli.loss(LOGITS, LABELS).loss_mean, rel=1e-12)

@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 import oracle
 import pytest
+import xarray
 import zarr
 from stores import forms
 from stores.forms import refused, sample
@@ -63,7 +64,7 @@ def test_absent_rows_are_skipped_and_their_chunks_never_written(form):
             assert (
                 xentcli.softmax("p.zarr", indices=True, from_probs=True, **options).missing_chunks == 2 * 20
             )
-            assert zarr.open_array("i.zarr").fill_value == 0
+            assert zarr.open_array("i.zarr").fill_value == (None if "v2" in form else 0)
             files = [path for path in Path("i.zarr").rglob("[0-9]*") if path.is_file()]
             assert len(files) == 4
 
@@ -73,6 +74,24 @@ def test_a_row_that_lacks_only_some_chunks_is_computed_from_the_fill_value():
     Path("x.zarr/c/1/1/0/1").unlink()
     result = xentcli.softmax("x.zarr", axis=0, indices=True, missing="skip")
     assert (result.missing_chunks, result.nonfinite) == (41, 4 * 5 * 6)
+
+
+@pytest.mark.parametrize("top_k", [None, 2])
+@pytest.mark.parametrize(("place", "zarr_format"), [("p.npy", 2), ("p.zarr", 2), ("p.zarr", 3), (True, 3)])
+def test_skipped_rows_have_no_probability_and_class_0_in_xarray(place, zarr_format, top_k):
+    logits = sample((40, 3))
+    logits[2:30] = logits[32:] = 0
+    zarr.create_array("x.zarr", data=logits, chunks=(2, 3), zarr_format=zarr_format)
+    options = {"missing": "skip", "log": True, "top_k": top_k, "chunks": (4, -1)}
+    output = f"g.zarr/{place}" if place == "p.zarr" else place
+    result = xentcli.softmax("x.zarr", output=output, indices="g.zarr/i", **options)
+    group = xarray.open_zarr("g.zarr", consolidated=False)
+    found = result.output if place is True else group[place].values if place in group else np.load(place)
+    stored, expected = logits.any(-1), np.log(oracle.softmax(logits))
+    oracle.assert_close(found[stored], (-np.sort(-expected)[:, :top_k] if top_k else expected)[stored])
+    assert (found[~stored] == -np.inf).all()
+    np.testing.assert_array_equal(group["i"].values.reshape(40, -1)[:, 0], logits.argmax(-1))
+    assert not Path("g.zarr/p.zarr/c/3").exists()
 
 
 def test_the_parts_of_a_pattern_are_skipped_each_by_its_own_chunks():

@@ -12,6 +12,8 @@ from stores import forms
 from stores.forms import BLOSC, BYTES, CRC32C, FORMS, GZIP, ZSTD, refused, sample, sharded
 
 import xentcli
+from xentcli.stores.buffers import Buffers
+from xentcli.stores.inputs import open_parts
 
 LOGITS = sample((8, 40))
 CHAINS = {
@@ -153,7 +155,7 @@ def test_limits():
     assert_refused(npy(" " * 70_000), "x.npy", "64 KiB")
     Path("x.safetensors").write_bytes(struct.pack("<Q", 33 << 20))
     os.truncate("x.safetensors", 34 << 20)
-    with pytest.raises(xentcli.XentError, match=r"x\.safetensors .* 32 MiB"):
+    with pytest.raises(xentcli.XentError, match=r"x\.safetensors .* 16 MiB"):
         xentcli.softmax("x.safetensors", output=True)
     os.rename("x.safetensors", forms.write_v2("large.zarr", LOGITS, (4, 40)) + "/.zattrs")
     with pytest.raises(xentcli.XentError, match=r"large\.zarr .* 32 MiB"):
@@ -168,3 +170,49 @@ def test_limits():
         assert_refused("large.zarr", "large.zarr", cause)
     forms.edit_json("large.zarr/.zarray", chunks=(2**28, 40), compressor={"id": "zstd"})
     assert_refused("large.zarr", "memory")
+
+
+def test_a_header_of_too_many_values_is_not_parsed():
+    assert_refused(safetensors({"__metadata__": [[]] * 500_001}, b""), "x.safetensors", "1,000,000 values")
+
+
+def test_no_flipped_bit_in_a_zip_directory_changes_a_value():
+    expected = sample((2, 3))
+    forms.write_v2("x.zarr", expected, (1, 3))
+    data = Path(forms.zipped("x.zarr")).read_bytes()
+    refusals = 0
+    for place in range(data.index(b"PK\1\2"), len(data)):
+        for bit in (0, 7):
+            flipped, found = bytearray(data), np.empty_like(expected)
+            flipped[place] ^= 1 << bit
+            Path(name := f"{place}-{bit}.zip").write_bytes(flipped)
+            try:
+                assert open_parts(name, "logits").joined().read(((0, 2), (0, 3)), found, Buffers(), "") == []
+                np.testing.assert_array_equal(found, expected)
+            except xentcli.XentError:
+                refusals += 1
+    assert refusals > 100
+
+
+def test_a_comment_that_swallows_the_other_entries():
+    data = bytearray(Path(name := forms.zipped(forms.write_v2("x.zarr", LOGITS, (4, 40)))).read_bytes())
+    data[data.index(b"PK\1\2") + 33] ^= 4
+    Path(name).write_bytes(data)
+    assert_refused(name, name, "damaged")
+
+
+@pytest.mark.parametrize("rows", [b"0", b"4"])
+def test_an_npz_member_whose_shape_is_damaged(rows):
+    path = Path(forms.write_npz("x.npz", {"x": LOGITS}))
+    path.write_bytes(path.read_bytes().replace(b"(8, 40)", b"(" + rows + b", 40)"))
+    assert_refused("x.npz", "x.npz/x", "damaged")
+
+
+@pytest.mark.parametrize(
+    "file", ["x.safetensors", "x.npy", "x.h5", "x.bin", "model/model.safetensors", "x.zarr/0.0"]
+)
+def test_a_git_lfs_pointer_is_named(file):
+    forms.write_model("model", {"x": LOGITS}, shards=1)
+    forms.write_v2("x.zarr", LOGITS, (8, 40))
+    Path(file).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1280\n")
+    assert_refused(file.partition("/")[0], file, "Git LFS pointer")

@@ -152,6 +152,7 @@ def test_what_is_no_tensor_is_refused_with_a_remedy():
         "bare.zarr": "no Zarr metadata",
         "pipe.npy": "not a regular file",
         "absent.npy": "does not exist",
+        forms.write_npy("x.CSV", np.ones(2)): "numpy.save",
         "absent_*.npy": "matches nothing",
     }
     for name, remedy in remedies.items():
@@ -160,16 +161,13 @@ def test_what_is_no_tensor_is_refused_with_a_remedy():
     assert xentcli.softmax("mixed.npz/x", output=True).rows == 15
 
 
-@pytest.mark.parametrize("name", ["it's.txt", "x.CSV", "headings.csv", "x.ome.tif", "x.nii.gz"])
+@pytest.mark.parametrize("name", ["it's.ome.tif", "x.nii.gz"])
 def test_a_foreign_file_gets_a_line_that_converts_it(name):
     array = sample((3, 4), "float64")
     if name.endswith(".tif"):
         pytest.importorskip("tifffile").imwrite(name, array)
-    elif name.endswith(".gz"):
-        pytest.importorskip("nibabel").Nifti1Image(array, np.eye(4)).to_filename(name)
     else:
-        headings = "a,b,c,d" if "headings" in name else ""
-        np.savetxt(name, array, delimiter=" " if "txt" in name else ",", header=headings, comments="")
+        pytest.importorskip("nibabel").Nifti1Image(array, np.eye(4)).to_filename(name)
     with pytest.raises(xentcli.XentError, match="does not read") as caught:
         xentcli.softmax(name, output=True)
     exec(str(caught.value).partition("Python: ")[2], {})

@@ -69,8 +69,38 @@ def test_the_plain_name_counts_before_a_variant():
     write("a", "model.fp16.safetensors", value=5)
     write("a", "model.safetensors")
     (warning,) = xentcli.update("a", "a", op="add", output="out").warnings
-    assert "a/model.fp16.safetensors (a second copy" in warning
+    assert "left out of the output: a/model.fp16.safetensors" in warning
+    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
     assert_filled("out", ["model.safetensors"], 2)
+
+
+@pytest.mark.parametrize("usual", [False, True])
+def test_the_config_may_name_the_weights(usual):
+    write("a", "mine.safetensors", value=3)
+    if usual:
+        write("a", "model.safetensors")
+    Path("a/config.json").write_text('{"transformers_weights": "mine.safetensors"}')
+    xentcli.update("a", "a", op="add", output="out")
+    assert sorted(os.listdir("out")) == ["config.json", "mine.safetensors"]
+    assert_filled("out", ["mine.safetensors"], 6)
+    for named in ("../out/mine.safetensors", "adapter_model.bin", "absent.safetensors"):
+        Path("a/config.json").write_text(json.dumps({"transformers_weights": named}))
+        with refused(named):
+            xentcli.update("a", "a", op="add", output="other")
+
+
+@pytest.mark.parametrize("named", ["1.safetensors", "2.safetensors"])
+def test_of_a_tensor_in_two_shards_the_last_counts_as_in_transformers(named):
+    os.mkdir("a")
+    forms.write_safetensors("a/1.safetensors", {"u": ONES, "w": ONES})
+    forms.write_safetensors("a/2.safetensors", {"v": ONES, "w": 5 * ONES})
+    places = {"u": "1.safetensors", "v": "2.safetensors", "w": named}
+    Path("a/model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert xentcli.update("a", "a", op="add", output="out", strict=True).tensors == 3
+    assert list(load_file("out/1.safetensors")) == ["u"]
+    np.testing.assert_array_equal(load_file("out/2.safetensors")["w"], 10 * ONES)
+    index = json.loads(Path("out/model.safetensors.index.json").read_text())
+    assert index["weight_map"] == places | {"w": "2.safetensors"}
 
 
 @pytest.mark.parametrize(

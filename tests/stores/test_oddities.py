@@ -49,20 +49,21 @@ def test_a_header_from_python_2():
     assert_read("x.npy", np.load("x.npy"))
 
 
-def test_bytes_after_an_array_are_said_and_never_lost():
+def test_bytes_after_an_array_are_doubted_and_never_lost():
     data = Path(forms.write_npy("x.npy", ARRAY)).read_bytes()
     Path("x.npy").write_bytes(data + b"a note")
-    assert_read("x.npy")
-    assert ["6 bytes after" in text for text in xentcli.softmax("x.npy", output=True).warnings] == [True]
+    with refused("x.npy", "6 bytes after"):
+        xentcli.softmax("x.npy", output=True)
+    oracle.assert_close(xentcli.softmax("x.npy", output=True, as_given=True).output, oracle.softmax(ARRAY))
     with refused("x.npy", "would lose"):
-        xentcli.update("x.npy", ARRAY, op="add", in_place=True)
+        xentcli.update("x.npy", ARRAY, op="add", in_place=True, as_given=True)
     Path("x.npy").write_bytes(data * 2)
     with refused("x.npy", "several arrays"):
         xentcli.softmax("x.npy", output=True)
 
 
-@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA, zipfile.ZIP_STORED])
-def test_any_archive_that_numpy_reads(method, monkeypatch):
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED])
+def test_an_archive_with_a_stub_a_comment_and_other_files(method, monkeypatch):
     array = sample((300, 200))
     Path("x.npz").write_bytes(b"a stub that unpacks what follows")
     # The array's sizes and the directory's place then go into zip64's fields.
@@ -71,14 +72,17 @@ def test_any_archive_that_numpy_reads(method, monkeypatch):
         archive.writestr("notes.txt", "no array")
         archive.writestr("broken.npy", "no array")
         archive.write(forms.write_npy("plain.npy", array), "é")
+        archive.write("plain.npy", "packed.npy", zipfile.ZIP_BZIP2)
         archive.comment = b"a comment"
     for axis in (0, 1):
         found = xentcli.softmax("x.npz/é", axis=axis, output=True, memory="512KiB", threads=2)
         oracle.assert_close(found.output, oracle.softmax(array, axis=axis))
+    with refused("x.npz/packed", "method 12", "unpack"):
+        xentcli.softmax("x.npz/packed", output=True)
     with refused("x.npz/broken", "not a .npy"):
         xentcli.softmax("x.npz/broken", output=True)
     with refused("x.npz/broken", "not a .npy"):
-        xentcli.update("x.npz", "x.npz", op="add", exclude=["broken"], output="out.safetensors")
+        xentcli.update("x.npz", "x.npz", op="add", exclude=["broken", "packed"], output="out.safetensors")
 
 
 @pytest.mark.parametrize("kind", ["blosc", "gzip", "zlib", "bz2"])
@@ -154,20 +158,26 @@ def test_an_unknown_field_is_refused_unless_it_may_be_ignored(node):
     assert_read("g.zarr")
 
 
-def test_chunks_under_other_keys_are_said():
+def test_chunks_under_other_keys_are_refused():
     forms.write_v2("labels.zarr", np.ones((8, 2), int), (4, 2), dimension_separator="/")
     logits, document = sample((8, 2, 3)), forms.document("labels.zarr")
     del document["dimension_separator"]
     Path("labels.zarr/.zarray").write_text(json.dumps(document))
-    (warning,) = xentcli.loss(logits, "labels.zarr").warnings
-    assert "labels.zarr has no chunks" in warning
-    assert "the first 0.0" in warning
-    # All of class 0, or only the last chunk stored beside a note: both are ordinary.
+    with refused("labels.zarr has chunks such as", "the first 0.0"):
+        xentcli.loss(logits, "labels.zarr", as_given=True)
+    params = forms.write_npy("params.npy", np.ones((8, 2), int))
+    with refused("separator"):
+        xentcli.update(params, "labels.zarr", op="assign", in_place=True)
+    # A member that is only kept would be rewritten as zeros.
+    forms.write_group("g.zarr", {"x": ARRAY}, 2)
+    os.rename("labels.zarr", "g.zarr/kept")
+    with refused("g.zarr/kept", "separator"):
+        xentcli.update("g.zarr", "g.zarr", op="add", exclude=["kept"], in_place=True)
+    # All of class 0, or only the last chunk stored, beside a note: both are ordinary.
     array = zarr.create_array("zeros.zarr", shape=(8, 2), chunks=(4, 2), dtype=int)
-    Path("zeros.zarr/.DS_Store").touch()
+    Path("zeros.zarr/notes.txt").touch()
     assert xentcli.loss(logits, "zeros.zarr").warnings == []
     array[-1] = 1
-    Path("zeros.zarr/README").touch()
     assert xentcli.loss(logits, "zeros.zarr").warnings == []
 
 
@@ -221,3 +231,10 @@ def test_a_zipped_store_as_zarr_python_writes_it():
     Path("x.zarr.zip").write_bytes(before + b"c/2/9" + after)
     with refused("x.zarr.zip", "damaged"):
         xentcli.softmax("x.zarr.zip", output=True)
+
+
+@pytest.mark.parametrize("setting", [None, True])
+def test_bloscs_threads_stay_as_the_caller_set_them(monkeypatch, setting):
+    monkeypatch.setattr(numcodecs.blosc, "use_threads", setting)
+    xentcli.softmax(one_chunk({"id": "blosc"}, COMPRESS["blosc"](ARRAY.tobytes())), output="p.zarr")
+    assert numcodecs.blosc.use_threads is setting

@@ -62,8 +62,8 @@ def test_a_level_takes_its_axes_from_its_group(version):
     assert xentcli.softmax(coarse, axis=-1, indices=True).warnings == []
     with refused("x.ome.zarr", "no axis named class", "c, z, y, x"):
         xentcli.softmax("x.ome.zarr", axis="class", output="q.zarr")
-    (warning,) = xentcli.softmax(coarse, axis="c", indices="x.ome.zarr/labels/a", ome=True).warnings
-    assert "one level" in warning
+    with refused("x.ome.zarr/labels/a", "one level"):
+        xentcli.softmax(coarse, indices="x.ome.zarr/labels/a", ome=True)
     assert xentcli.softmax(forms.zipped("x.ome.zarr"), axis="c", indices=True).indices.shape == LABELS.shape
 
 
@@ -148,5 +148,22 @@ def test_outputs_keep_coordinates_but_not_what_describes_the_values(zarr_format)
         assert (found.top.dims[0], found.some.dims[0]) == ("top_3", "class_2")
         assert found.p.attrs == {"model": "tiny", "scale": [4, 4, 40]}
     dataset.assign_coords(z=np.ones(5)).to_zarr("e.zarr", zarr_format=zarr_format, consolidated=False)
-    (warning,) = xentcli.softmax("e.zarr/logits", axis="class", output="out.zarr/other").warnings
-    assert "coordinate z" in warning
+    with refused("out.zarr/other", "coordinate z"):
+        xentcli.softmax("e.zarr/logits", axis="class", output="out.zarr/other")
+
+
+@each_version
+def test_a_bioformats2raw_root_and_a_label_image_in_a_group_of_its_own(version):
+    zarr_format = {"0.4": 2, "0.5": 3}[version]
+    root = zarr.create_group("x.zarr", zarr_format=zarr_format, attributes={"bioformats2raw.layout": 3})
+    root.create_group("OME", attributes={"series": ["0"]})
+    write_image("levels.ome.zarr", LOGITS, version=version)
+    xentcli.softmax("levels.ome.zarr", output="x.zarr/0", log=True, ome=True)
+    zarr.create_array("x.zarr/0/1", data=LOGITS[..., ::2], zarr_format=zarr_format)
+    xentcli.softmax("x.zarr", indices="x.zarr/0/labels/orig/0", ome=True)
+    attributes = dict(zarr.open_group("x.zarr/0/labels").attrs)
+    assert attributes.get("ome", attributes)["labels"] == ["orig/0"]
+    assert xentcli.loss("x.zarr", "x.zarr/0/labels/orig/0").accuracy == 1
+    xentcli.softmax("levels.ome.zarr", output="x.zarr/1", ome=True)
+    with refused("x.zarr holds", "name one"):
+        xentcli.softmax("x.zarr", output=True)

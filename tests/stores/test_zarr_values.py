@@ -51,20 +51,6 @@ def test_differences_of_integers_are_exact(layout):
     assert zarr.open_array("q.zarr")[...].tolist() == [-121, 127, 7, 8]
 
 
-@pytest.mark.parametrize(
-    ("attributes", "said"),
-    [
-        ({"scale_factor": 0.5}, True),
-        ({"scale_factor": 1.0, "add_offset": -3}, True),
-        ({"scale_factor": 1.0, "add_offset": [0], "scale": [4, 4]}, False),
-    ],
-)
-def test_packed_values_are_said(attributes, said):
-    forms.write_v3("x.zarr", sample((2, 3)), (2, 3), attributes=attributes)
-    assert ["unpacked" in text for text in xentcli.compare("x.zarr", "x.zarr").warnings] == [True] * said
-    assert len(xentcli.update(sample((2, 3)), "x.zarr", op="add", output=True).warnings) == said
-
-
 @pytest.mark.parametrize("write", [forms.write_v2, forms.write_v3])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_fill_value_keeps_the_sign_of_its_zero(write, dtype):

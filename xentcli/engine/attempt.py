@@ -81,7 +81,7 @@ class Attempt:
         self._each(job.stagings, lambda staging: staging.rehearse())
         with closing(open_executor(job, self.settings)) as executor:
             try:
-                with failing_on_faults():
+                with failing_on_faults(new_job=True):
                     self._begin_or_resume(recovery)
                     resumed = self.ledger.done
                     job.prepare(partial(self._first_pass, executor), self.ledger)

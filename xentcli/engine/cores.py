@@ -2,11 +2,17 @@
 
 import os
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 
-from xentcli.stores.paths import ancestors, contains
+from xentcli.stores.paths import ancestors
+
+# Where each version of control groups is mounted, by its name in /proc/self/cgroup, and the files
+# that hold a quota and its period. Version 2 has the empty name.
+QUOTA_FILES = {
+    "": ("/sys/fs/cgroup", ["cpu.max"]),
+    "cpu": ("/sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]),
+}
 
 
 def usable_cores(root: str = "") -> int:
@@ -15,45 +21,27 @@ def usable_cores(root: str = "") -> int:
     `root` is the folder that holds `proc` and `sys`, if it is not the system's.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _least_quota(root, int(time.monotonic())) or cores)
+    return min([cores, *_quotas(root, int(time.monotonic()))])
 
 
 @lru_cache(maxsize=1)
-def _least_quota(root: str, second: int) -> int | None:
-    """Read once a second at most, since that takes as long as all the rest of a small Python call."""
+def _quotas(root: str, second: int) -> list[int]:
+    """In cores, of our group and all above it. Read once a second, as it takes as long as a small job."""
     quotas = []
-    with suppress(OSError, ValueError):
-        for group, version in _control_groups(root):
-            quotas.append(_quota(group, version))
-    return min(filter(None, quotas), default=None)
+    for line in _words(f"{root}/proc/self/cgroup"):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        for name in QUOTA_FILES.keys() & controllers.split(","):
+            mount, files = QUOTA_FILES[name]
+            # A container is shown its own group at the top.
+            for folder in (group, *ancestors(group), ""):
+                words = [word for file in files for word in _words(f"{root}{mount}{folder}/{file}")]
+                # Without a quota, version 2 says `max` and version 1 says -1.
+                if len(words) == 2 and words[0].isdigit():
+                    quotas.append(-(-int(words[0]) // int(words[1])))
+    return quotas
 
 
-def _control_groups(root: str) -> Iterator[tuple[str, int]]:
-    """The folder and version of each group whose quota binds us: our own, and all above it."""
-    lines = (line.split(":", 2) for line in _read(f"{root}/proc/self/cgroup").splitlines())
-    # Version 2 lists no controllers, so its key is the empty name.
-    own = {name: path for _, controllers, path in lines for name in controllers.split(",")}
-    for line in _read(f"{root}/proc/self/mountinfo").splitlines():
-        mount, _, described = line.partition(" - ")
-        system, *_, settings = described.split()
-        version = 2 if system == "cgroup2" else int(system == "cgroup" and "cpu" in settings.split(","))
-        if version and (path := own.get("cpu" if version == 1 else "")):
-            # A container is often shown only its own part of the tree.
-            shown, point = (field.rstrip("/") for field in mount.split()[3:5])
-            below = path.rstrip("/").removeprefix(shown) if contains(shown, path) else ""
-            yield from ((root + point + part, version) for part in {below, *ancestors(below), ""})
-
-
-def _quota(group: str, version: int) -> int | None:
-    """In cores, rounded up. Without one, version 2 says `max` and version 1 says -1."""
-    files = ("cpu.max",) if version == 2 else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-    try:
-        quota, period = (int(word) for file in files for word in _read(f"{group}/{file}").split())
-    except (OSError, ValueError):
-        return None
-    return -(-quota // period) if quota > 0 else None
-
-
-def _read(path: str) -> str:
-    with open(path, "rb") as file:
-        return os.fsdecode(file.read())
+def _words(path: str) -> list[str]:
+    with suppress(OSError), open(path, "rb") as file:
+        return os.fsdecode(file.read()).split()
+    return []

@@ -169,6 +169,8 @@ def grown_to_fit(
 
 def box_bytes(tensor: Tensor, elements: int) -> int:
     """What one thread needs to move a box of that many elements."""
+    if tensor.on_device:
+        return 0
     copies = 2 if tensor.fortran or tensor.remote else 1
     size = elements * tensor.dtype.itemsize
     rounding = HUGE_PAGE if isinstance(tensor, Sink) and size >= LEAST_ON_HUGE_PAGES else 0

@@ -22,8 +22,6 @@ from xentcli.stores.publish import open_staging
 from xentcli.stores.publish.staging import Staging
 
 DEFAULT_CHUNK_BYTES = 4 << 20
-# What is odd about one file of a pattern is often odd about thousands.
-MOST_CAUTIONS = 3
 
 
 class Context:
@@ -85,20 +83,11 @@ class Context:
     def reads(self, sources: Iterable[Source], copied: Iterable[Source] = ()) -> None:
         """The job computes with `sources`. It only passes on those in `copied`, so says nothing of them."""
         paths: dict[str, None] = {}
-        cautions: dict[str, None] = {}
         for source in sources:
             for message in source.doubts:
                 self.doubt(message)
             paths |= dict.fromkeys(source.paths)
-            cautions |= dict.fromkeys(source.cautions)
         self.input_paths += paths | {path: None for source in copied for path in source.paths}
-        fresh = [caution for caution in cautions if caution not in self.warnings]
-        for caution in fresh[:MOST_CAUTIONS]:
-            self.warn(caution)
-        if len(fresh) > MOST_CAUTIONS:
-            self.warn(
-                f"{len(fresh) - MOST_CAUTIONS:,} more warnings like these are left out; mend these first"
-            )
 
     def read_now(self, source: Source, box: Box, role: str) -> Array:
         """For a small input that planning needs."""
@@ -110,8 +99,6 @@ class Context:
     def stage(self, name: str, output: Output, in_place: bool = False) -> None:
         for message in output.doubts:
             self.doubt(message)
-        for caution in output.cautions:
-            self.warn(caution)
         self.stagings.append(open_staging(absolute(name), output, in_place))
 
     def sinks_for(

@@ -156,7 +156,7 @@ def _read_class_weights(options: LossOptions, context: Context, logits: Provider
     """In float64."""
     if options.class_weights is None:
         return None
-    source = open_parts(options.class_weights, "class_weights").joined()
+    source = open_parts(options.class_weights, "class_weights").unpacked().joined()
     context.reads([source])
     require_real(source)
     if source.shape not in ((logits.classes,), (logits.padded_classes,)):

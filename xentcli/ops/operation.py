@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 from xentcli.backends import open_backend
 from xentcli.backends.protocol import Backend
 from xentcli.engine.job import Summary
-from xentcli.engine.work import Ledger, Work
+from xentcli.engine.work import Ledger, Outcome, Work, Workspace
 from xentcli.ops.context import Context
 
 
@@ -22,6 +23,11 @@ class BackendWork(Work):
     @property
     def backend(self) -> Backend:
         return open_backend(self.backend_name, self.device)
+
+    def run(self, number: int, space: Workspace) -> Outcome:
+        memory = self.backend.memory if self.inline else None
+        with memory.queued() if memory else nullcontext():
+            return super().run(number, space)
 
 
 class Procedure(ABC):

@@ -1,5 +1,7 @@
 """Softmax, log-softmax, top-k and argmax."""
 
+from math import inf
+
 import numpy as np
 
 from xentcli.dtypes import BYTE, FLOAT32, DType, is_float
@@ -45,14 +47,15 @@ def plan(options: SoftmaxOptions, context: Context) -> Procedure:
     dtype = BYTE if options.dtype == "uint8" else context.output_dtype(as_stored)
     indices_dtype = _indices_dtype(options, logits)
     outputs = column_outputs(options.write, value_dtype(context, logits))
+    impossible = -inf if options.log else 0.0
     if top_k:
         outputs |= {
-            "output": RowOutput(TOP_VALUES, dtype, top_k),
+            "output": RowOutput(TOP_VALUES, dtype, top_k, impossible),
             "indices": RowOutput(TOP_CLASSES, indices_dtype, top_k),
         }
     else:
         outputs |= {
-            "output": RowOutput(PROBABILITIES, dtype, logits.classes),
+            "output": RowOutput(PROBABILITIES, dtype, logits.classes, impossible),
             "indices": RowOutput("predicted", indices_dtype),
         }
 

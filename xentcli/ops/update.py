@@ -2,8 +2,7 @@
 
 from xentcli.errors import UsageError
 from xentcli.ops.context import Context
-from xentcli.ops.members.formula import Formula, update_formula
-from xentcli.ops.members.member import Member
+from xentcli.ops.members.formula import Formula, Member, update_formula
 from xentcli.ops.members.procedure import MembersProcedure, combine, wanted_like
 from xentcli.ops.members.selection import check_pair
 from xentcli.ops.operation import Procedure
@@ -38,7 +37,7 @@ def _plan_parts(formula: Formula, options: UpdateOptions, context: Context) -> P
     members, tensors = [], set()
     for pairing in pair(inputs, {"output": options.output}):
         params, update = pairing.sources.values()
-        check_pair(formula, params, update, lone=True)
+        check_pair(formula, params, update, context, lone=True)
         sinks = context.sinks_for(
             "output", pairing.outputs["output"], {"": wanted_like(pairing.part, context)}
         )

@@ -10,8 +10,7 @@ from xentcli.dtypes import dtype_name, is_number
 from xentcli.errors import BadInputError, UsageError
 from xentcli.placement import on_device
 from xentcli.stores.formats.arrays import ArraySource
-from xentcli.stores.formats.foreign import unread_file, unread_folder
-from xentcli.stores.formats.table import ZARR, file_format, folder_format
+from xentcli.stores.formats.table import ZARR, file_format, folder_format, input_format
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.headers import note_container
 from xentcli.stores.io.scratch import restore_displaced
@@ -31,6 +30,14 @@ class Parts(NamedTuple):
     @property
     def ragged(self) -> bool:
         return len({source.shape[1:] for source in self.sources}) > 1
+
+    def unpacked(self, stand_in: int | None = None) -> "Parts":
+        """With the values that packed parts stand for. `stand_in` takes the place of a missing integer."""
+        if not any(source.packing for source in self.sources):
+            return self
+        from xentcli.stores.formats.attributes import unpacked
+
+        return _of_one_kind(self._replace(sources=[unpacked(each, stand_in) for each in self.sources]))
 
     def joined(self) -> Source:
         first = self.sources[0]
@@ -70,14 +77,7 @@ def _open_existing(name: str) -> Container:
             raise BadInputError(f"{name}: only a Zarr folder is read from a URL; download the file")
         return ZARR.open(name, path)
     note_container(path)
-    if os.path.isdir(path):
-        if (found := folder_format(path)) is None:
-            raise unread_folder(name, path)
-    elif (found := file_format(name)) is None:
-        raise unread_file(name, path)
-    elif not os.path.isfile(path):
-        raise BadInputError(f"{name} is not a regular file; save the tensor to one")
-    return found.open(name, path)
+    return input_format(name, path).open(name, path)
 
 
 def _split_member(name: str, in_zarr: bool) -> tuple[str, str] | None:
@@ -154,8 +154,13 @@ def open_parts(given: Any, role: str) -> Parts:
         sources = [_lone(open_container(name, role)) for name in matches]
     if not sources:
         raise BadInputError(f"{given} does not exist and matches nothing; check the path")
-    for source in sources:
-        if (source.dtype, len(source.shape)) != (sources[0].dtype, len(sources[0].shape)):
-            one, other = (f"{s.name} is {dtype_name(s.dtype)} {s.shape}" for s in (sources[0], source))
-            raise BadInputError(f"{one} but {other}; the parts of {given} need one dtype and rank")
-    return Parts(given, sources, list(matches.values()))
+    return _of_one_kind(Parts(given, sources, list(matches.values())))
+
+
+def _of_one_kind(parts: Parts) -> Parts:
+    first = parts.sources[0]
+    for source in parts.sources:
+        if (source.dtype, len(source.shape)) != (first.dtype, len(first.shape)):
+            one, other = (f"{s.name} is {dtype_name(s.dtype)} {s.shape}" for s in (first, source))
+            raise BadInputError(f"{one} but {other}; the parts of {parts.name} need one dtype and rank")
+    return parts

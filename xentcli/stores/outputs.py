@@ -4,8 +4,15 @@ import os
 from collections.abc import Iterable
 
 from xentcli.errors import BadInputError, UsageError, XentError
-from xentcli.stores.formats.foreign import PICKLES
-from xentcli.stores.formats.table import FORMATS, MODEL_FOLDER, ZARR, Format, file_format, folder_format
+from xentcli.stores.formats.table import (
+    FORMATS,
+    MODEL_FOLDER,
+    PICKLES,
+    ZARR,
+    Format,
+    file_format,
+    folder_format,
+)
 from xentcli.stores.paths import absolute, ancestors, contains, is_url, is_zarr_folder, suffix
 from xentcli.stores.protocol import Container, Layout, Output, OutputSpec, Wanted
 

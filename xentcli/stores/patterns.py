@@ -73,10 +73,6 @@ class Joined(Source):
     def doubts(self) -> tuple[str, ...]:
         return tuple(doubt for part in self.parts for doubt in part.doubts)
 
-    @property
-    def cautions(self) -> tuple[str, ...]:
-        return tuple(caution for part in self.parts for caution in part.cautions)
-
     def locate(self, position: int) -> tuple[Source, int]:
         number = bisect_right(self.starts, position) - 1
         return self.parts[number], self.starts[number]

@@ -13,6 +13,7 @@ from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape, extent
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes, Inventory
+from xentcli.stores.paths import ZARR_MARKERS
 
 if TYPE_CHECKING:
     from xentcli.stores.formats.zarr.metadata import ArrayMetadata
@@ -47,6 +48,30 @@ class Tensor:
         return None
 
 
+class Packing(NamedTuple):
+    """How stored numbers stand for values, by the CF conventions: `stored * scale + offset`."""
+
+    scale: float
+    offset: float
+    # The stored numbers that stand for no value.
+    missing: tuple[float, ...]
+    # Signed integers hold the bits of unsigned ones.
+    unsigned: bool
+    # Of the values.
+    dtype: DType
+
+    @property
+    def is_scaled(self) -> bool:
+        return (self.scale, self.offset) != (1, 0)
+
+    def __str__(self) -> str:
+        if self.is_scaled:
+            return "is packed by scale_factor or add_offset"
+        return (
+            f"marks missing values by a _FillValue of {self.missing[0]}" if self.missing else "is _Unsigned"
+        )
+
+
 class Source(Tensor, ABC):
     # The absolute paths or URLs that hold the data; none for an array in memory.
     paths: tuple[str, ...] = ()
@@ -61,6 +86,8 @@ class Source(Tensor, ABC):
     dimension_names: tuple[str | None, ...] | None = None
     # For times: what they count from, as in "days since 2020-01-01".
     epoch: str | None = None
+    # `read` gives the stored numbers all the same. `attributes.unpacked` gives a source of the values.
+    packing: Packing | None = None
 
     def coordinate(self, axis: int) -> "Source | None":
         """The array that labels the places along an axis, as xarray's coordinates do."""
@@ -69,12 +96,9 @@ class Source(Tensor, ABC):
     @property
     def doubts(self) -> tuple[str, ...]:
         """Signs that the values are not what their owner thinks. Finding them may take a read."""
-        return ()
-
-    @property
-    def cautions(self) -> tuple[str, ...]:
-        """Warnings for any job that computes with these values. Finding them may take a read."""
-        return ()
+        if self.packing is None:
+            return ()
+        return (f"{self.name} {self.packing}, so its numbers are not its values; save it unpacked",)
 
     @abstractmethod
     def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
@@ -97,6 +121,9 @@ class Unreadable(Source):
 
 
 class Sink(Tensor, ABC):
+    # What it reads as where nothing is written.
+    blank = 0.0
+
     def buffer(self, box: Box, buffers: Buffers, slot: str) -> Array:
         """The memory from which the box is best written."""
         return buffers.take(slot, extent(box), self.dtype, offset=0)
@@ -139,6 +166,10 @@ class Container:
         """The paths within it of files or folders that seem to hold weights, but none of its members."""
         return ()
 
+    def depends_on(self, unread: str) -> bool:
+        """Whether the model is incomplete without one of those, which is then no mere copy."""
+        return False
+
 
 class Wanted(NamedTuple):
     """A tensor to be written."""
@@ -160,8 +191,9 @@ class Wanted(NamedTuple):
     holds_classes: bool = False
     # The axis, if any, whose places are ranks where those of `like` are classes.
     ranked_axis: int | None = None
-    # Where given, it says whether a box can hold anything but zeros. No other chunk need be written.
+    # Where given, it says whether a box can hold anything but `blank`. No other chunk need be written.
     occupied: Callable[[Box], bool] | None = None
+    blank: float = 0.0
 
 
 class Layout(NamedTuple):
@@ -176,6 +208,16 @@ class Layout(NamedTuple):
     mixed_ranks: bool = False
     # Each output is an OME-Zarr image.
     ome: bool = False
+    # Files and folders of the container that an output is made from, which hold weights that are not read.
+    left_out: frozenset[str] = frozenset()
+
+    def carries(self, path: str) -> bool:
+        """Whether the output gets a copy of a file or folder that lies among that container's members."""
+        parts = path.split("/")
+        # Hidden files hold histories, caches and secrets.
+        is_hidden = any(part.startswith(".") and part not in (*ZARR_MARKERS, ".zattrs") for part in parts)
+        is_left_out = any("/".join(parts[: depth + 1]) in self.left_out for depth in range(len(parts)))
+        return self.in_place or not (is_hidden or is_left_out)
 
 
 class OutputSpec(NamedTuple):
@@ -208,13 +250,10 @@ class Output(ABC):
     """One file or folder in some format."""
 
     is_folder = False
-    # It gets the files that lie among the members of the container which it is made from.
-    copies_other_files = False
     # Its version, where it has several.
     format = 0
-    # Signs that writing it is a mistake, and warnings about writing it.
+    # Signs that writing it is a mistake.
     doubts: tuple[str, ...] = ()
-    cautions: tuple[str, ...] = ()
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -83,7 +83,7 @@ def test_memory_that_pytorch_only_caches_counts_as_free(gpu, cuda, monkeypatch):
         empty_cache=cached.clear,
     )
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=allocator))
-    assert CudaDevice(0).memory_bytes()[0] >= 5 << 20
+    assert CudaDevice(0).free_bytes() >= 5 << 20
     gpu.empty((1000,), BYTE)
     assert cached
     assert gpu.empty((4 << 20,), BYTE).nbytes == 4 << 20

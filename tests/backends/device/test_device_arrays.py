@@ -190,11 +190,11 @@ def test_an_update_in_place_keeps_subnormals(device_backend):
 def test_an_update_in_place_is_staged_where_it_must_be(device_backend):
     old = np.array([1, np.nan, 3, 4, 5], FLOAT32)
     params, ones = device_backend.place(old), device_backend.place(np.ones(5, FLOAT32))
-    with pytest.raises(xentcli.XentError, match="params holds NaN"):
-        xentcli.update(params, ones, op="add", in_place=True, strict=True)
-    np.testing.assert_array_equal(to_host(params), old)
-    assert "params held NaN" in xentcli.update(params, ones, op="add", in_place=True).warnings[0]
-    xentcli.update(params[3:], params[2:4], op="add", in_place=True)
+    with pytest.raises(xentcli.XentError, match="update holds NaN"):
+        xentcli.update(ones, params, op="add", in_place=True)
+    np.testing.assert_array_equal(to_host(ones), 1)
+    assert "1 NaN" in xentcli.update(params, ones, op="add", in_place=True, as_given=True).warnings[0]
+    xentcli.update(params[3:], params[2:4], op="add", in_place=True, as_given=True)
     np.testing.assert_array_equal(to_host(params), [2, np.nan, 4, 9, 11])
 
 

@@ -33,7 +33,7 @@ def compiler():
         pytest.skip(str(error))
 
 
-def call_for(target, dtype, width, writes=False, columns=("value",), real=FLOAT32):
+def call_for(target, dtype, width, writes=False, columns=("value",), real=FLOAT32, from_head=False):
     """The call that a large block of whole rows makes, with made-up addresses."""
     labels = np.zeros(1, np.int64) if target == "sparse" else None
     rows = Rows(1 << 20, 1, labels, columns=dict.fromkeys(columns))
@@ -44,6 +44,7 @@ def call_for(target, dtype, width, writes=False, columns=("value",), real=FLOAT3
     arrays |= {name: np.zeros(1, schema.COLUMNS[name].dtype.replace("real", real.name)) for name in columns}
     for name, array in (arrays | {"labels": labels}).items():
         call.point(name, 0 if array is None else 4096, array)
+    call.logits_seats = call.logits_bias = 4096 * from_head
     sizes = (dtype.itemsize * present for present in tiles.values())
     deal_rows(H100, call, real, Traffic(*sizes, rereads=writes or target == "reference"))
     return call
@@ -71,6 +72,7 @@ def test_the_general_row_kernel_builds(compiler, real, target):
         (("none", FLOAT32, 131_072, True, ()), "sm_90"),
         (("sparse", BFLOAT16, 50_257), "sm_80"),
         (("sparse", FLOAT16, 1000, True), "sm_90"),
+        (("sparse", FLOAT32, 32_064, True, ("value",), FLOAT32, True), "sm_90"),
         (("reference", BFLOAT16, 50_257), "sm_90"),
     ],
     ids=str,
@@ -88,7 +90,8 @@ def test_hot_builds_leave_registers_for_two_full_groups(compiler, job, target):
         ELEMENTWISE,
         SUM_BY_KEY,
         SPREAD,
-        kernels.program(kernels.Arrange, FLOAT32),
+        kernels.program(kernels.Gather, FLOAT32),
+        kernels.program(kernels.Scatter, FLOAT32),
         top_k_program(FLOAT32),
         top_k_program(FLOAT32, by_insertion=True),
     ],

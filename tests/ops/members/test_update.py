@@ -37,7 +37,7 @@ def checkpoint(seed, prefix=""):
         "layer/0.bias": sample((3,), "float16", seed),
         "gain": sample((), "float64", seed),
         "empty": sample((0, 2), "float32", seed),
-        "steps": np.array([seed, 2**62]),
+        "steps": np.array([seed, 2**61 + 1]),
     }
     return {prefix + key: array for key, array in members.items()}
 

@@ -85,8 +85,8 @@ class Device(ABC):
         """An address, and what keeps its memory. Raises MemoryError if there is no room."""
 
     @abstractmethod
-    def memory_bytes(self) -> tuple[int, int]:
-        """How much could be allocated now, and how much the device has in all."""
+    def free_bytes(self) -> int:
+        """How much could be allocated now."""
 
     def allocate_pinned(self, nbytes: int) -> Array:
         """Flat uint8 host memory that the device copies by itself, at the full speed of the bus."""

@@ -47,6 +47,11 @@ class Call:
     # Positions in `schema.TYPES`: `call.NAME_type` in C.
     types: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TYPED, 0))
 
+    # Of a tile that is a `ProductTile`.
+    logits_seats: Address = 0
+    logits_bias: Address = 0
+    other_seats: Address = 0
+    other_bias: Address = 0
     # What tiled rows keep between launches: the schema's state, and their values at the listed classes.
     state: Address = 0
     kept_listed: Address = 0

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from xentcli.backends.device.adapter import Device, Launch
-from xentcli.backends.device.program import Buildable, packed
+from xentcli.backends.device.program import Buildable, Program
 from xentcli.backends.device.ring import Ring
 from xentcli.device_array import DeviceArray, Memory
 from xentcli.dtypes import BYTE, Array, DType
@@ -16,6 +16,8 @@ from xentcli.errors import XentError
 
 # It takes this many threads, each copying into pinned memory, to fill a PCIe 5 bus. More wait their turn.
 CHANNELS = 16
+# Queued work keeps its arrays alive, so it is waited for once this much has been allocated meanwhile.
+MOST_UNWAITED_BYTES = 256 << 20
 
 
 class DeviceBuffers:
@@ -28,7 +30,9 @@ class DeviceBuffers:
     def get(self, role: str, nbytes: int) -> DeviceArray:
         if role not in self._by_role or self._by_role[role].size < nbytes:
             self._by_role.pop(role, None)  # first, so that old and new need not both fit
-            self._by_role[role] = self._channels.empty((nbytes,), BYTE)
+            self._by_role[role] = self._channels.allocate((nbytes,), BYTE)
+        if work := self._channels.queueing.channel:
+            work.adopt(self._by_role[role])  # so that it outlives the work, even if it is replaced
         return self._by_role[role]
 
 
@@ -47,9 +51,13 @@ class Channel:
         # What queued work may still be using.
         self._in_flight: list[Array] = []
         self._followed: set[int] = set()
+        # Since the last wait: whether queued work reads or fills host memory, and the bytes of new arrays.
+        self.uses_host, self.allocated = False, 0
 
-    def adopt(self, array: DeviceArray) -> int:
-        """The address of an array on the device. Later work waits for its owner's work so far."""
+    def adopt(self, array: DeviceArray | None) -> int:
+        """The address of an array on the device, or 0. Later work waits for its owner's work so far."""
+        if array is None:
+            return 0
         if array.memory is not self._channels:
             raise XentError(f"an array is not on {self.device.name}, where the job runs; move it there")
         if array.stream is not None and array.stream not in self._followed:
@@ -60,9 +68,11 @@ class Channel:
 
     def upload(self, address: int, source: Array) -> None:
         self._in_flight.append(source)
+        self.uses_host = True
         self._channels.ring.upload(self.queue, address, source)
 
     def download(self, target: Array, address: int) -> None:
+        self.uses_host = True
         self._channels.ring.download(self.queue, target, address)
 
     def send(self, buffers: DeviceBuffers, role: str, array: Array | None) -> int:
@@ -89,9 +99,9 @@ class Channel:
         if array is not None and not isinstance(array, DeviceArray):
             self.download(array, self.buffers.get(role, array.nbytes).address)
 
-    def run(self, program: Buildable, grid: Launch, argument: Any) -> None:
+    def run(self, program: Program, grid: Launch, argument: Any) -> None:
         """`argument` is an instance of the program's dataclass."""
-        self.queue.launch(self._channels.kernel(program), grid, packed(argument))
+        self.queue.launch(self._channels.kernel(program), grid, program.packed(argument))
 
     def launch_packed(self, program: Buildable, grid: Launch, argument: bytes) -> None:
         self.queue.launch(self._channels.kernel(program), grid, argument)
@@ -100,6 +110,12 @@ class Channel:
         self.queue.wait()
         self._in_flight.clear()
         self._followed.clear()
+        self.uses_host, self.allocated = False, 0
+
+
+class _Queueing(threading.local):
+    # Within `Channels.queued`, the thread's channel.
+    channel: Channel | None = None
 
 
 class Channels(Memory):
@@ -107,7 +123,7 @@ class Channels(Memory):
 
     def __init__(self, device: Device) -> None:
         self.device, self.backend, self.index = device, device.backend, device.index
-        self.ring = Ring(device)
+        self.ring, self.queueing = Ring(device), _Queueing()
         self._kernels: dict[Buildable, Any] = {}
         self._building = threading.Lock()
         self._idle: list[Channel] = []
@@ -126,11 +142,27 @@ class Channels(Memory):
         return self._kernels[program]
 
     @contextmanager
+    def queued(self) -> Iterator[None]:
+        enclosing = self.queueing.channel
+        with self.lend() as self.queueing.channel:
+            try:
+                yield
+            finally:
+                self.queueing.channel = enclosing
+
+    @contextmanager
     def lend(self) -> Iterator[Channel]:
-        """All of the work is done on leaving, so the next call may use another queue.
+        """All of the work is done on leaving, so the next call may use another queue; but see `queued`.
 
         Threads that each borrowed a second channel could wait for one another, so copy no array meanwhile.
         """
+        if channel := self.queueing.channel:
+            try:
+                yield channel
+            finally:
+                if channel.uses_host or channel.allocated > MOST_UNWAITED_BYTES:
+                    channel.wait()
+            return
         self._turns.get()
         try:
             with self.device.current():
@@ -148,6 +180,11 @@ class Channels(Memory):
             self._turns.put(None)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        if channel := self.queueing.channel:
+            channel.allocated += prod(shape) * dtype.itemsize
+        return self.allocate(shape, dtype)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         nbytes = prod(shape) * dtype.itemsize
         try:
             with self.device.current():

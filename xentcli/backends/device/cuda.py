@@ -136,15 +136,14 @@ class CudaDevice(Device):
             self._arena.synchronize()
         return pointer.ptr, pointer
 
-    def memory_bytes(self) -> tuple[int, int]:
+    def free_bytes(self) -> int:
         import cupy
 
         with self.current():
-            free, total = self._cuda.runtime.memGetInfo()
-            free += cupy.get_default_memory_pool().free_bytes()
+            free: int = self._cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
             if torch := _torch_on_cuda():
                 free += torch.memory_reserved(self.index) - torch.memory_allocated(self.index)
-            return free, total
+            return free
 
     def allocate_pinned(self, nbytes: int) -> Array:
         cuda = self._cuda

@@ -80,7 +80,9 @@ def _stage(call: Call, traffic: Traffic, used: int, limit: int) -> int:
 
     scattered = call.lanes < COALESCING_LANES
     fitting = (limit - used - 4 * VECTOR_BYTES) // (rows * (traffic.logits + traffic.other))
-    if (traffic.rereads or scattered) and (fitting >= call.width or rows == 1):
+    # Several rows are staged as one run of bytes, which seated rows are not.
+    in_one_run = fitting >= call.width and not (call.logits_seats or call.other_seats)
+    if (traffic.rereads or scattered) and (in_one_run or rows == 1):
         classes = min(fitting, call.width)
         call.stages_inputs, call.unstaged = True, call.width - classes
         call.logits_room, call.other_room = used, used + room(traffic.logits, classes)

@@ -14,6 +14,7 @@ Long: TypeAlias = Annotated[int, "i64"]
 Int: TypeAlias = Annotated[int, "int"]
 Float: TypeAlias = Annotated[float, "float"]
 Double: TypeAlias = Annotated[float, "double"]
+Real: TypeAlias = Annotated[float, "real"]  # as the program's setting "real" says
 _STRUCT_CODES = {"u64": "Q", "i64": "q", "int": "i", "float": "f", "double": "d"}
 
 
@@ -34,17 +35,11 @@ def _c_types(argument: type) -> dict[str, str]:
 
 
 @cache
-def _packer(argument: type) -> tuple[struct.Struct, Any]:
+def _packer(argument: type, real: str) -> tuple[struct.Struct, Any]:
     c_types = _c_types(argument)
-    codes = "".join(_STRUCT_CODES[c_type] for c_type in c_types.values())
+    codes = "".join(_STRUCT_CODES[real if c_type == "real" else c_type] for c_type in c_types.values())
     # The end is padded as C pads it.
     return struct.Struct(f"@{codes}{'0q' if set(codes) & set('Qqd') else ''}"), attrgetter(*c_types)
-
-
-def packed(argument: Any) -> bytes:
-    kind: type = type(argument)
-    layout, values_of = _packer(kind)
-    return layout.pack(*values_of(argument))
 
 
 @dataclass(frozen=True)
@@ -60,6 +55,10 @@ class Program:
     @property
     def name(self) -> str:
         return self.kernel
+
+    def packed(self, argument: Any) -> bytes:
+        layout, values_of = _packer(self.argument, dict(self.settings).get("real"))
+        return layout.pack(*values_of(argument))
 
     def source(self, prelude: str, warp: int, max_threads: int, has_float64: bool) -> str:
         settings: dict[str, int | str] = {

@@ -10,6 +10,7 @@ from xentcli.backends.device.geometry import Traffic, deal_rows, max_launch_widt
 from xentcli.backends.device.top_k import TopLists
 from xentcli.backends.device.totals import PendingTotals, sums_of
 from xentcli.backends.device.variants import variant_for
+from xentcli.backends.products.kernels import ProductTile
 from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, constants, features
 from xentcli.backends.schema import Has
 from xentcli.dtypes import FLOAT32, FLOAT64, Array
@@ -58,14 +59,14 @@ class DeviceRows(TiledRows):
         self._kept = DeviceBuffers(channels)
         self._has_state = False
         self._top: TopLists | None = None
-        self._emitted = Totals()
 
     def whole(self, tile: Tile) -> Totals:
         tile = self._fitted_tile(tile)
         with self._channels.lend() as work:
             self._send_rows(work, work.buffers)
             self._send_tile(work, tile)
-            pending = self._reserve_results(work)
+            self._totals = PendingTotals(work, work.buffers, self._call, self._math.real)
+            self._reserve_columns(work)
             second_steps = self._second_steps(tile)
             if tile.logits.shape[1] <= max_launch_width(self._device, self._strided):
                 self._run(work, tile, Step.REDUCE | Step.FINISH | second_steps & ~Step.SAVE_STATE)
@@ -76,7 +77,7 @@ class DeviceRows(TiledRows):
                     self._run(work, tile, second_steps)
                 self._run_finish(work)
             work.receive("output", tile.output)
-            return self._receive_results(work, pending)
+            return self._receive_results(work)
 
     def reduce(self, tile: Tile) -> None:
         tile = self._fitted_tile(tile._replace(output=None))
@@ -84,6 +85,7 @@ class DeviceRows(TiledRows):
             if not self._has_state:
                 self._send_rows(work, self._kept)
                 self._reserve_state(self._kept)
+                self._totals = PendingTotals(work, self._kept, self._call, self._math.real)
             self._send_tile(work, tile)
             self._run(work, tile, Step.REDUCE | Step.SAVE_STATE)
             if self._call.top_k:
@@ -97,18 +99,16 @@ class DeviceRows(TiledRows):
         tile = self._fitted_tile(tile)
         with self._channels.lend() as work:
             self._send_tile(work, tile)
-            pending = PendingTotals(work, self._call, self._math.real, finishes=False)
             self._run(work, tile, steps)
             work.receive("output", tile.output)
-            self._emitted = self._emitted.plus(pending.collect())
 
     def finish(self) -> Totals:
         with self._channels.lend() as work:
-            pending = self._reserve_results(work)
+            self._reserve_columns(work)
             self._run_finish(work)
             if self._top:
                 self._top.receive_classes(work)
-            return self._emitted.plus(self._receive_results(work, pending))
+            return self._receive_results(work)
 
     @property
     def _strided(self) -> bool:
@@ -120,6 +120,8 @@ class DeviceRows(TiledRows):
         return ranking if tile.output is None else ranking | Step.EMIT
 
     def _fitted_tile(self, tile: Tile) -> Tile:
+        if self._call.top_k and isinstance(tile.logits, ProductTile):
+            tile = tile._replace(logits=tile.logits.made())  # the kernel of the top k reads only plain tiles
         return tile._replace(other=_fitted(self._device, tile.other)) if Has.DENSE in self._has else tile
 
     def _send_rows(self, work: Channel, buffers: DeviceBuffers) -> None:
@@ -132,9 +134,18 @@ class DeviceRows(TiledRows):
             array is not None and array.dtype == FLOAT64 for array in (tile.logits, tile.other, tile.output)
         ):
             require_float64(self._device)
-        self._call.point("logits", work.send(work.buffers, "logits", tile.logits), tile.logits)
-        self._call.point("other", work.send(work.buffers, "other", tile.other), tile.other)
-        self._call.point("output", work.reserve("output", tile.output), tile.output)
+        call = self._call
+        call.logits_seats, call.logits_bias = self._send_input(work, "logits", tile.logits)
+        call.other_seats, call.other_bias = self._send_input(work, "other", tile.other)
+        call.point("output", work.reserve("output", tile.output), tile.output)
+
+    def _send_input(self, work: Channel, name: str, values: Array | None) -> tuple[int, int]:
+        """Returns the addresses of its seats and its bias."""
+        seats = bias = None
+        if isinstance(values, ProductTile):
+            seats, bias, values = values.seats, values.bias, values.products
+        self._call.point(name, work.send(work.buffers, name, values), values)
+        return work.adopt(seats), work.adopt(bias)
 
     def _reserve_state(self, buffers: DeviceBuffers) -> None:
         call = self._call
@@ -142,15 +153,14 @@ class DeviceRows(TiledRows):
         call.state = buffers.get("state", (fields + call.listed) * field_bytes).address
         call.kept_listed = call.state + fields * field_bytes
 
-    def _reserve_results(self, work: Channel) -> PendingTotals:
+    def _reserve_columns(self, work: Channel) -> None:
         for name, column in self._rows.columns.items():
             self._call.point(name, work.reserve(name, column), column)
-        return PendingTotals(work, self._call, self._math.real, finishes=True)
 
-    def _receive_results(self, work: Channel, pending: PendingTotals) -> Totals:
+    def _receive_results(self, work: Channel) -> Totals:
         for name, column in self._rows.columns.items():
             work.receive(name, column)
-        return pending.collect()
+        return self._totals.collect(work)
 
     def _run(self, work: Channel, tile: Tile, steps: Step) -> None:
         call = self._call

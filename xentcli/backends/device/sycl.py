@@ -174,9 +174,9 @@ class SyclDevice(Device):
         queue = _dpctl().SyclQueue(self._queue.sycl_context, self._device, property="in_order")
         return SyclQueue(queue, self._submitting)
 
-    def memory_bytes(self) -> tuple[int, int]:
+    def free_bytes(self) -> int:
         # OpenCL does not say how much is free.
-        return self._device.global_mem_size // 2, self._device.global_mem_size
+        return int(self._device.global_mem_size) // 2
 
     def allocate(self, nbytes: int) -> tuple[int, object]:
         memory = _dpctl().memory

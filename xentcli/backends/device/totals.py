@@ -12,7 +12,7 @@ import numpy as np
 from xentcli.backends import schema
 from xentcli.backends.device.adapter import Launch
 from xentcli.backends.device.call import Call
-from xentcli.backends.device.channel import Channel
+from xentcli.backends.device.channel import Channel, DeviceBuffers
 from xentcli.backends.device.program import Address, Long, Program
 from xentcli.backends.schema import Has, Totals
 from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, DType
@@ -64,20 +64,19 @@ class PendingTotals:
     Its buffer holds the counts, then what the host is to add up, so that one copy brings both.
     """
 
-    def __init__(self, work: Channel, call: Call, real: DType, finishes: bool) -> None:
-        self._work, self._rows, self._real = work, call.rows, real
-        self._sums = sums_of(int(call.constants["has"])) if finishes else ()
+    def __init__(self, work: Channel, buffers: DeviceBuffers, call: Call, real: DType) -> None:
+        self._rows, self._real = call.rows, real
+        self._sums = sums_of(int(call.constants["has"]))
         self._on_host = not self._sums or call.rows <= FEW_ROWS or not work.device.has_float64
         term_bytes = len(self._sums) * call.rows * real.itemsize
         part_bytes = 0 if self._on_host else len(self._sums) * PARTS * FLOAT64.itemsize
         self._fetched_bytes = COUNT_BYTES + (part_bytes or term_bytes)
-        self._counts = call.counts = work.buffers.get("totals", COUNT_BYTES + part_bytes + term_bytes).address
+        self._counts = call.counts = buffers.get("totals", COUNT_BYTES + part_bytes + term_bytes).address
         self._terms = call.terms = call.counts + COUNT_BYTES + part_bytes
         work.queue.clear(call.counts, COUNT_BYTES)
 
-    def collect(self) -> Totals:
+    def collect(self, work: Channel) -> Totals:
         """Waits for all of the channel's work."""
-        work = self._work
         if not self._on_host:
             threads = min(THREADS, work.device.max_threads)
             grid = Launch(len(self._sums) * PARTS, threads, threads * FLOAT64.itemsize)

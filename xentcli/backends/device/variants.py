@@ -32,6 +32,7 @@ CHOICES = frozenset(
 )
 # ...and these, where they have the value that switches them off...
 SWITCHED_OFF = dict.fromkeys((*ARRAYS, "tile_offset", "unstaged", "k.softcap", "k.z_loss"), 0) | {"inner": 1}
+SWITCHED_OFF |= dict.fromkeys(("logits_seats", "logits_bias", "other_seats", "other_bias"), 0)
 # ...and the width of rows this short, whose last chunk would otherwise be much of the work.
 PINNED_WIDTH = 4 * CHUNK
 

@@ -50,9 +50,15 @@ def _handle(work: Channel) -> c_void_p:
 
 
 def multiply(
-    work: Channel, left: DeviceArray, right: DeviceArray, transposed: bool, out: DeviceArray, adds: bool
+    work: Channel,
+    left: DeviceArray,
+    right: DeviceArray,
+    transposed: bool,
+    out: DeviceArray,
+    scale: float,
+    adds: bool,
 ) -> None:
-    """`out = left @ right`, or `out +=` that; with `right.T` if it is `transposed`."""
+    """`out = scale * left @ right`, or `out +=` that; with `right.T` if it is `transposed`."""
 
     def matrix(array: DeviceArray) -> tuple[c_void_p, int, int]:
         # The step of a single row is arbitrary, but cuBLAS wants it no shorter than the row.
@@ -63,6 +69,6 @@ def multiply(
     # cuBLAS reads matrices by columns, so to it this is out.T = right.T @ left.T.
     _call(
         "cublasGemmEx", _handle(work), int(transposed), 0, columns, rows, left.shape[1],
-        byref(scalar(1)), *matrix(right), *matrix(left), byref(scalar(adds)), *matrix(out),
+        byref(scalar(scale)), *matrix(right), *matrix(left), byref(scalar(adds)), *matrix(out),
         ARITHMETIC[left.itemsize], ANY_ALGORITHM,
     )  # fmt: skip

@@ -1,9 +1,13 @@
-"""Products on a device. The head stays there if it fits, and logits never leave it."""
+"""Products on a device. The head stays there if it fits, and logits never leave it.
+
+Only the rows that count are multiplied. A row's *seat* is its place among them.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from math import prod
 from typing import TypeAlias
 
@@ -20,27 +24,27 @@ from xentcli.backends.products.protocol import (
     Span,
     Take,
 )
-from xentcli.backends.products.seating import rounded_up, seat
 from xentcli.device_array import DeviceArray
 from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType
 
 # As `kernels.multiply`.
-Multiply: TypeAlias = Callable[[Channel, DeviceArray, DeviceArray, bool, DeviceArray, bool], None]
+Multiply: TypeAlias = Callable[[Channel, DeviceArray, DeviceArray, bool, DeviceArray, float, bool], None]
 
-# The rows and classes of a product: on a GPU, enough for many waves of its tensor cores.
-GPU_PRODUCT, CPU_PRODUCT = (4096, 32768), (128, 1024)
-ROW_STEP, CLASS_STEP = 32, 64
-MOST_TILE_ELEMENTS, MOST_PRODUCTS_IN_BAND = 1 << 27, 8
+# The rows of a band that give full speed, and the most that it has. A GPU needs many waves of its cores.
+GPU_ROWS, CPU_ROWS = (4096, 32768), (128, 1024)
+# The most classes in a tile, which has a multiple of CLASS_STEP.
+GPU_CLASSES, CPU_CLASSES, CLASS_STEP = 32768, 1024, 64
+MOST_TILE_ELEMENTS = 1 << 27
 # One band computes while the next is sent. More would only fill the device.
 BANDS_AT_ONCE = 2
-# The parts of a device's memory that the head and each band may take.
+# The parts of a device's free memory that the head and each band may take.
 HEAD_SHARE, BAND_SHARE = 1 / 3, 1 / 10
 # The head is read in pieces of this size. On a device that uses the host's memory, no larger one stays.
 PIECE_BYTES = 4 << 20
 # Tensor cores round each partial sum down and drop what is small beside it, so long sums are cut up.
 FORWARD_DEPTH, BACKWARD_DEPTH = 4096, 2048
-# Against a bfloat16 head, wider values go to the tensor cores as sums of bfloat16 terms. These many hold a
-# hidden state exactly, and a gradient to 2**-16.
+# Against a 16-bit head, wider values go to the tensor cores as sums of 16-bit terms. These many bfloat16
+# terms hold a hidden state exactly, and two terms hold a gradient to 2**-16 or better.
 HIDDEN_TERMS, GRADIENT_TERMS = {FLOAT16: 2, FLOAT32: 3}, 2
 
 
@@ -50,49 +54,49 @@ class DeviceMultiplier(Multiplier):
         if self.dtype == FLOAT64:
             require_float64(channels.device)
         self._on_host = channels.device.shares_host_memory
-        most_rows, most_classes = CPU_PRODUCT if self._on_host else GPU_PRODUCT
+        most_classes = CPU_CLASSES if self._on_host else GPU_CLASSES
         most_classes = min(most_classes, max(CLASS_STEP, MOST_TILE_ELEMENTS // factors.features))
-        self.product_rows = rounded_up(max(1, min(factors.rows, most_rows)), ROW_STEP)
         self.width = _tile_width(factors.classes, most_classes)
         self.read_classes = min(
             self.width, max(1, PIECE_BYTES // (factors.features * factors.head_dtype.itemsize))
         )
-        self._tile_count = -(-factors.classes // self.width)
 
-        narrow = self.dtype == FLOAT32
-        self.splits = narrow and factors.head_dtype == BFLOAT16
-        as_stored = self.splits or (narrow and factors.hidden_dtype == factors.head_dtype)
-        # Of the factors that give the logits.
-        self.factor_dtype = factors.head_dtype if as_stored else self.dtype
-        self.hidden_terms = HIDDEN_TERMS.get(factors.hidden_dtype, 0) if self.splits else 0
+        # Each product's dtype, and the terms of that dtype in which its left factor goes in.
+        self.forward = self.backward = self.dtype, 1
+        if self.dtype == FLOAT32 and factors.head_dtype.itemsize == 2:
+            self.backward = factors.head_dtype, GRADIENT_TERMS
+            if factors.hidden_dtype == factors.head_dtype:
+                self.forward = factors.head_dtype, 1
+            elif factors.head_dtype == BFLOAT16:
+                self.forward = BFLOAT16, HIDDEN_TERMS[factors.hidden_dtype]
 
-        free, total = channels.device.memory_bytes()
+        free = channels.device.free_bytes()
         head_bytes = factors.classes * factors.features * factors.head_dtype.itemsize
         self._keeps_head = head_bytes <= (PIECE_BYTES if self._on_host else free * HEAD_SHARE)
         self._bands, self._room = threading.Semaphore(BANDS_AT_ONCE), int(free * BAND_SHARE)
-        # A job on files may be resumed, so its bands must not depend on what is free today.
-        self._planned_room = self._room if factors.on_device else int(total * BAND_SHARE)
 
     def _row_bytes(self) -> int:
         """On the device: a tile and a hidden state in each of the forms that they take."""
-        forms = 5 if self.factors.backward else 2
-        return forms * (self.width + self.factors.features) * self.dtype.itemsize
+        tiles, states = (3, 6) if self.factors.backward else (1, 3)
+        return (tiles * self.width + states * self.factors.features) * self.dtype.itemsize
 
     def band_rows(self, shown_twice: bool) -> tuple[int, int]:
+        fast, most = CPU_ROWS if self._on_host else GPU_ROWS
+        # A power of two, so that the cut seldom changes with what is free.
+        fitting = 1 << max(1, self._room // self._row_bytes()).bit_length() - 1
+        least = max(1, min(fast, fitting, self.factors.rows))
         held = self.factors.classes * self.dtype.itemsize * shown_twice
-        products = self._planned_room // (self.product_rows * (self._row_bytes() + held))
-        return self.product_rows, self.product_rows * min(max(products, 1), MOST_PRODUCTS_IN_BAND)
+        roomy = min(most, fitting, self._room // (self._row_bytes() + held))
+        return least, max(1, roomy // least) * least
 
     def host_bytes(self, rows: int) -> int:
         tile = 2 * self.width * self.factors.features * self.dtype.itemsize
-        buffers = rounded_up(rows, self.product_rows) * self._row_bytes() + tile
-        return buffers * self._on_host
+        return (rows * self._row_bytes() + tile) * self._on_host
 
     def held_tiles(self, rows: int, spare_bytes: int) -> tuple[int, int]:
-        seats = rounded_up(rows, self.product_rows)
-        each = seats * self.width * self.dtype.itemsize
-        room = spare_bytes if self._on_host else max(0, self._room - seats * self._row_bytes())
-        tiles = min(room // each, self._tile_count)
+        each = rows * self.width * self.dtype.itemsize
+        room = spare_bytes if self._on_host else max(0, self._room - rows * self._row_bytes())
+        tiles = min(room // each, -(-self.factors.classes // self.width))
         return tiles, tiles * each * self._on_host
 
     @contextmanager
@@ -134,68 +138,68 @@ def _tile_width(classes: int, most: int) -> int:
 class _DeviceBand(BandProducts):
     def __init__(self, multiplier: DeviceMultiplier, hidden: HiddenRows, head: HeadReader) -> None:
         self._multiplier, self._head, self._channels = multiplier, head, multiplier.channels
-        self._buffers, self._dtype = DeviceBuffers(self._channels), multiplier.dtype
-        self._rows, self._features = hidden.values.shape
-        seating = seat(hidden)
-        self._in_order, self._seats = seating.in_order, rounded_up(len(seating.rows), multiplier.product_rows)
-        self._products = [
-            slice(start, start + multiplier.product_rows)
-            for start in range(0, self._seats, multiplier.product_rows)
-        ]
-        # The band's row in each seat, and each row's seat; None where they are the same.
+        self._factors, self._dtype = multiplier.factors, multiplier.dtype
+        self._buffers = DeviceBuffers(self._channels)
+        (self._rows, self._features), self._live = hidden.values.shape, len(hidden.live)
+        # The row in each seat, and each row's seat or -1. None where every row counts.
         self._row_of = self._seat_of = None
-        if not self._in_order or self._seats != self._rows:
-            empty = np.full(self._seats - len(seating.rows), -1)
-            self._row_of = self._placed(np.concatenate([seating.rows, empty]), "rows")
-            self._seat_of = None if self._in_order else self._placed(seating.seats, "seats")
-        self._tile: tuple[Span, DeviceArray] | None = None
-        values = self._placed(hidden.values, "hidden")
-        with self._channels.lend() as work:
-            self._hidden = self._seated(
-                work, values, multiplier.factor_dtype, multiplier.hidden_terms, "seated"
-            )
+        if self._live < self._rows:
+            seats = np.full(self._rows, -1, np.int64)
+            seats[hidden.live] = np.arange(self._live)
+            both = self._placed(np.concatenate([hidden.live, seats]), "seats")
+            self._row_of, self._seat_of = both[: self._live], both[self._live :]
+        self._head_tile: tuple[Span, DeviceArray] | None = None
+        # The classes whose logits each slot has now.
+        self._spans: dict[str, Span] = {}
+        self._hidden = self._gathered(self._placed(hidden.values, "hidden"), *multiplier.forward, "states")
 
     def release(self) -> None:
         """Frees the device's memory for the next band, whoever still refers to this one."""
-        self._buffers, self._hidden, self._tile = DeviceBuffers(self._channels), [], None
+        self._buffers, self._hidden, self._head_tile = DeviceBuffers(self._channels), [], None
 
     def logits(self, span: Span, slot: str) -> Array:
-        width, weights = span[1] - span[0], self._weights(span, self._multiplier.factor_dtype)
-        bias = self._head.bias(span)
-        if bias is not None:
-            bias = self._placed(bias, "bias").astype(self._dtype, copy=False)
-        seated = self.buffer(slot if self._in_order else "seated logits", (self._seats, width), self._dtype)
-        tile = seated[: self._rows] if self._in_order else self.buffer(slot, (self._rows, width), self._dtype)
-        with self._channels.lend() as work:
-            transposed = not self._multiplier.factors.transposed
-            self._multiply(work, self._hidden, weights, transposed, seated, FORWARD_DEPTH, adds=False)
-            if bias is not None or not self._in_order:
-                kernels.arrange(work, self._dtype, tile, seated, self._seat_of, bias)
-        return tile
+        products, bias = self._by_seat(slot, span[1] - span[0]), self._bias(span, slot)
+        weights = self._weights(span, self._multiplier.forward[0])
+        self._multiply(self._hidden, weights, not self._factors.transposed, products, FORWARD_DEPTH, False)
+        self._spans[slot] = span
+        if cap := self._factors.cap:
+            # The row kernel needs the same bits at each read of a logit, and a compiler may have two tanh.
+            with self._channels.lend() as work:
+                kernels.scatter(work, products, products, bias=bias, cap=cap)
+            bias = None
+        if bias is None and self._seat_of is None:
+            return products
+        return kernels.ProductTile(
+            (self._rows, products.shape[1]), products, self._seat_of, bias, self._channels
+        )
 
     def gradient_buffer(self, span: Span) -> Array:
         return self.buffer("logit gradient", (self._rows, span[1] - span[0]), self._dtype)
 
     def multiply_back(self, span: Span) -> None:
-        multiplier = self._multiplier
-        dtype, terms = (BFLOAT16, GRADIENT_TERMS) if multiplier.splits else (self._dtype, 0)
-        weights, total = self._weights(span, dtype), self._total()
+        (dtype, count), total = self._multiplier.backward, self._by_seat("total", self._features)
+        capped = self._capped(span) if self._factors.cap else None
+        units = self._by_seat("units", 1) if dtype == FLOAT16 else None
+        terms = self._gathered(self.gradient_buffer(span), dtype, count, "gradient terms", capped, units)
+        weights, transposed, adds = self._weights(span, dtype), self._factors.transposed, span[0] > 0
+        if units is None:
+            return self._multiply(terms, weights, transposed, total, BACKWARD_DEPTH, adds)
+        part = self._by_seat("part", self._features)
+        self._multiply(terms, weights, transposed, part, BACKWARD_DEPTH, False)
         with self._channels.lend() as work:
-            seated = self._seated(work, self.gradient_buffer(span), dtype, terms, "seated gradient")
-            transposed = multiplier.factors.transposed
-            self._multiply(work, seated, weights, transposed, total, BACKWARD_DEPTH, adds=span[0] > 0)
+            kernels.scatter(work, total, part, units=units, adds=adds)
 
     def gradient(self) -> Array:
-        if self._in_order:
-            return self._total()[: self._rows]
+        total = self._by_seat("total", self._features)
+        if self._seat_of is None:
+            return total
         gradient = self.buffer("gradient", (self._rows, self._features), self._dtype)
         with self._channels.lend() as work:
-            kernels.arrange(work, self._dtype, gradient, self._total(), self._seat_of)
+            kernels.scatter(work, gradient, total, self._seat_of)
         return gradient
 
     def _multiply(
         self,
-        work: Channel,
         terms: list[DeviceArray],
         right: DeviceArray,
         transposed: bool,
@@ -205,36 +209,56 @@ class _DeviceBand(BandProducts):
     ) -> None:
         """The sum of the terms times the right factor: the smallest first, `depth` columns at a time."""
         parts = [slice(start, start + depth) for start in range(0, terms[0].shape[1], depth)]
-        steps = [
-            (term, part, right[:, part] if transposed else right[part])
-            for term in terms[::-1]
-            for part in parts
-        ]
-        for seats in self._products:
-            for number, (term, part, factor) in enumerate(steps):
-                self._multiplier.multiply(
-                    work, term[seats, part], factor, transposed, out[seats], adds or number > 0
-                )
+        multiply, scale = self._multiplier.multiply, self._factors.scale
+        with self._channels.lend() as work:
+            for number, (term, part) in enumerate(product(terms[::-1], parts)):
+                factor = right[:, part] if transposed else right[part]
+                multiply(work, term[:, part], factor, transposed, out, scale, adds or number > 0)
 
-    def _seated(
-        self, work: Channel, values: DeviceArray, dtype: DType, terms: int, slot: str
+    def _gathered(
+        self,
+        values: DeviceArray,
+        dtype: DType,
+        count: int,
+        slot: str,
+        capped: DeviceArray | None = None,
+        units: DeviceArray | None = None,
     ) -> list[DeviceArray]:
-        """The rows in their seats: one matrix of that dtype, or so many terms."""
-        if self._row_of is None and values.dtype == dtype:
+        """The rows that count, as so many terms of that dtype."""
+        if self._row_of is None and capped is None and values.dtype == dtype:
             return [values]
-        shape = (self._seats, values.shape[1])
-        seated = self.buffer(slot, (terms, *shape) if terms else shape, dtype)
-        kernels.arrange(work, self._dtype, seated, values, self._row_of)
-        return [seated[term] for term in range(terms)] or [seated]
+        terms = self.buffer(slot, (count, self._live, values.shape[1]), dtype)
+        with self._channels.lend() as work:
+            kernels.gather(
+                work, terms, values, self._row_of, capped=capped, cap=self._factors.cap, units=units
+            )
+        return [terms[number] for number in range(count)]
+
+    def _capped(self, span: Span) -> DeviceArray:
+        """The span's logits by seat. A slot still has them, unless the job cuts its tiles otherwise."""
+        slot = next((slot for slot, held in self._spans.items() if held == span), None)
+        if slot is None:
+            self.logits(span, slot := "capped")
+        return self._by_seat(slot, span[1] - span[0])
+
+    def _bias(self, span: Span, slot: str) -> DeviceArray | None:
+        """Scaled, and kept as long as the slot's logits."""
+        if (stored := self._head.bias(span)) is None:
+            return None
+        stored = self._placed(stored, "stored bias").reshape(1, -1)
+        bias = self.buffer(f"bias of {slot}", stored.shape, self._dtype)
+        with self._channels.lend() as work:
+            kernels.scatter(work, bias, stored, scale=self._factors.scale)
+        return bias
 
     def _weights(self, span: Span, dtype: DType) -> DeviceArray:
-        if self._tile is None or self._tile[0] != span:
-            self._tile = None  # first, so that two need not fit
-            self._tile = span, self._multiplier.head_tile(self._head, span)
-        return self._tile[1].astype(dtype, copy=False)
+        if self._head_tile is None or self._head_tile[0] != span:
+            self._head_tile = None  # first, so that two need not fit
+            self._head_tile = span, self._multiplier.head_tile(self._head, span)
+        return self._head_tile[1].astype(dtype, copy=False)
 
-    def _total(self) -> DeviceArray:
-        return self.buffer("total", (self._seats, self._features), self._dtype)
+    def _by_seat(self, slot: str, width: int) -> DeviceArray:
+        return self.buffer(slot, (self._live, width), self._dtype)
 
     def _placed(self, values: Array, slot: str) -> DeviceArray:
         if isinstance(values, DeviceArray):

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 from xentcli.engine.executors.protocol import TICK_SECONDS
 from xentcli.engine.work import Ledger, Work, Workspace
+from xentcli.stores.io.faults import job_faults
 
 # How far each thread may run ahead of the oldest unfinished block, which bounds waiting outcomes.
 LEAD_PER_THREAD = 8
@@ -42,6 +43,7 @@ def _run_on_threads(work: Work, ledger: Ledger, workers: int, cores: int, tick: 
     """
     next_block, end = ledger.done, work.blocks
     failures: dict[int, BaseException] = {}
+    faults = job_faults.get()
 
     free_cores = threading.Semaphore(cores)
     # Waited for in place of `join`, which takes a thread for ended once a signal has interrupted it.
@@ -64,6 +66,7 @@ def _run_on_threads(work: Work, ledger: Ledger, workers: int, cores: int, tick: 
     def serve() -> None:
         nonlocal next_block
         number = -1
+        job_faults.set(faults)
         try:
             space = Workspace()
             space.waiting = waiting

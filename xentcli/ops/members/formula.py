@@ -1,17 +1,12 @@
-"""What is computed for each member, as weighted terms over the inputs. PARAMS is input 0."""
+"""What update and merge compute: a formula of weighted terms, and the members that it is applied to.
 
-from collections.abc import Sequence
+The inputs are numbered. Input 0 is PARAMS, or for merge the base or else the first input.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-
-class Words(NamedTuple):
-    """How messages speak of a formula."""
-
-    # What is added to input 0, and what scales it.
-    change: str = "update"
-    factor: str = "a scale"
-    # For a change that rounds away.
-    remedy: str = "a wider --dtype or a larger --scale"
+from xentcli.stores.protocol import Sink, Source
 
 
 class Formula(NamedTuple):
@@ -23,15 +18,20 @@ class Formula(NamedTuple):
     on_base: bool = False
     # Of every weight.
     divisor: int = 1
-    # Sums are float64, and compensated for a float64 output. Otherwise they are float32 where that holds all.
-    wide_sums: bool = False
-    # A member that some input lacks is an error, and not merely kept.
-    needs_every_member: bool = False
-    words: Words = Words()
+
+    @property
+    def is_merge(self) -> bool:
+        """A merge needs each member in every input, and sums in float64 whatever the dtypes."""
+        return self.op == "merge"
+
+    @property
+    def read(self) -> list[int]:
+        """The inputs whose values make the result."""
+        return [0] * self.on_base + [position for position, _ in self.terms]
 
     @property
     def mixes(self) -> bool:
-        """The result lies among the inputs, so each term is the way from the base to an input."""
+        """The result lies among the inputs, so on a base each term is an input less the base."""
         return self.op in ("lerp", "merge")
 
     @property
@@ -59,5 +59,44 @@ def merge_formula(weights: Sequence[float] | None, count: int, has_base: bool) -
     terms = tuple((has_base + i, weight) for i, weight in enumerate(weights or [1.0] * count) if weight)
     if not terms or (len(terms) == 1 and terms[0][1] == divisor):
         terms, has_base, divisor = ((terms[0][0] if terms else 0, 1.0),), False, 1
-    words = Words("merged change", "weights", "a wider --dtype")
-    return Formula("merge", terms, has_base, divisor, wide_sums=True, needs_every_member=True, words=words)
+    return Formula("merge", terms, has_base, divisor)
+
+
+class InputMembers(NamedTuple):
+    """A checkpoint's members, under the names that they have in PARAMS."""
+
+    members: Mapping[str, Source]
+    # Its own names for them, where those differ.
+    own_names: Mapping[str, str]
+
+    def source(self, key: str) -> Source:
+        return self.members[self.own_names.get(key, key)]
+
+    def sources_but(self, keys: Iterable[str]) -> Iterator[Source]:
+        left_out = {self.own_names.get(key, key) for key in keys}
+        return (self.members[name] for name in self.members if name not in left_out)
+
+
+class Member(NamedTuple):
+    """One tensor of the output, and the tensors of the inputs that make it.
+
+    Those are looked up as needed, since a source for every member of every input would fill memory.
+    """
+
+    inputs: Sequence[InputMembers]
+    key: str
+    sink: Sink
+    # Where the sources' axis 0 has the sink's first entry.
+    start: int = 0
+    # It is copied from PARAMS, which is then its only input.
+    is_kept: bool = False
+
+    @classmethod
+    def of_sources(cls, sources: Sequence[Source], sink: Sink, start: int = 0) -> "Member":
+        return cls([InputMembers({"": source}, {}) for source in sources], "", sink, start)
+
+    def source(self, position: int) -> Source:
+        return self.inputs[position].source(self.key)
+
+    def sources(self) -> Iterator[Source]:
+        return (each.source(self.key) for each in self.inputs)

@@ -1,11 +1,9 @@
 """Checkpoints that would come out broken, though their shapes agree. Mostly there are only names to go by."""
 
-import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from xentcli.errors import BadInputError
-from xentcli.ops.wording import counted
 from xentcli.stores.inputs import listing
 from xentcli.stores.protocol import Container, Source
 
@@ -15,8 +13,10 @@ SCALE = r"(.*?)[._/]*(?:scale(?:s|_inv|_weight)?|absmax|SCB)"
 PLAIN_WEIGHT = r"(?:weight|weight_packed|kernel)$"
 # Buffers that are stored as bytes, and are no weights.
 MASK = r"(?:bias|mask|ids|index|indices)$"
-LOW_RANK_FACTOR = r"(?:lora[._](?:embedding_)?|(?:lokr|hada)_w[12]_)([ABab]|down|up)(?:$|[./])"
-EMBEDDINGS = r"embed|wte|shared"
+LOW_RANK_FACTOR = r"(?<![a-z])(?:lora[._](?:embedding_)?|(?:lokr|hada)_w[12]_)([ABab]|down|up)(?:$|[./])"
+OTHER_ADAPTER = r"ia3_l|vera_lambda|oft_[rR]\b|prompt_embeddings"
+EMBEDDINGS = r"embed|wte|shared|tok_emb|word_emb"
+HEAD = r"(?:lm_head|decoder|embed_out|proj_out|output)\.weight$"
 
 
 def is_coded(source: Source) -> bool:
@@ -66,45 +66,35 @@ def may_be_weight(key: str, integers: Source) -> bool:
     return is_narrow and len(integers.shape) > 1 and not re.search(MASK, key)
 
 
-def low_rank_warning(params: Container, keys: Iterable[str]) -> str | None:
+def coordinates(checkpoint: Container) -> set[str]:
+    """The members that label the axes of others, as xarray stores them. A sum of them would mean nothing."""
+    found = set()
+    for key, source in checkpoint.chosen.items():
+        group, slash, name = key.rpartition("/")
+        if source.dimension_names == (name,):
+            found.add(key)
+        if source.zarr and isinstance(listed := source.zarr.attributes.get("coordinates"), str):
+            found.update(group + slash + each for each in listed.split())
+    return found
+
+
+def is_of_adapter(key: str) -> bool:
+    return re.search(f"{LOW_RANK_FACTOR}|{OTHER_ADAPTER}", key) is not None
+
+
+def multiplied_factors(keys: Iterable[str]) -> list[str]:
+    """The factors of low-rank adapters, if both sides are there. In one side alone a product is linear."""
     sides = {key: found[1] for key in keys if (found := re.search(LOW_RANK_FACTOR, key))}
-    # With only one side of each product combined, the result is linear in it.
-    if len(set(sides.values())) < 2:
-        return None
-    return (
-        f"{params.name} holds the factors of a low-rank adapter ({listing(list(sides), 2)}), and the "
-        "product of averaged factors is not the average of their products; merge each adapter into its base "
-        "model first, unless one factor is the same in all inputs"
-    )
+    return list(sides) if len(set(sides.values())) > 1 else []
 
 
-def tied_copy(holder: Container, names: Iterable[str]) -> str | None:
-    """Of members that another input lacks, one that it probably ties to its embeddings and so omits."""
+def tied_copy(holder: Container, names: Iterable[str]) -> tuple[str, list[str]] | None:
+    """Of members that another input lacks, a head that it may tie, and the embeddings of that shape."""
     members = holder.chosen
-    shapes = {members[key].shape for key in members if re.search(EMBEDDINGS, key)}
     for name in names:
-        shape = members[name].shape
-        is_head = re.search(r"(?:lm_head|decoder|embed_out|proj_out|output)\.weight$", name)
-        if name.endswith("lm_head.weight") or (is_head and len(shape) == 2 and shape in shapes):
-            return name
+        if re.search(HEAD, name):
+            shape = members[name].shape
+            alike = [key for key in members if re.search(EMBEDDINGS, key) and members[key].shape == shape]
+            if len(shape) == 2 and (alike := [key for key in alike if key != name]):
+                return name, alike
     return None
-
-
-def _why_unread(file: str) -> str:
-    if "optim" in os.path.basename(file):
-        return "optimiser state"
-    return "in a subfolder that is no part of the model" if "/" in file else "a second copy, or no member"
-
-
-def unread_warning(holders: Mapping[str, str], copied_from: str | None) -> str:
-    """`holders` has, for each file of weights that is not read, the first input that holds it."""
-    files = [f"{holder}/{file} ({_why_unread(file)})" for file, holder in holders.items()]
-    fate = (
-        "the output gets stale copies, which a loader may prefer, so delete them there"
-        if copied_from in holders.values()
-        else "the output lacks them"
-    )
-    return (
-        f"weights in {counted(len(files), 'other file')} are not combined: {listing(files, 4)}; {fate}; "
-        "--exclude with their names says that this is meant"
-    )

@@ -11,8 +11,7 @@ from xentcli.backends.terms import MOST_TERMS, sums_per_value
 from xentcli.dtypes import FLOAT32, FLOAT64, DType, is_float
 from xentcli.engine import plan
 from xentcli.engine.plan import Budget, Grid
-from xentcli.ops.members.formula import Formula
-from xentcli.ops.members.member import Member
+from xentcli.ops.members.formula import Formula, Member
 from xentcli.stores.boxes import Shape
 from xentcli.stores.formats.arrays import ArraySink, ArraySource
 from xentcli.stores.protocol import Sink, Source, Tensor
@@ -66,7 +65,7 @@ class Planner:
     def _plan(self, sources: list[Source], sink: Sink) -> MemberPlan:
         formula = self.formula
         double = any(tensor.dtype in (FLOAT64, np.complex128) for tensor in (*sources, sink))
-        wide, in_one_call = formula.wide_sums, len(formula.terms) == self.at_once
+        wide, in_one_call = formula.is_merge, len(formula.terms) == self.at_once
         real, compensated = FLOAT64 if double or wide else FLOAT32, double and wide
         if in_one_call and _needs_no_buffers(sources, sink):
             grid, memory = Grid(sink.shape, tuple(max(1, size) for size in sink.shape)), 0

@@ -9,13 +9,12 @@ from xentcli.engine.work import Ledger
 from xentcli.errors import UsageError
 from xentcli.ops.arrays import empty_like, is_writeable, overlaps
 from xentcli.ops.context import Context
-from xentcli.ops.members.formula import Formula
-from xentcli.ops.members.member import Input, Member
-from xentcli.ops.members.selection import Selection
+from xentcli.ops.members.formula import Formula, InputMembers, Member
+from xentcli.ops.members.selection import MemberSelection
 from xentcli.ops.members.work import MembersWork
 from xentcli.ops.operation import Procedure
 from xentcli.ops.rows.pairing import refuse_patterns
-from xentcli.ops.wording import counted, overflow_warning
+from xentcli.ops.wording import counted
 from xentcli.options.members import MemberOptions
 from xentcli.placement import on_device
 from xentcli.stores.boxes import grown, whole
@@ -45,19 +44,26 @@ class MembersProcedure(Procedure):
         self.known = {"tensors": known["tensors"], "elements": elements} | known
 
     def report(self, ledger: Ledger) -> Summary:
-        counts, first_nan = ledger.partial
-        if counts.rounded_away * 2 > counts.nonzero:
-            words = self.formula.words
-            self.context.warn(
-                f"{counts.rounded_away / counts.nonzero:.1%} of the {words.change}'s non-zero values round "
-                f"away in the output's dtype; use {words.remedy}"
-            )
+        context, (counts, first_nan, first_overflow) = self.context, ledger.partial
         if counts.overflowed:
-            self.context.warn(overflow_warning(counts.overflowed))
+            context.doubt(
+                f"{counted(counts.overflowed, 'finite value')} would overflow "
+                f"{first_overflow or 'the output'}; use a wider dtype, or keep the member with --exclude"
+            )
+        if first_nan:
+            context.doubt(
+                f"values would be lost to NaN, the first because {first_nan}; mend that input, or keep the "
+                "member with --exclude"
+            )
         if counts.nans:
-            self.context.warn(
-                f"the output holds {counted(counts.nans, 'NaN')}, the first because {first_nan}; "
-                "mend that input or leave it out"
+            before = "" if context.options.as_given else " where there were NaNs before"
+            context.warn(f"the output holds {counted(counts.nans, 'NaN')}{before}")
+        if counts.rounded_away * 2 > counts.nonzero:
+            merges = self.formula.is_merge
+            context.warn(
+                f"{counts.rounded_away / counts.nonzero:.1%} of the {'merged change' if merges else 'update'}"
+                "'s non-zero values round away in the output's dtype; use a wider --dtype"
+                + ("" if merges else " or a larger --scale")
             )
         return self.known
 
@@ -83,7 +89,7 @@ def combine(
 ) -> Procedure:
     """Plans new values for the members of `params`. `listed` is added to the summary."""
     refuse_patterns(params.name, [options.output])
-    selection = Selection(params, formula, options, context)
+    selection = MemberSelection(params, formula, options, context)
     for other in others:
         selection.add(other)
     combined, inputs = selection.finish(), selection.inputs
@@ -92,20 +98,24 @@ def combine(
     if in_place:
         # A container is replaced whole, with its other members.
         params.selected = None
-    unchanged = [Input(params.chosen, {})]
+        if params.path is not None:
+            check_rewritable(params)
+    unchanged = [InputMembers(params.chosen, {})]
     copied = (source for each in (*unchanged, *inputs[1:]) for source in each.sources_but(combined))
     context.reads((each.source(key) for each in inputs for key in combined), copied)
     context.input_paths += [params.path] if params.path else []
 
     wanted = {key: wanted_like(source, context, key not in combined) for key, source in params.chosen.items()}
     _check_storable(params, wanted, options, is_lone=len(inputs[0].members) == 1)
-    context.layout = context.layout._replace(in_place=in_place, mixed_ranks=len(wanted) > 1)
+    left_out = selection.settle_unread_weights()
+    context.layout = context.layout._replace(
+        in_place=in_place, mixed_ranks=len(wanted) > 1, left_out=left_out
+    )
     sinks = (
         _in_place_sinks(params, wanted, context)
         if in_place
         else context.sinks_for("output", options.output, wanted, params)
     )
-    selection.report_unread(any(staging.output.copies_other_files for staging in context.stagings))
     members = [
         Member(inputs, key, sink) if key in combined else Member(unchanged, key, sink, is_kept=True)
         for key, sink in sinks.items()
@@ -132,7 +142,6 @@ def _check_storable(
 def _in_place_sinks(params: Container, wanted: dict[str, Wanted], context: Context) -> dict[str, Sink]:
     context.results["output"] = context.given.rewritten
     if params.path is not None:
-        check_rewritable(params)
         return context.sinks_for("output", params.name, wanted, params)
     if not is_writeable(array := context.options.rewritten):
         raise UsageError("in_place needs params to be a writeable array or a path")
@@ -142,8 +151,10 @@ def _in_place_sinks(params: Container, wanted: dict[str, Wanted], context: Conte
 
 
 def _is_rewritten_at_once(context: Context) -> bool:
-    """One launch on a device writes the whole array and nothing can fail after it, so it is not staged."""
-    params = context.options.rewritten
-    others = [each for each in context.options.input_tensors().values() if each is not params]
+    """One launch on a device writes the whole array, so it need be staged only if it may be refused."""
+    options = context.options
+    params = options.rewritten
+    others = [each for each in options.input_tensors().values() if each is not params]
     is_plain = all(on_device(array) and array.flags.c_contiguous for array in (params, *others))
-    return is_plain and not context.options.strict and not any(overlaps(params, other) for other in others)
+    may_be_refused = options.strict or not options.as_given
+    return is_plain and not may_be_refused and not any(overlaps(params, other) for other in others)

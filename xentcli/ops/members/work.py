@@ -1,44 +1,51 @@
 """The blocks of update and merge."""
 
+from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from xentcli.backends.terms import Terms, UpdateCounts, sums_per_value
-from xentcli.dtypes import Array, DType, is_float, widen
+from xentcli.dtypes import FLOAT16, FLOAT32, Array, DType, dtype_name, is_bfloat16, is_float, widen
 from xentcli.engine.plan import Grids
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
-from xentcli.ops.members.formula import Formula
-from xentcli.ops.members.member import Member
-from xentcli.ops.members.nans import count_nans, trace_nan
+from xentcli.ops.members.formula import Formula, Member
 from xentcli.ops.members.plan import MemberPlan, Planner
 from xentcli.ops.operation import BackendWork
+from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, moved
 
 # Terms are read into slots numbered from 0.
 BASE_SLOT = -1
+# Values checked at a time, which bounds the temporaries.
+STRIP = 1 << 16
 
 
 class MemberTally(NamedTuple):
     """What blocks add to the summary."""
 
     counts: UpdateCounts = UpdateCounts()
-    # Where the first NaN came from, in words.
+    # The cause of the first NaN that replaces a value, and the first member that overflows, in words.
     first_nan: str = ""
+    first_overflow: str = ""
 
     def plus(self, other: "MemberTally") -> "MemberTally":
-        return MemberTally(self.counts.plus(other.counts), self.first_nan or other.first_nan)
+        return MemberTally(
+            self.counts.plus(other.counts),
+            self.first_nan or other.first_nan,
+            self.first_overflow or other.first_overflow,
+        )
 
     def to_json(self) -> dict[str, Any]:
-        return {"totals": self.counts._asdict(), "first_nan": self.first_nan}
+        return {"totals": self.counts._asdict(), "first_nan": self.first_nan, "overflow": self.first_overflow}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "MemberTally":
-        """A format 1 journal has other totals too, and no NaNs."""
+        """Journals of older formats have other totals too, and lack some of these."""
         counts = UpdateCounts(*(int(stored["totals"].get(name, 0)) for name in UpdateCounts._fields))
-        return cls(counts, stored.get("first_nan", ""))
+        return cls(counts, stored.get("first_nan", ""), stored.get("overflow", ""))
 
 
 def _as_reals(array: Array) -> Array:
@@ -53,6 +60,47 @@ def _as_term(array: Array, output: DType, real: DType) -> Array:
     elif output.kind != "c" and not is_float(array.dtype):
         array = array.astype(real if is_float(output) else output, copy=False)
     return _as_reals(array)
+
+
+def _strips(values: Array) -> Iterator[Array]:
+    """In order, on the host, and of a dtype that NumPy can compute with."""
+    flat = values.reshape(-1)
+    for start in range(0, len(flat), STRIP):
+        strip = to_host(flat[start : start + STRIP])
+        yield widen(strip, FLOAT32) if is_bfloat16(strip.dtype) else strip
+
+
+def _count_nans(values: Array) -> int:
+    """In a flat array on the host. Its maximum shows quickly that it has none."""
+    if not is_float(values.dtype):
+        return 0
+    if values.itemsize > 2:
+        has_any = np.isnan(values.max())
+    else:
+        # As integers, a NaN is larger than the infinity of its sign.
+        infinity = 0x7C00 if values.dtype == FLOAT16 else 0x7F80
+        has_any = values.view(np.int16).max() > infinity or values.view(np.uint16).max() > 0x8000 | infinity
+    return sum(int(np.count_nonzero(np.isnan(strip))) for strip in _strips(values)) if has_any else 0
+
+
+def _first_new_nan(output: Array, old: Array) -> int | None:
+    """The first place in the flattened arrays where only the output has NaN."""
+    for number, (now, before) in enumerate(zip(_strips(output), _strips(old), strict=True)):
+        if (is_new := np.isnan(now) & ~np.isnan(before)).any():
+            return number * STRIP + int(is_new.argmax())
+    return None
+
+
+def _count_wrapped(output: Array, value: Array, weight: float, base: Array | None) -> int:
+    """Integers that wrapped are off by a multiple of their type's range, which even float32 shows."""
+    if base is None and np.can_cast(value.dtype, output.dtype):
+        return 0
+    count, half_range = 0, 2.0 ** (8 * output.itemsize - 1)
+    arrays = (output, value) if base is None else (output, value, base)
+    for strips in zip(*map(_strips, arrays), strict=True):
+        stored, term, *old = (strip.astype(FLOAT32) for strip in strips)
+        count += int(np.count_nonzero(np.abs(sum(old, weight * term) - stored) > half_range))
+    return count
 
 
 def _uncrossed(member: Member, context: Context) -> Member:
@@ -71,7 +119,7 @@ def _uncrossed(member: Member, context: Context) -> Member:
 class MembersWork(BackendWork):
     def __init__(self, context: Context, formula: Formula, members: list[Member]) -> None:
         super().__init__(context)
-        self.formula = formula
+        self.formula, self.as_given = formula, context.options.as_given
         self.input_bytes, remote = 0, False
         for member in members:
             sources = list(member.sources())
@@ -100,15 +148,33 @@ class MembersWork(BackendWork):
         # A copy must be searched for NaNs too, which on a device takes the kernel.
         if copied is not None and member.source(copied).dtype == member.sink.dtype and not self.inline:
             space.write(member.sink, box, output := self._read(member, copied, 0, box, space))
-            counts = UpdateCounts(nans=count_nans(_as_reals(output)))
+            counts, free_slot = UpdateCounts(nans=_count_nans(_as_reals(output))), "output"
         else:
             with space.writing(member.sink, box, "output") as output:
                 counts = self._sum(member, self.plans[which], box, _as_reals(output), space)
-        # Only the first NaN is reported, so a thread need trace none after its own first.
-        if not counts.nans or space.memo.get("first block with NaN", number) < number:
-            return MemberTally(counts)
-        space.memo["first block with NaN"] = number
-        return MemberTally(counts, trace_nan(self.formula, member, box, output, space))
+            free_slot = "slot 0"
+        searched = counts.nans and not self.as_given
+        return MemberTally(
+            counts,
+            self._cause_of_new_nan(member, box, output, space, free_slot) if searched else "",
+            f"{dtype_name(member.sink.dtype)} in {member.source(0).name}" if counts.overflowed else "",
+        )
+
+    def _cause_of_new_nan(self, member: Member, box: Box, output: Array, space: Workspace, slot: str) -> str:
+        """Empty if PARAMS, or each input of a merge, has NaN wherever the block has, so nothing is lost."""
+
+        def values(position: int) -> Array:
+            source = member.source(position)
+            return space.read(source, moved(box, member.start), "NaN", None, slot).reshape(-1)
+
+        for position in self.formula.read if self.formula.is_merge else [0]:
+            if (at := _first_new_nan(output, values(position))) is None:
+                continue
+            for other in self.formula.read:
+                if np.isnan(next(_strips(values(other)[at : at + 1]))).any():
+                    return f"{member.source(other).name} holds NaN"
+            return f"an infinity meets another value in {member.source(0).name}"
+        return ""
 
     def _read(self, member: Member, position: int, slot: int, box: Box, space: Workspace) -> Array:
         source, within = member.source(position), moved(box, member.start)
@@ -124,6 +190,12 @@ class MembersWork(BackendWork):
         real, compensated = plan.real, plan.compensated
         base = _as_reals(self._read(member, 0, BASE_SLOT, box, space)) if formula.on_base else None
         shared = Terms(real, (), (), base, formula.on_base and formula.mixes, formula.divisor, compensated)
+        if dtype.kind in "iu" and not self.as_given:
+            ((position, weight),) = formula.terms
+            value = self._read(member, position, 0, box, space)
+            terms = shared._replace(values=[_as_term(value, dtype, real)], weights=[weight])
+            self.backend.update(terms, output)
+            return UpdateCounts(overflowed=_count_wrapped(output, value, weight, base))
         sums = None
         for first in range(0, len(formula.terms), at_once):
             positions, weights = zip(*formula.terms[first : first + at_once], strict=True)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xentcli.dtypes import Array, is_float
-from xentcli.ops.rows.band import Band
+from xentcli.dtypes import Array, is_float, narrow
+from xentcli.ops.rows.band import Band, Span
 from xentcli.ops.rows.opening import Operands
 from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, extent, index, moved, overlap, relative, replaced, whole
-from xentcli.stores.chunks import Inventory
+from xentcli.stores.chunks import Inventory, grid_span
 from xentcli.stores.patterns import Joined
 from xentcli.stores.protocol import Source
 
@@ -75,6 +75,8 @@ class Coverage:
     def __init__(self, sources: dict[str, Source], frame: Shape, axis: int, start: int) -> None:
         """`sources` are the inputs of logits, by role. A row must be covered in each of them."""
         self.frame, self.axis = frame, axis
+        # An output would read wrongly where it is not written, so skipped rows are written too.
+        self.visits_all = False
         self.parts = {role: _parts(source, axis, start, frame[0]) for role, source in sources.items()}
 
     def covered(self, box: Box) -> Array:
@@ -86,8 +88,13 @@ class Coverage:
         kept = self.axis + (len(box) == len(self.frame))
         return bool(self.covered(overlap((*box[: self.axis], (0, 1), *box[kept:]), whole(self.frame))).any())
 
+    def skips(self, box: Box) -> bool:
+        return not (self.visits_all or self.occupies(box))
+
     def blocks(self, step: Shape) -> Array:
-        """The numbers, ascending, of the blocks of that shape that may hold a covered row."""
+        """The numbers, ascending, of the blocks of that shape that must be visited."""
+        if self.visits_all:
+            return np.arange(prod(extent(grid_span(whole(self.frame), step))))
         touched = (
             Inventory(self.frame, step, (some for part in parts for some in part.blocks(step))).numbers
             for parts in self.parts.values()
@@ -107,13 +114,21 @@ class Coverage:
         """How many chunks each input lacks, by role."""
         return Counter({role: sum(part.absent for part in parts) for role, parts in self.parts.items()})
 
-    def zero_skipped(self, band: Band, outputs: Sequence[Array]) -> None:
-        """The kernels give an ignored row -1 for its classes, where a skipped one is to have 0."""
-        if not (covered := self.covered(band.box)).all():
-            for output in outputs:
-                if not is_float(output.dtype):
-                    zeroed = band.folded(to_host(output)) * band.folded(covered)
-                    output[...] = zeroed.reshape(output.shape)
+    def blank(self, band: Band, output: Array, value: float) -> None:
+        """Gives the skipped rows that value. The kernels give an ignored row 0, and -1 for its classes."""
+        if (value or not is_float(output.dtype)) and not (covered := self.covered(band.box)).all():
+            blank = narrow(np.array([value]), output.dtype)
+            kept = band.folded(np.broadcast_to(covered, extent(band.box)))
+            blanked: Array = np.where(kept, band.folded(to_host(output)), blank)
+            output[...] = blanked.reshape(output.shape)
+
+    def blanking(
+        self, band: Band, tiles: Iterator[tuple[Span, Array | None]], value: float
+    ) -> Iterator[tuple[Span, Array | None]]:
+        """The tiles of an output, each of which is blanked once the caller has filled it."""
+        for span, tile in tiles:
+            yield span, tile
+            self.blank(band, tile, value)
 
 
 def open_coverage(operands: Operands, frame: Shape) -> Coverage | None:

@@ -1,6 +1,7 @@
 """Taking one band's tiles through the kernels."""
 
 from collections.abc import Iterator, Sequence
+from math import inf
 from typing import Any
 
 from xentcli.backends.protocol import Rows, Tile, Totals, second_passes
@@ -60,6 +61,8 @@ def _run_passes(
         outputs = opened[piece.providers[0].role].gradient_tiles(sink)
     else:
         outputs = output_tiles(band, tiling, sink)
+        if piece.coverage and math.log:
+            outputs = piece.coverage.blanking(band, outputs, -inf)
 
     if len(all_spans) == 1 and not piece.top_k:
         # Whole rows: the kernel does every step while a row is in the cache.

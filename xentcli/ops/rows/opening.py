@@ -59,7 +59,12 @@ class Operands(NamedTuple):
 def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
     """Of these roles, those that were given are paired row by row."""
     given = options.input_tensors()
-    parts = {role: open_parts(given[role], role) for role in roles if role in given}
+    # What a value that a file marks as missing means in these. In all others it is NaN.
+    ignored = options.ignore_index if isinstance(options, ScoreOptions) else None
+    missing = {"labels": ignored, "mask": 0, "label_mask": 0, "reference_indices": -1}
+    parts = {
+        role: open_parts(given[role], role).unpacked(missing.get(role)) for role in roles if role in given
+    }
     context.reads(source for each in parts.values() for source in each.sources)
     lead = next(iter(parts.values()))
     axis = _class_axis(lead.sources[0], options)

@@ -31,6 +31,8 @@ class RowOutput(NamedTuple):
     dtype: DType
     # The length of its class axis; None if it has none.
     width: int | None = None
+    # Its value in a row that `--missing skip` leaves out.
+    blank: float = 0.0
 
 
 def column_outputs(names: Iterable[str], float_dtype: DType) -> dict[str, RowOutput]:
@@ -62,8 +64,12 @@ def open_sink(
         holds_classes=output.content in CLASS_NUMBERS,
         ranked_axis=axis if output.content in (TOP_VALUES, TOP_CLASSES) else None,
         occupied=coverage.occupies if coverage else None,
+        blank=output.blank if coverage else 0.0,
     )
-    return context.sinks_for(name, pairing.outputs[name], {"": wanted})[""]
+    sink = context.sinks_for(name, pairing.outputs[name], {"": wanted})[""]
+    if coverage and sink.blank != output.blank:
+        coverage.visits_all = True
+    return sink
 
 
 def _default_chunks(output: RowOutput, frame: Shape, operands: Operands, context: Context) -> Shape:

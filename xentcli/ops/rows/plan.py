@@ -151,10 +151,11 @@ class _Planner:
         costs = [(cost(least_rows, *choice), choice) for choice in product(units, tilings)]
         shared, least = sum(each.shared_bytes for each in providers), min(needed for needed, _ in costs)
         memory = self.budget.memory - shared
-        budget = Budget(memory, min(self.budget.threads, max(1, memory // least)))
+        # On a GPU's own arrays one thread does all.
+        threads = 1 if lead.on_device else min(self.budget.threads, max(1, memory // least))
+        budget = Budget(memory, threads)
         unit, tiling = next(choice for needed, choice in costs if needed <= max(least, budget.share))
-        # Equal bands, as many for each thread. On a GPU's own arrays one thread does all.
-        threads = 1 if lead.on_device else budget.threads
+        # Equal bands, as many for each thread.
         job_rows = max(1, job_bytes // (lead.shape[self.axis] * lead.dtype.itemsize))
         bands = threads * -(-job_rows // (threads * best_rows))
         rows = least_rows * -(-job_rows // (bands * least_rows))

@@ -10,7 +10,7 @@ import numpy as np
 
 from xentcli.backends.protocol import Rows, Totals
 from xentcli.backends.schema import COLUMNS
-from xentcli.dtypes import INT32, Array, is_float
+from xentcli.dtypes import INT32, Array, is_float, narrow
 from xentcli.engine.plan import Grid, Grids
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
@@ -72,7 +72,7 @@ class RowWork(BackendWork):
             for cell in cells(origin, self.cuts[which].band):
                 within = zip(overlap(cell, origin), block, strict=True)
                 box = tuple([(start + a, start + b) for (a, b), (start, _) in within])
-                if piece.coverage and not piece.coverage.occupies(box):
+                if piece.coverage and piece.coverage.skips(box):
                     found = self._skip_band(piece, box, block, gathered)
                 else:
                     band, rows = piece.read_band(which, box, self.backend, space)
@@ -88,7 +88,9 @@ class RowWork(BackendWork):
         for slot, array in gathered.items():
             sink = piece.narrow[slot][1]
             part = piece.sink_box(sink, box)
-            array[index(part, piece.sink_box(sink, block))] = np.zeros(extent(part), sink.dtype)
+            array[index(part, piece.sink_box(sink, block))] = narrow(
+                np.full(extent(part), sink.blank), sink.dtype
+            )
         return self.partial()._replace(totals=Totals(ignored=prod(extent(box))))
 
     def _do_band(self, band: Band, rows: Rows, block: Box, gathered: dict[int, Array]) -> Tally:
@@ -120,8 +122,11 @@ class RowWork(BackendWork):
             band.columns |= rows.columns
             band.totals = totals
             found = Tally(totals, {statistic.name: statistic.of(band) for statistic in self.statistics})
-            if piece.coverage:
-                piece.coverage.zero_skipped(band, [array for _, array in outputs])
+            for content, array in outputs:
+                if piece.coverage:
+                    piece.coverage.blank(
+                        band, array, -np.inf if content == TOP_VALUES and band.math.log else 0.0
+                    )
             return found
 
     def _place_columns(self, band: Band, rows: Rows, outputs: list[tuple[str, Array]]) -> None:

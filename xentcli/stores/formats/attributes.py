@@ -1,13 +1,21 @@
 """What an array's attributes say about its values, in Zarr and HDF5 alike."""
 
+import base64
 import re
 from collections.abc import Mapping
+from math import isfinite, isnan, nan
 from typing import Any
 
 import numpy as np
 
-# The CF conventions' way to pack floats into integers, with the values that change nothing.
-PACKING = {"scale_factor": 1, "add_offset": 0}
+from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, Array, DType, is_float, narrow, widen
+from xentcli.stores.boxes import Box
+from xentcli.stores.buffers import Buffers
+from xentcli.stores.chunks import Holes, Inventory
+from xentcli.stores.protocol import Packing, Source
+
+PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+UNPACKED_AT_ONCE = 1 << 15
 # Readers decode, mask, label or display values by these. `scale` and `offset` are not among
 # them, because volumes give the size and the place of their voxels under those names.
 OF_VALUES = re.compile(
@@ -17,19 +25,93 @@ OF_VALUES = re.compile(
 )
 
 
-def packing_cautions(name: str, attributes: Mapping[str, Any]) -> tuple[str, ...]:
-    packed = [
-        key
-        for key, neutral in PACKING.items()
-        if attributes.get(key) is not None and not np.array_equal(attributes[key], neutral)
-        if not np.array_equal(attributes[key], [neutral])
-    ]
-    if not packed:
-        return ()
-    return (
-        f"{name} has the attribute {' and '.join(packed)}, but its values are used as they are stored; "
-        "save them unpacked, as stored * scale_factor + add_offset",
+def _numbers(attribute: Any) -> list[Any]:
+    """None, one or several. xarray writes a float _FillValue in Zarr v3 as the base64 of its bytes."""
+    if isinstance(attribute, str):
+        if re.fullmatch("[A-Za-z0-9+/]{11}=", attribute):
+            return [np.frombuffer(base64.b64decode(attribute), "<f8").item()]
+        return [float(attribute)] if re.fullmatch(r"-?([0-9]+(\.[0-9]*)?|Infinity)", attribute) else []
+    listed = attribute if isinstance(attribute, list) else np.ravel(attribute).tolist()
+    return [each for each in listed if type(each) in (int, float)]
+
+
+def read_packing(attributes: Mapping[str, Any], stored: DType, fill: Any = None) -> Packing | None:
+    """What the CF conventions' attributes say. `fill` is a fill value that xarray takes as missing."""
+    if stored.kind not in "iu" and not is_float(stored):
+        return None
+    given = {key: attributes[key] for key in PACKING_KEYS if key in attributes}
+    # Several numbers are no packing, but such things as how much smaller a level is along each axis.
+    scale, offset = (
+        numbers[0] if len(numbers := _numbers(given.get(key))) == 1 else neutral
+        for key, neutral in (("scale_factor", 1), ("add_offset", 0))
     )
+    scaled = (scale, offset) != (1, 0)
+    missing = [*_numbers(given.get("_FillValue")), *_numbers(given.get("missing_value"))]
+    # Other writers choose 0, 1 or an infinity as the fill value because it is the commonest real one.
+    if type(fill) in (int, float) and isfinite(fill) and (scaled or fill not in (0, 1)):
+        missing.append(fill)
+    missing = [value for value in missing if not isnan(value)]
+    unsigned = stored.kind == "i" and str(given.get("_Unsigned")) in ("true", "b'true'")
+    if not (scaled or missing or unsigned):
+        return None
+    # The narrowest float that loses nothing, as xarray chooses it.
+    factors = [given[key] for key in ("scale_factor", "add_offset") if scaled and key in given]
+    single = all(getattr(factor, "dtype", None) == FLOAT32 for factor in factors)
+    single &= stored.itemsize <= (4 if is_float(stored) else 2)
+    dtype = stored if is_float(stored) and not scaled else FLOAT32 if single else FLOAT64
+    return Packing(scale, offset, tuple(missing), unsigned, dtype)
+
+
+class Unpacked(Source):
+    """The values that a packed source stands for."""
+
+    def __init__(self, stored: Source, packing: Packing, stand_in: int | None) -> None:
+        """A missing value becomes NaN, or in unscaled integers and masks `stand_in`, if that is given."""
+        self.stored, self.rule = stored, packing
+        self.name, self.shape, self.paths, self.zarr = stored.name, stored.shape, stored.paths, stored.zarr
+        self.chunks, self.flat, self.fortran = stored.chunks, stored.flat, stored.fortran
+        self.remote, self.compressed, self.epoch = stored.remote, stored.compressed, stored.epoch
+        self.dimension_names, self.overhead = stored.dimension_names, stored.overhead + 32 * UNPACKED_AT_ONCE
+        self.dtype, self.stand_in = packing.dtype, nan
+        if stored.dtype.kind in "iu" and not packing.is_scaled:
+            if stand_in is not None:
+                self.dtype, self.stand_in = np.dtype(np.int64), stand_in
+            elif not packing.missing:
+                self.dtype = np.dtype(f"u{stored.dtype.itemsize}")
+        elif stand_in == 0:
+            self.stand_in = 0
+
+    def coordinate(self, axis: int) -> Source | None:
+        return self.stored.coordinate(axis)
+
+    def stored_chunks(self) -> Inventory | None:
+        return self.stored.stored_chunks()
+
+    @np.errstate(all="ignore")
+    def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
+        # The stored values go at the end of `out`, where each is used before the wider results reach it.
+        results, dtype, rule = out.reshape(-1), self.stored.dtype, self.rule
+        stored = results.view(BYTE)[out.nbytes - out.size * dtype.itemsize :].view(dtype)
+        holes = self.stored.read(box, stored.reshape(out.shape), buffers, slot)
+        missing: Any = rule.missing
+        if is_float(dtype):
+            # As they were rounded when they were stored.
+            missing = widen(narrow(np.array(missing, FLOAT64), dtype), FLOAT64)
+        for start in range(0, out.size, UNPACKED_AT_ONCE):
+            some = stored[part := slice(start, start + UNPACKED_AT_ONCE)]
+            some = widen(some, FLOAT64) if is_float(dtype) else some
+            values = some.view(f"u{dtype.itemsize}") if rule.unsigned else some
+            values = values.astype(FLOAT64 if is_float(self.dtype) else self.dtype)
+            if rule.is_scaled:
+                values = values * rule.scale + rule.offset
+            for value in missing:
+                values[some == value] = self.stand_in
+            results[part] = narrow(values, self.dtype) if is_float(self.dtype) else values
+        return holes
+
+
+def unpacked(source: Source, stand_in: int | None = None) -> Source:
+    return Unpacked(source, source.packing, stand_in) if source.packing else source
 
 
 def for_another_quantity(attributes: Mapping[str, Any]) -> dict[str, Any]:

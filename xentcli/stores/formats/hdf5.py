@@ -16,7 +16,7 @@ from xentcli.stores.boxes import Box, Shape, cells, checked_shape, grown, index,
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes, Inventory
 from xentcli.stores.formats.arrays import ArraySource
-from xentcli.stores.formats.attributes import PACKING, epoch, packing_cautions
+from xentcli.stores.formats.attributes import epoch, read_packing, unpacked
 from xentcli.stores.formats.flat import FlatSource
 from xentcli.stores.patterns import natural_order
 from xentcli.stores.protocol import Container, Source, Unreadable
@@ -32,14 +32,23 @@ with suppress(ImportError):
 MOST_CHUNKS_IN_A_READ = 256
 
 
+def _open_file(path: str) -> Any:
+    try:
+        return h5py.File(path, "r", rdcc_nbytes=0)
+    except OSError as error:
+        if "already open for write" not in str(error):
+            raise
+        return h5py.File(path, "r", rdcc_nbytes=0, swmr=True)
+
+
 @contextmanager
 def _opened(name: str, path: str) -> Iterator[Any]:
     """For one use only: a file that stayed open could not be written by the caller afterwards."""
     try:
-        with h5py.File(path, "r", rdcc_nbytes=0) as file:
+        with _open_file(path) as file:
             yield file
     except (OSError, RuntimeError, ValueError, TypeError, KeyError, OverflowError) as error:
-        if isinstance(error, BlockingIOError):
+        if isinstance(error, BlockingIOError) or "open for write" in str(error) or "SWMR" in str(error):
             raise XentError(f"{name} is being written by another program; wait until it is closed") from None
         if isinstance(error, OSError) and error.errno:
             raise XentError(f"{name}: {os.strerror(error.errno)}; check the path and its storage") from None
@@ -59,15 +68,16 @@ class _Described(Source):
         ]
         self.dimension_names = tuple(names) if any(names) else None
         self.key, self.epoch = dataset.name, epoch(dataset.attrs)
-        self._cautions = packing_cautions(self.name, {key: dataset.attrs.get(key) for key in PACKING})
-        if dataset.chunks is None and dataset.size and not dataset.id.get_storage_size():
-            self._cautions += (
-                f"{self.name} was never written, so it reads as its fill value; save it again",
-            )
+        self.packing = read_packing(dataset.attrs, self.dtype)
+        self.is_growing = dataset.file.swmr_mode
 
     @property
-    def cautions(self) -> tuple[str, ...]:
-        return self._cautions
+    def doubts(self) -> tuple[str, ...]:
+        unfinished = (
+            f"{self.name} is being written by another program (SWMR), or was never closed, so it may be "
+            "incomplete; wait until it is closed"
+        )
+        return (unfinished,) if self.is_growing else super().doubts
 
     def coordinate(self, axis: int) -> Source | None:
         with _opened(self.name, self.paths[0]) as file:
@@ -78,7 +88,7 @@ class _Described(Source):
             name = f"{self.paths[0]}{scales[0].name}"
             if h5py.check_string_dtype(scales[0].dtype):
                 return ArraySource(name, scales[0].asstr("utf-8", "replace")[...])
-            return None if (scale := _member(name, scales[0])).refusal else scale
+            return None if (scale := _member(name, scales[0])).refusal else unpacked(scale)
 
 
 class _Contiguous(_Described, FlatSource):
@@ -89,6 +99,7 @@ class _Dataset(_Described):
     def __init__(self, name: str, path: str, dataset: Any, shape: Shape, stored: DType) -> None:
         self.name, self.paths = name, (path,)
         self.shape, self.dtype, self.chunks = shape, stored.newbyteorder("="), dataset.chunks
+        self.is_written = bool(dataset.id.get_storage_size() or not dataset.size)
         self.compressed = dataset.compression is not None
         # The stored bytes, and the results of two filters.
         self.overhead = 3 * prod(self.chunks or (0,)) * stored.itemsize
@@ -96,8 +107,9 @@ class _Dataset(_Described):
     @cached_property
     def _inventory(self) -> Inventory | None:
         """None if no chunk is absent."""
+        # A dataset without chunks is as one chunk, which is absent if nothing was ever written.
         if (step := self.chunks) is None:
-            return None
+            return None if self.is_written else Inventory(self.shape, self.shape, [])
         corners = array("q")
         with _opened(self.name, self.paths[0]) as file:
             handle = file[self.key].id
@@ -118,7 +130,7 @@ class _Dataset(_Described):
         with _opened(self.name, self.paths[0]) as file:
             dataset = file[self.key]
             # HDF5 leaves absent chunks untouched in a dataset that is never to be filled.
-            if self._inventory is not None or not dataset.id.get_storage_size():
+            if self._inventory is not None:
                 out[...] = dataset.fillvalue
             for cell in cells(box, step) if out.size else ():
                 part = overlap(cell, box)
@@ -171,32 +183,43 @@ def _member(name: str, dataset: Any) -> Source:
     return member
 
 
-def _walk(name: str, group: Any, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Source]]:
-    """Links are followed, but never in a circle."""
+def _walk(name: str, group: Any, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Source, bool]]:
+    """Each dataset, and whether it is a dimension scale. Links are followed, but never in a circle."""
     for key in sorted(group, key=lambda key: natural_order(str(key))):
         label = f"{name}/{key}"
         try:
             item = group[key]
-        except KeyError:
-            yield (
-                key,
-                Unreadable(label, f"{label} is a link to nothing, or is damaged; check what it points to"),
-            )
+        except (KeyError, RuntimeError):
+            cause = f"{label} is a link to nothing or to itself, or is damaged; check what it points to"
+            yield key, Unreadable(label, cause), False
             continue
         if isinstance(item, h5py.Dataset):
-            yield key, _member(label, item)
+            yield key, _member(label, item), item.is_scale
         elif isinstance(item, h5py.Group) and item not in (group, *above):
-            yield from ((f"{key}/{inner}", each) for inner, each in _walk(label, item, (group, *above)))
+            for inner, member, is_scale in _walk(label, item, (group, *above)):
+                yield f"{key}/{inner}", member, is_scale
 
 
-class Hdf5File(Container):
-    def __init__(self, name: str, path: str) -> None:
-        with _opened(name, path) as file:
-            super().__init__(name, dict(_walk(name, file)), path)
+class Hdf5Group(Container):
+    """Dimension scales only label the axes of other datasets, so one is a member only if it is named."""
+
+    def __init__(self, name: str, path: str, datasets: list[tuple[str, Source, bool]]) -> None:
+        super().__init__(name, {key: member for key, member, is_scale in datasets if not is_scale}, path)
+        self.file, self.datasets = path, datasets
 
     def select(self, member: str) -> Container | None:
         prefix = f"{member}/"
-        inside = {
-            key.removeprefix(prefix): each for key, each in self.members.items() if key.startswith(prefix)
-        }
-        return Container(f"{self.name}/{member}", inside, self.path) if inside else super().select(member)
+        inside = [
+            (key.removeprefix(prefix), source, is_scale)
+            for key, source, is_scale in self.datasets
+            if key.startswith(prefix)
+        ]
+        if inside:
+            return Hdf5Group(f"{self.name}/{member}", self.file, inside)
+        self.members = {**self.members, **{key: source for key, source, _ in self.datasets if key == member}}
+        return super().select(member)
+
+
+def open_hdf5(name: str, path: str) -> Container:
+    with _opened(name, path) as file:
+        return Hdf5Group(name, path, list(_walk(name, file)))

@@ -1,11 +1,11 @@
 """NumPy's .npy files."""
 
+import io
 import os
-import re
 import warnings
-from ast import literal_eval
+from collections.abc import Callable
 from math import prod
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ MAX_HEADER_BYTES = 1 << 16
 ALIGNMENT = 64
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     size: int
     shape: Shape
     stored: DType
@@ -31,37 +31,28 @@ class Header(NamedTuple):
     surplus: int = 0
 
 
-def header_bytes(start: bytes) -> int:
-    """From a file's first 12 bytes, where its data begins."""
-    length_end = 10 if start[6:7] == b"\1" else 12
-    return length_end + int.from_bytes(start[8:length_end], "little")
-
-
-def _fields(text: bytes, version: int) -> Any:
-    decoded = text.decode("utf-8" if version == 3 else "latin-1")
-    # Python 2 wrote a long integer as 8L.
-    return literal_eval(re.sub(r"(?<=[0-9])L(?=\s*[,)])", "", decoded))
-
-
-def read_header(file: IO[bytes], file_bytes: int, name: str) -> Header:
-    start = file.read(12)
+def read_header(read: Callable[[int], bytes], file_bytes: int, name: str) -> NpyHeader:
+    """`read` gives the file's next bytes, and is never asked for any beyond the header."""
+    start = read(12)
     if len(start) < 12 or start[:6] != MAGIC or start[6] not in (1, 2, 3):
         raise BadInputError(f"{name} is not a .npy file, or is cut short; save it with numpy.save")
-    if (size := header_bytes(start)) > MAX_HEADER_BYTES + 12:
+    # Version 3 differs from 2 only in how the names of fields are encoded.
+    parse = np.lib.format.read_array_header_1_0 if start[6] == 1 else np.lib.format.read_array_header_2_0
+    # NumPy checks the length only after it has read that much.
+    length_end = 10 if start[6] == 1 else 12
+    if (size := length_end + int.from_bytes(start[8:length_end], "little")) > MAX_HEADER_BYTES:
         raise BadInputError(
             f"{name} claims a header of {size} bytes, past the limit of 64 KiB; save it again"
         )
-    text = (start + file.read(max(0, size - 12)))[10 if start[6] == 1 else 12 : size]
+    header = io.BytesIO(start[8:] + read(max(0, size - 12)))
     try:
         with warnings.catch_warnings(action="ignore"):
-            fields = _fields(text, start[6])
-            shape, descr, fortran = fields["shape"], fields["descr"], bool(fields["fortran_order"])
-            stored = np.lib.format.descr_to_dtype(descr)
-    except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError, OverflowError):
+            shape, fortran, stored = parse(header, max_header_size=MAX_HEADER_BYTES)
+    except Exception:  # NumPy passes on whatever Python's parser raises.
         raise BadInputError(f"{name}: its header is damaged or cut short; save it again") from None
     if stored.hasobject:
         # Refused when it is used, so that it does not stand in the way of an archive's other members.
-        return Header(0, checked_shape(shape, name), stored, fortran)
+        return NpyHeader(0, checked_shape(shape, name), stored, fortran)
     if is_bfloat16(stored) and stored.subdtype is None:
         stored = BFLOAT16
     if stored.subdtype is not None or not stored.itemsize:
@@ -73,28 +64,28 @@ def read_header(file: IO[bytes], file_bytes: int, name: str) -> Header:
             f"{name}: {expected} bytes of data expected, {max(found, 0)} found; "
             "it is cut short, so copy or save it again"
         )
-    return Header(size, shape, stored, fortran, found - expected)
+    return NpyHeader(size, shape, stored, fortran, found - expected)
 
 
 class NpySource(FlatSource):
-    def __init__(self, name: str, path: str, header: Header, start: int = 0) -> None:
+    def __init__(self, name: str, path: str, header: NpyHeader, start: int = 0) -> None:
         super().__init__(name, path, start + header.size, header.shape, header.stored, header.fortran)
         self.surplus = header.surplus
 
     @property
-    def cautions(self) -> tuple[str, ...]:
+    def doubts(self) -> tuple[str, ...]:
         if not self.surplus:
             return ()
         return (
-            f"{self.name} has {self.surplus:,} bytes after its array, which are ignored; "
-            "check the shape in its header, or save it again",
+            f"{self.name} has {self.surplus:,} bytes after its array, so the shape in its header may be "
+            "wrong; save it again",
         )
 
 
 def open_npy(name: str, path: str) -> Container:
     with open(path, "rb") as file:
         file_bytes = os.fstat(file.fileno()).st_size
-        header = read_header(file, file_bytes, name)
+        header = read_header(file.read, file_bytes, name)
         if os.pread(file.fileno(), len(MAGIC), file_bytes - header.surplus) == MAGIC:
             raise BadInputError(f"{name} holds several arrays, one after another; save one array to a file")
     return Container(name, {"": NpySource(name, path, header)}, path)

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import resource
 from contextlib import suppress
 from typing import TypeAlias
 
@@ -104,13 +105,9 @@ def _flock(descriptor: int, path: str) -> bool:
 
 def _open_raising_limit(path: str) -> int:
     """Where there are no hard links, each output of a pattern does take a descriptor."""
-    try:
-        return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if error.errno != errno.EMFILE or soft == hard:
-            raise
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        return _open_raising_limit(path)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if descriptor > soft // 2:
+        with suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return descriptor

@@ -2,15 +2,12 @@
 
 import mmap
 import os
-from contextlib import suppress
 from math import prod
-
-import numpy as np
 
 from xentcli.dtypes import BYTE, Array, DType
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Shape
-from xentcli.stores.io.faults import guard
+from xentcli.stores.io.faults import job_faults, map_file
 
 # Below this a mapping costs more than the copy that it saves.
 LEAST_MAPPED = 256 << 10
@@ -21,19 +18,10 @@ def as_bytes(array: Array) -> Array:
 
 
 def mapped(descriptor: int, offset: int, shape: Shape, dtype: DType, name: str) -> Array | None:
-    """None if the file cannot be mapped, for any reason: a copying read then works, or says what is wrong.
-
-    Mapped pages count as resident, so a mapping covers one box and ends with the array.
-    """
-    skip = offset % mmap.ALLOCATIONGRANULARITY
-    size = skip + prod(shape) * dtype.itemsize
-    with suppress(OSError, ValueError):
-        # No MAP_POPULATE: it would hold the GIL, and the kernel's own faults cost no more.
-        pages = mmap.mmap(descriptor, size, mmap.MAP_SHARED, mmap.PROT_READ, offset=offset - skip)
-        array = np.ndarray(shape, dtype, pages, skip)
-        guard(pages, array.ctypes.data - skip, name)
-        return array
-    return None
+    """None if the file cannot be mapped. Mapped pages count as resident, so map one box at a time."""
+    size = prod(shape) * dtype.itemsize
+    data = map_file(descriptor, offset, size, mmap.ACCESS_READ, name, job_faults.get())
+    return None if data is None else data.view(dtype).reshape(shape)
 
 
 def read_all(descriptor: int, out: Array, offset: int, name: str) -> None:

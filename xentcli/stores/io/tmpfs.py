@@ -11,11 +11,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
-from xentcli.dtypes import BYTE, Array
+from xentcli.dtypes import Array
 from xentcli.stores.io.durable import opened
-from xentcli.stores.io.faults import guard
+from xentcli.stores.io.faults import map_file
 
 # Mapped pages count as resident, so a run is mapped a little at a time.
 WINDOW_BYTES = 2 << 20
@@ -47,15 +45,13 @@ def write_mapped(path: str, data: Array, offset: int) -> bool:
     try:
         with opened(path, os.O_RDWR) as descriptor:
             for start in range(0, len(data), WINDOW_BYTES):
-                piece, skip = (
-                    data[start : start + WINDOW_BYTES],
-                    (offset + start) % mmap.ALLOCATIONGRANULARITY,
-                )
-                pages = mmap.mmap(descriptor, skip + len(piece), offset=offset + start - skip)
-                window = np.frombuffer(pages, BYTE)
-                guard(pages, window.ctypes.data, path, faults)
-                window[skip:] = piece
-                del window, pages
-    except (OSError, ValueError):
+                piece = data[start : start + WINDOW_BYTES]
+                window = map_file(descriptor, offset + start, len(piece), mmap.ACCESS_WRITE, path, faults)
+                if window is None:
+                    return False
+                window[...] = piece
+                # A fault is noted when its mapping ends, at the latest.
+                del window
+    except OSError:
         return False
     return not faults

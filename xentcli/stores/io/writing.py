@@ -94,6 +94,25 @@ def write_ends(ends: Iterable[End]) -> None:
             write_all(descriptor, end.data, end.offset)
 
 
+def copy_with_mode(old: str, new: str) -> None:
+    from shutil import copyfile
+
+    copyfile(old, new)
+    copy_mode(old, new)
+
+
+def copy_mode(old: str, new: str) -> None:
+    """What was private stays so. A folder stays its owner's to fill and to remove."""
+    mode = os.stat(old).st_mode & 0o777 | (0o700 if os.path.isdir(old) else 0)
+    # Under an ACL the group's bits are the most that anyone named in it may do, not the group's own right.
+    with if_supported():
+        if hasattr(os, "listxattr") and "system.posix_acl_access" in os.listxattr(old):
+            mode &= ~0o070
+    # The file is ours, so "not permitted" means that the file system has no modes.
+    with if_supported(errno.EPERM):
+        os.chmod(new, mode)
+
+
 def create_file(path: str, header: bytes, data_bytes: int) -> None:
     with open(path, "wb") as file:
         file.write(header)

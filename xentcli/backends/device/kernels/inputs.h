@@ -17,8 +17,8 @@ typedef struct {
 DEVICE Place place_of(const Call *call, u8 *shared) {
     Place place;
     place.team = join_team(call, shared);
-    place.logits = unstaged_input(row_span(call, place.team, call->logits, call->logits_type));
-    place.other = unstaged_input(row_span(call, place.team, call->other, call->other_type));
+    place.logits = input_at(call, place.team, call->logits, call->logits_type, call->logits_seats, call->logits_bias);
+    place.other = input_at(call, place.team, call->other, call->other_type, call->other_seats, call->other_bias);
     place.output = row_span(call, place.team, call->output, call->output_type);
     place.class_weights = span_at(call->class_weights, REAL_TYPE, call->start, 1, call->width);
     place.listing.classes = POINTER(int, call->listed_classes) + place.team.row * call->listed;
@@ -94,7 +94,10 @@ DEVICE real logit_in(const Call *call, const Distribution *d, real stored) {
 // The stored value of a class that has no probability.
 DEVICE real stored_nothing(const Call *call) { return from_probs(call) ? 0 : -INFINITY; }
 
-DEVICE real load_class(const Call *call, Input input, int index) { return load_value(span_for(call, input, index), index); }
+DEVICE real load_class(const Call *call, Input input, int index) {
+    real value = load_value(span_for(call, input, index), index);
+    return input.has_bias ? value + load_value(input.bias, index) : value;
+}
 
 typedef struct {
     real values[CHUNK];
@@ -110,6 +113,9 @@ INLINED_IF_HOT Chunk chunk_at(Span span, int first, real padding) {
 DEVICE void load_input(const Call *call, Input input, int first, real padding, real *stored) {
     Chunk chunk = chunk_at(span_for(call, input, first), first, padding);
     EACH(j) stored[j] = chunk.values[j];
+    if (!input.has_bias) return;
+    chunk = chunk_at(input.bias, first, 0);
+    EACH(j) stored[j] += chunk.values[j];
 }
 
 DEVICE void load_stored(const Call *call, Input input, int first, real *stored) { load_input(call, input, first, stored_nothing(call), stored); }

@@ -13,7 +13,7 @@ DEVICE void stage(Call call, real *staged, u64 factor, i64 line_step, i64 term_s
     }
 }
 
-// out = left @ right, or with `call.adds` out += left @ right.
+// out = scale * left @ right, or with `call.adds` out += that.
 KERNEL(multiply) {
     real *left = (real *)SHARED_MEMORY, *right = left + SQUARE * DEPTH;
     i64 squares = (call.columns + SQUARE - 1) / SQUARE;
@@ -37,6 +37,7 @@ KERNEL(multiply) {
     EACH_OF_PATCH(i) EACH_OF_PATCH(j) {
         i64 row = top + down + i, column = first + across + j;
         real *to = POINTER(real, call.out + row * call.out_step) + column;
-        if (row < call.rows && column < call.columns) *to = call.adds ? *to + sums[i][j] : sums[i][j];
+        real value = call.scale * sums[i][j];
+        if (row < call.rows && column < call.columns) *to = call.adds ? *to + value : value;
     }
 }

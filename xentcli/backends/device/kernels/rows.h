@@ -3,8 +3,8 @@
 DEVICE void stage_inputs(const Call *call, Place *place, bool live, u8 *shared) {
     // Waiting for the label delays the copy, which pays only where it can spare all of it.
     bool wanted = rows_in_group(call) > 1 || live;
-    stage_input(call, &place->logits, call->logits, shared + call->logits_room, wanted);
-    if (has_other(call)) stage_input(call, &place->other, call->other, shared + call->other_room, wanted);
+    stage_input(call, &place->logits, shared + call->logits_room, wanted);
+    if (has_other(call)) stage_input(call, &place->other, shared + call->other_room, wanted);
     await_fetches();
     sync_group();
 }

@@ -33,19 +33,28 @@ DEVICE void copy_stage(const Call *call, Stage stage, const bool fetching) {
 
 // A row's values in one of the input tiles.
 typedef struct {
-    Span span;
-    bool staged;
+    // Of the tile. If its rows are seated, where it would be for this row to lie at its usual offset.
+    u64 address;
+    Span span, bias;
+    bool has_bias, staged;
     u8 *copy;
 } Input;
 
-DEVICE Input unstaged_input(Span span) {
-    Input input = {span, false, span.start};
+// A tile of products holds only the rows that count, each in its seat, and still lacks the head's bias.
+DEVICE Input input_at(const Call *call, Team team, u64 address, int type, u64 seats, u64 bias) {
+    if (seats) {
+        i64 seat = max(POINTER(i64, seats)[team.row], (i64)0);
+        address += (seat - team.row) * call->tile_width * size_of(type);
+    }
+    Span span = row_span(call, team, address, type);
+    Input input = {address, span, span_at(bias, type, call->tile_offset, 1, call->width), bias != 0, false, span.start};
+    input.bias.aligned = true;
     return input;
 }
 
 // The copy is complete after `await_fetches` and a barrier.
-DEVICE void stage_input(const Call *call, Input *input, u64 address, u8 *room, bool wanted) {
-    Stage stage = stage_of(call, address, input->span.type, room);
+DEVICE void stage_input(const Call *call, Input *input, u8 *room, bool wanted) {
+    Stage stage = stage_of(call, input->address, input->span.type, room);
     if (wanted) copy_stage(call, stage, true);
     input->staged = true, input->copy = in_stage(stage, input->span.start);
 }

@@ -7,13 +7,20 @@ from collections import Counter
 from math import prod
 
 from xentcli.dtypes import FLOATS, dtype_name, is_float
-from xentcli.stores.formats.model_folder.files import all_files, components, is_model_folder, read_json_text
+from xentcli.stores.formats.model_folder.files import (
+    CONFIG,
+    all_files,
+    components,
+    is_model_folder,
+    read_json_text,
+    walk,
+)
 from xentcli.stores.formats.model_folder.source import Component, ModelFolder, read_index
 from xentcli.stores.formats.safetensors.output import FileLayout
 from xentcli.stores.io.durable import remove_file
+from xentcli.stores.io.writing import copy_mode, copy_with_mode
 from xentcli.stores.protocol import Output, OutputSpec, Wanted
 
-CONFIG = "config.json"
 # A config is edited as text, so that all else in it stays as it was. Its parts may have their own dtypes.
 CONFIG_DTYPE = rf'("(?:torch_)?dtype"\s*:\s*)"(?:{"|".join(FLOATS)})"'.encode()
 
@@ -28,15 +35,15 @@ def _new_dtype(tensors: list[Wanted]) -> str | None:
 
 
 class ModelFolderOutput(Output):
-    is_folder = copies_other_files = True
+    is_folder = True
 
     def __init__(self, spec: OutputSpec) -> None:
         super().__init__(spec.name)
         assert isinstance(spec.origin, ModelFolder)
-        self.source = str(spec.origin.path)
+        self.source, self.carries = str(spec.origin.path), spec.layout.carries
         self.layouts: dict[str, FileLayout] = {}
-        # By file: the new size of an index's tensors, and the new dtype for a config to name.
-        self.total_sizes: dict[str, int] = {}
+        # By file: what an index is the index of, and the new dtype for a config to name.
+        self.indexed: dict[str, list[str]] = {}
         self.config_dtypes: dict[str, str] = {}
         for component in spec.origin.components:
             self._plan_component(component, spec.wanted)
@@ -48,32 +55,31 @@ class ModelFolderOutput(Output):
             layout = self.layouts[file] = FileLayout(self.name, self.place, file, inside, old.metadata)
             self.sinks |= {old.shard.prefix + key: sink for key, sink in layout.sinks.items()}
             tensors += inside.values()
-        if component.index_file and any(tensor.dtype != tensor.like.dtype for tensor in tensors):
-            self.total_sizes[component.index_file] = sum(
-                self.layouts[file].data_bytes for file in component.shards
-            )
+        if component.index_file:
+            self.indexed[component.index_file] = list(component.shards)
         config = os.path.join(component.folder, CONFIG)
         if (dtype := _new_dtype(tensors)) and os.path.isfile(os.path.join(self.source, config)):
             self.config_dtypes[config] = dtype
 
     def create(self) -> None:
-        from shutil import copyfile
-
-        for parent, _, files in os.walk(self.source, followlinks=True):
-            folder = "" if parent == self.source else os.path.relpath(parent, self.source)
-            os.mkdir(os.path.join(self.place.root, folder))
-            for file in (os.path.join(folder, each) for each in files):
-                if file in self.layouts:
-                    self.layouts[file].create(os.path.join(self.place.root, file))
-                else:
-                    # Contents without modes: a model cache's files are read-only.
-                    copyfile(os.path.join(self.source, file), os.path.join(self.place.root, file))
+        for folder, files in walk(self.source, self.carries):
+            os.mkdir(new := os.path.join(self.place.root, folder))
+            if folder:
+                copy_mode(os.path.join(self.source, folder), new)
+            for file in files:
+                if file not in self.layouts:
+                    copy_with_mode(os.path.join(self.source, file), os.path.join(self.place.root, file))
+        for file, layout in self.layouts.items():
+            layout.create(os.path.join(self.place.root, file))
 
     def seal(self) -> None:
-        for file, total in self.total_sizes.items():
-            index = json.loads(self._original(file))
+        for file, shards in self.indexed.items():
+            old, index = (json.loads(self._original(file)) for _ in range(2))
+            for shard in shards:
+                index["weight_map"] |= dict.fromkeys(self.layouts[shard].sinks, os.path.basename(shard))
             if isinstance(index.get("metadata"), dict):
-                index["metadata"]["total_size"] = total
+                index["metadata"]["total_size"] = sum(self.layouts[shard].data_bytes for shard in shards)
+            if index != old:
                 self._rewrite(file, json.dumps(index, indent=2).encode())
         for file, dtype in self.config_dtypes.items():
             self._rewrite(file, re.sub(CONFIG_DTYPE, rf'\1"{dtype}"'.encode(), self._original(file)))
@@ -82,15 +88,16 @@ class ModelFolderOutput(Output):
         return read_json_text(path := os.path.join(self.source, file), path)
 
     def _rewrite(self, file: str, text: bytes) -> None:
-        # Removed first: an earlier attempt may have given it a read-only original's mode.
+        # Removed first: it has its original's mode, which may be read-only.
         remove_file(path := os.path.join(self.place.root, file))
         with open(path, "wb") as stream:
             stream.write(text)
+        copy_mode(os.path.join(self.source, file), path)
 
     def obstacle(self, path: str) -> str | None:
         if not is_model_folder(path):
             return "it is a folder of other files"
-        replaceable = set(all_files(self.source))
+        replaceable = set(all_files(self.source, self.carries))
         for folder, leading in components(path):
             file = os.path.join(folder, leading.name)
             shards = read_index(f"{self.name}/{file}", os.path.join(path, file)) if leading.is_index else {}

@@ -1,17 +1,29 @@
 """A model folder as a container. The members of a subfolder are named `subfolder/tensor`."""
 
+import json
 import os
+import re
 from collections.abc import Iterator
+from copy import copy
 from typing import NamedTuple
 
 from xentcli.errors import BadInputError
-from xentcli.stores.formats.model_folder.files import LeadingFile, all_files, components, read_json_text
+from xentcli.stores.formats.model_folder.files import (
+    JSON_ERRORS,
+    LeadingFile,
+    components,
+    part_folders,
+    read_json_text,
+    walk,
+)
 from xentcli.stores.formats.safetensors.header import MAX_TENSORS, too_many_tensors
-from xentcli.stores.formats.safetensors.json_cursor import JSON_ERRORS, JsonCursor
 from xentcli.stores.formats.safetensors.source import SafetensorsFile, ShardMembers
 from xentcli.stores.formats.weight_files import holds_weights
-from xentcli.stores.paths import ZARR_MARKERS
+from xentcli.stores.paths import is_zarr_folder
 from xentcli.stores.protocol import Container
+
+# What makes the name of a file of weights the name of an index of such files.
+INDEX_ENDING = r"(\.(?!bin|safetensors|h5|msgpack)\w+)?\.index(\.\w+)?\.json$"
 
 
 class Component(NamedTuple):
@@ -24,20 +36,9 @@ class Component(NamedTuple):
 
 def read_index(name: str, path: str) -> dict[str, str]:
     """The file of each tensor that an index lists."""
-    cursor = JsonCursor(read_json_text(name, path))
-    listed: dict[str, str] = {}
-    files: dict[str, str] = {}
     try:
-        for key in cursor.keys():  # noqa: SIM118
-            if key != "weight_map":
-                cursor.value(1 << 20)
-                continue
-            for count, tensor in enumerate(cursor.keys()):
-                if count == MAX_TENSORS:
-                    raise too_many_tensors(name)
-                file = cursor.value()
-                listed[tensor] = files.setdefault(file, file)
-        cursor.expect_end()
+        listed: dict[str, str] = json.loads(read_json_text(name, path))["weight_map"]
+        files = set(listed.values())
         if not files or any(os.path.basename(file) != file or "\0" in file for file in files):
             raise ValueError
     except JSON_ERRORS:
@@ -52,21 +53,25 @@ def _open_component(name: str, path: str, folder: str, leading: LeadingFile, roo
     listed = read_index(f"{name}/{index}", os.path.join(path, index)) if index else {}
     shards: dict[str, SafetensorsFile] = {}
     seen: set[str] = set()
-    for file in (prefix + each for each in (sorted(set(listed.values())) or [leading.name])):
+    # Backwards, since transformers takes a tensor from the last shard that has it, whatever the index says.
+    for file in (prefix + each for each in (sorted(set(listed.values()), reverse=True) or [leading.name])):
         if not os.path.isfile(os.path.join(path, file)):
             raise BadInputError(f"{name}/{file} is missing; download or save the model again")
         shards[file] = SafetensorsFile(f"{name}/{file}", os.path.join(path, file), prefix)
-        keys = shards[file].shard.table.rows
-        if twice := seen.intersection(keys):
-            raise BadInputError(f"{name}: {prefix}{min(twice)} is in two shards; save the model again")
-        seen.update(keys)
+        shard = shards[file].shard
+        if not seen.isdisjoint(shard.table.rows):
+            # Files of one layout share their table.
+            table = copy(shard.table)
+            table.rows = {key: row for key, row in table.rows.items() if key not in seen}
+            shards[file].shard = shard._replace(table=table)
+        seen.update(shard.table.rows)
         if len(seen) > room:
             raise too_many_tensors(name)
     if (key := min((key for key in listed if key not in seen), default=None)) is not None:
         raise BadInputError(
             f"{name}/{prefix}{listed[key]} lacks {key}, which the index lists; save the model again"
         )
-    return Component(folder, index, shards)
+    return Component(folder, index, dict(reversed(shards.items())))
 
 
 class ModelFolder(Container):
@@ -88,10 +93,17 @@ class ModelFolder(Container):
 
     def unread_weights(self) -> Iterator[str]:
         assert self.path is not None
-        for file in all_files(self.path):
-            if file in self.shards or os.path.dirname(file).startswith((".git", ".cache")):
+        indexes = {component.index_file for component in self.components}
+        for folder, files in walk(self.path, lambda path: not path.startswith(".") and "/." not in path):
+            if folder and is_zarr_folder(os.path.join(self.path, folder)):
+                yield folder.partition("/")[0]
                 continue
-            if holds_weights(file):
-                yield file
-            elif os.path.basename(file) in ZARR_MARKERS:
-                yield file.partition("/")[0]
+            others = (file for file in files if file not in self.shards and file not in indexes)
+            yield from (file for file in others if holds_weights(re.sub(INDEX_ENDING, "", file)))
+
+    def depends_on(self, unread: str) -> bool:
+        assert self.path is not None
+        folder, file = os.path.split(unread)
+        is_read = any(component.folder == folder for component in self.components)
+        is_weights = folder or file.startswith("pytorch_model")
+        return bool(is_weights) and not is_read and folder in part_folders(self.path)

@@ -1,8 +1,8 @@
 """A safetensors header as a compact table, which all files of one layout share."""
 
+import json
 import os
 from array import array
-from itertools import islice
 from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -12,11 +12,14 @@ import numpy as np
 from xentcli.dtypes import BFLOAT16, DType
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Shape, checked_shape
-from xentcli.stores.formats.safetensors.json_cursor import JSON_ERRORS, JsonCursor
+from xentcli.stores.formats.table import refuse_pointer
 
-MAX_HEADER_BYTES = 32 << 20
-# In one file, or in all the files of a model folder.
+# Parsed, each value of JSON takes up to 100 bytes, however short its text. A tensor has about eight.
+MAX_HEADER_BYTES, MAX_HEADER_VALUES = 16 << 20, 1_000_000
+# In all the files of a model folder.
 MAX_TENSORS = 250_000
+# What parsing raises if the text is not the JSON that was expected.
+JSON_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 CODES = {
     "BOOL": "?", "U8": "u1", "I8": "i1", "U16": "<u2", "I16": "<i2", "U32": "<u4", "I32": "<i4",
     "U64": "<u8", "I64": "<i8", "F16": "<f2", "BF16": BFLOAT16, "F32": "<f4", "F64": "<f8", "C64": "<c8",
@@ -63,17 +66,23 @@ def too_many_tensors(name: str) -> BadInputError:
 def read_header(name: str, path: str) -> Header:
     with open(path, "rb") as file:
         file_bytes = os.fstat(file.fileno()).st_size
-        length = int.from_bytes(file.read(8), "little")
+        length = int.from_bytes(start := file.read(8), "little")
         if 8 + length > file_bytes:
+            refuse_pointer(name, start + file.read(64))
             raise BadInputError(
                 f"{name} is not a safetensors file, or is cut short: it claims a header of {length} "
                 f"bytes and has {file_bytes} in all; download or save it again"
             )
-        if length > MAX_HEADER_BYTES:
-            raise BadInputError(f"{name} has a header past the limit of 32 MiB; split it into shards")
-        cursor = JsonCursor(file.read(length))
+        text = file.read(min(length, MAX_HEADER_BYTES))
+    if length > MAX_HEADER_BYTES or sum(map(text.count, b",[{")) > MAX_HEADER_VALUES:
+        raise BadInputError(
+            f"{name} has a header past the limit of 16 MiB or {MAX_HEADER_VALUES:,} values; "
+            "split it into shards"
+        )
     try:
-        table, metadata = _parse(name, cursor)
+        entries = json.loads(text.decode())
+        metadata = entries.pop("__metadata__", None)
+        table = _table(name, entries)
     except JSON_ERRORS:
         raise BadInputError(f"{name}: its header is damaged; download or save it again") from None
     expected, found = sum(kind.nbytes for kind in table.kinds), file_bytes - 8 - length
@@ -84,54 +93,20 @@ def read_header(name: str, path: str) -> Header:
     return Header(_shared(table), 8 + length, metadata)
 
 
-def _parse(name: str, cursor: JsonCursor) -> tuple[Table, Any]:
-    names: list[str] = []
+def _table(name: str, entries: dict[str, Any]) -> Table:
+    names = sorted(entries, key=lambda key: entries[key]["data_offsets"])
     kinds: list[Kind] = []
     distinct: dict[Kind, Kind] = {}
-    starts, metadata = array("q"), None
-    for count, key in enumerate(cursor.keys()):
-        if count > MAX_TENSORS:
-            raise too_many_tensors(name)
-        if key == "__metadata__":
-            metadata = _metadata(name, cursor)
-            continue
-        entry = cursor.value()
-        start, stop = entry["data_offsets"]
-        if type(start) is not int or type(stop) is not int or stop < start:
+    starts, end = array("q"), 0
+    for key in names:
+        start, stop = entries[key]["data_offsets"]
+        if type(start) is not int or type(stop) is not int or start != end or stop < start:
             raise ValueError
-        kind = _kind(f"{name}/{key}", entry, stop - start)
-        names.append(key)
+        kind = _kind(f"{name}/{key}", entries.pop(key), stop - start)
         kinds.append(distinct.setdefault(kind, kind))
         starts.append(start)
-    cursor.expect_end()
-    if len(names) > MAX_TENSORS:
-        raise too_many_tensors(name)
-
-    order = np.lexsort(([kind.nbytes for kind in kinds], starts)).tolist()
-    table = Table(
-        [names[i] for i in order], [kinds[i] for i in order], array("q", (starts[i] for i in order))
-    )
-    end = 0
-    for kind, start in zip(table.kinds, table.starts, strict=True):
-        if start != end:
-            raise ValueError
-        end += kind.nbytes
-    if len(table.rows) < len(names):
-        raise ValueError
-    return table, metadata
-
-
-def _metadata(name: str, cursor: JsonCursor) -> Any:
-    """The format allows only strings here. Other values are let through while they are few and small."""
-    if not cursor.is_at("{"):
-        return cursor.value()
-    metadata, others = {}, 0
-    for key in islice(keys := cursor.keys(), MAX_TENSORS // 10):
-        others += not cursor.is_at('"')
-        metadata[key] = cursor.value(4096 if others <= 100 else 0)
-    if next(keys, None) is not None:
-        raise BadInputError(f"{name} has over {MAX_TENSORS // 10:,} keys of metadata, the limit; save fewer")
-    return metadata
+        end = stop
+    return Table(names, kinds, starts)
 
 
 def _kind(name: str, entry: dict[str, Any], nbytes: int) -> Kind:

@@ -1,6 +1,7 @@
 """Finding an array's chunks among its files, and fetching their bytes."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from math import prod
@@ -12,10 +13,12 @@ from xentcli.dtypes import Array
 from xentcli.errors import BadInputError, XentError
 from xentcli.stores.boxes import Box, cells, extent, overlap, relative, whole
 from xentcli.stores.chunks import Holes, Inventory, cell_at, grid_span, in_rows, positions_in
+from xentcli.stores.formats.table import refuse_pointer
 from xentcli.stores.formats.zarr.codecs.chain import Chain
 from xentcli.stores.formats.zarr.codecs.names import MissingCodecError
 from xentcli.stores.formats.zarr.codecs.shards import Sharding, stored_entries
 from xentcli.stores.formats.zarr.metadata import ArrayMetadata
+from xentcli.stores.formats.zarr.nodes import CHUNK_KEY
 from xentcli.stores.io.folders import Folder, Request
 
 # Chunks are looked for this many at a time, since a box of tiny ones may hold millions.
@@ -38,10 +41,13 @@ class ChunkFiles:
         self.name, self.folder, self.metadata = name, folder, metadata
         # Once one file was absent, a listing is quicker than asking for each of many.
         self._met_absent = False
+        self._keys_checked = False
 
     def fetch(self, requests: list[Request]) -> Iterator[Any]:
         for data in self.folder.fetch_chunks(requests):
-            self._met_absent |= data is None
+            if data is None:
+                self._met_absent = True
+                self.check_keys()
             yield data
 
     def decode(self, chain: Chain, request: Request, data: Any, spare: Array, holes: list[Holes]) -> Array:
@@ -54,6 +60,7 @@ class ChunkFiles:
         except MissingCodecError as error:
             raise error.refusal(self.name) from None
         except Exception as error:  # Each codec has exceptions of its own.
+            refuse_pointer(f"{self.name}/{request.key}", bytes(data[:64]))
             raise damaged(f"{self.name}/{request.key}", error) from None
 
     @cached_property
@@ -75,26 +82,26 @@ class ChunkFiles:
         # A listing without the metadata that was just read proves nothing about the chunks.
         return found if complete else None
 
-    def stray_file(self) -> str | None:
-        """A file that is no chunk by the metadata's rule for keys, in a folder without a single chunk."""
-        metadata, stray = self.metadata, None
-        if not prod(metadata.shape):
-            return None
-        try:
-            first = Request(metadata.key(cell_at([0] * len(metadata.shape), metadata.file_shape)), 0, 1)
-            # In an archive, a listing passes over every other array, and a lookup does not.
-            in_archive = self.folder.holder != self.folder.root
-            if in_archive and next(self.folder.fetch_chunks([first])) is not None:
-                return None
+    def check_keys(self) -> None:
+        """Raises if the array has chunks, but all under keys of another form than its metadata gives."""
+        if not self._keys_checked and (stray := self._stray_chunk()):
+            first = self.metadata.key(((0, 1),) * len(self.metadata.shape))
+            raise BadInputError(
+                f"{self.name} has chunks such as {stray}, but its metadata calls the first {first}, so none "
+                "would be read; correct the separator or the key encoding there"
+            )
+        self._keys_checked = True
+
+    def _stray_chunk(self) -> str | None:
+        stray = None
+        # What stands in the way of the chunks themselves is reported when they are read.
+        with suppress(XentError, OSError):
             for key in self.folder.keys():  # noqa: SIM118
-                if metadata.position(key) is not None:
+                if self.metadata.position(key) is not None:
                     return None
-                if stray is None and key != "zarr.json" and not key.rpartition("/")[2].startswith("."):
-                    stray = key
-        except (XentError, OSError):
-            # What stands in the way of the chunks themselves is reported when they are read.
-            return None
-        return stray
+                stray = stray or (key if CHUNK_KEY.fullmatch(key) else None)
+            return stray
+        return None
 
     def _files(self, box: Box) -> Iterator[Box]:
         """The cells of the grid of files that the box touches, less some that are known to be absent."""

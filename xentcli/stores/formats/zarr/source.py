@@ -13,10 +13,10 @@ from xentcli.stores.boxes import Box, cells, extent, index, overlap, relative
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes, Inventory
 from xentcli.stores.formats.arrays import ArraySource
-from xentcli.stores.formats.attributes import epoch, packing_cautions
+from xentcli.stores.formats.attributes import epoch, read_packing, unpacked
 from xentcli.stores.formats.flat import FlatSource
 from xentcli.stores.formats.zarr.files import BATCH, ChunkFiles, batches, damaged
-from xentcli.stores.formats.zarr.metadata import ArrayMetadata, parse_array
+from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata, parse_array
 from xentcli.stores.formats.zarr.nodes import read_node
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import Folder, LocalFolder, Request
@@ -49,6 +49,11 @@ class ZarrSource(Source):
         self.opaque, self.refusal = metadata.opaque, metadata.refusal
         self.dimension_names = metadata.dimension_names or (metadata.level and metadata.level.names)
         self.epoch = epoch(metadata.attributes)
+        if not self.opaque:
+            # xarray, which marks its arrays by this attribute, keeps a _FillValue as v2's fill value.
+            is_xarrays = metadata.format == 2 and V2_DIMENSIONS in metadata.attributes
+            fill = metadata.document.get("fill_value") if is_xarrays else None
+            self.packing = read_packing(metadata.attributes, self.dtype, fill)
         self.compressed = not (self.opaque or metadata.chain.plain)
         # The stored bytes and the decoded ones.
         copies = 0 if self.opaque else 1 + self.compressed
@@ -56,15 +61,10 @@ class ZarrSource(Source):
         self.overhead += 2 * metadata.sharding.index_bytes if metadata.sharding else 0
 
     @property
-    def cautions(self) -> tuple[str, ...]:
-        found = packing_cautions(self.name, self.zarr.attributes)
-        if not self.opaque and (stray := self.files.stray_file()):
-            first = self.zarr.key(((0, 1),) * len(self.shape))
-            found += (
-                f"{self.name} has no chunks, so it reads as its fill value, but holds other files such as "
-                f"{stray}; if those are its chunks, correct the metadata, which calls the first {first}",
-            )
-        return found
+    def doubts(self) -> tuple[str, ...]:
+        if not self.opaque:
+            self.files.check_keys()
+        return super().doubts
 
     def coordinate(self, axis: int) -> Source | None:
         name = self.dimension_names and self.dimension_names[axis]
@@ -74,15 +74,16 @@ class ZarrSource(Source):
         return array.comparable()
 
     def comparable(self) -> Source | None:
-        """Itself; or for a list of names or dates, which cannot be computed with, their values in memory."""
+        """Its values, even if they are names or dates, which cannot be computed with."""
         if not self.opaque:
-            return self
+            return unpacked(self)
         from xentcli.stores.formats.zarr.texts import read_texts
 
         texts = read_texts(self.folder, self.zarr)
         return None if texts is None else ArraySource(self.name, texts)
 
     def stored_chunks(self) -> Inventory:
+        self.files.check_keys()
         with named_failure(self.name):
             return self.files.stored_chunks()
 
@@ -172,6 +173,7 @@ class LargeChunkSource(ZarrSource):
                 found = os.path.getsize(chunk.paths[0])
             except (FileNotFoundError, NotADirectoryError):
                 self.folder.confirm_absent(key)
+                self.files.check_keys()
                 return None
         if found != chunk.nbytes:
             raise damaged(chunk.name, f"{chunk.nbytes} bytes expected, {found} found")

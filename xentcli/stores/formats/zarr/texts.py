@@ -3,7 +3,7 @@
 import numpy as np
 from numcodecs import VLenUTF8
 
-from xentcli.dtypes import Array
+from xentcli.dtypes import Array, DType
 from xentcli.stores.formats.zarr.codecs import byte_step
 from xentcli.stores.formats.zarr.codecs.names import MissingCodecError, name_and_settings
 from xentcli.stores.formats.zarr.codecs.steps import Steps
@@ -24,6 +24,7 @@ def read_texts(folder: Folder, node: Node) -> Array | None:
 def _read(folder: Folder, node: Node) -> Array | None:
     document = node.document
     (length,) = document["shape"]
+    dtype: DType
     if node.format == 2:
         (step,), dtype, prefix = document["chunks"], np.dtype(document["dtype"]), ""
         codecs = [document.get("compressor")]

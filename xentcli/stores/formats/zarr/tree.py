@@ -108,14 +108,26 @@ class ZarrTree(Container):
                 if (image := ome.read_image(self.name, group)) and path in image.levels:
                     metadata.level = image.level(path, len(metadata.shape))
 
+    def _only_image(self) -> tuple[str, ome.Image] | None:
+        """The image that holds all the arrays: the root, or a group below it as bioformats2raw writes."""
+        for key, group in self.groups.items():
+            holds_all = not key or all(member.startswith(f"{key}/") for member in self.members)
+            if holds_all and (image := ome.read_image(below(self.name, key), group)):
+                return key, image
+        return None
+
     def sole(self) -> Source | None:
-        root = self.groups.get("")
-        if self.selected is not None or root is None or not (image := ome.read_image(self.name, root)):
+        if self.selected is not None:
             return super().sole()
+        if (found := self._only_image()) is None:
+            # An array that is named after its own axis is one of xarray's coordinates.
+            variables = [each for key, each in self.members.items() if each.dimension_names != (key,)]
+            return variables[0] if len(variables) == 1 else super().sole()
+        key, image = found
         finest = next(iter(image.levels))
-        if (source := self.members.get(finest)) is None:
+        if (source := self.members.get(below(key, finest))) is None:
             raise BadInputError(
-                f"{self.name} lacks {finest}, its finest level; copy it again, or name another"
+                f"{image.name} lacks {finest}, its finest level; copy it again, or name another"
             )
         if not source.refusal:
             image.level(finest, len(source.shape))

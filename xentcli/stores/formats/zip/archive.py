@@ -1,44 +1,26 @@
-"""The directory of a zip archive, held in 12 bytes for each entry however many there are.
-
-The records are those of PKWARE's APPNOTE.TXT, section 4.3, with the zip64 extensions.
-"""
+"""A zip archive's entries, each read at any offset whether it is stored or deflated."""
 
 import os
 import struct
+import threading
+import zipfile
 import zlib
-from array import array
-from collections.abc import Iterator
 from functools import lru_cache
-from typing import IO, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
+from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
+from xentcli.stores.io.reading import as_bytes, read_all
 
-# Signature, and the directory's size and offset.
-END = struct.Struct("<4s8xII2x")
-END_64 = struct.Struct("<4s36xQQ")
-LOCATOR_BYTES, LONGEST_COMMENT = 20, 0xFFFF
-# Signature, flags, method, CRC, stored size, size, three fields' lengths, and the local header's offset.
-RECORD = struct.Struct("<4s4xHH4xIIIHHH8xI")
-# Signature, and the lengths of the two fields that lie between it and the data.
+# Signature, and the lengths of the name and the extra field that lie between it and the data.
 LOCAL_HEADER = struct.Struct("<4s22xHH")
-IN_ZIP64_FIELD, ZIP64_FIELD = 0xFFFFFFFF, 1
-ENCRYPTED, UTF8_NAME = 1, 1 << 11
-
-
-class Record(NamedTuple):
-    """What the directory says of one entry."""
-
-    key: str
-    encrypted: bool
-    method: int
-    crc: int
-    stored_size: int
-    size: int
-    header_offset: int
+ENCRYPTED = 1
+MOST_GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
+STEP = 64 << 10
+# A restart point holds the inflater's window and some input: about 100 kB.
+RESTART_POINTS, KEPT_POINTS, LEAST_RESTART_GAP = 64, 512, 1 << 20
 
 
 class Archive(NamedTuple):
@@ -47,105 +29,185 @@ class Archive(NamedTuple):
     path: str
     # Of the file, which another of the same name may have replaced.
     version: tuple[int, int]
-    # Where the directory lies in the file.
-    start: int
-    stop: int
-    # The bytes before the archive itself, which its offsets leave out.
-    prefix: int
+
+    @property
+    def entries(self) -> dict[str, "Entry"]:
+        """By key. A key may come several times, and then the last counts."""
+        return _read_directory(self)
 
     def damaged(self) -> BadInputError:
-        return _damaged(self.name)
-
-    def _read_record(self, file: IO[bytes]) -> Record:
-        try:
-            signature, flags, method, crc, stored_size, size, *lengths, offset = RECORD.unpack(
-                file.read(RECORD.size)
-            )
-            key, extra, _ = (file.read(length) for length in lengths)
-            size, stored_size, offset = _widened([size, stored_size, offset], extra)
-            text = key.decode("utf-8" if flags & UTF8_NAME else "cp437")
-        except (struct.error, ValueError):
-            raise self.damaged() from None
-        if signature != b"PK\1\2" or self.prefix + offset + stored_size > self.start:
-            raise self.damaged()
-        return Record(text, bool(flags & ENCRYPTED), method, crc, stored_size, size, self.prefix + offset)
-
-    def records(self) -> Iterator[tuple[int, Record]]:
-        """Each with its own offset. A name may come several times, and then the last counts."""
-        with named_failure(self.name), open(self.path, "rb") as file:
-            file.seek(self.start)
-            while (offset := file.tell()) < self.stop:
-                yield offset, self._read_record(file)
-
-    def find(self, file: IO[bytes], key: str) -> Record | None:
-        hashes, offsets = _lookup_table(self)
-        wanted = np.uint32(_hash(key))
-        for offset in offsets[hashes.searchsorted(wanted) : hashes.searchsorted(wanted, "right")][::-1]:
-            file.seek(offset)
-            if (record := self._read_record(file)).key == key:
-                return record
-        return None
-
-    def data_offset(self, descriptor: int, record: Record) -> int:
-        """The local header's fields may differ in length from the directory's."""
-        header = os.pread(descriptor, LOCAL_HEADER.size, record.header_offset).ljust(LOCAL_HEADER.size)
-        signature, name_bytes, extra_bytes = LOCAL_HEADER.unpack(header)
-        start: int = record.header_offset + LOCAL_HEADER.size + name_bytes + extra_bytes
-        # A name that was changed in the directory would make the entry vanish, and a chunk the fill value.
-        name = os.pread(descriptor, name_bytes, record.header_offset + LOCAL_HEADER.size)
-        if signature != b"PK\3\4" or record.key not in (name.decode(errors="replace"), name.decode("cp437")):
-            raise self.damaged()
-        if start + record.stored_size > self.start:
-            raise self.damaged()
-        return start
+        return BadInputError(f"{self.name} is not a zip archive, or is damaged; copy or save it again")
 
 
-def _damaged(name: str) -> BadInputError:
-    return BadInputError(f"{name} is not a zip archive, or is damaged; copy or save it again")
+class Entry(NamedTuple):
+    archive: Archive
+    key: str
+    # Of its stored bytes in the archive's file.
+    start: int
+    stored_size: int
+    size: int
+    crc: int
+    # None if it is encrypted.
+    method: int | None
 
+    @property
+    def name(self) -> str:
+        return f"{self.archive.name}/{self.key.removesuffix('.npy')}"
 
-def _widened(numbers: list[int], extra: bytes) -> list[int]:
-    """Those too large for 32 bits are in an extra field, in this order."""
-    while IN_ZIP64_FIELD in numbers and extra:
-        kind, length = struct.unpack_from("<HH", extra)
-        if kind == ZIP64_FIELD:
-            wide = list(struct.unpack_from(f"<{numbers.count(IN_ZIP64_FIELD)}Q", extra, 4))
-            return [wide.pop(0) if number == IN_ZIP64_FIELD else number for number in numbers]
-        extra = extra[4 + length :]
-    return numbers
+    @property
+    def is_stored(self) -> bool:
+        return self.method == zipfile.ZIP_STORED
 
+    def require_readable(self) -> None:
+        if self.method is None or self.method not in MOST_GROWTH:
+            how = "encrypted" if self.method is None else f"compressed by zip's method {self.method}"
+            raise BadInputError(f"{self.name} is {how}, which xent does not read; unpack the archive")
+        if self.size > self.stored_size * MOST_GROWTH[self.method]:
+            raise self.archive.damaged()
 
-def _hash(key: str) -> int:
-    return zlib.crc32(key.encode(errors="replace"))
-
-
-# Not on the archive, of which each Dask task brings its own copy.
-@lru_cache(maxsize=8)
-def _lookup_table(archive: Archive) -> tuple[Array, Array]:
-    """The hashes of the names, ascending, and the offsets of their records."""
-    hashes, offsets = array("I"), array("q")
-    with open(archive.path, "rb") as file:
-        for offset, record in archive.records():
-            archive.data_offset(file.fileno(), record)
-            hashes.append(_hash(record.key))
-            offsets.append(offset)
-    order = np.argsort(hashes, kind="stable")
-    return np.asarray(hashes)[order], np.asarray(offsets)[order]
+    def damaged(self) -> BadInputError:
+        return BadInputError(f"{self.name} is damaged: it fails its checksum; copy or save it again")
 
 
 def open_archive(name: str, path: str) -> Archive:
-    with open(path, "rb") as file:
-        status = os.fstat(file.fileno())
-        tail_start = file.seek(
-            max(0, status.st_size - END_64.size - LOCATOR_BYTES - END.size - LONGEST_COMMENT)
-        )
-        tail = file.read()
-    if (end := tail.rfind(b"PK\5\6", 0, max(0, len(tail) - END.size + 4))) < 0:
-        raise _damaged(name)
-    _, size, offset = END.unpack_from(tail, end)
-    if (end_64 := end - LOCATOR_BYTES - END_64.size) >= 0 and tail.startswith(b"PK\6\7", end - LOCATOR_BYTES):
-        end, (_, size, offset) = end_64, END_64.unpack_from(tail, end_64)
-    stop = tail_start + end
-    if size + offset > stop:
-        raise _damaged(name)
-    return Archive(name, path, (status.st_ino, status.st_ctime_ns), stop - size, stop, stop - size - offset)
+    status = os.stat(path)
+    return Archive(name, path, (status.st_ino, status.st_ctime_ns))
+
+
+# Not kept on the archive, which is sent with each Dask task.
+@lru_cache(maxsize=8)
+def _read_directory(archive: Archive) -> dict[str, Entry]:
+    with named_failure(archive.name), open(archive.path, "rb") as file:
+        try:
+            records = zipfile.ZipFile(file).infolist()
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error):
+            raise archive.damaged() from None
+        file_bytes = os.fstat(file.fileno()).st_size
+        return {each.filename: _entry(archive, each, file.fileno(), file_bytes) for each in records}
+
+
+def _entry(archive: Archive, record: zipfile.ZipInfo, descriptor: int, file_bytes: int) -> Entry:
+    """The directory has no checksum, and an entry that damage hid would read as an absent chunk."""
+    # A length that has grown swallows the records that follow.
+    if b"PK\1\2" in record.extra + record.comment or not 0 <= record.header_offset < file_bytes:
+        raise archive.damaged()
+    header = os.pread(descriptor, LOCAL_HEADER.size, record.header_offset).ljust(LOCAL_HEADER.size)
+    signature, name_bytes, extra_bytes = LOCAL_HEADER.unpack(header)
+    name = os.pread(descriptor, name_bytes, record.header_offset + LOCAL_HEADER.size)
+    start = record.header_offset + LOCAL_HEADER.size + name_bytes + extra_bytes
+    is_named_alike = record.orig_filename in (name.decode(errors="replace"), name.decode("cp437"))
+    if signature != b"PK\3\4" or not is_named_alike or start + record.compress_size > file_bytes:
+        raise archive.damaged()
+    method = None if record.flag_bits & ENCRYPTED else record.compress_type
+    return Entry(archive, record.filename, start, record.compress_size, record.file_size, record.CRC, method)
+
+
+class Cursor:
+    """A position in an entry's uncompressed bytes. It only moves forward."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry, self.position, self._consumed = entry, 0, entry.start
+        self._inflater: Any = None
+
+    def copy(self) -> "Cursor":
+        twin = Cursor(self.entry)
+        twin.position, twin._consumed = self.position, self._consumed
+        twin._inflater = self._inflater and self._inflater.copy()
+        return twin
+
+    def _stored(self, descriptor: int, most: int) -> bytes:
+        left = self.entry.start + self.entry.stored_size - self._consumed
+        data = os.pread(descriptor, min(most, left), self._consumed)
+        self._consumed += len(data)
+        return data
+
+    def _inflated(self, descriptor: int, most: int) -> bytes:
+        inflater = self._inflater = self._inflater or zlib.decompressobj(-zlib.MAX_WBITS)
+        while not inflater.eof:
+            stored = inflater.unconsumed_tail or self._stored(descriptor, STEP)
+            if (data := inflater.decompress(stored, most)) or not stored:
+                return data
+        return b""
+
+    def advance(self, descriptor: int, most: int = 4 * STEP) -> bytes:
+        """At least one byte."""
+        read = self._stored if self.entry.is_stored else self._inflated
+        try:
+            data = read(descriptor, min(most, 4 * STEP))
+        except zlib.error:
+            data = b""
+        if not data:
+            raise self.entry.damaged()
+        self.position += len(data)
+        return data
+
+    def fill(self, descriptor: int, out: Array) -> None:
+        rest = memoryview(as_bytes(out))
+        while rest:
+            data = self.advance(descriptor, len(rest))
+            rest[: len(data)] = data
+            rest = rest[len(data) :]
+
+
+class _CrcCheck:
+    """One pass over an entry, which checks its CRC and notes where inflating can start again."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry, self.lock = entry, threading.Lock()
+        self.points: list[Cursor] = []
+        self.gap = max(LEAST_RESTART_GAP, entry.size // RESTART_POINTS)
+        self.most_points = 1 if entry.is_stored else 1 + entry.size // self.gap
+
+    def run(self) -> list[Cursor]:
+        entry, cursor = self.entry, Cursor(self.entry)
+        points, crc = [cursor.copy()], 0
+        with named_failure(entry.name), opened(entry.archive.path) as descriptor:
+            while cursor.position < entry.size:
+                crc = zlib.crc32(cursor.advance(descriptor), crc)
+                if not entry.is_stored and cursor.position >= points[-1].position + self.gap:
+                    points.append(cursor.copy())
+        if crc != entry.crc:
+            raise entry.damaged()
+        return points
+
+
+# In the order of their last use, so that the stalest is dropped first.
+_checks: dict[Entry, _CrcCheck] = {}
+_checks_lock = threading.Lock()
+
+
+def verify(entry: Entry) -> list[Cursor]:
+    """Checks the CRC, once for all threads. Returns the places from which the entry can be read."""
+    with _checks_lock:
+        known = _checks.pop(entry, None)
+        check = _checks[entry] = known or _CrcCheck(entry)
+        while not known and sum(each.most_points for each in _checks.values()) > KEPT_POINTS:
+            del _checks[next(iter(_checks))]
+    with check.lock:
+        check.points = check.points or check.run()
+    return check.points
+
+
+def read_whole(entry: Entry, descriptor: int, out: Array) -> None:
+    if entry.is_stored:
+        read_all(descriptor, out, entry.start, entry.name)
+    else:
+        Cursor(entry).fill(descriptor, out)
+    if zlib.crc32(out) != entry.crc:
+        raise entry.damaged()
+
+
+def read_part(entry: Entry, descriptor: int, offset: int, out: Array, cursor: object) -> Cursor | None:
+    """`cursor` is what the last call returned, from which this one may go on."""
+    nearest = next(point for point in reversed(verify(entry)) if point.position <= offset)
+    if entry.is_stored:
+        read_all(descriptor, out, entry.start + offset, entry.name)
+        return None
+    if not (
+        isinstance(cursor, Cursor) and cursor.entry == entry and nearest.position <= cursor.position <= offset
+    ):
+        cursor = nearest.copy()
+    while cursor.position < offset:
+        cursor.advance(descriptor, offset - cursor.position)
+    cursor.fill(descriptor, out)
+    return cursor

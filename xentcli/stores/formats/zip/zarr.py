@@ -1,5 +1,6 @@
 """A Zarr store in a zip archive, which is only read."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -11,23 +12,16 @@ from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.zarr.nodes import read_node
 from xentcli.stores.formats.zarr.tree import ZarrTree
-from xentcli.stores.formats.zip.archive import Archive, open_archive
-from xentcli.stores.formats.zip.entries import open_entry, read_part, read_whole
+from xentcli.stores.formats.zip.archive import Archive, open_archive, read_part, read_whole
+from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import Folder, Request
-from xentcli.stores.paths import ZARR_MARKERS
 from xentcli.stores.protocol import Container
 
 
 @lru_cache(maxsize=8)
-def _node_folders(archive: Archive) -> dict[str, set[str]]:
-    """The subfolders of each folder, but only those on the way to an array or a group."""
-    children: dict[str, set[str]] = {}
-    for _, record in archive.records():
-        *folders, file = record.key.split("/")
-        for depth in range(len(folders)) if file in ZARR_MARKERS and all(folders) else ():
-            children.setdefault("".join(f"{part}/" for part in folders[:depth]), set()).add(folders[depth])
-    return children
+def _sorted_keys(archive: Archive) -> list[str]:
+    return sorted(key for key in archive.entries if not key.endswith("/"))
 
 
 class ZipFolder(Folder):
@@ -44,31 +38,33 @@ class ZipFolder(Folder):
 
     def fetch(self, requests: list[Request]) -> Iterator[Any]:
         archive, cursor = self.archive, None
-        with named_failure(archive.name), open(archive.path, "rb") as file:
+        with named_failure(archive.name), opened(archive.path) as descriptor:
             for request in requests:
-                if (record := archive.find(file, self.prefix + request.key)) is None:
+                if (entry := archive.entries.get(self.prefix + request.key)) is None:
                     yield None
                     continue
-                entry = open_entry(f"{archive.name}/{record.key}", archive, record, file.fileno())
-                start = max(0, record.size + request.start) if request.start < 0 else request.start
-                limits = (record.size - start, request.size, request.most and request.most + 1)
+                entry.require_readable()
+                start = max(0, entry.size + request.start) if request.start < 0 else request.start
+                limits = (entry.size - start, request.size, request.most and request.most + 1)
                 data = np.empty(max(0, min(limit for limit in limits if limit is not None)), BYTE)
-                if len(data) == record.size:
-                    read_whole(entry, file.fileno(), data)
+                if len(data) == entry.size:
+                    read_whole(entry, descriptor, data)
                 elif len(data):
-                    cursor = read_part(entry, file.fileno(), start, data, cursor)
+                    cursor = read_part(entry, descriptor, start, data, cursor)
                 yield data
 
     def confirm_absent(self, key: str) -> None:
         """The archive's directory is its listing, and the key was not found there."""
 
     def subfolders(self) -> list[str]:
-        return list(_node_folders(self.archive).get(self.prefix, ()))
+        return list({key.partition("/")[0] for key in self.keys() if "/" in key} - {""})
 
     def files(self) -> Iterator[tuple[str, int, str]]:
-        for _, record in self.archive.records():
-            if record.key.startswith(self.prefix) and not record.key.endswith("/"):
-                yield record.key.removeprefix(self.prefix), record.size, str(record.crc)
+        keys, entries = _sorted_keys(self.archive), self.archive.entries
+        for number in range(bisect_left(keys, self.prefix), len(keys)):
+            if not (key := keys[number]).startswith(self.prefix):
+                break
+            yield key.removeprefix(self.prefix), entries[key].size, str(entries[key].crc)
 
     def _refuse_writing(self) -> NoReturn:
         raise UsageError(f"{self.archive.name} is a zip archive, which is only read; write a Zarr folder")
@@ -97,7 +93,7 @@ def open_zipped_zarr(name: str, path: str) -> Container:
     folder = ZipFolder(open_archive(name, path))
     if (root := read_node(name, folder)) is not None:
         return ZarrTree(name, folder, root, {})
-    tops = folder.subfolders()
+    tops = [top for top in folder.subfolders() if read_node(name, folder.below(top))]
     if len(tops) == 1 and (root := read_node(name, folder := folder.below(tops[0]))) is not None:
         return _ZippedFolder(name, folder, root, {})
     raise BadInputError(f"{name} has no Zarr array or group at its top; zip the contents of one Zarr folder")

@@ -42,8 +42,6 @@ def _blosc(data: memoryview, size: int | None, most: int, out: Array | None) -> 
     library = dict(enumerate(BLOSC_LIBRARIES)).get(data[2] >> 5)
     if library == "snappy" and not data[2] & BLOSC_STORED_AS_IS and library not in blosc.list_compressors():
         raise MissingCodecError(f"Blosc-{library}")
-    # Blocks already run on every core, and Blosc's own threads sit behind one global lock.
-    blosc.use_threads = False
     return blosc.decompress(data[:stored], out if claimed == size else None)
 
 

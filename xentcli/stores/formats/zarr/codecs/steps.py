@@ -19,10 +19,8 @@ MOST_WIDENING = 8
 
 @cache
 def _numcodec(step: str) -> Any:
-    import numcodecs.blosc
     from numcodecs.registry import codec_registry
 
-    numcodecs.blosc.use_threads = False
     settings = json.loads(step)
     kind = settings.pop("id")
     if kind in COMPRESSORS:

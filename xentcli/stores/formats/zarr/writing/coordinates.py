@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from xentcli.errors import XentError
 from xentcli.stores.axes import same_coordinate
+from xentcli.stores.formats.attributes import Unpacked
 from xentcli.stores.formats.zarr.nodes import read_node
 from xentcli.stores.formats.zarr.source import ZarrSource, open_in_group
 from xentcli.stores.io.folders import Folder, LocalFolder
@@ -47,7 +48,7 @@ class Coordinates(NamedTuple):
 
 def kept_coordinates(wanted: Wanted, zarr_format: int) -> Coordinates:
     """Those of the input that lie along axes which the output has too, at the same length."""
-    like = wanted.like
+    like = wanted.like.stored if isinstance(wanted.like, Unpacked) else wanted.like
     if not (isinstance(like, ZarrSource) and like.parent and like.zarr.format == zarr_format):
         return Coordinates({}, [])
     names = like.zarr.dimension_names or (None,) * len(like.shape)

@@ -1,7 +1,7 @@
 """The metadata of a new Zarr array, from the options and the input that it follows."""
 
 import json
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from xentcli.dtypes import DType, dtype_name, is_bfloat16
@@ -141,9 +141,9 @@ def new_metadata(
     attributes = {key: value for key, value in inherited.items() if key not in dropped}
     attributes |= {"coordinates": " ".join(coordinates)} if coordinates else {}
     names = list(level.names) if level else _dimension_names(wanted)
-    # xarray reads a v2 array's fill value as missing, so a zero there would hide every zero.
+    # xarray reads a v2 array's fill value as missing. Without one, an absent chunk reads as zeros.
     zero = {"b": False, "c": [0.0, 0.0], "i": 0, "u": 0}.get(dtype.kind, 0.0)
-    fill: Any = None if zarr_format == 2 and wanted.occupied is None and level is None else zero
+    fill: Any = None if zarr_format == 2 else "-Infinity" if wanted.blank == -inf else zero
     if like and same and like.dtype == dtype and like.document.get("dtype") not in ("<V2", "|V2"):
         fill = like.document.get("fill_value")
     document: Document = {"zarr_format": zarr_format, "shape": wanted.shape, "fill_value": fill}

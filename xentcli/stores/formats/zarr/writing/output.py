@@ -1,7 +1,6 @@
 """A Zarr array or group as an output, with the groups above it."""
 
 import os
-import shutil
 from collections.abc import Iterator
 
 from xentcli.dtypes import is_number
@@ -21,9 +20,10 @@ from xentcli.stores.formats.zarr.nodes import (
 from xentcli.stores.formats.zarr.tree import ZarrTree
 from xentcli.stores.formats.zarr.writing.coordinates import Coordinates, kept_coordinates
 from xentcli.stores.formats.zarr.writing.layout import image_level, new_metadata, retyped
-from xentcli.stores.formats.zarr.writing.parents import groups_above, parent_cautions, update_groups_above
+from xentcli.stores.formats.zarr.writing.parents import groups_above, parent_doubts, update_groups_above
 from xentcli.stores.formats.zarr.writing.sink import ZarrSink
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
+from xentcli.stores.io.writing import copy_with_mode
 from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Layout, Output, OutputSpec, Wanted
 
@@ -35,7 +35,6 @@ class ZarrOutput(Output):
         super().__init__(spec.name)
         self.path, self.layout, wanted = spec.path, spec.layout, spec.wanted
         self.tree = spec.whole_origin if isinstance(spec.whole_origin, ZarrTree) else None
-        self.copies_other_files = bool(self.tree and self.tree.groups)
         above = groups_above(self.name, self.path)
         self.format = self._choose_format(wanted, spec.layout, [node for node in above.values() if node])
         self.nodes: dict[str, Node] = {}
@@ -53,7 +52,7 @@ class ZarrOutput(Output):
             if above and not spec.layout.in_place:
                 self.coordinates = kept_coordinates(tensor, self.format)
             self._add("", tensor)
-        self.cautions = parent_cautions(self.name, above, self.is_label, self.coordinates)
+        self.doubts = parent_doubts(self.name, above, self.is_label, self.coordinates)
 
     def _choose_format(self, wanted: dict[str, Wanted], layout: Layout, groups: list[Node]) -> int:
         followed = [tensor.like.zarr.format for tensor in wanted.values() if tensor.like.zarr]
@@ -96,7 +95,7 @@ class ZarrOutput(Output):
             )
         self.nodes[key] = metadata
         name = self.name if level else below(self.name, key)
-        self.sinks[key] = ZarrSink(name, self.place, key, metadata, is_url(self.path), tensor.occupied)
+        self.sinks[key] = ZarrSink(name, self.place, key, metadata, is_url(self.path), tensor)
 
     def _groups(self, wanted: dict[str, Wanted]) -> dict[str, Node]:
         known = self.tree.groups if self.tree else {}
@@ -124,6 +123,10 @@ class ZarrOutput(Output):
                 return bool(CHUNK_KEY.fullmatch(rest))
         return False
 
+    def _carries(self, key: str) -> bool:
+        """The chunks of an array that is copied are carried even if its name looks hidden."""
+        return self.layout.carries(key) or any(key.startswith(f"{array}/") for array in self.copied)
+
     def create(self) -> None:
         folder = open_folder(self.place.root)
         if isinstance(folder, LocalFolder):
@@ -132,11 +135,11 @@ class ZarrOutput(Output):
             return
         # Arrays of types that we cannot read, and whatever else was kept among them.
         for key, _, _ in self.tree.folder.files():
-            if self._is_ours(key):
+            if self._is_ours(key) or not self._carries(key):
                 continue
             if isinstance(folder, LocalFolder) and isinstance(self.tree.folder, LocalFolder):
                 folder.make_folder(os.path.dirname(key), set())
-                shutil.copyfile(self.tree.folder.path(key), folder.path(key))
+                copy_with_mode(self.tree.folder.path(key), folder.path(key))
             else:
                 folder.put([(key, self.tree.folder.get(key))], Buffers())
 
@@ -164,7 +167,8 @@ class ZarrOutput(Output):
             return "it is a Zarr group, not an array"
         if nodes and self.layout.ome and (other := ome.beside_levels(nodes)):
             return f"it holds an array that is no level of an image, {other}"
-        carried = {key for key, _, _ in self.tree.folder.files()} if self.tree and self.tree.groups else set()
+        files = self.tree.folder.files() if self.tree and self.tree.groups else ()
+        carried = {key for key, _, _ in files if self._carries(key)}
         stray = next((key for key in _strays(folder, nodes) if key not in carried), None)
         return stray and f"it holds other files, such as {stray}"
 

@@ -1,7 +1,7 @@
 """The groups above an output, which must exist and whose lists of members must stay true."""
 
 import fcntl
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from xentcli.errors import XentError
@@ -49,24 +49,28 @@ def _exclusive(folder: str) -> Iterator[None]:
         yield
 
 
-def parent_cautions(
+def parent_doubts(
     name: str, above: dict[str, Node | None], is_label: bool, coordinates: Coordinates
 ) -> tuple[str, ...]:
-    """Where an output will not agree with the groups that it is written into."""
-    paths, groups = list(above), list(above.values())
-    if above and (differing := coordinates.differing(open_folder(paths[0]))):
+    """Where an output would not agree with the groups that it is written into."""
+    if above and (differing := coordinates.differing(open_folder(next(iter(above))))):
         return (
-            f"the group of {name} has other values than the input for the coordinate {differing[0]}, and "
-            "keeps them; write to another group",
+            f"the group of {name} has other values than the input for the coordinate {differing[0]}, which "
+            "would mislabel the output; write to another group",
         )
-    if is_label and len(above) > 1 and paths[0].endswith("/labels") and groups[1]:
+    if is_label and (group := above.get(path := _labels_group(above).rpartition("/")[0])):
         with suppress(XentError):
-            if (image := read_image(paths[1], groups[1])) and len(image.levels) > 1:
+            if (image := read_image(path, group)) and len(image.levels) > 1:
                 return (
-                    f"{name} has one level, but OME-Zarr wants the {len(image.levels)} of its image; "
-                    "for a strict validator, write it below an image of one level",
+                    f"{name} would have one level, but OME-Zarr wants the {len(image.levels)} of its image; "
+                    "write it outside the image",
                 )
     return ()
+
+
+def _labels_group(above: Iterable[str]) -> str:
+    """The group that lists a label image, which may lie in groups of its own below it. Empty if none does."""
+    return next((path for path in above if path.endswith("/labels")), "")
 
 
 def _write(folder: Folder, group: Node) -> Node:
@@ -79,8 +83,8 @@ def update_groups_above(
     name: str, path: str, zarr_format: int, present: bool, is_label: bool, coordinates: Coordinates
 ) -> None:
     """Tell them that the output at `path` has come, or gone."""
-    nearest, _, member = path.rpartition("/")
-    for parent in groups_above(name, path):
+    nearest = path.rpartition("/")[0]
+    for parent in (above := groups_above(name, path)):
         folder = open_folder(parent)
         with _exclusive(parent):
             if (group := read_node(parent, folder)) is None:
@@ -89,7 +93,7 @@ def update_groups_above(
                 group = _write(folder, new_group(zarr_format, {}))
             if parent == nearest and present:
                 coordinates.copy_missing(folder)
-            if parent == nearest and is_label and parent.endswith("/labels"):
-                group = _write(folder, listing_label(group, member, present))
+            if is_label and parent == _labels_group(above):
+                group = _write(folder, listing_label(group, path.removeprefix(f"{parent}/"), present))
             if is_consolidated(folder, group):
                 folder.replace(*consolidated(group, dict(walk(parent, folder, group))))

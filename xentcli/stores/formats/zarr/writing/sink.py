@@ -1,6 +1,6 @@
 """Writing a Zarr array's chunks."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from math import prod
 from typing import Any
 
@@ -13,24 +13,19 @@ from xentcli.stores.formats.zarr.metadata import ArrayMetadata
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import open_folder
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
-from xentcli.stores.protocol import Place, Sink
+from xentcli.stores.protocol import Place, Sink, Wanted
 
 
 class ZarrSink(Sink):
     chunks: Shape
 
     def __init__(
-        self,
-        name: str,
-        place: Place,
-        key: str,
-        metadata: ArrayMetadata,
-        remote: bool,
-        occupied: Callable[[Box], bool] | None,
+        self, name: str, place: Place, key: str, metadata: ArrayMetadata, remote: bool, wanted: Wanted
     ) -> None:
         self.name, self.place, self.key, self.metadata, self.remote = name, place, key, metadata, remote
         self.shape, self.dtype, self.chunks = metadata.shape, metadata.dtype, metadata.file_shape
-        self.occupied = occupied
+        self.blank = wanted.blank if metadata.format == 3 else 0.0
+        self.occupied = wanted.occupied if self.blank == wanted.blank else None
         self.overhead = (1 if metadata.chain.plain else 2) * metadata.chain.nbytes
         self.overhead += prod(metadata.shards) * self.dtype.itemsize if metadata.shards else 0
 
