@@ -45,8 +45,10 @@ function(add_object name source definitions options)
 endfunction()
 
 function(add_kernels set)
+  set(product XENT_PRODUCT=multiply_${set})
   add_object(${set} kernels.cpp
-    "XENT_KERNELS=kernels_${set};XENT_FLOAT_ROWS=rows_${set}_float;XENT_DOUBLE_ROWS=rows_${set}_double" "${ARGN}")
+    "XENT_KERNELS=kernels_${set};XENT_FLOAT_ROWS=rows_${set}_float;XENT_DOUBLE_ROWS=rows_${set}_double;${product}" "${ARGN}")
+  add_object(${set}_product product/product.cpp ${product} "${ARGN}")
   foreach(real float double)
     add_object(${set}_${real} rows/rows.cpp "XENT_REAL=${real};XENT_ROWS=rows_${set}_${real}" "${ARGN}")
   endforeach()

@@ -86,7 +86,7 @@ endef
 	$(call install,--group lint)
 
 .venv-bench/bench.stamp: .venv-bench/pip.stamp $(CORE)
-	$(call install,--editable '.[onednn]' --group bench)
+	$(call install,--editable . --group bench)
 
 # An environment of its own, because two builds of CuPy cannot share one.
 $(GPU_VENV)/gpu.stamp: $(GPU_VENV)/pip.stamp $(CORE)

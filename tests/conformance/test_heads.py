@@ -24,7 +24,7 @@ DTYPES = [
     ("float64", "float16"),
 ]
 
-# The products are the same under every instruction set of the core.
+# tests/backends/products has the other instruction sets of the core.
 pytestmark = pytest.mark.parametrize("backend", ["numpy", "cpu", "sycl", "cuda"], indirect=True)
 
 

@@ -46,9 +46,9 @@ class CpuBackend(Backend):
         return scratch_bytes(self.core, self.build, math, rows, width, tiled)
 
     def multiplier(self, factors: Factors) -> Multiplier:
-        from xentcli.backends.products.host import HostMultiplier, bfloat16_library
+        from xentcli.backends.products.core import core_multiplier
 
-        return HostMultiplier(self, factors, factors.real, bfloat16_library(factors))
+        return core_multiplier(self, factors)
 
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
         return CpuRows(self.core, self.build, math, rows)

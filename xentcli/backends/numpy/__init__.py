@@ -18,9 +18,9 @@ class NumpyBackend(Backend):
         return rows * ((width + math.listed) * 10 + 32) * FLOAT64.itemsize
 
     def multiplier(self, factors: Factors) -> Multiplier:
-        from xentcli.backends.products.host import HostMultiplier
+        from xentcli.backends.products.host import NumpyMultiplier
 
-        return HostMultiplier(self, factors, FLOAT64)
+        return NumpyMultiplier(factors)
 
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
         return NumpyRows(math, rows)

@@ -1,13 +1,11 @@
-"""Products on the host: NumPy's BLAS, or oneDNN where both factors are bfloat16."""
+"""What the products on the host share, and the plainest of them, in NumPy."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from xentcli.backends.products import probe
-from xentcli.backends.products.blas import one_blas_thread
 from xentcli.backends.products.protocol import (
     BandProducts,
     Factors,
@@ -17,222 +15,131 @@ from xentcli.backends.products.protocol import (
     Span,
     Take,
 )
-from xentcli.backends.products.seating import Seating, rounded_up, seat
-from xentcli.backends.protocol import Backend
-from xentcli.backends.terms import Terms
-from xentcli.dtypes import BFLOAT16, FLOAT32, Array, DType
+from xentcli.dtypes import FLOAT64, Array, DType, widen
 
-if TYPE_CHECKING:
-    from xentcli.backends.products.onednn import OneDnn
-
-# A product repacks both factors, which costs little once it has some hundreds of rows and classes.
-MOST_SIDE, LEAST_SIDE = 1024, 128
-FACTOR_ELEMENTS, SMALL_HEAD_ELEMENTS = 1 << 21, 1 << 28
-# Whole turns of the usual kernels, which take 4, 8, 12 or 24 rows at a time.
-ROW_STEP = 24
-PERIODS = (1, 12, ROW_STEP)
-# The bits of 2**60 in bfloat16.
-HUGE = (127 + 60) << 7
+# Every band reads the whole head, which costs little once it has some hundreds of rows.
+LEAST_ROWS, USUAL_ROWS, SMALL_HEAD_ELEMENTS = 256, 1024, 1 << 28
+# With few classes, a band needs this many logits to hide what Python does for it.
+LEAST_BAND_LOGITS = 1 << 20
 
 
 class HostMultiplier(Multiplier):
-    def __init__(
-        self, backend: Backend, factors: Factors, dtype: DType, onednn: "OneDnn | None" = None
-    ) -> None:
-        self.backend, self.factors, self.dtype, self.onednn = backend, factors, dtype, onednn
-        # Of the factors that give the logits.
-        self.factor_dtype = BFLOAT16 if onednn else dtype
-        side = min(MOST_SIDE, max(LEAST_SIDE, 1 << (FACTOR_ELEMENTS // factors.features).bit_length() >> 1))
-        # Not a power of two, at which a tile's rows would compete for the same lines of the cache.
-        self.width = self.read_classes = factors.classes if factors.classes <= side else side - side // 16
-        self.product_rows = rounded_up(max(1, min(factors.rows, max(side, 2 * LEAST_SIDE))), ROW_STEP)
-        self._fingerprints: dict[int, Array] = {}
+    def __init__(self, factors: Factors, dtype: DType, width: int) -> None:
+        self.factors, self.dtype = factors, dtype
+        self.width = self.read_classes = min(width, factors.classes)
 
     def band_rows(self, shown_twice: bool) -> tuple[int, int]:
         """A long band shares out the reading of the head; a short one holds its tiles, and ends sooner."""
         is_small = self.factors.classes * self.factors.features <= SMALL_HEAD_ELEMENTS
-        return 2 * LEAST_SIDE, MOST_SIDE * (2 if is_small and not shown_twice else 1)
+        rows = USUAL_ROWS * (2 if is_small and not shown_twice else 1)
+        return LEAST_ROWS, max(rows, LEAST_BAND_LOGITS // self.factors.classes)
 
     def host_bytes(self, rows: int) -> int:
-        features, width = self.factors.features, self.width
-        seats = rounded_up(rows, self.product_rows)
-        values = seats * (features + width) + rows * width + width * features
-        if self.factors.backward:
-            values += (seats + self.product_rows + rows) * features + (seats + rows) * width
-        # The BLAS packs a panel of each factor.
-        packed = (self.product_rows + width) * min(features, 512)
-        return (values + packed) * self.dtype.itemsize + seats * features * self.factors.hidden_dtype.itemsize
+        factors = self.factors
+        backward = self.width * (2 if factors.cap else 1) + factors.features
+        return rows * (self.width + backward * factors.backward) * self.dtype.itemsize
 
     def held_tiles(self, rows: int, spare_bytes: int) -> tuple[int, int]:
-        each = (rows + ROW_STEP) * self.width * self.dtype.itemsize
+        each = rows * self.width * self.dtype.itemsize
         tiles = min(spare_bytes // each, -(-self.factors.classes // self.width))
         return tiles, tiles * each
 
     @contextmanager
     def band(self, hidden: HiddenRows, head: HeadReader, take: Take) -> Iterator[BandProducts]:
-        with one_blas_thread():
-            seating = seat(hidden, probe.period_of(self._probed(self.product_rows, take), PERIODS))
-            yield _HostBand(self, hidden.values, seating, self._products(len(seating.rows), take), head, take)
+        yield self.new_band(hidden, head, take)
 
-    @np.errstate(all="ignore")
-    def multiply(self, left: Array, right: Array, out: Array) -> None:
-        if self.onednn and left.dtype == BFLOAT16:
-            self.onednn.multiply(left, right, out)
-        else:
-            np.matmul(left, right, out=out)
-
-    def by_class(self, weights: Array) -> Array:
-        """A tile of the head as `(width, features)`."""
-        return weights.T if self.factors.transposed else weights
-
-    def _products(self, seats: int, take: Take) -> list[slice]:
-        """The seats of each product. The last is padded to full size, unless less gives the same bits."""
-        full = self.product_rows
-        starts = range(0, seats, full)
-        last = rounded_up(seats - starts[-1], ROW_STEP)
-        if not np.array_equal(self._probed(last, take), self._probed(full, take)[:last]):
-            last = full
-        return [slice(start, start + (last if start == starts[-1] else full)) for start in starts]
-
-    def _probed(self, rows: int, take: Take) -> Array:
-        """What each seat gives in every kind of product of that many rows. Uses a band's memory."""
-        if rows not in self._fingerprints:
-            factors, prints = self.factors, []
-            for width in {self.width, factors.classes % self.width} - {0}:
-                stored = (factors.features, width) if factors.transposed else (width, factors.features)
-                logits = take("seated logits", (rows, width), self.dtype)
-                hidden = take("seated", (rows, factors.features), self.factor_dtype)
-                kinds = [(hidden, self.by_class(take("wide head", stored, self.factor_dtype)).T, logits)]
-                if factors.backward:
-                    term = take("term", (rows, factors.features), self.dtype)
-                    kinds.append((logits, self.by_class(take("wide head", stored, self.dtype)), term))
-                for left, right, out in kinds:
-                    probe.fill_factors(left, right)
-                    self.multiply(left, right, out)
-                    prints.append(probe.fingerprints(out))
-            self._fingerprints[rows] = np.stack(prints, axis=1)
-        return self._fingerprints[rows]
+    @abstractmethod
+    def new_band(self, hidden: HiddenRows, head: HeadReader, take: Take) -> BandProducts: ...
 
 
-class _HostBand(BandProducts):
-    def __init__(
-        self,
-        multiplier: HostMultiplier,
-        hidden: Array,
-        seating: Seating,
-        products: list[slice],
-        head: HeadReader,
-        take: Take,
-    ) -> None:
-        self._multiplier, self._seating, self._products = multiplier, seating, products
-        self._head, self._take, self._dtype = head, take, multiplier.dtype
-        self._rows, self._features = hidden.shape
-        self._seats = products[-1].stop
-        # The last tile of the head that was widened: multiplying back often needs the same again.
-        self._widened: tuple[Span, Array] | None = None
+class HostBand(BandProducts):
+    def __init__(self, multiplier: HostMultiplier, hidden: HiddenRows, head: HeadReader, take: Take) -> None:
+        self.factors, self.dtype, self.head, self.take = multiplier.factors, multiplier.dtype, head, take
+        self.hidden, self.live = hidden.values, hidden.live
+        # By slot: which classes it has now, and their logits.
+        self._tiles: dict[str, tuple[Span, Array]] = {}
 
-        same = hidden.dtype == multiplier.factor_dtype
-        stored = take("seated" if same else "seated as stored", (self._seats, self._features), hidden.dtype)
-        self._fill_seats(hidden, stored)
-        self._hidden = stored if same else self._wide(stored, "seated")
-        self._extreme_seats = _extreme_rows(stored[: len(seating.rows)]) if multiplier.onednn else ()
+    @abstractmethod
+    def fill_logits(self, weights: Array, bias: Array | None, tile: Array) -> None:
+        """Its live rows, from a tile of the head as it is stored."""
+
+    @abstractmethod
+    def add_gradient(self, of_logits: Array, capped: Array | None, weights: Array) -> None:
+        """To the live rows of `gradient`. Under a cap, the slope comes from the `capped` logits."""
 
     def buffer(self, slot: str, shape: tuple[int, ...], dtype: DType) -> Array:
-        return self._take(slot, shape, dtype)
+        return self.take(slot, shape, dtype)
 
     def logits(self, span: Span, slot: str) -> Array:
-        multiplier, in_order, width = self._multiplier, self._seating.in_order, span[1] - span[0]
-        seated = self.buffer(slot if in_order else "seated logits", (self._seats, width), self._dtype)
-        weights = multiplier.by_class(self._head.weights(span)) if multiplier.onednn else self._weights(span)
-        for seats in self._products:
-            multiplier.multiply(self._hidden[seats], weights.T, seated[seats])
-        for number in self._extreme_seats:
-            multiplier.multiply(self._weights(span), self._wide(self._hidden[number], "row"), seated[number])
-        if (bias := self._head.bias(span)) is not None:
-            with np.errstate(all="ignore"):
-                seated += self._wide(bias, "wide bias")
-        scale, cap = multiplier.factors.scale, multiplier.factors.cap
-        with np.errstate(all="ignore"):
-            if cap:
-                np.multiply(np.tanh(seated * (scale / cap)), cap, out=seated)
-            elif scale != 1:
-                seated *= scale
-        if in_order:
-            return seated[: self._rows]
-        return _gather(seated, self._seating.seats, self.buffer(slot, (self._rows, width), self._dtype))
+        tile = self.take(slot, (len(self.hidden), span[1] - span[0]), self.dtype)
+        self.fill_logits(self.head.weights(span), self.head.bias(span), tile)
+        self._tiles[slot] = span, tile
+        return tile
 
     def gradient_buffer(self, span: Span) -> Array:
-        rows = self._seats if self._seating.in_order else self._rows
-        return self.buffer("logit gradient", (rows, span[1] - span[0]), self._dtype)[: self._rows]
+        return self.take("logit gradient", (len(self.hidden), span[1] - span[0]), self.dtype)
 
     def multiply_back(self, span: Span) -> None:
-        scale, cap = self._multiplier.factors.scale, self._multiplier.factors.cap
-        if cap or scale != 1:
-            with np.errstate(all="ignore"):
-                slope = 1 - (self.logits(span, "capped") / cap) ** 2 if cap else 1
-                self.gradient_buffer(span)[...] *= scale * slope
-        shape, weights = (self._seats, span[1] - span[0]), self._weights(span)
-        if self._seating.in_order:
-            seated = self.buffer("logit gradient", shape, self._dtype)
-            seated[self._rows :] = 0
-        else:
-            seated = self.buffer("seated gradient", shape, self._dtype)
-            self._fill_seats(self.gradient_buffer(span), seated)
-        total = self.buffer("total", (self._seats, self._features), self._dtype)
-        for seats in self._products:
-            if not span[0]:
-                self._multiplier.multiply(seated[seats], weights, total[seats])
-                continue
-            term = self.buffer("term", total[seats].shape, self._dtype)
-            self._multiplier.multiply(seated[seats], weights, term)
-            with np.errstate(all="ignore"):
-                total[seats] += term
+        if span[0] == 0:
+            self.gradient()[...] = 0
+        capped = self._logits_again(span) if self.factors.cap else None
+        self.add_gradient(self.gradient_buffer(span), capped, self.head.weights(span))
 
     def gradient(self) -> Array:
-        total = self.buffer("total", (self._seats, self._features), self._dtype)
-        if self._seating.in_order:
-            return total[: self._rows]
-        gradient = self.buffer("gradient", (self._rows, self._features), self._dtype)
-        _gather(total, self._seating.seats, gradient)[self._seating.seats < 0] = 0
-        return gradient
+        return self.take("gradient", self.hidden.shape, self.dtype)
 
-    def _fill_seats(self, rows: Array, seated: Array) -> None:
-        taken = len(self._seating.rows)
-        _gather(rows, self._seating.rows, seated[:taken])
-        seated[taken:].view(np.uint8)[...] = 0
+    @np.errstate(all="ignore")
+    def finished(self, sums: Array, bias: Array | None) -> Array:
+        """Turns the sums into logits, in place. An infinite one stays so, as under --softcap."""
+        scale, cap = self.factors.scale, self.factors.cap
+        if bias is not None:
+            sums += widen(bias, sums.dtype)
+        if scale != 1:
+            sums *= scale
+        if cap:
+            np.multiply(np.tanh(sums / cap), cap, out=sums, where=np.isfinite(sums))
+        return sums
 
-    def _weights(self, span: Span) -> Array:
-        if self._widened is None or self._widened[0] != span:
-            self._widened = span, self._multiplier.by_class(self._wide(self._head.weights(span), "wide head"))
-        return self._widened[1]
-
-    def _wide(self, values: Array, slot: str) -> Array:
-        if values.dtype == self._dtype:
-            return values
-        wide = self.buffer(slot, values.shape, self._dtype)
-        self._multiplier.backend.update(Terms(self._dtype, [values.reshape(-1)], [1.0]), wide.reshape(-1))
-        return wide
+    def _logits_again(self, span: Span) -> Array:
+        """They are still in their slot, unless the caller cuts its tiles otherwise."""
+        tiles = dict(self._tiles.values())
+        return tiles[span] if span in tiles else self.logits(span, "capped")
 
 
-def _gather(source: Array, rows: Array, out: Array) -> Array:
-    """A row number of -1 gives the first row."""
-    return np.take(source, rows, axis=0, out=out, mode="clip")
+class NumpyMultiplier(HostMultiplier):
+    """Each row has a product of its own, as a BLAS orders a row's sums by its place in a matrix."""
+
+    # A tile of the head stays in the cache from row to row, and is too small for a BLAS to use threads.
+    TILE_ELEMENTS, MOST_WIDTH = 1 << 16, 1024
+
+    def __init__(self, factors: Factors) -> None:
+        width = min(self.MOST_WIDTH, max(1, self.TILE_ELEMENTS // factors.features))
+        super().__init__(factors, FLOAT64, width)
+
+    def host_bytes(self, rows: int) -> int:
+        temporaries = 3 * (rows * (self.width + self.factors.features) + self.TILE_ELEMENTS)
+        return super().host_bytes(rows) + temporaries * FLOAT64.itemsize
+
+    def new_band(self, hidden: HiddenRows, head: HeadReader, take: Take) -> BandProducts:
+        return _NumpyBand(self, hidden, head, take)
 
 
-def _extreme_rows(hidden: Array) -> list[int]:
-    """The bfloat16 rows that are left to float32, because oneDNN takes subnormal values for 0.
+class _NumpyBand(HostBand):
+    def __init__(self, multiplier: HostMultiplier, hidden: HiddenRows, head: HeadReader, take: Take) -> None:
+        super().__init__(multiplier, hidden, head, take)
+        self._wide_hidden = widen(self.hidden[self.live], FLOAT64)
 
-    They hold a subnormal value, or one so large that its product with one of the head's could count.
-    """
-    sizes = hidden.view(np.uint16) & 0x7FFF
-    huge = sizes.max(axis=1) >= HUGE
-    sizes -= 1  # 0 wraps round, so it is not the least
-    return list(np.flatnonzero(huge | (sizes.min(axis=1) < 0x7F)))
+    @np.errstate(all="ignore")
+    def fill_logits(self, weights: Array, bias: Array | None, tile: Array) -> None:
+        tile[self.live] = self.finished((self._wide_hidden[:, None] @ self._by_class(weights).T)[:, 0], bias)
 
+    @np.errstate(all="ignore")
+    def add_gradient(self, of_logits: Array, capped: Array | None, weights: Array) -> None:
+        of_sums = of_logits[self.live] * self.factors.scale
+        if capped is not None:
+            of_sums *= np.maximum(0, 1 - (capped[self.live] / self.factors.cap) ** 2)
+        self.gradient()[self.live] += (of_sums[:, None] @ self._by_class(weights))[:, 0]
 
-def bfloat16_library(factors: Factors) -> "OneDnn | None":
-    if not (factors.hidden_dtype == factors.head_dtype == BFLOAT16 and factors.real == FLOAT32):
-        return None
-    from xentcli.backends.products.onednn import open_onednn
-
-    return open_onednn()
+    def _by_class(self, weights: Array) -> Array:
+        """`(width, features)`"""
+        return widen(weights.T if self.factors.transposed else weights, FLOAT64)

@@ -1,11 +1,10 @@
-"""bfloat16 products through oneDNN's C interface, on processors that have instructions for them.
+"""bfloat16 products through oneDNN's C interface, on processors with AMX.
 
 Each product of two bfloat16 values is exact in float32, and the sums are float32. The instructions
 take subnormal inputs for 0.
 """
 
 import ctypes
-import platform
 from contextlib import ExitStack
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
@@ -20,7 +19,6 @@ DISTRIBUTION, LIBRARY = "onednn-cpu-gomp", "libdnnl.so.3"
 CPU_ENGINE, IN_ORDER, MAX_RANK = 1, 1, 12
 TYPE_BY_ITEMSIZE = {2: 2, 4: 3}
 SOURCE, WEIGHTS, DESTINATION = 1, 33, 17
-AVX512_BF16 = 0xE7
 
 
 class _Argument(ctypes.Structure):
@@ -77,13 +75,11 @@ class OneDnn:
 
 @cache
 def open_onednn() -> OneDnn | None:
-    """None unless it is installed, loads, and has bfloat16 instructions to use."""
-    if platform.machine() != "x86_64":
-        return None
+    """None unless it is installed and loads."""
     try:
         files = [file for file in metadata.files(DISTRIBUTION) or [] if file.name.startswith(LIBRARY)]
         # The name with the full version, since other builds of oneDNN install the short one too.
         library = ctypes.CDLL(str(max(files, key=lambda file: file.name).locate()))
     except (metadata.PackageNotFoundError, ValueError, OSError):
         return None
-    return OneDnn(library) if library.dnnl_get_effective_cpu_isa() & AVX512_BF16 == AVX512_BF16 else None
+    return OneDnn(library)

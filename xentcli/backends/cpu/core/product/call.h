@@ -1,0 +1,45 @@
+// What the Python module hands to the product's kernel.
+#pragma once
+#include "../calls.h"
+
+namespace xent {
+
+// Some or all rows of a C-contiguous array, or the transpose of those.
+struct Matrix {
+  Array array;
+  size_t stored_rows, stored_columns;
+  const int64_t* picks;  // which of the array's rows are meant; null for all
+  bool transposed;
+
+  size_t rows() const { return transposed ? stored_columns : stored_rows; }
+  size_t columns() const { return transposed ? stored_rows : stored_columns; }
+};
+
+// How two factors meet.
+enum class Multiplication {
+  kWidened,
+  // Each 4-byte element is two bfloat16 values of the same sum. Subnormal ones count as 0.
+  kPairs,
+  // The same without the instruction for it, so that tests can run that path on any processor.
+  kPairsInSoftware,
+};
+
+// Logits:     out = cap * tanh((bias + left . right) * scale / cap)
+// A gradient: out += (left * the slope of that function) . right
+struct ProductCall {
+  Multiplication multiplication;
+  bool is_gradient;
+  double scale, cap;  // a cap of 0 is none
+  // `out` has the type of the sums, and is not transposed.
+  Matrix left, right, out;
+  // One row, or absent.
+  Matrix bias;
+  // For a gradient through a cap: the logits, in the shape of `left`.
+  Matrix capped;
+  void* scratch;
+};
+
+// It is fastest if aligned to kAlignment.
+constexpr size_t kProductScratchBytes = 512 << 10;
+
+}  // namespace xent

@@ -1,0 +1,152 @@
+"""Products in the compiled core, whose cpu/core/product/binding.h receives them, or in oneDNN with AMX."""
+
+from enum import IntEnum
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from xentcli.backends.cpu import CpuBackend
+from xentcli.backends.cpu.rows import TYPES
+from xentcli.backends.products.host import HostBand, HostMultiplier
+from xentcli.backends.products.protocol import BandProducts, Factors, HeadReader, HiddenRows, Take
+from xentcli.dtypes import BFLOAT16, BYTE, FLOAT32, Array
+
+if TYPE_CHECKING:
+    from xentcli.backends.products.onednn import OneDnn
+
+# Tiles are whole blocks of the kernel's, and few enough logits to stay in the last cache.
+WIDTH_STEP, MOST_WIDTH, TILE_ELEMENTS = 192, 960, 1 << 21
+# Up to this many classes are one tile, which the row kernels take in one step.
+MOST_WHOLE = 1024
+# With fewer classes, the search for extreme rows takes longer than bfloat16 instructions save.
+LEAST_BFLOAT16_CLASSES = 256
+ONEDNN_ROWS = 512
+# The bits of 2**60 in bfloat16.
+HUGE = (127 + 60) << 7
+
+
+class Multiplication(IntEnum):
+    """As in cpu/core/product/call.h."""
+
+    WIDENED, PAIRS, PAIRS_IN_SOFTWARE = range(3)
+
+
+class Matrix(NamedTuple):
+    array: Array
+    # The numbers of the rows that are meant; None for all.
+    picks: Array | None = None
+    transposed: bool = False
+
+    def argument(self) -> tuple[object, ...]:
+        return self.array, TYPES[self.array.dtype], self.array.shape, self.picks, self.transposed
+
+
+class CoreMultiplier(HostMultiplier):
+    def __init__(
+        self, backend: CpuBackend, factors: Factors, narrow: "Multiplication | OneDnn | None" = None
+    ) -> None:
+        """`narrow` takes the logits of bfloat16 factors without widening them."""
+        fitting = max(WIDTH_STEP, TILE_ELEMENTS // factors.features // WIDTH_STEP * WIDTH_STEP)
+        is_whole = factors.classes <= min(MOST_WHOLE, fitting)
+        super().__init__(factors, factors.real, MOST_WHOLE if is_whole else min(MOST_WIDTH, fitting))
+        self.backend, self.narrow = backend, narrow
+        self.scratch_bytes: int = backend.core.product_scratch_bytes()
+
+    def host_bytes(self, rows: int) -> int:
+        features, cost = self.factors.features, super().host_bytes(rows) + self.scratch_bytes
+        if self.narrow is not None:
+            cost += rows * features * BFLOAT16.itemsize
+        if not isinstance(self.narrow, Multiplication | None):
+            cost += (ONEDNN_ROWS + self.width) * (features + self.width) * FLOAT32.itemsize
+        return cost
+
+    def new_band(self, hidden: HiddenRows, head: HeadReader, take: Take) -> BandProducts:
+        return _CoreBand(self, hidden, head, take)
+
+
+def core_multiplier(backend: CpuBackend, factors: Factors) -> CoreMultiplier:
+    """With the fastest instructions for those factors."""
+    is_bfloat16 = factors.hidden_dtype == factors.head_dtype == BFLOAT16 and factors.real == FLOAT32
+    may_gain = is_bfloat16 and backend.device == "avx512" and factors.classes >= LEAST_BFLOAT16_CLASSES
+    instructions = backend.core.bfloat16_instructions() if may_gain else None
+    if instructions == "amx":
+        # Such processors have AVX-512 BF16 too, but are reported to run it slower than float32.
+        from xentcli.backends.products.onednn import open_onednn
+
+        return CoreMultiplier(backend, factors, open_onednn())
+    lie_in_pairs = not factors.transposed and factors.features % 2 == 0
+    return CoreMultiplier(backend, factors, Multiplication.PAIRS if instructions and lie_in_pairs else None)
+
+
+class _CoreBand(HostBand):
+    def __init__(self, multiplier: CoreMultiplier, hidden: HiddenRows, head: HeadReader, take: Take) -> None:
+        super().__init__(multiplier, hidden, head, take)
+        self._multiplier = multiplier
+        self._widened_rows, self._narrow_rows = self.live, self.live[:0]
+        if multiplier.narrow is not None:
+            is_extreme = _are_extreme(self.hidden)[self.live]
+            self._widened_rows, self._narrow_rows = self.live[is_extreme], self.live[~is_extreme]
+
+    def fill_logits(self, weights: Array, bias: Array | None, tile: Array) -> None:
+        narrow, by_class = self._multiplier.narrow, not self.factors.transposed
+        start = None if bias is None else Matrix(bias[None])
+        if len(rows := self._widened_rows):
+            self._multiply(
+                Matrix(self.hidden, rows), Matrix(weights, None, by_class), Matrix(tile, rows), start
+            )
+        if narrow is None or not len(rows := self._narrow_rows):
+            return
+        if isinstance(narrow, Multiplication):
+            left, right = Matrix(self.hidden.view(FLOAT32), rows), Matrix(weights.view(FLOAT32), None, True)
+            self._multiply(left, right, Matrix(tile, rows), start, narrow)
+        else:
+            self._fill_by_onednn(narrow, weights.T if by_class else weights, bias, tile)
+
+    def add_gradient(self, of_logits: Array, capped: Array | None, weights: Array) -> None:
+        self._multiply(
+            Matrix(of_logits, self.live),
+            Matrix(weights, None, self.factors.transposed),
+            Matrix(self.gradient(), self.live),
+            is_gradient=True,
+            capped=None if capped is None else Matrix(capped, self.live),
+        )
+
+    def _fill_by_onednn(self, onednn: "OneDnn", right: Array, bias: Array | None, tile: Array) -> None:
+        """All products have one shape, since oneDNN chooses the order of its sums by that."""
+        size = min(ONEDNN_ROWS, self.factors.rows)
+        left = self.take("gathered", (size, self.factors.features), BFLOAT16)
+        sums = self.take("gathered sums", (size, tile.shape[1]), FLOAT32)
+        for first in range(0, len(self._narrow_rows), size):
+            rows = self._narrow_rows[first : first + size]
+            np.take(self.hidden, np.resize(rows, size), axis=0, out=left, mode="clip")
+            onednn.multiply(left, right, sums)
+            tile[rows] = self.finished(sums[: len(rows)], bias)
+
+    def _multiply(
+        self,
+        left: Matrix,
+        right: Matrix,
+        out: Matrix,
+        bias: Matrix | None = None,
+        multiplication: Multiplication = Multiplication.WIDENED,
+        is_gradient: bool = False,
+        capped: Matrix | None = None,
+    ) -> None:
+        backend, scratch = (
+            self._multiplier.backend,
+            self.take("packed", (self._multiplier.scratch_bytes,), BYTE),
+        )
+        matrices = [each and each.argument() for each in (left, right, out, bias, capped)]
+        steps = self.factors.scale, self.factors.cap
+        backend.core.multiply(backend.build, (multiplication, is_gradient, *steps, *matrices, scratch))
+
+
+def _are_extreme(hidden: Array) -> Array:
+    """Which bfloat16 rows are left to float32, because bfloat16 instructions take subnormal values for 0.
+
+    They hold a subnormal value, or one so large that its product with one of the head's could count.
+    """
+    sizes = hidden.view(np.uint16) & 0x7FFF
+    huge = sizes.max(axis=1) >= HUGE
+    sizes -= 1  # 0 wraps round, so it is not the least
+    return huge | (sizes.min(axis=1) < 0x7F)
