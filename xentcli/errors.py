@@ -1,12 +1,15 @@
 """Failures that are reported as one message, each with its exit status."""
 
-from xentcli.printable import printable
+from xentcli.printable import printable, redacted
 
 
 class XentError(Exception):
     """A job failed. The message names the file, the cause and the remedy."""
 
     exit_status = 1
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redacted(str(message)))
 
     def __str__(self) -> str:
         return printable(super().__str__())

@@ -6,10 +6,19 @@ import re
 # not UTF-8. Everything else is some language's ordinary text.
 UNSAFE = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 LONGEST_WORD, LONGEST_MESSAGE = 512, 2000
+# `user:password@`, where a password may hold a slash but is no port, and on the web also `token@`.
+USER = r"(?i)(?:(?<=://)[^\s/:@\[]*:(?!\d+/)[^\s@]*@|(?:(?<=http://)|(?<=https://))[^\s/?@]+@)(?:[^\s/@]*@)*"
+QUERY = r"""(?i)(https?://[^\s?]*\?)(?:\\.|[^\s"'\\])*[^\s"'\\:;,.)]"""
+
+
+def redacted(text: str) -> str:
+    """With `***` for the credentials and the query of each URL. JSON stays valid."""
+    return re.sub(QUERY, r"\1***", re.sub(USER, "***@", text)) if "://" in text else text
 
 
 def printable(text: str, most: int = LONGEST_MESSAGE) -> str:
     """One line of at most `most` characters. A cut is in the middle, since a message ends in its remedy."""
+    text = redacted(text)
     if not text.isprintable():
         text = re.sub(UNSAFE, lambda found: found[0].encode("unicode_escape").decode(), text)
     if len(text) > LONGEST_WORD:

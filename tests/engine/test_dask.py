@@ -14,6 +14,7 @@ import zarr
 from engine.harness import KILLED, facts, free_port, large_update
 from engine.idle import Idle
 
+import xentcli
 from xentcli.engine.executors.cluster import IN_FLIGHT_PER_THREAD, Cluster
 from xentcli.engine.work import Ledger
 from xentcli.errors import XentError
@@ -138,16 +139,50 @@ def test_workers_remember_no_chunk_from_an_earlier_job(xent, dask):
         logits[:] = logits[:] * 2
 
 
-def test_a_worker_that_sees_another_file_is_refused(xent, dask):
-    with closing(Cluster(dask.address, [str(xent / "x.npy")], [])) as cluster:
-        (xent / "p.npy").rename(xent / "x.npy")
+@pytest.mark.parametrize(("name", "file"), [("x.npy", "x.npy"), ("x.zarr", "x.zarr/c/1/0")])
+def test_a_worker_that_sees_another_array_is_refused(xent, dask, name, file):
+    with closing(Cluster(dask.address, [str(xent / name)])) as cluster:
+        (xent / file.replace("x", "p")).rename(xent / file)
         with pytest.raises(XentError, match="a worker finds another file"):
             cluster.run(Idle(1), Ledger(Idle(1).partial()), 1, lambda: None)
 
 
+def test_a_worker_of_another_version_is_refused(xent, dask, monkeypatch):
+    monkeypatch.setattr("xentcli.engine.executors.cluster.VERSION", 1)
+    with pytest.raises(XentError, match="another version of xent"):
+        xentcli.loss(xent / "x.npy", xent / "y.npy", scheduler=dask.address)
+
+
+@pytest.mark.parametrize("pausing", [1, 2])
+def test_workers_that_pause_for_memory_do_not_hang_the_job(dask, pausing):
+    def set_status(name, dask_worker):
+        # Or its monitor would find that memory is plentiful.
+        dask_worker.memory_manager.memory_pause_fraction = False
+        dask_worker.status = distributed.Status[name]
+
+    def pause_once():
+        if addresses:
+            dask.client.run(set_status, "paused", workers=addresses)
+            addresses.clear()
+
+    addresses, work = list(dask.client.nthreads())[:pausing], Idle(10_000)
+    ledger = Ledger(work.partial())
+    try:
+        with closing(Cluster(dask.address, [])) as cluster:
+            if pausing == 1:
+                cluster.run(work, ledger, 1, pause_once)
+                assert ledger.partial.total == sum(range(work.blocks))
+            else:
+                cluster.patience = 1.5
+                with pytest.raises(XentError, match="paused for memory"):
+                    cluster.run(work, ledger, 1, pause_once)
+    finally:
+        dask.client.run(set_status, "running")
+
+
 def test_tasks_in_flight_are_bounded(dask):
     work, held = Idle(10_000), []
-    cluster, ledger = Cluster(dask.address, [], []), Ledger(work.partial())
+    cluster, ledger = Cluster(dask.address, []), Ledger(work.partial())
     try:
         cluster.run(work, ledger, 1, lambda: held.append(len(cluster.client.futures)))
     finally:

@@ -141,6 +141,7 @@ def test_an_update_whose_summary_cannot_be_printed_is_not_repeated(xent):
 
 def test_read_only_params_resume_after_their_permissions_were_copied(xent):
     _, once = xent.unbroken(UPDATE, "p.npy")
+    (xent / "p.npy").chmod(0o440)
     step = step_of(xent, UPDATE, "chmod", "") + 1
     (xent / "p.npy").chmod(0o440)
     assert xent(UPDATE, at_step=step, unprivileged=True).status == KILLED

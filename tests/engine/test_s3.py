@@ -58,15 +58,86 @@ def test_a_group_is_published_by_its_last_object(xent, s3):
     assert s3.requests("PUT", "sum.zarr")[-1] == ".zgroup"
 
 
-def test_overwriting_removes_the_metadata_first(xent, s3):
-    line = f"softmax u.zarr -o {s3.url}/g.zarr/a"
-    assert xent(f"{line} --chunks 32,-1").status == 0
-    assert "g.zarr/zarr.json" in s3.objects()
-    xent(line).refused("--overwrite")
-    assert xent(f"{line} --overwrite", at_put="remove c/0/0").status == KILLED
-    assert "g.zarr/a/zarr.json" not in s3.objects()
-    assert xent(f"{line} --resume").status == 0
-    assert s3.contents("g.zarr/a") == local(xent, "softmax u.zarr -o OUT")
+def test_a_failed_overwrite_leaves_the_old_array(xent, s3):
+    s3.upload("p.zarr")
+    np.load(xent / "y.npy", mmap_mode="r+")[-1] = 32
+    xent(f"loss x.zarr y.npy --backprop {s3.url}/p.zarr --overwrite").refused("y.npy")
+    assert s3.contents("p.zarr") == xent.contents("p.zarr")
+    assert not [key for key in s3.objects() if "xent" in key]
+
+
+@pytest.mark.parametrize(
+    ("mishap", "left"),
+    [
+        ({"after_blocks": 1}, "old"),
+        ({"at_put": "remove zarr.json"}, "old"),
+        ({"at_put": "remove c/0/0"}, "none"),
+        ({"at_put": "put zarr.json"}, "none"),
+        ({"at_put": "remove .xent-job"}, "new"),
+    ],
+)
+def test_a_killed_overwrite_leaves_no_mixture_and_resumes(xent, s3, mishap, left):
+    s3.upload("p.zarr")
+    line = "update x.zarr x.zarr --op add --threads 1 --memory 48KiB -o OUT"
+    remote, new = line.replace("OUT", f"{s3.url}/p.zarr --overwrite"), local(xent, line)
+    assert xent(remote, **mishap).status == KILLED
+    found = {key: data for key, data in s3.contents("p.zarr").items() if "xent" not in key}
+    assert (found if "zarr.json" in found else None) == {"old": xent.contents("p.zarr"), "new": new}.get(left)
+    assert xent(f"{remote} --resume").summary["blocks_resumed"] >= 1
+    assert s3.contents("p.zarr") == new
+    assert not [key for key in s3.objects() if "xent" in key]
+
+
+def test_a_second_job_is_refused_until_the_first_is_killed(xent, s3):
+    line = f"update x.zarr x.zarr --op add --threads 1 --memory 48KiB -o {s3.url}/out.zarr"
+    other = f"softmax p.zarr -o {s3.url}/out.zarr --overwrite"
+    first = xent(line, after_blocks=1, signal="SIGSTOP")
+    try:
+        xent(other).refused("out.zarr is being written by another job")
+    finally:
+        xent.kill(first)
+    assert xent(other).status == 0
+    assert s3.contents("out.zarr") == local(xent, "softmax p.zarr -o OUT")
+    assert not [key for key in s3.objects() if "xent" in key]
+
+
+def test_a_lease_from_another_machine_holds_while_it_is_renewed(s3, s3_server, monkeypatch):
+    from xentcli.stores.io import leases
+
+    for name, value in s3_server[2].items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(leases, "RENEW_SECONDS", 0.05)
+    shared, held = {}, [leases.Lease(f"{s3.url}/{name}") for name in "ab"]
+    assert all(lease.acquire(shared) for lease in held)
+    # Another machine does not have this file.
+    held[0]._local.release()
+    assert not leases.Lease(f"{s3.url}/b").acquire({})
+    # A killed job renews nothing.
+    held[0]._released.set()
+    held[0]._renewer.join()
+    monkeypatch.setattr(leases, "EXPIRY_SECONDS", 0.3)
+    taker = leases.Lease(f"{s3.url}/b")
+    assert taker.acquire({})
+    for lease in reversed(held):
+        lease.release()
+    assert s3.objects() == [".b.xent-lock"]
+    taker.release()
+
+
+def test_a_store_that_is_busy_for_a_while_is_asked_again(xent, s3):
+    s3.upload("p.zarr")
+    xent.environment["AWS_MAX_ATTEMPTS"] = "1"
+    failure = error("InternalError", "<Key>p.zarr/zarr.json</Key>")
+    busy = (503, error("SlowDown"), 5)
+    s3.answer({"POST ": (200, f"<DeleteResult>{failure}</DeleteResult>", 1), "PUT p.zarr/c/0/0": busy})
+    assert xent(f"softmax x.zarr -o {s3.url}/p.zarr --overwrite").status == 0
+    assert s3.contents("p.zarr") == local(xent, "softmax x.zarr -o OUT")
+
+
+def test_a_provider_without_conditional_writes_is_written_too(xent, s3):
+    s3.answer({"PUT .out.zarr.xent-lock": (501, error("NotImplemented"), 1)})
+    assert xent(f"softmax x.zarr -o {s3.url}/out.zarr").status == 0
+    assert not [key for key in s3.objects() if "xent" in key]
 
 
 @pytest.mark.parametrize("mishap", [{"after_blocks": 1}, {"at_put": "put zarr.json"}])

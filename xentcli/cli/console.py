@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
 
-from xentcli.printable import printable
+from xentcli.printable import printable, redacted
 
 
 class Console:
@@ -26,7 +26,7 @@ class Console:
     def result(self, text: str) -> None:
         self._has_result = True
         # In one write, so that a reader such as `head` cannot close the pipe before the newline.
-        sys.stdout.write(text + "\n")
+        sys.stdout.write(redacted(text) + "\n")
         sys.stdout.flush()
 
     def fail(self, message: str, prefix: str = "error: ") -> None:

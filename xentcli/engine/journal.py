@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeAlias
 
 from xentcli.errors import XentError
-from xentcli.stores.io.durable import draft_of, opened
+from xentcli.printable import redacted
+from xentcli.stores.io.durable import draft_of, opened, replace_file
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import open_folder
 from xentcli.stores.paths import beside, is_url
@@ -43,7 +44,7 @@ class Journal:
             # Absent, or cut by a power failure before it had anything to say.
             if not text.strip(b"\0"):
                 return None
-            record: Record = json.loads(text)
+            record: Record = json.loads(redacted(text.decode()))
             if record["format"] in READABLE_FORMATS:
                 return record
             problem = "is from another version of xent; resume with that one"
@@ -56,10 +57,14 @@ class Journal:
         return None
 
     def write(self, record: Record, synced: bool = True) -> None:
+        """It holds no credentials, and is the owner's alone, since its statistics tell of the labels."""
+        data = redacted(json.dumps({"format": FORMAT} | record)).encode()
         with named_failure(self.path):
-            if not is_url(self.path):
-                os.makedirs(self.folder.root, exist_ok=True)
-            self.folder.replace(self.key, json.dumps({"format": FORMAT} | record).encode(), synced)
+            if is_url(self.path):
+                self.folder.replace(self.key, data)
+            else:
+                os.makedirs(self.folder.root, 0o700, exist_ok=True)
+                replace_file(self.path, data, synced, private=True)
 
     def remove(self) -> None:
         drafts = [] if is_url(self.path) else [os.path.basename(draft_of(self.path))]

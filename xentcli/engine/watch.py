@@ -2,6 +2,7 @@
 
 from xentcli.engine.journal import Record
 from xentcli.errors import BadInputError
+from xentcli.printable import redacted
 from xentcli.stores.io.filesystems import is_dependable
 from xentcli.stores.io.headers import Headers
 from xentcli.stores.io.stamps import Survey, sample, survey
@@ -32,7 +33,7 @@ class InputWatch:
 
     @property
     def stamps(self) -> dict[str, str]:
-        return {path: found.stamp for path, found in self._surveys.items()}
+        return {redacted(path): found.stamp for path, found in self._surveys.items()}
 
     def to_json(self) -> Record:
         return {"inputs": self.stamps, "samples": self._samples}

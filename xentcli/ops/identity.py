@@ -6,6 +6,7 @@ from xentcli.engine.journal import Record, as_stored
 from xentcli.options.common import Options
 from xentcli.options.option import Option
 from xentcli.options.values import Tensors, shown
+from xentcli.printable import redacted
 from xentcli.stores.paths import absolute
 
 # A format 1 journal lists these options even at their defaults. For a job with no output, its file
@@ -25,7 +26,9 @@ def _stored(option: Option[Any], value: Any) -> Any:
         return as_stored(value)
     if option.kind == "outputs":
         return {name: absolute(path) for name, path in value.items()}
-    return [absolute(str(path)) for path in value] if isinstance(value, Tensors) else absolute(value)
+    if isinstance(value, Tensors):
+        return [redacted(absolute(str(path))) for path in value]
+    return redacted(absolute(value))
 
 
 def identity(options: Options) -> Record:

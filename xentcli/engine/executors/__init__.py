@@ -10,4 +10,4 @@ def open_executor(job: Job, settings: Settings) -> Executor:
         return Threads(settings.budget.threads)
     from xentcli.engine.executors.cluster import Cluster
 
-    return Cluster(settings.scheduler, job.input_paths, [staging.output.place for staging in job.stagings])
+    return Cluster(settings.scheduler, job.input_paths)

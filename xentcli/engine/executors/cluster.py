@@ -7,10 +7,12 @@ import queue
 import threading
 import time
 import warnings
+import zlib
 from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from xentcli.engine.executors.protocol import TICK_SECONDS
@@ -18,11 +20,9 @@ from xentcli.engine.work import Ledger, Outcome, Work, Workspace
 from xentcli.errors import XentError
 from xentcli.stores.io.durable import sync
 from xentcli.stores.io.failures import named_failure
-from xentcli.stores.io.stamps import sample
+from xentcli.stores.io.stamps import sample, stamp
 from xentcli.stores.io.writing import write_ends
 from xentcli.stores.paths import is_url
-from xentcli.stores.protocol import Place
-from xentcli.stores.publish.remote import check_claim
 
 # A task is a run of blocks: long enough to hide the scheduler, short enough to share out evenly.
 TASK_BYTES, MOST_BLOCKS_PER_TASK, TASKS_PER_THREAD = 256 << 20, 256, 8
@@ -33,16 +33,17 @@ POLL_SECONDS = 1.0
 # Jobs whose buffers a worker keeps, so that two may share a cluster.
 MOST_LOADED = 2
 MOST_SAMPLED_INPUTS = 16
+# A checksum of the package's source, since two builds may share a version number.
+VERSION = sum(zlib.crc32(file.read_bytes()) for file in Path(__file__).parents[2].rglob("*.py"))
 
 
 class Assignment(NamedTuple):
     work: Work
     # Tasks that one process may run at once within the budget.
     workers: int
-    inputs: list[str]
-    # Of some of the input files, by path, as the client sees them.
+    # The inputs as the client sees them, by path: a stamp of each, and a sample of some.
+    stamps: dict[str, str]
     samples: dict[str, str]
-    places: list[Place]
 
 
 _loading = threading.Lock()
@@ -51,12 +52,12 @@ _loaded: dict[str, tuple[Assignment, "queue.LifoQueue[Workspace]"]] = {}
 
 
 def _check_storage(assignment: Assignment) -> None:
-    remedy = "mount the storage at the same path everywhere"
-    for path in assignment.inputs:
+    remedy = "mount the same storage at the same path everywhere, or copy it with its times"
+    for path, expected in assignment.stamps.items():
         if not is_url(path) and not os.path.exists(path):
             raise XentError(f"a worker cannot see {path}; {remedy}")
-    for path, values in assignment.samples.items():
-        if sample(path) != values:
+        values = assignment.samples.get(path)
+        if stamp(path) != expected or (values and sample(path) != values):
             raise XentError(f"a worker finds another file at {path}; {remedy}")
 
 
@@ -80,16 +81,14 @@ def forget(name: str) -> None:
     _loaded.pop(name, None)
 
 
-def run_task(name: str, pickled: bytes, start: int, stop: int) -> list[Outcome]:
+def run_task(version: int, name: str, pickled: bytes, start: int, stop: int) -> list[Outcome]:
+    if version != VERSION:
+        raise XentError("a worker runs another version of xent; install this one there, and restart it")
     assignment, spaces = _load(name, pickled)
-    # A task can outlive its client. A local attempt's folder is then gone; a remote one must ask.
-    remote = [place for place in assignment.places if place.attempt is not None]
     space, outcomes = spaces.get(), []
     with named_failure():
         try:
             for number in range(start, stop):
-                for place in remote:
-                    check_claim(place)
                 outcomes.append(assignment.work.run(number, space))
         finally:
             spaces.put(space)
@@ -103,8 +102,15 @@ def _drop(record: logging.LogRecord) -> bool:
     return False
 
 
+def _release(running: dict[Any, tuple[int, int]], blocks: tuple[int, int]) -> None:
+    """Forgets the task of those blocks, and any twin of it."""
+    for future in [future for future in running if running[future] == blocks]:
+        del running[future]
+        future.release()
+
+
 class Cluster:
-    def __init__(self, address: str, inputs: list[str], places: list[Place]) -> None:
+    def __init__(self, address: str, inputs: list[str]) -> None:
         try:
             import dask
             import distributed
@@ -112,10 +118,10 @@ class Cluster:
             raise XentError(
                 "--scheduler needs Dask; install xent's dask extra, or pip install distributed"
             ) from error
-        self.address, self.inputs, self.places = address, inputs, places
+        self.address, self.stamps = address, {path: stamp(path) for path in inputs}
         self.patience = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-        files = islice(filter(os.path.isfile, inputs), MOST_SAMPLED_INPUTS)
-        self.samples = {path: sample(path) for path in files}
+        local = islice((path for path in inputs if not is_url(path)), MOST_SAMPLED_INPUTS)
+        self.samples = {path: sample(path) for path in local}
         # Its tracebacks would bury our one message.
         self._handlers = [h for name in ("distributed", "tornado") for h in logging.getLogger(name).handlers]
         for handler in self._handlers:
@@ -127,6 +133,8 @@ class Cluster:
             self._unmute()
             raise XentError(f"no Dask scheduler answers at {address} ({error}); check the address") from error
         self._threads, self._polled, self._staffed = 0, -POLL_SECONDS, time.monotonic()
+        # The keys of the tasks that workers held when they paused for want of memory.
+        self._held_up: set[str] = set()
 
     def close(self) -> None:
         with suppress(Exception):
@@ -138,22 +146,33 @@ class Cluster:
             handler.removeFilter(_drop)
 
     def _thread_count(self) -> int:
-        """Without workers, Dask would let tasks wait for ever."""
+        """Of the workers that have not paused. Without any, Dask would let tasks wait for ever."""
         now = time.monotonic()
         if now - self._polled >= (POLL_SECONDS if self._threads else TICK_SECONDS):
-            try:
-                self._threads = sum(self.client.nthreads(callback_timeout=self.patience).values())
-            except Exception as error:
-                raise XentError(f"the Dask scheduler at {self.address} has gone; start it again") from error
-            self._polled = now
+            workers = self._ask("identity")["workers"]
+            paused = [address for address, worker in workers.items() if worker["status"] == "paused"]
+            self._threads = sum(
+                each["nthreads"] for address, each in workers.items() if address not in paused
+            )
+            held = self._ask("processing", workers=paused) if paused and self._threads else {}
+            self._held_up, self._polled = {key for keys in held.values() for key in keys}, now
             if self._threads:
                 self._staffed = now
             elif now - self._staffed > self.patience:
+                lack, remedy = "no workers", "start some"
+                if paused:
+                    lack, remedy = "only workers that paused for memory", "give them more, or lower --memory"
                 raise XentError(
-                    f"the Dask scheduler at {self.address} has had no workers for {self.patience:g} s; "
-                    "start some"
+                    f"the Dask scheduler at {self.address} has had {lack} for {self.patience:g} s; {remedy}"
                 )
         return self._threads
+
+    def _ask(self, request: str, **details: Any) -> Any:
+        try:
+            call = getattr(self.client.scheduler, request)
+            return self.client.sync(call, **details, callback_timeout=self.patience)
+        except Exception as error:
+            raise XentError(f"the Dask scheduler at {self.address} has gone; start it again") from error
 
     def _failure(self, future: Any) -> XentError:
         error = future.exception(self.patience) if future.status == "error" else None
@@ -179,18 +198,25 @@ class Cluster:
         return gathered
 
     def run(self, work: Work, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
-        pickled = pickle.dumps(Assignment(work, workers, self.inputs, self.samples, self.places))
+        pickled = pickle.dumps(Assignment(work, workers, self.stamps, self.samples))
         name = os.urandom(8).hex()
         with warnings.catch_warnings(action="ignore"):
             payload = (
                 pickled if len(pickled) <= INLINE_BYTES else self.client.submit(bytes, pickled, pure=False)
             )
         woken = threading.Event()
-        running: dict[Any, int] = {}
+        # The first block of each task and the one after its last, by its future.
+        running: dict[Any, tuple[int, int]] = {}
         failures: dict[int, XentError] = {}
         following = ledger.done
         longest = min(MOST_BLOCKS_PER_TASK, TASK_BYTES * work.blocks // max(1, work.input_bytes))
         self._staffed = time.monotonic()
+
+        def submit(start: int, stop: int) -> None:
+            future = self._submit(VERSION, name, payload, start, stop)
+            future.add_done_callback(lambda _: woken.set())
+            running[future] = start, stop
+
         # After a failure the others may end, or they would write into what is being discarded.
         while running or (following < work.blocks and not failures):
             # Tasks are submitted even to no workers: an adaptive cluster starts them only for waiting tasks.
@@ -200,18 +226,24 @@ class Cluster:
             # The second bound is on outcomes that wait behind one slow task.
             while len(running) < most and following < min(work.blocks, ledger.done + 8 * most * length):
                 stop = min(work.blocks, following + length)
-                future = self._submit(name, payload, following, stop)
-                future.add_done_callback(lambda _: woken.set())
-                running[future], following = following, stop
+                submit(following, stop)
+                following = stop
+            # A paused worker keeps its tasks, so each gets a twin elsewhere, and the first to finish counts.
+            for blocks in {blocks for future, blocks in running.items() if future.key in self._held_up}:
+                if all(future.key in self._held_up for future in running if running[future] == blocks):
+                    submit(*blocks)
             woken.wait(TICK_SECONDS)
             woken.clear()
             for future in [future for future in running if future.status in ("error", "cancelled")]:
-                failures[running.pop(future)] = self._failure(future)
+                if future in running:
+                    failures[running[future][0]] = self._failure(future)
+                    _release(running, running[future])
             finished = [future for future in running if future.status == "finished"]
             for future, outcomes in zip(finished, (finished and self._gather(finished)) or [], strict=False):
-                for number, outcome in enumerate(outcomes, running.pop(future)):
-                    ledger.record(number, outcome)
-                future.release()
+                if future in running:
+                    for number, outcome in enumerate(outcomes, running[future][0]):
+                        ledger.record(number, outcome)
+                    _release(running, running[future])
             tick()
         with suppress(Exception):
             self.client.run(forget, name, on_error="ignore", callback_timeout=self.patience)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from xentcli.stores.io.filesystems import if_supported, is_dependable, libc
+from xentcli.stores.io.permissions import copy_permissions
 from xentcli.stores.paths import beside
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
@@ -71,12 +72,15 @@ def draft_of(path: str) -> str:
     return beside(os.path.join(folder, name.lstrip(".")), "draft")
 
 
-def replace_file(path: str, data: bytes, synced: bool = True) -> None:
-    """Write a small file so that it is never seen in part."""
-    draft = draft_of(path)
+def replace_file(path: str, data: bytes, synced: bool = True, private: bool = False) -> None:
+    """Write a small file so that it is never seen in part. Unless `private`, it keeps its permissions."""
+    draft, inherits = draft_of(path), not private and os.path.exists(path)
+    mode = 0o600 if private or inherits else 0o666
     try:
-        with open(draft, "wb") as file:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
+        if inherits:
+            copy_permissions(path, draft)
         if synced:
             sync([draft])
         os.replace(draft, path)

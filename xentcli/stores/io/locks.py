@@ -12,8 +12,9 @@ from xentcli.stores.io.durable import opened, remove_file
 from xentcli.stores.io.filesystems import if_supported
 from xentcli.stores.paths import ancestors, beside
 
-# By device, the file of a lock that one job holds, to which its further locks may be links.
-SharedLocks: TypeAlias = dict[int, str]
+# By device, the file of a lock that one job holds, to which its further locks may be links. Under
+# "lease", the content of its first lease on an object store.
+SharedLocks: TypeAlias = dict[int | str, str]
 
 
 class Lock:

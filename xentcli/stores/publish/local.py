@@ -1,16 +1,16 @@
 """A local output is written in a scratch folder beside its path, and renamed into place."""
 
-import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import cache
 from itertools import islice
 
 from xentcli.errors import XentError
 from xentcli.stores.io.durable import MOST_FSYNCS, exchange, sync
-from xentcli.stores.io.filesystems import if_supported, is_dependable, why_irreplaceable, why_no_folder_rename
+from xentcli.stores.io.filesystems import is_dependable, why_irreplaceable, why_no_folder_rename
 from xentcli.stores.io.locks import Lock, SharedLocks
+from xentcli.stores.io.permissions import GROUP_AND_OTHERS, copy_permissions
 from xentcli.stores.io.scratch import clear_scratch, displace, move_back, scratch_folder
 from xentcli.stores.protocol import Output
 from xentcli.stores.publish.marks import has_arrived, is_intact, make_mark
@@ -45,12 +45,10 @@ class LocalStaging(Staging):
             return "it is a folder"
         return super()._obstacle() if os.listdir(self.path) else None
 
-    def lock(self, shared: SharedLocks) -> None:
-        if not self._lock.acquire(shared):
-            raise XentError(
-                f"{self.output.name} is being written by another job; wait for it, or choose another path"
-            )
-        move_back(self.path)
+    def _acquire(self, shared: SharedLocks) -> bool:
+        if acquired := self._lock.acquire(shared):
+            move_back(self.path)
+        return acquired
 
     def unlock(self) -> None:
         self._lock.release()
@@ -64,8 +62,8 @@ class LocalStaging(Staging):
 
     def begin(self, job_id: str) -> None:
         self.discard(published=False)
-        # Until it gets their permissions, a copy of private params must be private too.
-        os.mkdir(self.scratch, 0o700 if self.in_place else 0o777)
+        # The folder keeps others out, so that what is in it can follow the umask.
+        os.mkdir(self.scratch, 0o700)
         self._place(job_id)
         self.output.create()
 
@@ -78,31 +76,21 @@ class LocalStaging(Staging):
         os.rename(os.path.join(self.scratch, found), staged := self._place(job_id))
         if mark is not None:
             return is_intact(staged, mark, self.in_place)
-        if self.in_place:
-            # An unfinished `seal` may have made it as read-only as the params are.
-            for entry in self._entries():
-                if not (mode := os.stat(entry).st_mode) & stat.S_IWUSR:
-                    os.chmod(entry, mode | stat.S_IWUSR)
+        # An unfinished `seal` may have made it as read-only as what it replaces.
+        for entry in _tree(staged):
+            if not (mode := os.stat(entry).st_mode) & stat.S_IWUSR:
+                os.chmod(entry, mode | stat.S_IWUSR)
         return True
-
-    def _entries(self) -> Iterator[str]:
-        """Children before their folders."""
-        root = self.output.place.root
-        for top, folders, files in os.walk(root, topdown=False):
-            yield from (os.path.join(top, entry) for entry in files + folders)
-        yield root
 
     def paths_to_sync(self) -> set[str]:
         # A longer list would make no difference: the whole file system is then synced.
-        some = islice(self._entries(), MOST_FSYNCS + 1 if is_dependable(self.scratch) else None)
+        some = islice(_tree(self.output.place.root), MOST_FSYNCS + 1 if is_dependable(self.scratch) else None)
         return {*some, self.scratch, *map(os.path.dirname, (self.path, *self._lock.made_parents))}
 
     def seal(self) -> None:
         self.output.seal()
-        if self.in_place:
-            for entry in self._entries():
-                with suppress(FileNotFoundError):
-                    _copy_permissions(self.path + entry.removeprefix(self.output.place.root), entry)
+        if os.path.exists(self.path):
+            _inherit_permissions(self.path, self.output.place.root)
 
     def mark(self) -> str:
         return make_mark(self.output.place.root, self.path, self.in_place)
@@ -129,12 +117,26 @@ class LocalStaging(Staging):
         clear_scratch(self.path)
 
 
-def _copy_permissions(old: str, new: str) -> None:
-    status = os.stat(old)
-    # The file is ours, so "not permitted" means that the file system has no modes.
-    with if_supported(errno.EPERM):
-        os.chmod(new, stat.S_IMODE(status.st_mode))
-    # Apart, since a user who may not give a file away may still set its group.
-    for owner in ((-1, status.st_gid), (status.st_uid, -1)):
-        with suppress(OSError):
-            os.chown(new, *owner)
+def _tree(root: str) -> Iterator[str]:
+    """Every path at or below the root, with children before their folders."""
+    for top, folders, files in os.walk(root, topdown=False):
+        yield from (os.path.join(top, entry) for entry in files + folders)
+    yield root
+
+
+def _inherit_permissions(old: str, new: str) -> None:
+    """Each entry gets those of the old one of its name, or else of the most private old one of its kind."""
+
+    @cache
+    def most_private(kind: int) -> str | None:
+        modes = ((os.lstat(entry).st_mode, entry) for entry in _tree(old))
+        alike = (((m & GROUP_AND_OTHERS).bit_count(), e) for m, e in modes if stat.S_IFMT(m) == kind)
+        return min(alike, default=(0, None))[1]
+
+    usual = os.stat(new).st_mode & 0o066
+    for entry in _tree(new):
+        mode, model = os.stat(entry).st_mode, old + entry.removeprefix(new)
+        has_model = os.path.isdir(model) if stat.S_ISDIR(mode) else os.path.isfile(model)
+        if found := model if has_model else most_private(stat.S_IFMT(mode)):
+            # The copy of a private file, such as one of a model's folder, stays private.
+            copy_permissions(found, entry, withheld=usual & ~mode)

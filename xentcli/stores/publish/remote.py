@@ -1,85 +1,148 @@
-"""Object stores cannot rename, so chunks go to their final keys and the metadata comes last."""
+"""Object stores cannot rename, so an output comes to exist when its metadata is written, last of all.
 
+A new output's chunks go to their final keys. Those that will replace an array go under a sibling
+prefix, and are copied on the server once they are all there.
+"""
+
+import zlib
 from contextlib import suppress
 
 from xentcli.errors import XentError
-from xentcli.stores.io.folders import Request, open_folder
-from xentcli.stores.paths import ZARR_MARKERS
+from xentcli.stores.io.folders import Request
+from xentcli.stores.io.folders.remote import RemoteFolder
+from xentcli.stores.io.leases import Lease
+from xentcli.stores.io.locks import SharedLocks
+from xentcli.stores.paths import ZARR_MARKERS, beside
 from xentcli.stores.protocol import Output, Place
 from xentcli.stores.publish.staging import Staging, new_attempt
 
-# Names the job that is writing, for as long as it does.
+# Names the attempt whose chunks lie under its prefix. A job that has lost its lease, or a Dask task that
+# has outlived its client, finds another name there and stops.
 CLAIM = ".xent-job"
 METADATA = (*ZARR_MARKERS, ".zattrs", ".zmetadata")
 
 
-def claimed_by(root: str) -> str:
-    return (open_folder(root).get(CLAIM) or b"").decode()
+def _claimed_by(root: str) -> str:
+    return (RemoteFolder(root).get(CLAIM) or b"").decode()
 
 
 def check_claim(place: Place) -> None:
-    if claimed_by(place.root) != place.attempt:
+    if _claimed_by(place.root) != place.attempt:
         raise XentError(f"{place.root} was taken over by another job; run one at a time")
+
+
+def _is_metadata(key: str) -> bool:
+    return key.rpartition("/")[2] in METADATA
+
+
+def _checksum(root: str) -> str:
+    """Of the chunks' keys, sizes and versions."""
+    chunks = (file for file in RemoteFolder(root).files() if not _is_metadata(file[0]))
+    return f"{sum(zlib.crc32(ascii(file).encode()) for file in chunks):x}"
 
 
 class RemoteStaging(Staging):
     def __init__(self, path: str, output: Output) -> None:
         super().__init__(path, output)
-        self.folder, self.scratch = open_folder(path), path
-        output.place.root = path
+        self.folder, self.sibling = RemoteFolder(path), RemoteFolder(beside(path, "xent"))
+        self.scratch = output.place.root = path
+        self._lease = Lease(path)
 
     def _occupied(self) -> bool:
         # What an unfinished job has left is ours to replace, whatever it looks like.
-        return self._holds_tensor() or not claimed_by(self.path)
+        return self._holds_tensor() or not _claimed_by(self.path)
 
     def _holds_tensor(self) -> bool:
         return any(data is not None for data in self.folder.fetch([Request(key) for key in ZARR_MARKERS]))
 
-    def _clear(self) -> None:
+    def _acquire(self, shared: SharedLocks) -> bool:
+        return self._lease.acquire(shared)
+
+    def unlock(self) -> None:
+        self._lease.release()
+
+    def _claim(self, folder: RemoteFolder, job_id: str) -> None:
+        attempt = new_attempt(job_id)
+        folder.replace(CLAIM, attempt.encode())
+        self.scratch = self.output.place.root = folder.root
+        self.output.place.attempt = attempt
+
+    def _clear_path(self) -> None:
         """Chunks go last, since a reader with metadata would take a missing one for the fill value."""
         keys = set(self.folder.keys())
-        metadata = {key for key in keys if key.rpartition("/")[2] in METADATA}
-        if markers := metadata.intersection(ZARR_MARKERS):
-            self.folder.remove(sorted(markers))
+        metadata = set(filter(_is_metadata, keys))
+        markers = metadata.intersection(ZARR_MARKERS)
+        self.folder.remove(sorted(markers))
         # Old metadata over new chunks would be a valid array, so the store's word is not enough.
         if self._holds_tensor():
             raise XentError(f"{self.output.name} is still there after it was deleted; write to another path")
         self.folder.remove(sorted(metadata - markers))
         self.output.update_parents(present=False)
-        self.folder.remove(sorted(keys - metadata))
-        if keys and (left := next(self.folder.keys(), None)):
-            raise XentError(f"{self.folder.path(left)} is still there after it was deleted; remove it")
+        if keys:
+            self.folder.clear()
 
-    def _claim(self, job_id: str) -> None:
-        attempt = new_attempt(job_id)
-        self.folder.replace(CLAIM, attempt.encode())
-        self.output.place.attempt = attempt
+    def _discard_sibling(self) -> None:
+        self.sibling.clear()
+        self.sibling.remove([CLAIM])
 
     def begin(self, job_id: str) -> None:
-        self._claim(job_id)
-        self._clear()
+        if self._holds_tensor():
+            self._claim(self.sibling, job_id)
+            self.sibling.clear()
+        else:
+            self._claim(self.folder, job_id)
+            self._clear_path()
+            if _claimed_by(self.sibling.root):
+                self._discard_sibling()
         self.output.create()
 
     def adopt(self, job_id: str, mark: str | None = None) -> bool:
-        if ours := claimed_by(self.path).startswith(f"{job_id}-"):
-            self._claim(job_id)
-        return ours
+        for folder in (self.sibling, self.folder):
+            if _claimed_by(folder.root).startswith(f"{job_id}-"):
+                self._claim(folder, job_id)
+                return not mark or mark.partition(" ")[0] == _checksum(folder.root)
+        return False
 
     def seal(self) -> None:
         check_claim(self.output.place)
 
+    def mark(self) -> str:
+        """Copies may have other versions, so they are known by the job's name in the path's claim."""
+        place = self.output.place
+        job_id = "" if place.root == self.path else str(place.attempt).rpartition("-")[0]
+        return f"{_checksum(place.root)} {job_id}"
+
     def is_published(self, mark: str) -> bool:
-        return self._holds_tensor()
+        """Journals of formats 1 and 2 have empty marks: those jobs removed the old array at their start."""
+        checksum, _, job_id = mark.partition(" ")
+        if not self._holds_tensor():
+            return False
+        if job_id:
+            return _claimed_by(self.path).startswith(f"{job_id}-")
+        return not mark or checksum == _checksum(self.path)
 
     def publish(self) -> None:
+        place = self.output.place
+        check_claim(place)
+        if place.root != self.path:
+            # The old array must not pass for ours, but what is left of it must be known for leftovers.
+            self.folder.replace(CLAIM, b"replacing")
+            self._clear_path()
+            self.folder.replace(CLAIM, str(place.attempt).encode())
+            self.sibling.copy_to(self.folder)
+            place.root = self.path
+            check_claim(place)
         self.output.seal()
 
     def discard(self, published: bool) -> None:
-        if not published:
-            # Before `begin`, or after another job's, what lies there is not ours.
-            if claimed_by(self.path) != self.output.place.attempt:
-                return
-            self._clear()
-        # Where nothing may be deleted it stays, and does no harm.
+        attempt = self.output.place.attempt
+        # Before `begin`, or after another job's, what lies there is not ours.
+        if not published and _claimed_by(self.scratch) != attempt:
+            return
+        if not published and self.scratch == self.path:
+            self._clear_path()
+        # Where nothing may be deleted these stay, and do no harm.
         with suppress(XentError):
+            if (claim := _claimed_by(self.sibling.root)) and attempt in (None, claim):
+                self._discard_sibling()
             self.folder.remove([CLAIM])

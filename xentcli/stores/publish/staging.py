@@ -49,11 +49,18 @@ class Staging(ABC):
     def rehearse(self) -> None:  # noqa: B027
         """Refuse what could be written but not published, where only a trial can tell."""
 
-    def lock(self, shared: SharedLocks) -> None:  # noqa: B027
+    def lock(self, shared: SharedLocks) -> None:
         """`shared` is the same for all of a job's outputs."""
+        if not self._acquire(shared):
+            raise XentError(
+                f"{self.output.name} is being written by another job; wait for it, or choose another path"
+            )
 
-    def unlock(self) -> None:  # noqa: B027
-        pass
+    @abstractmethod
+    def _acquire(self, shared: SharedLocks) -> bool: ...
+
+    @abstractmethod
+    def unlock(self) -> None: ...
 
     def remove_empty_parents(self) -> None:  # noqa: B027
         """Those that `lock` made."""
@@ -74,9 +81,9 @@ class Staging(ABC):
     def seal(self) -> None:
         """Complete the staged output."""
 
+    @abstractmethod
     def mark(self) -> str:
-        """What `is_published` knows the output by, which has been sealed and synced."""
-        return ""
+        """Text by which `is_published` can tell the sealed and synced output from what it replaces."""
 
     @abstractmethod
     def is_published(self, mark: str) -> bool: ...

@@ -5,6 +5,7 @@ of them is ever called.
 """
 
 import errno
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from functools import cache
 from typing import Any
 
 from xentcli.errors import XentError
+from xentcli.printable import redacted
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.io.folders.protocol import Folder, NoListingError, Request
 from xentcli.stores.io.headers import note
@@ -19,7 +21,13 @@ from xentcli.stores.paths import is_scratch
 
 # Requests in flight for each thread.
 CONCURRENCY = 32
+CONCURRENT_COPIES = 128
 KEYS_PER_S3_DELETE = 1000
+# S3 is asked this often while it says that it is busy or has failed, which takes about half a minute.
+TRIES = 10
+TRANSIENT_CODES = ("InternalError", "ServiceUnavailable", "SlowDown", "RequestTimeout", "500", "503")
+LOST_RACE_CODES = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey", "404")
+WEB = ("http", "https")
 VERSION_FIELDS = ("ETag", "etag", "LastModified", "last_modified", "mtime", "updated", "created")
 
 
@@ -34,11 +42,20 @@ def _filesystem(protocol: str) -> Any:
         import fsspec
 
         # Other processes write here too, so a remembered listing would lie.
-        return fsspec.filesystem(protocol, use_listings_cache=False, **options.get(protocol, {}))
-    except (ImportError, ValueError) as error:
+        store = fsspec.filesystem(protocol, use_listings_cache=False, **options.get(protocol, {}))
+    except (ImportError, TypeError, ValueError) as error:
         if protocol == "s3":
             raise XentError("s3:// needs s3fs; install xent's s3 extra, or pip install s3fs") from error
         raise XentError(f"{protocol}:// cannot be opened: {error}; install its fsspec package") from error
+    if protocol == "s3":
+        store.retries = TRIES
+    return store
+
+
+def _s3_code(error: BaseException) -> str | None:
+    """s3fs turns S3's errors into Python's, and keeps the original as the cause."""
+    response = getattr(error.__cause__, "response", None)
+    return response["Error"].get("Code") if isinstance(response, dict) else None
 
 
 class RemoteFolder(Folder):
@@ -48,6 +65,11 @@ class RemoteFolder(Folder):
 
     @contextmanager
     def _store(self) -> Iterator[Any]:
+        if self._protocol not in WEB and redacted(self.root) != self.root:
+            raise XentError(
+                f"{self.root}: only an http or https address may hold credentials; "
+                "give them in the store's own variables or files"
+            )
         store = _filesystem(self._protocol)
         try:
             yield store
@@ -55,7 +77,14 @@ class RemoteFolder(Folder):
             raise
         except Exception as error:  # Each store's client has exceptions of its own.
             cause = str(error) or type(error).__name__
-            raise XentError(f"{self.root}: {cause}; check the address, bucket and credentials") from error
+            is_busy = _s3_code(error) in TRANSIENT_CODES
+            remedy = (
+                "the store is busy or failing, so try later"
+                if is_busy
+                else "check the address, bucket and credentials"
+            )
+            # Not chained: a traceback would show the client's own message, with any credentials in the URL.
+            raise XentError(f"{self.root}: {cause}; {remedy}") from None
 
     def _replies(self, store: Any, requests: list[Request]) -> list[Any]:
         """Bytes or an exception for each."""
@@ -98,6 +127,31 @@ class RemoteFolder(Folder):
     def replace(self, key: str, data: bytes, synced: bool = True) -> None:
         self.put([(key, data)], Buffers())
 
+    def swap(self, key: str, old: str | None, new: str) -> bool:
+        """Writes the text if the file still holds `old`, or for None is absent. On S3 that is one step."""
+        with self._store() as store:
+            if (
+                hasattr(store, "call_s3")
+                and (done := _swap_on_s3(store, self.path(key), old, new)) is not None
+            ):
+                # A write whose answer was lost is sent again, and then refused.
+                return done or self.get(key) == new.encode()
+        if self.get(key) != (None if old is None else old.encode()):
+            return False
+        self.replace(key, new.encode())
+        return True
+
+    def copy_to(self, other: "RemoteFolder") -> None:
+        """All the files, within the store."""
+        with self._store() as store, ThreadPoolExecutor(CONCURRENT_COPIES) as pool:
+            list(pool.map(lambda key: store.cp_file(self.path(key), other.path(key)), self.keys()))
+
+    def clear(self) -> None:
+        """Removes all the files, and makes sure of it."""
+        self.remove(keys := sorted(self.keys()))
+        if keys and (left := next(self.keys(), None)):
+            raise XentError(f"{self.path(left)} is still there after it was deleted; remove it")
+
     def remove(self, keys: list[str]) -> None:
         paths = [self.path(key) for key in keys]
         with self._store() as store, ThreadPoolExecutor(CONCURRENCY) as pool:
@@ -118,8 +172,8 @@ class RemoteFolder(Folder):
             except Exception as error:
                 refused = isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.ENOSYS
                 # A web server lists a folder, if at all, as a page of links.
-                if refused or self._protocol in ("http", "https"):
-                    raise NoListingError.of(self.root) from error
+                if refused or self._protocol in WEB:
+                    raise NoListingError.of(self.root) from None
                 raise
 
     def _is_listable(self) -> bool:
@@ -145,10 +199,10 @@ class RemoteFolder(Folder):
                 for path, entry in store.find(self.root, detail=True).items()
                 if path.startswith(prefix) and not path.endswith("/")
             }
-        if not found and self._protocol in ("http", "https"):
+        if not found and self._protocol in WEB:
             raise NoListingError.of(self.root)
         for key, entry in found.items():
-            if not is_scratch(key.rpartition("/")[2]):
+            if not any(map(is_scratch, key.split("/"))):
                 version = next((entry[field] for field in VERSION_FIELDS if field in entry), "")
                 yield key, entry["size"], str(version)
 
@@ -161,11 +215,13 @@ def _asked_for(request: Request, reply: Any) -> Any:
 
 
 def _data(reply: Any) -> Any:
-    if isinstance(reply, FileNotFoundError | NotADirectoryError):
-        # s3fs raises the same for a missing bucket, and for whatever else has the status 404.
-        response = getattr(reply.__cause__, "response", None)
-        if not isinstance(response, dict) or response["Error"].get("Code") in ("NoSuchKey", "404"):
-            return None
+    # s3fs raises the same for a missing bucket, and for whatever else has the status 404.
+    if isinstance(reply, FileNotFoundError | NotADirectoryError) and _s3_code(reply) in (
+        None,
+        "NoSuchKey",
+        "404",
+    ):
+        return None
     if isinstance(reply, BaseException):
         raise reply
     return reply
@@ -176,14 +232,41 @@ def _remove_one(store: Any, path: str) -> None:
         store.rm_file(path)
 
 
+def _swap_on_s3(store: Any, path: str, old: str | None, new: str) -> bool | None:
+    """None if the provider has no conditional writes."""
+    bucket, key, _ = store.split_path(path)
+    condition = {"IfNoneMatch": "*"}
+    try:
+        if old is not None:
+            # The ETag comes first: if the text is still `old` afterwards, no later version is replaced.
+            condition = {"IfMatch": store.call_s3("head_object", Bucket=bucket, Key=key)["ETag"]}
+            if store.cat_file(path) != old.encode():
+                return False
+        store.call_s3("put_object", Bucket=bucket, Key=key, Body=new.encode(), **condition)
+    except OSError as error:
+        if _s3_code(error) == "NotImplemented":
+            return None
+        if isinstance(error, FileExistsError) or _s3_code(error) in LOST_RACE_CODES:
+            return False
+        raise
+    return True
+
+
 def _remove_from_s3(store: Any, paths: list[str]) -> None:
     """S3 answers a bulk delete with success and a list of failures, which s3fs itself would drop."""
     buckets, keys = zip(*(store.split_path(path)[:2] for path in paths), strict=True)
-    request = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
-    for failure in store.call_s3("delete_objects", Bucket=buckets[0], Delete=request).get("Errors", []):
-        if failure.get("Code") != "NoSuchKey":
-            cause = failure.get("Message") or failure.get("Code")
-            raise XentError(
-                f"s3://{buckets[0]}/{failure.get('Key')} cannot be deleted ({cause}); "
-                "allow that, or write to another path"
-            )
+    failures = [{"Key": key} for key in keys]
+    for tried in range(TRIES):
+        request = {"Objects": [{"Key": failure["Key"]} for failure in failures], "Quiet": True}
+        reply = store.call_s3("delete_objects", Bucket=buckets[0], Delete=request)
+        failures = [failure for failure in reply.get("Errors", []) if failure.get("Code") != "NoSuchKey"]
+        if not failures:
+            return
+        if lasting := [failure for failure in failures if failure.get("Code") not in TRANSIENT_CODES]:
+            break
+        time.sleep(0.1 * 1.7**tried)
+    failure, remedy = (
+        (lasting[0], "allow that, or write to another path") if lasting else (failures[0], "try later")
+    )
+    cause = failure.get("Message") or failure.get("Code")
+    raise XentError(f"s3://{buckets[0]}/{failure.get('Key')} cannot be deleted ({cause}); {remedy}")

@@ -61,6 +61,10 @@ class ZarrSink(Sink):
             yield below(self.key, self.metadata.key(cell)), self._file(cell, box, data, buffers)
 
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
+        if self.remote:
+            from xentcli.stores.publish.remote import check_claim
+
+            check_claim(self.place)
         with named_failure(self.name):
             open_folder(self.place.root).put(
                 self._files(box, data, buffers), buffers, self.nbytes >= LEAST_DIRECT_TENSOR
