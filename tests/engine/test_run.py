@@ -48,10 +48,26 @@ def test_a_failed_run_goes_on_once_its_input_is_there(xent, applied):
     assert (applied(), xent.scratch()) == (1, [])
 
 
-def test_without_resume_it_starts_again(xent, applied):
+def test_without_resume_an_applied_update_is_refused_until_the_journal_is_removed(xent, applied):
     assert xent("run c.toml", after_blocks=1).status == KILLED
+    ended = xent("run c.toml")
+    ended.refused("--resume", "to start afresh")
+    assert applied() == 1
+    (xent / ended.stderr.split()[-1]).unlink()
     assert xent("run c.toml").status == 0
     assert (applied(), xent.scratch()) == (2, [])
+
+
+def test_so_is_one_that_was_killed_before_the_run_could_note_it(xent, applied):
+    config = '[[steps]]\ncommand = "softmax"\nlogits = "p.npy"\noutput = "q.npy"\n' + CONFIG
+    (xent / "c.toml").write_text(config)
+    steps = xent("run c.toml", at_step=-1).steps
+    swap = next(n for n, step in enumerate(steps) if step[0] == "rename" and step[-1].endswith("/p.npy"))
+    xent.reset()
+    (xent / "c.toml").write_text(config)
+    assert xent("run c.toml", at_step=swap + 1).status == KILLED
+    xent("run c.toml --overwrite").refused("--resume", "to start afresh")
+    assert applied() == 1
 
 
 def test_changes_to_a_finished_step_are_refused(xent, applied):

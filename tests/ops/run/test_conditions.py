@@ -64,11 +64,34 @@ def test_a_failed_run_is_not_resumed_past_a_pattern_that_now_matches_more(folder
         night(folder)
 
 
-def test_replacing_the_conditions_of_the_file_is_said(folder):
-    (warning,) = night(folder, CHECK, fail_if="loss_mean>100")[0]["warnings"]
-    assert "replaces the file's own conditions: accuracy<0.9" in warning
+def test_given_conditions_add_to_those_of_the_file(folder):
+    with pytest.raises(ThresholdError, match=r"accuracy<0\.9"):
+        night(folder, CHECK, fail_if="loss_mean>100")
     mend_the_logits()
-    assert night(folder, fail_if=["loss_mean>100", "accuracy < 0.9"])[0]["warnings"] == []
+    assert night(folder, fail_if="loss_mean>100")[0]["warnings"] == []
+    with pytest.raises(ThresholdError, match="loss_mean>0"):
+        night(folder, fail_if="loss_mean>0")
+
+
+def test_a_failed_run_is_started_again_only_if_it_has_updated_nothing(folder):
+    np.save("params.npy", np.ones(3))
+    failing = WRITE.replace("logits.npy", "absent.npy")
+    for text, messages in [
+        (WRITE + failing + UPDATE.format("params.npy"), ["step 2", "step 2"]),
+        (
+            UPDATE.format("params.npy") + failing,
+            ["step 2", "add resume=True to finish it, or to start afresh"],
+        ),
+    ]:
+        (folder / "nightly.toml").write_text(text)
+        for message in messages:
+            with pytest.raises(xentcli.XentError, match=message):
+                xentcli.run("nightly.toml", overwrite=True)
+    (journal,) = folder.glob(".*.xent-run")
+    journal.write_text("{")
+    with pytest.raises(xentcli.XentError, match="cannot be read"):
+        xentcli.run("nightly.toml", overwrite=True)
+    assert np.load("params.npy").tolist() == [2, 2, 2]
 
 
 def test_a_warning_that_steps_share_is_given_once(folder, caplog):

@@ -126,14 +126,23 @@ def test_write_is_a_table_of_paths_from_the_file(folder, monkeypatch, name, text
     assert np.load("configs/out/s.npy") == pytest.approx(step["loss_sum"])
 
 
-def test_defaults_keep_to_the_commands_that_first_had_them(folder):
-    compare = '[[steps]]\ncommand = "compare"\nreference = "logits.npy"\ncandidate = "logits.npy"\n'
+def test_defaults_reach_each_step_that_has_the_option(folder):
+    np.save("labels.npy", np.arange(50) % 5)
+    np.save("other.npy", np.load("logits.npy")[::-1])
+    compare = '[[steps]]\ncommand = "compare"\nreference = "logits.npy"\ncandidate = "other.npy"\n'
     defaults = '[defaults]\nclasses = 5\ntop-k = 2\nbackprop = "g.npy"\nreduction = "mean"\n'
-    softmax, loss, compared = run(folder, defaults + SOFTMAX + LOSS + compare)
-    assert [step["classes"] for step in (softmax, loss, compared)] == [7, 7, 5]
+    steps = run(folder, defaults + SOFTMAX + LOSS + "backprop = 'own.npy'\n" + compare)
+    assert [step["classes"] for step in steps] == [5, 5, 5]
     assert np.load("p.npy").shape == (50, 2)
-    assert "top_k_accuracy" not in loss
-    assert (list(loss["outputs"]), compared["outputs"]) == (["backprop"], {})
+    assert "top_k_accuracy" in steps[1]
+    total = xentcli.compare("logits.npy", "other.npy", classes=5, backprop=True).backprop
+    np.testing.assert_allclose(np.load("g.npy"), total / 50, rtol=1e-5, atol=1e-9)
+
+
+def test_a_backslash_separates_folders_whatever_files_exist(folder):
+    np.save("out\\p.npy", [1.0])
+    run(folder, SOFTMAX.replace('"p.npy"', "'out\\p.npy'"), overwrite=True)
+    assert (np.load("out\\p.npy").shape, np.load("out/p.npy").shape) == ((1,), (50, 7))
 
 
 def test_the_inputs_of_merge_are_a_list_of_paths_from_the_file(folder):

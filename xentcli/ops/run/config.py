@@ -2,29 +2,61 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from xentcli.errors import UsageError
 from xentcli.ops.run.document import as_table, read_document
-from xentcli.ops.run.step import Step
 from xentcli.ops.table import numbers_of, parse_options
 from xentcli.ops.wording import step_label
 from xentcli.options import values
-from xentcli.options.common import LAYOUT_OPTIONS, RunOptions, unknown
+from xentcli.options.common import LAYOUT_OPTIONS, Options, RunOptions, unknown
 from xentcli.options.jobs import JOBS
 from xentcli.options.option import Option
-from xentcli.stores.paths import is_url
+from xentcli.stores.formats.model_folder.files import is_model_folder
+from xentcli.stores.paths import absolute, ancestors, contains, is_url, suffix
 
 Table = dict[str, Any]
-# Several commands have these options, with meanings that differ. In [defaults] each is for one alone.
-DEFAULT_IS_FOR = {"classes": "compare", "top_k": "softmax", "backprop": "loss", "reduction": "loss"}
+
+
+class ConfigStep(NamedTuple):
+    # "step 2", with its name if it has one.
+    label: str
+    name: str | None
+    options: Options
+
+    @property
+    def reads(self) -> list[str]:
+        return [absolute(path) for path in self.options.input_tensors().values()]
+
+    @property
+    def in_place(self) -> bool:
+        return self.options.rewritten is not None
+
+    @property
+    def writes(self) -> list[str]:
+        if not self.in_place:
+            return [absolute(path) for path in self.options.outputs().values()]
+        params = absolute(self.options.rewritten)
+        # A model folder is replaced whole, also for the sake of one member.
+        is_member = suffix(params) not in (".npy", ".safetensors", ".zarr") and not os.path.lexists(params)
+        return [folder if is_member and is_model_folder(folder := os.path.dirname(params)) else params]
+
+
+def touches(path: str, others: Iterable[str]) -> bool:
+    """Whether a write to one could change the other. Either may be a pattern, or lie inside the other."""
+    return any(_covers(path, other) or _covers(other, path) for other in others)
+
+
+def _covers(outer: str, inner: str) -> bool:
+    return contains(outer, inner) or any(fnmatchcase(path, outer) for path in (inner, *ancestors(inner)))
 
 
 class Config(NamedTuple):
     path: str
-    steps: list[Step]
+    steps: list[ConfigStep]
 
     @property
     def options(self) -> RunOptions:
@@ -36,7 +68,7 @@ class Config(NamedTuple):
 
 
 def read_config(given: object, options: Mapping[str, Any]) -> Config:
-    """`options` override the file's."""
+    """`options` override the file's, but for `fail_if`, which adds to its conditions."""
     overrides = RunOptions.parse_values(options)
     try:
         path = values.path(given)
@@ -73,7 +105,7 @@ def _defaults_by_command(defaults: Table, used: list[object], folder: str) -> di
     """A default that no step takes is checked all the same."""
     inherited: dict[str, Table] = {command: {} for command in JOBS}
     for key, value in defaults.items():
-        commands = [c for c, job in JOBS.items() if key in job.declared() and DEFAULT_IS_FOR.get(key, c) == c]
+        commands = [command for command, job in JOBS.items() if key in job.declared()]
         if not commands:
             raise unknown("key", key, dict.fromkeys(name for job in JOBS.values() for name in job.declared()))
         for command in [command for command in commands if command in used] or commands[-1:]:
@@ -81,7 +113,9 @@ def _defaults_by_command(defaults: Table, used: list[object], folder: str) -> di
     return inherited
 
 
-def _step(number: int, table: object, inherited: dict[str, Table], overrides: Table, folder: str) -> Step:
+def _step(
+    number: int, table: object, inherited: dict[str, Table], overrides: Table, folder: str
+) -> ConfigStep:
     with _within(step_label(number, None)):
         own = as_table(table, "it")
         name, command = own.pop("name", None), own.pop("command", None)
@@ -96,14 +130,10 @@ def _step(number: int, table: object, inherited: dict[str, Table], overrides: Ta
         own = _parse(command, own, folder)
         in_place = (inherited[command] | own).get("in_place", False)
         in_file = _applying(command, inherited[command], in_place) | own
-        options = parse_options(command, in_file | _applying(command, overrides, in_place))
-        warnings: tuple[str, ...] = ()
-        if dropped := [str(c) for c in in_file.get("fail_if", ()) if c not in options.fail_if]:
-            remedy = "give them with it to keep them"
-            warnings = (f"--fail-if replaces the file's own conditions: {', '.join(dropped)}; {remedy}",)
-            if options.strict:
-                raise UsageError(f"{warnings[0]} (an error under --strict)")
-        return Step(label, name, options, warnings)
+        given = _applying(command, overrides, in_place)
+        if "fail_if" in given:
+            given["fail_if"] = list(dict.fromkeys([*in_file.get("fail_if", ()), *given["fail_if"]]))
+        return ConfigStep(label, name, parse_options(command, in_file | given))
 
 
 def _applying(command: str, shared: Table, in_place: bool) -> Table:
@@ -142,11 +172,10 @@ def _expanded(value: object, depth: int = 0) -> object:
 def _located(option: Option[Any], value: object, folder: str) -> object:
     def locate(given: object) -> str:
         try:
-            path = values.path(given)
+            # A config from Windows separates folders with backslashes.
+            path = values.path(given).replace("\\", "/")
         except ValueError:
             raise UsageError(f"{option.name} must be a path, not {values.shown(given)}") from None
-        # A config from Windows separates folders with backslashes.
-        path = path if os.path.lexists(os.path.join(folder, path)) else path.replace("\\", "/")
         return path if is_url(path) else os.path.join(folder, path)
 
     if option.kind == "outputs":

@@ -8,12 +8,12 @@ from xentcli.engine.job import Summary
 from xentcli.engine.journal import Journal, Record, digest
 from xentcli.errors import XentError
 from xentcli.ops.identity import changed_option, identity
-from xentcli.ops.run.config import Config
-from xentcli.ops.run.step import Step, touches
+from xentcli.ops.run.config import Config, ConfigStep, touches
+from xentcli.printable import redacted
 from xentcli.stores.inputs import is_pattern
 from xentcli.stores.io.locks import Lock
 from xentcli.stores.io.stamps import stamp
-from xentcli.stores.paths import absolute, ancestors, is_url
+from xentcli.stores.paths import absolute, ancestors, contains, is_url
 from xentcli.stores.patterns import expand
 
 
@@ -66,15 +66,30 @@ class FinishedSteps:
         self.entries.append(entry)
 
     def recall(self, resume: bool) -> None:
-        """Takes up the steps that an earlier run finished, or else forgets them."""
-        entries = (self.journal.read(strictly=resume) or {}).get("steps", [])
+        """Takes up the steps that an earlier run finished, or forgets them if that repeats no update."""
+        afresh = f"to start afresh, and apply its updates again, remove {self.journal.path}"
+        try:
+            entries = (self.journal.read() or {}).get("steps", [])
+        except XentError:
+            if any(step.in_place for step in self.steps):
+                raise XentError(
+                    f"the journal of an unfinished run cannot be read; restore it, or {afresh}"
+                ) from None
+            if resume:
+                raise
+            entries = []
+        has_updated = self._has_updated(entries)
+        if has_updated and not resume:
+            raise XentError(
+                f"an unfinished run of {self.config_path} has updated params in place; "
+                f"add --resume to finish it, or {afresh}"
+            )
         if resume and (change := next(self._changes(entries), None)):
             # A run that a condition stopped has given its answer, and new inputs make a new run of it.
-            # But that would apply its updates again.
-            if not self._was_stopped(entries) or any(entry["options"].get("--in-place") for entry in entries):
+            if has_updated or not self._was_stopped(entries):
+                remedy = afresh if has_updated else "drop --resume to start again"
                 raise XentError(
-                    f"cannot resume: {change} has changed since the interrupted run; restore it, "
-                    "or drop --resume to start again"
+                    f"cannot resume: {change} has changed since the interrupted run; restore it, or {remedy}"
                 )
             resume = False
         for entry in entries:
@@ -85,6 +100,16 @@ class FinishedSteps:
                 entry["summary"]["blocks_resumed"] = entry["summary"]["blocks"]
         elif entries:
             self.journal.remove()
+
+    def _has_updated(self, entries: list[Record]) -> bool:
+        """Whether going back to the first step could apply an update a second time."""
+        if any(entry["options"].get("--in-place") for entry in entries):
+            return True
+        # A kill can fall between a step's update and its entry here. A first step sees to that itself.
+        following = self.steps[len(entries)] if 0 < len(entries) < len(self.steps) else None
+        if following is None or not following.in_place:
+            return False
+        return "marks" in (Journal.of_output(following.writes[0]).read(strictly=False) or {})
 
     def _was_stopped(self, entries: list[Record]) -> bool:
         """Whether a `fail-if` condition ended the run at its last finished step."""
@@ -104,14 +129,14 @@ class FinishedSteps:
             if change := changed_option(entry["options"], step.options):
                 yield f"{change[0]} of {step.label}"
             for path, before in entry["inputs"].items():
-                if not touches(path, own) and _has_changed(path, before):
+                if not touches(path, own) and _has_changed(_with_credentials(path, step), before):
                     yield path
             for pattern, before in entry.get("matches", {}).items():
                 if not touches(pattern, own) and _matches(pattern) != before:
                     yield f"what {pattern} matches"
 
 
-def pattern_matches(step: Step) -> Record:
+def pattern_matches(step: ConfigStep) -> Record:
     """A new file that a pattern matches changes the input, though no file that was read has changed."""
     return {path: _matches(path) for path in step.reads if is_pattern(path)}
 
@@ -120,11 +145,19 @@ def _matches(pattern: str) -> str:
     return digest(sorted(expand(pattern)))
 
 
+def _with_credentials(path: str, step: ConfigStep) -> str:
+    """A journal's URLs are redacted, so the step's own supply what is needed to reach them."""
+    for url in (each for read in filter(is_url, step.reads) for each in (read, *ancestors(read))):
+        if contains(redacted(url), path):
+            return url + path.removeprefix(redacted(url))
+    return path
+
+
 def _has_changed(path: str, before: str) -> bool:
     return not (is_url(path) or os.path.exists(path)) or stamp(path) != before
 
 
-def _condition_holds(step: Step, summary: Summary) -> bool:
+def _condition_holds(step: ConfigStep, summary: Summary) -> bool:
     return any(condition.holds(summary.get(condition.key)) for condition in step.options.fail_if)
 
 

@@ -6,16 +6,15 @@ from xentcli.engine.job import Observer, Summary
 from xentcli.engine.journal import Record
 from xentcli.errors import ChangedError, ThresholdError, XentError
 from xentcli.ops.perform import check_thresholds, perform
-from xentcli.ops.run.config import Config
+from xentcli.ops.run.config import Config, ConfigStep, touches
 from xentcli.ops.run.finished import FinishedSteps, pattern_matches
-from xentcli.ops.run.step import Step, touches
 from xentcli.stores.io.failures import named_failure
 
 
 class StepObserver(Observer):
     """Passes a step's progress on under its label, and enters it in the run's journal when it ends."""
 
-    def __init__(self, step: Step, finished: FinishedSteps, observer: Observer) -> None:
+    def __init__(self, step: ConfigStep, finished: FinishedSteps, observer: Observer) -> None:
         self.step, self.finished, self.observer = step, finished, observer
         with named_failure():
             self.matches = pattern_matches(step)
@@ -49,7 +48,7 @@ class Run:
             interrupted = len(self.finished)
             for number, step in enumerate(self.steps):
                 try:
-                    # What a later step has left is from an older run, whose earlier steps gave other inputs.
+                    # Only the interrupted step resumes: scratch files of a later one are an older run's.
                     self._take(number, resume=self.options.resume and number == interrupted)
                 except BaseException as error:
                     self._stop(step, error)
@@ -72,11 +71,11 @@ class Run:
                 return {"command": step.options.command, "warnings": [], "plan": {"after": earlier.label}}
         return perform(step.options.replace(dry_run=True), Observer())[0]
 
-    def _add_summary(self, step: Step, summary: Summary) -> None:
+    def _add_summary(self, step: ConfigStep, summary: Summary) -> None:
         named = {} if step.name is None else {"name": step.name}
-        self.summaries.append(summary | {"warnings": [*step.warnings, *summary["warnings"]]} | named)
+        self.summaries.append(summary | named)
 
-    def _stop(self, step: Step, error: BaseException) -> None:
+    def _stop(self, step: ConfigStep, error: BaseException) -> None:
         """Tells the observer, and adds to the error which step it was and how to go on."""
         if isinstance(error, XentError):
             error.args = (f"{step.label}: {error}",)
