@@ -28,8 +28,3 @@ def at_hand(array: Array) -> Array:
 
 def count_true(flags: Array) -> int:
     return int(flags.memory.count_true(flags) if on_device(flags) else np.count_nonzero(flags))
-
-
-def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
-    """A view in which axes of length 1 are repeated."""
-    return array.broadcast_to(shape) if on_device(array) else np.broadcast_to(array, shape)

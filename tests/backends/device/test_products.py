@@ -40,10 +40,15 @@ class TestALargeLoss:
         assert cost.launches["rows"] == 5  # one for each tile, and one to finish
         assert not cost.launches["gather"] + cost.launches["scatter"]
 
-    @pytest.mark.parametrize("by", ["mask", "labels"])
+    @pytest.mark.parametrize("by", ["a mask", "a mask of integers", "labels"])
     def test_multiplies_only_the_rows_that_count_and_moves_no_logit(self, gpu, by):
         counts = np.random.default_rng(0).permutation(ROWS) % 2 == 0
-        cost = cost_of_loss(gpu, **{by: counts if by == "mask" else np.where(counts, 1, -100)})
+        given = {
+            "a mask": {"mask": counts},
+            "a mask of integers": {"mask": counts.astype(np.int64)},
+            "labels": {"labels": np.where(counts, 1, -100)},
+        }
+        cost = cost_of_loss(gpu, **given[by])
         assert cost.waits <= 3
         assert cost.operations == {2: ROWS // 2 * ROW_OPERATIONS}
         assert (cost.launches["rows"], cost.launches["gather"], cost.launches["scatter"]) == (5, 1, 0)

@@ -14,7 +14,7 @@ from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, T
 from xentcli.backends.row_steps import RowStep
 from xentcli.backends.terms import Terms, UpdateCounts
 from xentcli.dtypes import FLOAT32, Array
-from xentcli.placement import stays_on_device
+from xentcli.placement import on_device
 
 
 class DeviceBackend(Backend):
@@ -49,6 +49,6 @@ class DeviceBackend(Backend):
 
     def sum_by_key(self, keys: Sequence[Key], values: Array | None) -> Array:
         arrays = (values, *(key.array for key in keys))
-        if self._device.has_float64 and any(map(stays_on_device, arrays)):
+        if self._device.has_float64 and any(map(on_device, arrays)):
             return summaries.sum_by_key(self._channels, keys, values)
         return super().sum_by_key(keys, values)

@@ -9,7 +9,7 @@ from typing import Any
 
 from xentcli.backends.device.adapter import Device, Launch
 from xentcli.backends.device.program import Buildable, Program
-from xentcli.backends.device.ring import Ring
+from xentcli.backends.device.ring import LEAST_BYTES, Ring
 from xentcli.device_array import DeviceArray, Memory
 from xentcli.dtypes import BYTE, Array, DType
 from xentcli.errors import XentError
@@ -67,8 +67,10 @@ class Channel:
         return array.address
 
     def upload(self, address: int, source: Array) -> None:
+        # The caller may change the source before the work runs. On a GPU the ring copies a large one.
+        source = source.copy() if source.nbytes < LEAST_BYTES else source
+        self.uses_host |= self.device.shares_host_memory
         self._in_flight.append(source)
-        self.uses_host = True
         self._channels.ring.upload(self.queue, address, source)
 
     def download(self, target: Array, address: int) -> None:

@@ -1,16 +1,107 @@
-"""What can be done with the arrays of one device."""
+"""Copies of a device's arrays: over the bus, between any strides, and from one dtype to another."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import gcd, prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from xentcli.backends.device import elementwise, summaries
+from xentcli.backends.device.adapter import Device, Launch
 from xentcli.backends.device.channel import Channels
-from xentcli.backends.device.copying import COPY, can_convert, copy_launches
+from xentcli.backends.device.program import Address, Int, Long, Program
 from xentcli.backends.exact_sums import Key
 from xentcli.device_array import DeviceArray, Moments
-from xentcli.dtypes import Array, widen
+from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, is_real, widen
+
+AXES, THREADS, ELEMENTS_PER_LANE, WIDEST_ELEMENT = 4, 256, 8, 16
+
+
+@dataclass(slots=True)
+class Copy:
+    target: Address
+    source: Address
+    length0: Long
+    target_step0: Long
+    source_step0: Long
+    length1: Long
+    target_step1: Long
+    source_step1: Long
+    length2: Long
+    target_step2: Long
+    source_step2: Long
+    length3: Long
+    target_step3: Long
+    source_step3: Long
+    size: Int = 0  # of a target element
+    source_size: Int = 0
+    source_kind: Int = 0  # 0 if the bytes are copied as they are
+    target_kind: Int = 0
+    lanes: Int = 0
+    run_length: Int = 0
+
+
+COPY = Program("copy", ("numbers.h", "copy.h"), Copy)
+
+
+class Axis(NamedTuple):
+    length: int
+    target_step: int
+    source_step: int
+
+
+def _can_convert(device: Device, source: DType, target: DType) -> bool:
+    if source == target:
+        return True
+    computable = device.has_float64 or FLOAT64 not in (source, target)
+    return computable and is_real(source) and (target in (FLOAT32, FLOAT64) or target.kind in "iu")
+
+
+def _merged_axes(target: DeviceArray, source: DeviceArray) -> list[Axis]:
+    """In the order of the target's memory, with neighbours that are packed in both arrays as one."""
+    axes: list[Axis] = []
+    given = map(Axis, target.shape, target.strides, source.strides)
+    for axis in sorted((axis for axis in given if axis.length > 1), key=lambda axis: -abs(axis.target_step)):
+        if axes and axes[-1][1:] == (axis.length * axis.target_step, axis.length * axis.source_step):
+            axis = axis._replace(length=axis.length * axes.pop().length)
+        axes.append(axis)
+    return axes
+
+
+def _starts(target: int, source: int, outer: list[Axis]) -> Iterator[tuple[int, int]]:
+    if not outer:
+        yield target, source
+        return
+    axis, *rest = outer
+    for at in range(axis.length):
+        yield from _starts(target + at * axis.target_step, source + at * axis.source_step, rest)
+
+
+def _copy_launches(device: Device, target: DeviceArray, source: DeviceArray) -> Iterator[tuple[Launch, Copy]]:
+    axes, size, converts = _merged_axes(target, source), target.itemsize, target.dtype != source.dtype
+    if not converts:
+        # Packed bytes move in the widest units that the alignment of all of them allows.
+        packed = axes.pop().length * size if axes and axes[-1][1:] == (size, size) else size
+        steps = (step for axis in axes for step in axis[1:])
+        size = gcd(WIDEST_ELEMENT, packed, target.address, source.address, *steps)
+        axes += [Axis(packed // size, size, size)] * (packed > size)
+    outer, axes = axes[:-AXES], ([Axis(1, 0, 0)] * AXES + axes)[-AXES:]
+    threads, width = min(THREADS, device.max_threads), axes[-1].length
+    lanes = min(threads, 1 << (width - 1).bit_length())
+    run_length = lanes * ELEMENTS_PER_LANE
+    runs = prod(axis.length for axis in axes[:-1]) * -(-width // run_length)
+    kinds = ord(source.dtype.kind) if converts else 0, ord(target.dtype.kind)
+    numbers = (
+        *(number for axis in axes for number in axis),
+        size,
+        source.itemsize,
+        *kinds,
+        lanes,
+        run_length,
+    )
+    for to, start in _starts(target.address, source.address, outer):
+        yield Launch(-(-runs * lanes // threads), threads), Copy(to, start, *numbers)
 
 
 class DeviceMemory(Channels):
@@ -19,11 +110,11 @@ class DeviceMemory(Channels):
             raise ValueError(f"cannot copy shape {source.shape} into shape {target.shape}")
         if not target.size:
             return
-        if isinstance(source, DeviceArray) and can_convert(self.device, source.dtype, target.dtype):
+        if isinstance(source, DeviceArray) and _can_convert(self.device, source.dtype, target.dtype):
             with self.lend() as work:
                 work.adopt(source)
                 work.adopt(target)
-                for grid, argument in copy_launches(self.device, target, source):
+                for grid, argument in _copy_launches(self.device, target, source):
                     work.run(COPY, grid, argument)
             return
         values = np.asarray(source, order="C")

@@ -9,7 +9,7 @@ import numpy as np
 from xentcli.backends.protocol import Backend, RowMath, Totals
 from xentcli.dtypes import Array, DType
 from xentcli.engine.work import Workspace
-from xentcli.placement import LEAST_KEPT_ON_DEVICE, at_hand, to_host
+from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, extent, index, moved, overlap, replaced, without
 from xentcli.stores.chunks import Holes
 from xentcli.stores.patterns import Joined
@@ -17,6 +17,9 @@ from xentcli.stores.protocol import Source
 
 # A range of classes: start and stop.
 Span = tuple[int, int]
+
+# The host deals with fewer values than this in the time that a few launches would take.
+LEAST_KEPT_ON_DEVICE = 1 << 15
 
 
 def spans(within: Span, step: int) -> list[Span]:
@@ -84,13 +87,12 @@ class Band:
 
     def counting(self) -> Array | None:
         """Which rows are not ignored, on the host or the device. None if nothing could ignore a row."""
-        counts = None if self.weights is None else at_hand(self.weights) != 0
+        counts = None if self.weights is None else self.weights != 0
         if self.labels is None:
             return counts
-        labels = at_hand(self.labels)
-        labelled = labels >= 0
+        labelled = self.labels >= 0
         if self.math.ignore_index is not None and self.math.ignore_index >= 0:
-            labelled = labelled & (labels != self.math.ignore_index)
+            labelled = labelled & (self.labels != self.math.ignore_index)
         return labelled if counts is None else labelled & counts
 
     @cached_property

@@ -9,7 +9,7 @@ from xentcli.dtypes import FLOAT64, Array, is_float, widen
 from xentcli.engine.work import Workspace
 from xentcli.errors import BadInputError, doubt
 from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, place_of
-from xentcli.placement import at_hand, to_host
+from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, extent, replaced, without
 from xentcli.stores.protocol import Source
 
@@ -118,7 +118,7 @@ class Labelling(NamedTuple):
     def values(self, source: Source, role: str, box: Box, counted: Box, space: Workspace) -> Array:
         """In the shape of the box, whether or not the source has the class axis."""
         values = space.read(source, self._fitted(source, box), role, self._fitted(source, counted))
-        values = to_host(values) if self.shift else at_hand(values)
+        values = to_host(values) if self.shift else values
         return (widen(values, FLOAT64) if is_float(source.dtype) else values).reshape(extent(box))
 
     def _fitted(self, source: Source, box: Box) -> Box:

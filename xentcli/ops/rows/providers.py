@@ -12,7 +12,7 @@ from xentcli.dtypes import Array, DType, is_float
 from xentcli.engine import plan
 from xentcli.engine.work import Workspace
 from xentcli.ops.rows.band import Band, Span, spans
-from xentcli.placement import broadcast
+from xentcli.placement import on_device
 from xentcli.stores.boxes import Box, Shape, extent, replaced
 from xentcli.stores.protocol import Sink, Source
 
@@ -135,7 +135,9 @@ class _StoredTiles(Tiles):
         array = read_broadcast(self.stored.source, box, role, first_time, band.space, slot)
         if array.shape != extent(box) or self.stored.is_converted:
             dtype = band.math.real if self.stored.is_converted else array.dtype
-            array = broadcast(array, extent(box)).astype(dtype, order="C")
+            shape = extent(box)
+            repeated = array.broadcast_to(shape) if on_device(array) else np.broadcast_to(array, shape)
+            array = repeated.astype(dtype, order="C")
         tile = band.folded(array)
         if keep:
             self.kept[span] = tile
