@@ -24,7 +24,7 @@ CUDA_STAMP_gpu := $(GPU_VENV)/gpu.stamp
 CUDA_STAMP_emulator := .venv/emulator.stamp
 
 test-cuda: $(CUDA_STAMP_$(CUDA))
-	$(<D)/bin/pytest -n 2 --cuda $(CUDA) $(ARGS)
+	$(<D)/bin/pytest -n 2 --cuda $(CUDA) -o testpaths="tests/conformance tests/backends" $(ARGS)
 
 # Beside PyTorch, JAX and transformers. It downloads a few small models.
 test-peers: .venv-peers/peers.stamp

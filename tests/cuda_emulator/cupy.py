@@ -11,7 +11,12 @@ from cuda_emulator import cupy_cuda as cuda
 from cuda_emulator import machine
 
 
+CUDA_IN_DLPACK = 2
+
+
 class ndarray:
+    __module__ = "cupy"
+
     def __init__(self, shape, dtype):
         self.shape, self.dtype = (shape,) if isinstance(shape, int) else tuple(shape), np.dtype(dtype)
         self.nbytes = prod(self.shape) * self.dtype.itemsize
@@ -28,6 +33,16 @@ class ndarray:
             "data": (self.data.ptr if self.nbytes else 0, False),
             "stream": cuda.get_current_stream().ptr or 1,
         }
+
+    def __dlpack_device__(self):
+        return CUDA_IN_DLPACK, self.device.id
+
+    def __dlpack__(self, stream, **options):
+        """NumPy writes the capsule, for the device's address. As DLPack says, `stream` waits for this one."""
+        queued = cuda.get_current_stream().record(cuda.Event())
+        cuda.runtime.streamWaitEvent(stream, queued.ptr)
+        unreadable = SimpleNamespace(__array_interface__=self.__cuda_array_interface__, owner=self)
+        return np.asarray(unreadable).__dlpack__(**options)
 
     def _values(self):
         """As they are now, whatever is still queued."""

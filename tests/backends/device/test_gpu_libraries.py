@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import oracle
 import pytest
+from ops.test_arrays import OnlyDLPack
 
 import xentcli
 
@@ -56,6 +57,14 @@ def test_cuda_array_interface_alone(cupy):
     transposed, losses = cupy.asarray(LOGITS.T.astype(np.float32), order="C").T, cupy.empty(300, np.float32)
     xentcli.loss(Bare(transposed), LABELS, output=Bare(losses))
     oracle.assert_close(losses.get(), EXPECTED.output)
+
+
+def test_cuda_dlpack_alone(cupy):
+    """This is how JAX's arrays come."""
+    with cupy.cuda.Stream(non_blocking=True):
+        logits, losses = cupy.asarray(LOGITS.astype(np.float32)), cupy.empty(300, np.float32)
+        xentcli.loss(OnlyDLPack(logits), LABELS, output=OnlyDLPack(losses))
+        oracle.assert_close(losses.get(), EXPECTED.output)
 
 
 @pytest.mark.real_gpu

@@ -22,7 +22,7 @@ def cost_of_loss(gpu, rows=ROWS, dtype=BFLOAT16, bias=False, backprop=False, lab
     labels = np.ones(rows, np.int64) if labels is None else labels
     options = {name: gpu.place(v) if isinstance(v, np.ndarray) else v for name, v in options.items()}
     labels, losses = gpu.place(labels), gpu.empty((rows,), FLOAT32)
-    with machine.recording(only=("elementwise", "copy")) as record:
+    with machine.recording(only=("elementwise", "copy", "sum_by_key")) as record:
         hidden, head = gpu.empty((rows, FEATURES), dtype), gpu.empty((CLASSES, FEATURES), dtype)
         options["head_bias"] = gpu.empty((CLASSES,), dtype) if bias else None
         options["backprop"] = gpu.empty(hidden.shape, dtype) if backprop else None
@@ -134,10 +134,11 @@ def test_the_emulator_truncates_as_tensor_cores_do(gpu, stack):
 def test_a_scale_and_a_cap(device_backend, stack, dtype, steps):
     random, scale, cap, live = np.random.default_rng(0), steps.get("scale", 1), steps.get("cap"), [0, 2, 3]
     stored = [oracle.stored(random.normal(size=shape), dtype) for shape in ((5, 9), (70, 9), (70,))]
+    stored[2][7] = oracle.stored([-np.inf], dtype)[0]  # a masked class
     hidden, head, bias = (oracle.exact(array).astype(np.float64) for array in stored)
     logits, pull = (hidden @ head.T + bias) * scale, random.normal(size=(5, 70)).astype(FLOAT32)
     slope = scale / np.cosh(logits / cap) ** 2 if cap else scale
-    logits = cap * np.tanh(logits / cap) if cap else logits
+    logits = np.where(np.isinf(logits), logits, cap * np.tanh(logits / cap)) if cap else logits
 
     band = open_band(stack, device_backend, *stored, np.array(live), **steps)
     np.testing.assert_allclose(to_host(band.logits((0, 70), "logits")[:])[live], logits[live], 1e-5, 1e-5)

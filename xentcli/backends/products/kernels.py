@@ -143,7 +143,7 @@ def scatter(
 ) -> None:
     """`target = (source * scale * units[:, None] + bias)[seats]`, or `target +=` that.
 
-    A seat of -1 gives zeros. With a cap, a value x becomes `cap * tanh(x / cap)`.
+    A seat of -1 gives zeros. With a cap, a finite value x becomes `cap * tanh(x / cap)`.
     """
     threads, (count, width) = min(THREADS, work.device.max_threads), target.shape
     call = Scatter(

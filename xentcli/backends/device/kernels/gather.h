@@ -7,7 +7,7 @@ DEVICE real gathered(Call call, i64 row, i64 column) {
     real value = (real)load_number(at, call.source_kind, call.source_size);
     if (!call.capped) return value;
     real squashed = POINTER(real, call.capped)[row * call.width + column] / call.cap;
-    return value * ((1 - squashed) * (1 + squashed));
+    return value * (isinf(squashed) ? 0 : (1 - squashed) * (1 + squashed));
 }
 
 #define EACH_COLUMN(column) for (i64 column = thread_index(); column < call.width; column += thread_count())

@@ -12,7 +12,7 @@ KERNEL(scatter) {
             value = (real)load_number(at, call.source_kind, call.source_size) * call.scale;
             if (call.units) value *= POINTER(real, call.units)[seat];
             if (call.bias) value += POINTER(real, call.bias)[column];
-            if (call.cap != 0) value = call.cap * tanh(value / call.cap);
+            if (call.cap != 0 && !isinf(value)) value = call.cap * tanh(value / call.cap);
         }
         to[column] = call.adds ? to[column] + value : value;
     }
