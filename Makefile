@@ -8,6 +8,7 @@ CORE := pyproject.toml CMakeLists.txt xentcli/backends/schema.py xentcli/backend
 	$(shell find xentcli/backends -path '*/device' -prune -o -name '*.h' -print -o -name '*.cpp' -print)
 GPU_VENV := .venv-$(GPU_EXTRA)
 TEST_EXTRAS := onednn,sycl,dask,hdf5,s3,plot
+GPU_TEST_EXTRAS := $(GPU_EXTRA),hdf5,plot
 BENCHMARKS := bench-speed bench-accuracy bench-conditions bench-gil bench-scale bench-costs bench-journal bench-kills
 
 .PHONY: demo test test-cuda test-peers test-oldest lint bench $(BENCHMARKS) gpu clean
@@ -24,7 +25,7 @@ CUDA_STAMP_gpu := $(GPU_VENV)/gpu.stamp
 CUDA_STAMP_emulator := .venv/emulator.stamp
 
 test-cuda: $(CUDA_STAMP_$(CUDA))
-	$(<D)/bin/pytest -n 2 --cuda $(CUDA) -o testpaths="tests/conformance tests/backends" $(ARGS)
+	$(<D)/bin/pytest -n 2 --cuda $(CUDA) $(ARGS)
 
 # Beside PyTorch, JAX and transformers. It downloads a few small models.
 test-peers: .venv-peers/peers.stamp
@@ -90,4 +91,4 @@ endef
 
 # An environment of its own, because two builds of CuPy cannot share one.
 $(GPU_VENV)/gpu.stamp: $(GPU_VENV)/pip.stamp $(CORE)
-	$(call install,--editable '.[$(GPU_EXTRA)]' --group test)
+	$(call install,--editable '.[$(GPU_TEST_EXTRAS)]' --group test)

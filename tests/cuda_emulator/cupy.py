@@ -10,7 +10,6 @@ import numpy as np
 from cuda_emulator import cupy_cuda as cuda
 from cuda_emulator import machine
 
-
 CUDA_IN_DLPACK = 2
 
 

@@ -21,7 +21,7 @@ FUNCTIONS = (*OF_NUMBERS, *OF_BOOLS, *OF_FLOATS)
 
 
 @dataclass(slots=True)
-class Formula:
+class ElementwiseCall:
     count: Long
     function: Int
     is_whole: Int
@@ -41,7 +41,7 @@ class Formula:
 
 
 _CODES = tuple((name.upper(), code) for code, name in enumerate(FUNCTIONS))
-ELEMENTWISE = Program("elementwise", ("numbers.h", "elementwise.h"), Formula, _CODES)
+ELEMENTWISE = Program("elementwise", ("numbers.h", "elementwise.h"), ElementwiseCall, _CODES)
 
 
 def _functions_of(dtype: DType) -> tuple[str, ...]:
@@ -77,5 +77,9 @@ def apply(channels: Channels, function: np.ufunc, operands: Sequence[Any]) -> De
             else:
                 fields += [0, 0, 0, int(each), 0] if is_whole else [0, 0, 0, 0, computed[0].type(each)]
         threads = min(THREADS, channels.device.max_threads)
-        work.run(ELEMENTWISE, Launch(min(MOST_GROUPS, -(-result.size // threads)), threads), Formula(*fields))
+        work.run(
+            ELEMENTWISE,
+            Launch(min(MOST_GROUPS, -(-result.size // threads)), threads),
+            ElementwiseCall(*fields),
+        )
     return result

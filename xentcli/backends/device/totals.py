@@ -32,14 +32,14 @@ FEW_ROWS = 1024
 
 
 @dataclass
-class Summing:
+class TermSum:
     terms: Address
     parts: Address
     rows: Long
 
 
 SUM_TERMS = {
-    real: Program("sum_terms", ("totals.h",), Summing, (("real", c_type), ("PARTS", PARTS)))
+    real: Program("sum_terms", ("totals.h",), TermSum, (("real", c_type), ("PARTS", PARTS)))
     for real, c_type in ((FLOAT32, "float"), (FLOAT64, "double"))
 }
 
@@ -81,7 +81,7 @@ class PendingTotals:
             threads = min(THREADS, work.device.max_threads)
             grid = Launch(len(self._sums) * PARTS, threads, threads * FLOAT64.itemsize)
             work.run(
-                SUM_TERMS[self._real], grid, Summing(self._terms, self._counts + COUNT_BYTES, self._rows)
+                SUM_TERMS[self._real], grid, TermSum(self._terms, self._counts + COUNT_BYTES, self._rows)
             )
         fetched = np.empty(self._fetched_bytes, BYTE)
         work.queue.download(fetched, self._counts)

@@ -28,7 +28,9 @@ from xentcli.device_array import DeviceArray
 from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType
 
 # As `kernels.multiply`.
-Multiply: TypeAlias = Callable[[Channel, DeviceArray, DeviceArray, bool, DeviceArray, float, bool], None]
+MultiplyFunction: TypeAlias = Callable[
+    [Channel, DeviceArray, DeviceArray, bool, DeviceArray, float, bool], None
+]
 
 # The rows of a band that give full speed, and the most that it has. A GPU needs many waves of its cores.
 GPU_ROWS, CPU_ROWS = (4096, 32768), (128, 1024)
@@ -49,7 +51,9 @@ HIDDEN_TERMS, GRADIENT_TERMS = {FLOAT16: 2, FLOAT32: 3}, 2
 
 
 class DeviceMultiplier(Multiplier):
-    def __init__(self, channels: Channels, factors: Factors, multiply: Multiply = kernels.multiply) -> None:
+    def __init__(
+        self, channels: Channels, factors: Factors, multiply: MultiplyFunction = kernels.multiply
+    ) -> None:
         self.channels, self.factors, self.multiply, self.dtype = channels, factors, multiply, factors.real
         if self.dtype == FLOAT64:
             require_float64(channels.device)
