@@ -1,6 +1,7 @@
 import doctest
 import inspect
 import logging
+import os
 import re
 
 import ml_dtypes
@@ -9,9 +10,9 @@ import oracle
 import pytest
 
 import xentcli
+from xentcli.api.calling import with_keywords
 from xentcli.options.common import RunOptions
 from xentcli.options.jobs import JOBS
-from xentcli.options.keywords import with_keywords
 
 TERMINAL_OPTIONS = {"json", "quiet"}
 
@@ -58,6 +59,23 @@ def test_signatures_and_docstrings_follow_the_options(command):
 )
 def test_messages_name_keywords(message, expected):
     assert with_keywords(message) == expected
+
+
+@pytest.mark.parametrize("given", ["run --axis 3.npy", "run*.npy"])
+def test_a_name_that_looks_like_an_option_is_left_alone(tmp_path, given):
+    np.save(tmp_path / "run --axis 3.npy", LOGITS)
+    os.truncate(tmp_path / "run --axis 3.npy", 200)
+    with pytest.raises(xentcli.XentError, match="run --axis 3"):
+        xentcli.softmax(tmp_path / given, output=True)
+
+
+def test_a_result_is_shown_as_a_few_lines_of_figures():
+    result = xentcli.loss(LOGITS, LABELS, backprop=True, per_class=True, calibration=True, worst=100)
+    text = repr(result)
+    assert len(text.splitlines()) <= 6
+    for words in (f"loss_mean={result.loss_mean:.7g}", "backprop=<float32 (300, 11)>", "worst=<100 entries>"):
+        assert words in text
+    assert "None" not in text
 
 
 def test_warnings_go_to_the_logger_with_keywords(caplog):
@@ -109,8 +127,8 @@ def test_refusals(options, message):
 
 def test_an_array_updated_in_place_is_wholly_old_or_wholly_new():
     params = LOGITS.copy()
-    with pytest.raises(xentcli.XentError, match="overflowed"):
-        xentcli.update(params, LOGITS * 1e30, op="add", scale=1e30, in_place=True, strict=True)
+    with pytest.raises(xentcli.XentError, match="would overflow"):
+        xentcli.update(params, LOGITS * 1e30, op="add", scale=1e30, in_place=True)
     np.testing.assert_array_equal(params, LOGITS)
     assert xentcli.update(params, LOGITS, op="add", in_place=True).output is params
     np.testing.assert_array_equal(params, 2 * LOGITS)

@@ -1,12 +1,17 @@
 """The tables that people read: short by default, and with each figure that was asked for."""
 
+import json
 import re
+import tracemalloc
+from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
 
 import xentcli
+from xentcli.cli.console import Console
 from xentcli.cli.report import render
+from xentcli.cli.terminal import show
 
 random = np.random.default_rng(0)
 
@@ -70,6 +75,27 @@ def test_calibration_lists_the_bins_that_have_rows():
     _, _, *lines = shown(result)[1]
     assert [int(line[-3]) for line in lines] == [each["rows"] for each in result.calibration if each["rows"]]
     assert lines[-1][0] == "93% to 100%"
+
+
+def test_what_says_nothing_is_left_out(folder):
+    assert "written" not in render(vars(scored(4)))
+    plan = xentcli.softmax("logits.npy", output="out.npy", dry_run=True)
+    assert shown(plan)[1][1] == ["tensor", "shape", "dtype"]
+    plan = xentcli.softmax("logits.npy", output="out.zarr", indices="out.npy", dry_run=True)
+    assert shown(plan)[1][1] == ["tensor", "shape", "dtype", "chunks"]
+
+
+def test_long_lists_are_printed_as_json_without_a_copy(tmp_path):
+    step = {"per_class": [{"class": number, 'é"': "x" * 100} for number in range(20_500)], "warnings": []}
+    summary = {"steps": [step | {"outputs": {}, "shape": (2, None)}]}
+    with open(tmp_path / "out", "w") as file, redirect_stdout(file):
+        tracemalloc.start()
+        show(Console(["--json"]), summary)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    text = (tmp_path / "out").read_text()
+    assert text == json.dumps(summary) + "\n"
+    assert peak < len(text) / 3
 
 
 def test_heads_and_merges_name_their_tensors(folder):

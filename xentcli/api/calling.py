@@ -1,6 +1,8 @@
 """From a call of a public function to a job, and from its summary to a result."""
 
-from collections.abc import Callable, Iterator
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from types import SimpleNamespace
@@ -9,6 +11,10 @@ from typing import Any, ParamSpec
 from xentcli.errors import XentError
 
 P = ParamSpec("P")
+# A flag that stands as a word of its own, and perhaps the word after it.
+FLAG = r"(?<![^\s(])(-o|--[a-z][a-z-]*[a-z])(?![\w/=-]|\.\w)(?: ([\w.-]*\w))?"
+# Keys of the summary that say how a job ran. A result's repr leaves them out.
+BOOKKEEPING = ("command", "backend", "device", "seconds", "bytes_read", "bytes_written", "blocks", "outputs")
 
 
 def _common_doc() -> None:
@@ -42,30 +48,100 @@ def _common_doc() -> None:
 class Result(SimpleNamespace):
     """The summary's keys as attributes, and each output under its option's name."""
 
+    def __repr__(self) -> str:
+        """A few lines of figures, with arrays and long lists described and not listed."""
+        from textwrap import fill
+
+        # NUL holds each entry together while the lines are broken.
+        entries = [
+            f"{key}={_brief(value)}".replace(" ", "\0")
+            for key, value in vars(self).items()
+            if key not in BOOKKEEPING and _says_something(key, value)
+        ]
+        text = f"Result({', '.join(entries)})"
+        lines = fill(text, 100, subsequent_indent=" " * 7, break_long_words=False, break_on_hyphens=False)
+        return lines.replace("\0", " ")
+
+
+def _says_something(key: str, value: Any) -> bool:
+    if key in ("ignored", "nonfinite", "blocks_resumed", "missing_chunks") or isinstance(value, list | dict):
+        return bool(value)
+    return value is not None
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.7g}"
+    if hasattr(value, "shape"):
+        return f"<{'bfloat16' if str(value.dtype) == '|V2' else value.dtype} {tuple(value.shape)}>"
+    if isinstance(value, Sequence | dict) and not isinstance(value, str):
+        is_short = len(value) <= 5 and not isinstance(value, dict) and not isinstance(value[0], dict)
+        if is_short and len(listed := f"[{', '.join(map(_brief, value))}]") <= 60:
+            return listed
+        return f"<{len(value):,} {'entry' if len(value) == 1 else 'entries'}>"
+    return repr(value)
+
+
+def with_keywords(message: str, given: Iterable[Any] = ()) -> str:
+    """Messages name the command line's flags, and a Python caller is shown keywords in their place.
+
+    `add --shift, or --axis 0` becomes `add shift=True, or axis=0`. The paths in `given` stay as they are.
+    """
+    paths = (re.escape(path) for path in _paths(given) if re.search(FLAG, path))
+    return re.sub("|".join([*paths, FLAG]), _as_keyword, message)
+
+
+def _paths(given: Iterable[Any]) -> Iterator[str]:
+    """Among the arguments of a call, with the matches of patterns."""
+    from glob import glob
+
+    for value in given:
+        if isinstance(value, str | os.PathLike):
+            yield (path := str(os.fspath(value)))
+            yield from glob(path) if "\0" not in path else ()
+        elif isinstance(value, list | tuple | dict):
+            entries = value.values() if isinstance(value, dict) else value
+            yield from _paths(each for each in entries if isinstance(each, str | os.PathLike))
+
+
+def _as_keyword(match: re.Match[str]) -> str:
+    from xentcli.options.jobs import JOBS
+
+    flag, following = match.groups("")
+    name = "output" if flag == "-o" else flag[2:].replace("-", "_")
+    options = [job.declared()[name] for job in JOBS.values() if name in job.declared()]
+    if not options:
+        return match[0]
+    is_choice = any(following in option.choices for option in options if option.kind == "value")
+    if options[0].kind == "flag":
+        name += "" if following == "must" else "=True"
+    elif re.fullmatch(r"-?[0-9.]+(e-?[0-9]+)?", following):
+        return f"{name}={following}"
+    elif is_choice or following[:1].isdigit():
+        return f"{name}='{following}'"
+    return f"{name} {following}".rstrip()
+
 
 @contextmanager
-def failures_with_keywords() -> Iterator[None]:
+def failures_with_keywords(given: Sequence[Any]) -> Iterator[None]:
     try:
         yield
     except XentError as error:
-        from xentcli.options.keywords import with_keywords
-
-        error.args = (with_keywords(str(error)),)
-        error.__notes__ = [with_keywords(note) for note in getattr(error, "__notes__", [])]
+        error.args = (with_keywords(str(error), given),)
+        error.__notes__ = [with_keywords(note, given) for note in getattr(error, "__notes__", [])]
         raise
 
 
-def log_warnings(summary: dict[str, Any]) -> None:
+def log_warnings(summary: dict[str, Any], given: Sequence[Any]) -> None:
     """Those of a job or a run. Also respells them in the summary."""
     jobs = summary.get("steps", [summary])
     if any(job["warnings"] for job in jobs):
         import logging
 
         from xentcli.ops.wording import warnings_of
-        from xentcli.options.keywords import with_keywords
 
         for job in jobs:
-            job["warnings"] = [with_keywords(warning) for warning in job["warnings"]]
+            job["warnings"] = [with_keywords(warning, given) for warning in job["warnings"]]
         for warning in warnings_of(summary):
             logging.getLogger("xentcli").warning("%s", warning)
 
@@ -86,11 +162,12 @@ def job(declaration: Callable[P, None]) -> Callable[P, Result]:
 
         # The declaration has no body: calling it raises TypeError for missing or surplus tensors.
         declaration(*arguments, **{k: v for k, v in keywords.items() if k in by_position})  # type: ignore[arg-type]
-        with failures_with_keywords():
+        given = (*arguments, *keywords.values())
+        with failures_with_keywords(given):
             options = parse_options(call.__name__, dict(zip(by_position, arguments, strict=False)) | keywords)
             with logged_if_asked(options) as progress:
                 summary, outputs = perform(options, progress)
-            log_warnings(summary)
+            log_warnings(summary, given)
             check_thresholds(options, summary)
         return Result(**summary | outputs)
 

@@ -46,11 +46,11 @@ def run(
     from xentcli.ops.run.config import read_config
     from xentcli.ops.run.sequence import Run
 
-    with failures_with_keywords():
+    with failures_with_keywords([config]):
         parsed = read_config(config, given)
         with logged_if_asked(parsed.options) as progress:
             run = Run(parsed, progress)
             try:
                 return Result(**run.perform())
             finally:
-                log_warnings({"steps": run.summaries})
+                log_warnings({"steps": run.summaries}, [config])

@@ -1,27 +1,187 @@
-"""Summaries as text for people."""
+"""Summaries as plain tables for people. Importing rich for them would double a short job's time."""
 
-from xentcli.cli.figures import LISTS, figures
-from xentcli.cli.tables import number, table
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
 from xentcli.engine.job import Summary
 from xentcli.ops.wording import size
 from xentcli.printable import printable
 
+LONGEST_CELL = 500
+MOST_LISTED = 5
+# What a cell holds where there is nothing to say.
+BLANK = "-"
+
+
+class Figure(NamedTuple):
+    """How a person is shown one of the summary's keys. Keys without one are for --json alone."""
+
+    label: str
+    form: str = ".7g"
+    # Empty is 0, null or an empty list.
+    hidden_if_empty: bool = False
+
+
+FIGURES = {
+    "rows": Figure("rows"),
+    "classes": Figure("classes"),
+    "ignored": Figure("ignored", hidden_if_empty=True),
+    "nonfinite": Figure("non-finite", hidden_if_empty=True),
+    "temperature": Figure("fitted temperature", ".4g"),
+    "loss_mean": Figure("mean loss"),
+    "loss_sum": Figure("total loss"),
+    "perplexity": Figure("perplexity"),
+    "accuracy": Figure("accuracy", ".2%"),
+    "top_k_accuracy": Figure("top-k accuracy", ".2%"),
+    "recall_mean": Figure("mean recall", ".2%"),
+    "dice_mean": Figure("mean Dice", ".2%"),
+    "iou_mean": Figure("mean IoU", ".2%"),
+    "ece": Figure("calibration error", ".2%"),
+    "brier": Figure("Brier score", ".4g"),
+    "entropy_mean": Figure("mean entropy", ".4g"),
+    "kl_mean": Figure("mean KL"),
+    "kl_stderr": Figure("standard error", ".2g"),
+    "kl_median": Figure("median KL", ".3g"),
+    "kl_p99": Figure("99th percentile", ".3g"),
+    "kl_max": Figure("maximum KL"),
+    "top1_agreement": Figure("top-1 agreement", ".2%"),
+    "covered_mass": Figure("mass in the top k", ".2%"),
+    # Null against a top k, whose classes may not include the label.
+    "reference_perplexity": Figure("reference perplexity", hidden_if_empty=True),
+    "candidate_perplexity": Figure("candidate perplexity"),
+    "perplexity_ratio": Figure("perplexity ratio", ".5f", hidden_if_empty=True),
+    "inputs": Figure("inputs"),
+    "weights": Figure("weights", ".4g"),
+    "tensors": Figure("tensors updated"),
+    "elements": Figure("elements"),
+    "missing_chunks": Figure("missing chunks", hidden_if_empty=True),
+    "blocks_resumed": Figure("blocks resumed", hidden_if_empty=True),
+    "kept": Figure("kept", hidden_if_empty=True),
+}
+# More classes than fit on a screen are shown by their two most telling ends.
+MOST_CLASSES, CLASSES_AT_EACH_END = 30, 10
+PER_CLASS_COLUMNS = {
+    "rows": Figure("rows"),
+    "predicted": Figure("predicted"),
+    "loss_mean": Figure("mean loss", ".4f"),
+    "precision": Figure("precision", ".2%"),
+    "recall": Figure("recall", ".2%"),
+    "dice": Figure("Dice", ".2%"),
+    "iou": Figure("IoU", ".2%"),
+}
+
+
+def _table(rows: Iterable[Sequence[str]], align_right: bool = False) -> str:
+    """A column that is blank below the first row is left out."""
+    # One string for each row takes a fifth of the memory of its cells, which counts for --worst 100000.
+    lines: list[str] = []
+    widths: dict[int, int] = {}
+    filled: set[int] = set()
+    for row in rows:
+        cells = [printable(cell, LONGEST_CELL) for cell in row]
+        for column, cell in enumerate(cells):
+            widths[column] = max(widths.get(column, 0), len(cell))
+            if lines and cell != BLANK:
+                filled.add(column)
+        lines.append("\t".join(cells))
+    shown = sorted(filled or widths)
+    pad = str.rjust if align_right else str.ljust
+    split = (line.split("\t") for line in lines)
+    return "\n".join("  ".join(pad(cells[each], widths[each]) for each in shown).rstrip() for cells in split)
+
+
+def _number(value: object, form: str = ".7g", absent: str = "undefined") -> str:
+    """`form` is for floats."""
+    if isinstance(value, float):
+        return format(value, form)
+    return absent if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _first_few(words: Sequence[str]) -> str:
+    more = len(words) - MOST_LISTED
+    return ", ".join(words[:MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _figures(summary: Summary) -> Iterator[tuple[str, str]]:
+    for key, (label, form, hidden_if_empty) in FIGURES.items():
+        if key in summary and ((value := summary[key]) or not hidden_if_empty):
+            is_list = isinstance(value, list)
+            yield (
+                label,
+                _first_few([_number(each, form) for each in value]) if is_list else _number(value, form),
+            )
+
+
+def _classes(entries: list[Summary]) -> str:
+    header = ["class", *(figure.label for figure in PER_CLASS_COLUMNS.values())]
+    rows = (
+        [str(entry["class"]), *(_number(entry[key], f.form, BLANK) for key, f in PER_CLASS_COLUMNS.items())]
+        for entry in entries
+    )
+    return _table([header, *rows], align_right=True)
+
+
+def _per_class(entries: list[Summary]) -> str:
+    if len(entries) <= MOST_CLASSES:
+        return f"per class:\n{_classes(entries)}"
+    few = CLASSES_AT_EACH_END
+    by_rows = heapq.nsmallest(few, entries, key=lambda entry: -entry["rows"])
+    # Of the many classes that are never right, the most frequent come first.
+    judged = (entry for entry in entries if entry["dice"] is not None)
+    by_dice = heapq.nsmallest(few, judged, key=lambda entry: (entry["dice"], -entry["rows"]))
+    return (
+        f"the {few} classes with the most rows, of {len(entries):,} seen:\n{_classes(by_rows)}\n\n"
+        f"the {few} with the lowest Dice (--json lists all):\n{_classes(by_dice)}"
+    )
+
+
+def _calibration(bins: list[Summary]) -> str:
+    rows = [
+        (
+            f"{index / len(bins):.0%} to {(index + 1) / len(bins):.0%}",
+            _number(each["rows"]),
+            _number(each["confidence"], ".2%"),
+            _number(each["accuracy"], ".2%"),
+        )
+        for index, each in enumerate(bins)
+        if each["rows"]
+    ]
+    return "calibration:\n" + _table(
+        [("confidence", "rows", "its mean", "accuracy"), *rows], align_right=True
+    )
+
+
+def _worst(entries: list[Summary]) -> str:
+    header = [key.replace("_", " ") for key in entries[0]]
+    # Whole numbers here are classes, which take no thousands' separator.
+    rows = (
+        [str(v) if type(v) is int else _number(v, absent=BLANK) for v in entry.values()] for entry in entries
+    )
+    return f"worst rows:\n{_table(chain([header], rows))}"
+
+
+# Lists that get a table of their own, below the figures.
+LISTS: dict[str, Callable[[list[Summary]], str]] = {
+    "per_class": _per_class,
+    "calibration": _calibration,
+    "worst": _worst,
+}
+
 
 def _tensors(tensors: list[Summary]) -> str:
-    """A column that is empty for every tensor is left out, but for the first four."""
-
     def cell(tensor: Summary, key: str) -> str:
         value = tensor.get(key)
         if value is None:
-            return "-"
+            return BLANK
         if key == "dimension_names":
             return ", ".join(name or "-" for name in value)
         return " x ".join(map(str, value)) or "scalar" if isinstance(value, list | tuple) else str(value)
 
     columns = {"name": "tensor", "shape": "shape", "dtype": "dtype", "chunks": "chunks"}
-    further = {"shards": "shards", "dimension_names": "dimensions", "fill_value": "fill value"}
-    columns |= {key: title for key, title in further.items() if any(t.get(key) is not None for t in tensors)}
-    return table([list(columns.values()), *([cell(tensor, key) for key in columns] for tensor in tensors)])
+    columns |= {"shards": "shards", "dimension_names": "dimensions", "fill_value": "fill value"}
+    return _table([list(columns.values()), *([cell(tensor, key) for key in columns] for tensor in tensors)])
 
 
 def _plan(summary: Summary) -> str:
@@ -30,21 +190,21 @@ def _plan(summary: Summary) -> str:
         return f"reads what {printable(plan['after'])} writes, so it is planned when it runs"
     rows = [
         ("would read", size(plan["input_bytes"])),
-        ("blocks", number(summary["blocks"])),
-        ("threads", number(plan["threads"])),
+        ("blocks", _number(summary["blocks"])),
+        ("threads", _number(plan["threads"])),
         ("buffers", size(plan["memory"])),
         ("backend", f"{summary['backend']} ({summary['device']})"),
     ]
-    return table(rows) + (f"\n\nwould write:\n{_tensors(plan['tensors'])}" if plan["tensors"] else "")
+    return _table(rows) + (f"\n\nwould write:\n{_tensors(plan['tensors'])}" if plan["tensors"] else "")
 
 
 def _job(summary: Summary) -> str:
     if "plan" in summary:
         return _plan(summary)
     heads = ((option.replace("_", " "), tensor) for option, tensor in summary.get("heads", {}).items())
-    moved = f"{size(summary['bytes_read'])} read, {size(summary['bytes_written'])} written"
-    time = f"{summary['seconds']:.2f} s on {summary['backend']} ({summary['device']}), {moved}"
-    overview = table([*figures(summary), *heads, *summary["outputs"].items(), ("time", time)])
+    moved = (f", {size(count)} {way}" for way in ("read", "written") if (count := summary[f"bytes_{way}"]))
+    time = f"{summary['seconds']:.2f} s on {summary['backend']} ({summary['device']}){''.join(moved)}"
+    overview = _table([*_figures(summary), *heads, *summary["outputs"].items(), ("time", time)])
     return "\n\n".join([overview, *(show(summary[key]) for key, show in LISTS.items() if summary.get(key))])
 
 
@@ -58,5 +218,5 @@ def render(summary: Summary) -> str:
         rows = [
             (name, "yes" if b["available"] else "no", b["detail"]) for name, b in summary["backends"].items()
         ]
-        return table([("backend", "available", "detail"), *rows])
+        return _table([("backend", "available", "detail"), *rows])
     return _job(summary) if "command" in summary else _tensors(summary["tensors"])

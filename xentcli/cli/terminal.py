@@ -4,9 +4,9 @@ import json
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from xentcli.cli.console import Console
 from xentcli.cli.report import render
@@ -23,17 +23,43 @@ if TYPE_CHECKING:
 
 # A job that ends sooner is not slowed by importing rich.
 BAR_AFTER_SECONDS = 0.09
+JSON_ENTRIES_AT_ONCE = 1000
 
 
 def show(console: Console, summary: Summary) -> None:
-    _warn(console, summary)
-    with named_failure("standard output"):
-        console.result(json.dumps(summary, allow_nan=False) if console.as_json else render(summary))
+    """Warnings come last, where a long table cannot push them off the screen."""
+    try:
+        with named_failure("standard output"):
+            console.result(_json_pieces(summary) if console.as_json else [render(summary)])
+    finally:
+        _warn(console, summary)
+
+
+def _json_pieces(value: Any) -> Iterator[str]:
+    """The text of json.dumps in pieces, so that 250,000 classes are not held a second time as text."""
+    if isinstance(value, dict):
+        yield "{"
+        for number, (key, entry) in enumerate(value.items()):
+            yield f"{', ' if number else ''}{json.dumps(key)}: "
+            yield from _json_pieces(entry)
+        yield "}"
+    elif isinstance(value, Sequence) and not isinstance(value, str):
+        yield "["
+        is_long = len(value) > JSON_ENTRIES_AT_ONCE
+        for start in range(0, len(value), JSON_ENTRIES_AT_ONCE if is_long else 1):
+            yield ", " if start else ""
+            if is_long:
+                yield json.dumps(value[start : start + JSON_ENTRIES_AT_ONCE], allow_nan=False)[1:-1]
+            else:
+                yield from _json_pieces(value[start])
+        yield "]"
+    else:
+        yield json.dumps(value, allow_nan=False)
 
 
 def _warn(console: Console, summary: Summary) -> None:
     for warning in warnings_of(summary):
-        console.say(f"warning: {warning}")
+        console.say("warning: ", warning, "bold yellow")
 
 
 @contextmanager
