@@ -8,7 +8,7 @@ from xentcli.backends import MODULES
 from xentcli.dtypes import FLOATS
 from xentcli.errors import UsageError
 from xentcli.options import values
-from xentcli.options.option import Option, choice, dtype_choice, flag, free_on_resume, many, value
+from xentcli.options.option import Heading, Option, choice, dtype_choice, flag, free_on_resume, many, value
 
 LAYOUT_OPTIONS = ("chunks", "compression", "zarr_format")
 
@@ -18,30 +18,36 @@ class Options:
 
     command: ClassVar[str]
 
-    # fmt: off
+    json = free_on_resume(flag("Print the summary as one JSON object."))
+
+    _files = Heading.FILES
+    overwrite = free_on_resume(flag("Replace existing outputs."))
     dtype = dtype_choice(FLOATS, "Of every float output.", None)
-    backend = choice(MODULES, "What computes.", "cpu")
-    device = free_on_resume(value(values.integer(0, 1023), "N", "Which of the backend's devices.", 0))
-    threads = free_on_resume(value(values.integer(1, 4096), "N", "[default: the usable cores]", None))
-    memory = free_on_resume(
-        value(values.size, "SIZE", "The bound on one process's buffers.", values.Bytes(512 << 20))
-    )
     chunks = value(values.chunk_sizes, "64,-1", "Chunks of Zarr outputs; -1 is a whole axis.", None)
     compression = choice(("none", "zstd", "lz4"), "Of Zarr outputs.", None)
     zarr_format = choice((2, 3), "Of Zarr outputs.", None)
-    overwrite = free_on_resume(flag("Replace existing outputs."))
-    resume = free_on_resume(flag("Continue an interrupted job."))
+
+    _checks = Heading.CHECKS
+    dry_run = free_on_resume(flag("Check the inputs, print the plan and write nothing."))
     strict = free_on_resume(flag("Fail on a warning, and publish nothing."))
     as_given = free_on_resume(flag("Take inputs that look like a mistake as they are."))
-    dry_run = free_on_resume(flag("Check the inputs, print the plan and write nothing."))
     fail_if = free_on_resume(many(values.condition, "KEY>X", "Exit with 3 if this holds of the summary."))
+
+    _running = Heading.RUNNING
+    resume = free_on_resume(flag("Continue an interrupted job."))
+    memory = free_on_resume(
+        value(values.size, "SIZE", "The bound on one process's buffers.", values.Bytes(512 << 20))
+    )
+    threads = free_on_resume(
+        value(values.integer(1, 4096), "N", "How many compute.  [default: the usable cores]", None)
+    )
+    backend = choice(MODULES, "What computes.", "cpu")
+    device = free_on_resume(value(values.integer(0, 1023), "N", "Which of the backend's devices.", 0))
     scheduler = free_on_resume(value(values.text, "ADDRESS", "Run on this Dask cluster.", None))
-    json = free_on_resume(flag("Print the summary as one JSON object."))
+    quiet = free_on_resume(flag("Show no progress."))
     progress_every = free_on_resume(
         value(values.number(0.01, 1e6), "SECONDS", "Off a terminal, log the progress this often.", 60)
     )
-    quiet = free_on_resume(flag("Show no progress."))
-    # fmt: on
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         vars(self).update(self.parse_values(given))
@@ -60,6 +66,18 @@ class Options:
         """By name, the command's own first."""
         attributes = {name: getattr(cls, name) for base in cls.__mro__ for name in vars(base)}
         return {name: option for name, option in attributes.items() if isinstance(option, Option)}
+
+    @classmethod
+    def by_heading(cls) -> list[tuple[Heading, Option[Any]]]:
+        """In the order of --help. An option stands under the heading that last precedes it in its class."""
+        headings: dict[str, Heading] = {}
+        for base in cls.__mro__:
+            heading = Heading.MAIN
+            for name, attribute in vars(base).items():
+                heading = attribute if isinstance(attribute, Heading) else heading
+                headings.setdefault(name, heading)
+        options = cls.declared().items()
+        return [(each, option) for each in Heading for name, option in options if headings[name] is each]
 
     @classmethod
     def parse_values(cls, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """One argument or option: how it is spelt, parsed and explained."""
 
 from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
 from xentcli.options import values
@@ -10,6 +11,20 @@ T = TypeVar("T")
 D = TypeVar("D")
 # "outputs" is a table of outputs by name; "many" is a value that may be repeated.
 Kind: TypeAlias = Literal["argument", "input", "output", "outputs", "flag", "value", "many"]
+
+
+class Heading(Enum):
+    """The groups of --help, the most used first. A class of options names one above the options for it."""
+
+    MAIN = "Main options"
+    ROWS = "Which rows count"
+    HEADS = "Logits from hidden states"
+    LOGITS = "What the logits mean"
+    SCORE = "What is computed"
+    REPORTS = "Further figures and outputs"
+    FILES = "Output files"
+    CHECKS = "Checks"
+    RUNNING = "Running"
 
 
 class Option(Generic[T]):

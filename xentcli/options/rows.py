@@ -7,6 +7,7 @@ from xentcli.dtypes import FLOATS
 from xentcli.options import values
 from xentcli.options.common import Options
 from xentcli.options.option import (
+    Heading,
     Option,
     argument,
     choice,
@@ -34,13 +35,19 @@ def _write(targets: tuple[Target, ...], *others: str) -> Option[Mapping[str, Des
 
 class RowOptions(Options):
     axis = value(values.axis, "A", "The class axis, by number or by name.", -1)
+
+    _heads = Heading.HEADS
+    head = tensor_input("The input holds hidden states; this matrix or model makes them logits.")
+    head_bias = tensor_input("Add these values to the logits that --head gives.")
+
+    _logits = Heading.LOGITS
     temperature = value(POSITIVE, "T", "Divide the logits by T.", 1.0)
     softcap = value(POSITIVE, "C", "Use C * tanh(x / C) for each logit x.", None)
     from_probs = flag("The stored values are probabilities.")
     classes = value(COUNT, "N", "Use the first N classes alone, for a padded vocabulary.", None)
-    head = tensor_input("The input holds hidden states; this matrix or model makes them logits.")
-    head_bias = tensor_input("Add these values to the logits that --head gives.")
     missing = choice(("fill", "skip"), "What becomes of rows whose chunks of logits are absent.", None)
+
+    _files = Heading.FILES
     ome = flag("Write each Zarr output as an OME-Zarr image.")
 
     @property
@@ -72,11 +79,17 @@ class ScoreOptions(RowOptions):
     """Of the commands that give each row a score: its loss, or its KL."""
 
     backprop: Option[Destination | None]
-    reduction = choice(("sum", "mean"), "The total that --backprop differentiates.", "sum")
-    ignore_index = value(values.integer(), "I", "Ignore rows with this label.", -100)
+
+    _rows = Heading.ROWS
+    shift = flag("Score position i against label i + 1.")
     mask = tensor_input("Ignore rows where this is 0.")
     label_mask = tensor_input("Ignore rows whose label has a 0 here; it moves with the labels under --shift.")
-    shift = flag("Score position i against label i + 1.")
+    ignore_index = value(values.integer(), "I", "Ignore rows with this label.", -100)
+
+    _score = Heading.SCORE
+    reduction = choice(("sum", "mean"), "The total that --backprop differentiates.", "sum")
+
+    _reports = Heading.REPORTS
     worst = value(values.integer(0, MAX_WORST), "N", "List the N highest rows.", 0)
     plot: Option[str | None] = Option(
         "output", values.picture, None, "FILE", "Draw the rows' values: PNG, SVG or PDF."
@@ -100,8 +113,10 @@ class SoftmaxOptions(RowOptions):
     log = flag("Write their logarithms.")
     top_k = value(COUNT, "K", "Keep the K largest of each row, largest first.", None)
     indices = tensor_output("Write the classes of the top K, or without --top-k the argmax.")
-    indices_dtype = dtype_choice(("uint8", "uint16", "int32"), "Of --indices.", "int32")
     write = _write(("none",))
+
+    _files = Heading.FILES
+    indices_dtype = dtype_choice(("uint8", "uint16", "int32"), "Of --indices.", "int32")
     dtype = dtype_choice((*FLOATS, "uint8"), "Of every float output; uint8 makes -o round(255 p).", None)
 
     def conflicts(self) -> Iterator[str]:
@@ -121,10 +136,14 @@ class LossOptions(ScoreOptions):
     labels = argument(values.tensor)
     output = tensor_output("Write each row's loss.")
     backprop = tensor_output("Write the gradient with respect to the logits.")
+
+    _score = Heading.SCORE
     class_weights = tensor_input("One weight for each class.")
     sample_weights = tensor_input("One weight for each row; 0 ignores it.")
     label_smoothing = value(values.number(0, 1), "E", "Share spread over all classes.", 0.0)
     z_loss = value(values.number(0, 1e30), "L", "Add L * logsumexp^2 to each row.", 0.0)
+
+    _reports = Heading.REPORTS
     top_k = value(COUNT, "K", "Report how often the label is among the K likeliest classes.", None)
     per_class = flag("Report each class's precision, recall, Dice, IoU and loss.")
     calibration = flag("Report the calibration error, Brier score and mean entropy.")
@@ -151,10 +170,16 @@ class CompareOptions(ScoreOptions):
     output = tensor_output("Write each row's KL divergence.")
     labels = tensor_input("Also report both perplexities on these labels.")
     backprop = tensor_output("Write the gradient with respect to the candidate.")
-    reference_indices = tensor_input("REFERENCE holds the log-probabilities of these K classes.")
-    tail = choice(("bucket", "renormalise"), "What becomes of the classes that are not listed.", "bucket")
+
+    _heads = Heading.HEADS
     reference_head = tensor_input("As --head, for REFERENCE alone.")
     candidate_head = tensor_input("As --head, for CANDIDATE alone.")
+
+    _score = Heading.SCORE
+    reference_indices = tensor_input("REFERENCE holds the log-probabilities of these K classes.")
+    tail = choice(("bucket", "renormalise"), "What becomes of the classes that are not listed.", "bucket")
+
+    _reports = Heading.REPORTS
     write = _write(("reference",), *SEQUENCE_OUTPUTS)
 
     @property
