@@ -33,6 +33,12 @@ def test_manual_lists_exactly_the_options_in_the_help(command):
     assert documented == set(listed) - {"--help"}
 
 
+def test_help_is_grouped_with_the_everyday_options_first():
+    headings = re.findall(r"^(\w[^:\n]*):\n  (?:-\w, )?(--[a-z-]+)", help_of("loss"), re.MULTILINE)
+    assert headings[:2] == [("Main options", "--output"), ("Which rows count", "--shift")]
+    assert "--head" in help_of("loss").partition("Main options")[0]
+
+
 def test_manual_lists_the_summary_keys():
     assert {key for command in OPERATIONS for key in numbers_of(command)} <= set(
         re.findall(r"`(\w+)`", MANUAL)

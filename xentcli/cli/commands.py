@@ -1,18 +1,20 @@
 """The commands, built from the declared options."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import click
+import cloup
+from click.shell_completion import CompletionItem
 
 from xentcli.cli import actions
 from xentcli.cli.console import Console
 from xentcli.cli.plain_line import SHORT
-from xentcli.options.common import RunOptions
+from xentcli.options.common import Options, RunOptions
 from xentcli.options.jobs import JOBS
-from xentcli.options.option import Option
+from xentcli.options.option import Heading, Option
 from xentcli.printable import printable
 from xentcli.stores.io.failures import named_failure
 
@@ -21,11 +23,13 @@ HELP = {
         "Write probabilities, their logarithms, the top K or the argmax.",
         "xent softmax logits.zarr -o probabilities.zarr",
         "xent softmax volume.zarr --axis 0 --indices classes.npy",
+        "xent softmax hidden_states.npy --head model/ --top-k 20 -o top.npy --indices ids.npy",
     ),
     "loss": (
         "Score logits against sparse or dense labels, and write the gradient.",
         "xent loss logits.npy labels.npy -o loss.npy --backprop gradient.zarr",
         "xent loss 'logits_*.npy' 'ids_*.npy' --shift --mask 'mask_*.npy'",
+        "xent loss hidden_states.npy ids.npy --head model/ --shift",
     ),
     "update": (
         "Assign, add, subtract or interpolate arrays or whole checkpoints.",
@@ -40,6 +44,7 @@ HELP = {
     "compare": (
         "Measure KL(REFERENCE || CANDIDATE) for each row of two models' logits.",
         "xent compare full.npy int8.npy --labels ids.npy --fail-if 'kl_mean>0.01'",
+        "xent compare big.npy small.npy --reference-head big/ --candidate-head small/",
     ),
     "run": (
         "Run the steps of a TOML or YAML file. Options override the file's.",
@@ -52,63 +57,74 @@ HELP = {
 }
 
 
-class _Command(click.Command):
+class _Command(cloup.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # This is where --help and --version print.
         with named_failure("standard output"):
             return super().parse_args(ctx, args)
 
 
-class _Group(_Command, click.Group):
+class _Group(_Command, cloup.Group):
     pass
 
 
-def _completer(option: Option[Any] | None) -> Callable[[click.Context, click.Parameter, str], Any]:
-    def completer(context: click.Context, parameter: click.Parameter, typed: str) -> Any:
-        from xentcli.cli.completion import complete
+def _complete(
+    option: Option[Any] | None, context: click.Context, parameter: click.Parameter, typed: str
+) -> list[CompletionItem]:
+    """What a shell offers when Tab is pressed. `option` is None for the paths of `run` and `info`."""
+    if option is None or option.is_path:
+        return [CompletionItem(typed, type="file")]
+    if option.name == "fail_if":
+        from xentcli.ops.table import numbers_of
 
-        return complete(option, context, typed)
+        commands = [context.command.name] if context.command.name in JOBS else JOBS
+        words = sorted({key for command in commands for key in numbers_of(command)})
+    else:
+        words = [f"{name}=" if option.kind == "outputs" else name for name in option.choices]
+    return [CompletionItem(word) for word in words if word.startswith(typed)]
 
-    return completer
 
-
-def _parameter(option: Option[Any]) -> click.Parameter:
-    complete = _completer(option)
-    if option.kind == "argument":
-        count = -1 if option.takes_several else 1
-        return click.Argument([option.name], required=True, nargs=count, shell_complete=complete)
-    names = [*filter(None, [SHORT.get(option.name)]), option.spelling]
-    if option.kind == "flag":
-        return click.Option(names, is_flag=True, help=option.help)
-    text = option.help + ("" if option.default in (None, (), {}) else f"  [default: {option.default}]")
-    return click.Option(
-        names, metavar=option.metavar, help=text, multiple=option.repeats, shell_complete=complete
-    )
+def _parameters(options: type[Options]) -> Iterator[click.Parameter]:
+    groups = {heading: cloup.OptionGroup(heading.value) for heading in Heading}
+    for heading, option in options.by_heading():
+        complete = partial(_complete, option)
+        if option.kind == "argument":
+            count = -1 if option.takes_several else 1
+            yield cloup.Argument([option.name], required=True, nargs=count, shell_complete=complete)
+            continue
+        has_default = option.kind != "flag" and option.default not in (None, (), {})
+        yield cloup.Option(
+            [*filter(None, [SHORT.get(option.name)]), option.spelling],
+            group=groups[heading],
+            is_flag=option.kind == "flag" or None,
+            multiple=option.repeats,
+            metavar=option.metavar,
+            help=option.help + (f"  [default: {option.default}]" if has_default else ""),
+            shell_complete=complete,
+        )
 
 
 def _command(name: str, callback: Callable[..., None], parameters: list[click.Parameter]) -> click.Command:
     text, *examples = HELP[name]
     # \b keeps click from rewrapping the paragraph.
-    epilog = "\b\nExample:\n" + "\n".join(f"  {example}" for example in examples)
+    described = f"{text}\n\n\b\nExample:\n" + "\n".join(f"  {example}" for example in examples)
     return _Command(
-        name, callback=click.pass_obj(callback), params=parameters, help=text, short_help=text, epilog=epilog
+        name, callback=click.pass_obj(callback), params=parameters, help=described, short_help=text
     )
 
 
 def build() -> click.Group:
-    shared = RunOptions.declared()
-    config = click.Argument(["config"], shell_complete=_completer(None))
-    tensors = click.Argument(["tensor"], nargs=-1, shell_complete=_completer(None))
+    config = cloup.Argument(["config"], shell_complete=partial(_complete, None))
+    tensors = cloup.Argument(["tensor"], nargs=-1, shell_complete=partial(_complete, None))
+    shown = [each for each in _parameters(RunOptions) if each.name in ("json", "quiet")]
     commands = [
-        _command(job, partial(actions.job, job), list(map(_parameter, JOBS[job].declared().values())))
-        for job in JOBS
+        *(_command(job, partial(actions.job, job), list(_parameters(JOBS[job]))) for job in JOBS),
+        _command("run", actions.run, [config, *_parameters(RunOptions)]),
+        _command("info", actions.info, [tensors, *shown]),
     ]
-    commands.append(_command("run", actions.run, [config, *map(_parameter, shared.values())]))
-    shown = [_parameter(shared[name]) for name in ("json", "quiet")]
-    commands.append(_command("info", actions.info, [tensors, *shown]))
     group = _Group(
         "xent",
-        commands,
+        commands=commands,
         help="Softmax, cross-entropy, KL and parameter updates over tensors larger than memory.",
         epilog="\b\nExample:\n  xent loss logits.npy labels.npy",
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},

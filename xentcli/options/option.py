@@ -76,7 +76,7 @@ def argument(parse: Callable[[Any], T]) -> Option[T]:
 
 
 def tensor_input(help: str) -> Option[Tensor | None]:
-    return Option("input", values.tensor, None, "T", help)
+    return Option("input", values.tensor, None, "TENSOR", help)
 
 
 def tensor_output(help: str) -> Option[Destination | None]:
