@@ -13,7 +13,7 @@ from engine.harness import KILLED, SMALL, facts, large_update, step_of
 from engine.places import NOT_ALLOWED
 
 from xentcli.stores.io.durable import sync
-from xentcli.stores.io.tmpfs import write_mapped
+from xentcli.stores.io.writing import write_mapped
 
 UPDATE = "update p.zarr u.npy --op add --in-place"
 LONG_NAME = "é" * 122 + "n"

@@ -4,6 +4,7 @@ import h5py
 import numpy as np
 import pytest
 import xarray
+from stores.forms import refused
 
 import xentcli
 from xentcli.stores.axes import unlike_axes
@@ -75,3 +76,27 @@ def test_dimension_scales_are_coordinates(tmp_path, ours, other):
     first = open_parts(f"{tmp_path}/a.h5/v", "logits").joined()
     assert unlike_axes(first, saved(tmp_path / "b.zarr", ("y", "x"), x=ours)) is None
     assert "coordinate x" in unlike_axes(first, saved(tmp_path / "c.zarr", ("y", "x"), x=other))
+
+
+def test_every_part_of_a_pattern_is_checked():
+    names, dims = ["cat", "dog", "ox"], ("row", "class")
+    for number in range(2):
+        for name in "ab":
+            saved(f"{name}{number}.zarr", dims, row=np.arange(3) + 3 * number, **{"class": names})
+    assert xentcli.compare("a*.zarr/v", "b*.zarr/v").rows == 6
+    saved("c0.zarr", dims, row=[0, 1, 2])
+    saved("c1.zarr", dims, row=[4, 5, 6])
+    with refused("coordinate row"):
+        xentcli.compare("a*.zarr/v", "c*.zarr/v")
+    saved("a2.zarr", dims, **{"class": names[::-1]})
+    with refused("a2.zarr/v", "classes differently"):
+        xentcli.softmax("a*.zarr/v", output=True)
+
+
+def test_an_output_is_not_mislabelled_by_a_group_of_another_format():
+    logits = saved("a.zarr", ("row", "k"), 2, row=[1, 2, 3]).name
+    saved("same.zarr", ("row", "k"), 3, row=[1, 2, 3])
+    saved("other.zarr", ("row", "k"), 3, row=[3, 2, 1])
+    assert xentcli.softmax(logits, output="same.zarr/p").warnings == []
+    with refused("other.zarr/p", "coordinate row"):
+        xentcli.softmax(logits, output="other.zarr/p")

@@ -68,7 +68,7 @@ def test_flat_files_stream_in_blocks_along_any_axis(form):
     logits = sample((40, 130, 110))
     name = FORMS[form]("x", logits)
     for axis in range(3):
-        result = xentcli.softmax(name, axis=axis, output=True, memory="2MiB", threads=2)
+        result = xentcli.softmax(name, axis=axis, output=True, memory="2MiB", threads=2, as_given=True)
         assert result.blocks > 1
         np.testing.assert_allclose(
             result.output, xentcli.softmax(logits, axis=axis, output=True).output, 2e-5

@@ -120,7 +120,7 @@ def test_any_header_gives_a_result_or_an_error(target):
     write, file, unpack = TARGETS[target]
     name, rng, failures = write(), random.Random(target), 0
     data = Path(file).read_bytes()
-    options = {"op": "add", "memory": "8MiB", "threads": 1}
+    options = {"op": "add", "memory": "8MiB", "threads": 1, "as_given": True}
     # Imports are not part of the bound.
     xentcli.update(name, name, output="o.zarr", dry_run=True, **options)
     tracemalloc.start()

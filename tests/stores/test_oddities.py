@@ -195,6 +195,10 @@ def test_absent_chunks_inside_nested_shards_are_counted(codecs):
         result = xentcli.softmax("x.zarr", output=f"{number}.zarr", missing="fill", **options)
         assert result.missing_chunks == 2
         oracle.assert_close(forms.read(f"{number}.zarr"), oracle.softmax(logits))
+    zarr.open_array("x.zarr")[2:4] = logits[2:4] = 0
+    skipped = xentcli.softmax("x.zarr", output=True, missing="skip")
+    oracle.assert_close(skipped.output, oracle.softmax(logits) * logits.any(-1, keepdims=True))
+    assert skipped.missing_chunks == 3
     xentcli.update("x.zarr", logits, op="add", in_place=True)
     np.testing.assert_array_equal(zarr.open_array("x.zarr")[...], 2 * logits)
 

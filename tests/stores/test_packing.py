@@ -104,3 +104,10 @@ def test_a_kept_member_keeps_its_meaning_or_is_refused(form):
     for output in ({"output": "sum.safetensors"}, {"output": "other.zarr", "zarr_format": 5 - form}):
         with refused(f"{name}/v", "would not say"):
             xentcli.update(name, name, **output, **options)
+
+
+@pytest.mark.parametrize("fill", [0, 7])
+def test_an_ordinary_fill_value_does_not_become_a_missing_one(fill):
+    zarr.create_array("x.zarr", data=np.array([0.0, 7.0]), fill_value=fill, zarr_format=2)
+    xentcli.update("x.zarr", np.zeros(2), op="add", output="g.zarr/v")
+    assert xarray.open_zarr("g.zarr", consolidated=False)["v"].values.tolist() == [0, 7]

@@ -58,10 +58,23 @@ def unlike_axes(first: Source, other: Source, class_axis: int | None = None) -> 
                 f"{first.name} and {other.name} have different values of the coordinate "
                 f"{one.name.rpartition('/')[2]}, but are paired by position; align them, as xarray.align does"
             )
-    return swapped_axes(first, other, class_axis)
+    return _swapped_axes(first, other, class_axis)
 
 
-def swapped_axes(first: Source, other: Source, class_axis: int | None = None) -> str | None:
+def unlike_parts(parts: list[Source], class_axis: int | None) -> str | None:
+    """A doubt if the parts of one pattern differ in the order of their axes or of their classes."""
+    first, *later = parts
+    classes = first.coordinate(class_axis) if later and class_axis is not None else None
+    for part in later if first.dimension_names else ():
+        if doubt := _swapped_axes(first, part, class_axis):
+            return doubt
+        theirs = part.coordinate(class_axis) if classes and class_axis is not None else None
+        if classes and theirs and not same_coordinate(classes, theirs):
+            return f"{first.name} and {part.name} label their classes differently; put them in one order"
+    return None
+
+
+def _swapped_axes(first: Source, other: Source, class_axis: int | None = None) -> str | None:
     """A doubt if both name an axis, but at different places. Equal lengths would hide that."""
     pairs = _paired_names(first, other, class_axis)
     ours = [name for _, name, _ in pairs]

@@ -1,6 +1,7 @@
 """What can be told from a path or URL."""
 
 import os
+import re
 import zlib
 from collections.abc import Iterator
 
@@ -23,6 +24,10 @@ def absolute(name: str) -> str:
 
 def suffix(name: str) -> str:
     return os.path.splitext(name.rstrip("/"))[1].lower()
+
+
+def natural_order(text: str) -> tuple[list[str | int], str]:
+    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", text))], text
 
 
 def ancestors(path: str) -> Iterator[str]:

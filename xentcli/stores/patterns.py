@@ -12,13 +12,10 @@ from xentcli.stores.boxes import Box, moved, replaced
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes
 from xentcli.stores.io.scratch import restore_members
+from xentcli.stores.paths import natural_order
 from xentcli.stores.protocol import Source
 
 WILDCARD = re.compile(r"(\*|\?|\[[^\]/]+\])")
-
-
-def natural_order(text: str) -> tuple[list[str | int], str]:
-    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", text))], text
 
 
 def matching(pattern: str, names: Iterable[str]) -> dict[str, tuple[str, ...]]:
@@ -72,6 +69,19 @@ class Joined(Source):
     @property
     def doubts(self) -> tuple[str, ...]:
         return tuple(doubt for part in self.parts for doubt in part.doubts)
+
+    def coordinate(self, axis: int) -> Source | None:
+        if (first := self.parts[0].coordinate(axis)) is None or axis:
+            return first
+        along = [each for part in self.parts if (each := part.coordinate(0))]
+        # Times that are counted from different days cannot be joined as numbers.
+        if len(along) < len(self.parts) or any(
+            (each.dtype, each.epoch) != (first.dtype, first.epoch) for each in along
+        ):
+            return None
+        joined = Joined(first.name, along)
+        joined.epoch = first.epoch
+        return joined
 
     def locate(self, position: int) -> tuple[Source, int]:
         number = bisect_right(self.starts, position) - 1

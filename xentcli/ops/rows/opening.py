@@ -15,7 +15,7 @@ from xentcli.ops.rows.providers import Provider, Stored
 from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, mismatch, require_real
 from xentcli.ops.rows.targets import Target
 from xentcli.options.rows import MAX_CLASSES, RowOptions, ScoreOptions
-from xentcli.stores.axes import axis_named, named_class_axis, swapped_axes, unlike_axes
+from xentcli.stores.axes import axis_named, named_class_axis, unlike_axes, unlike_parts
 from xentcli.stores.boxes import replaced
 from xentcli.stores.inputs import Parts, is_pattern, open_parts
 from xentcli.stores.patterns import Joined
@@ -76,13 +76,17 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
             f"the {len(lead.sources)} files of {lead.name} are joined along the class axis, so each is "
             "taken for some of the classes; if each is a case, give patterns for the outputs or the labels"
         )
-    for each in parts.values():
-        first, *later = each.sources
-        doubts = [swapped_axes(first, source, axis) for source in later if source.dimension_names]
-        if each is not lead:
-            doubts += [unlike_names(lead, each), unlike_axes(lead.sources[0], first, axis)]
-        for message in filter(None, doubts):
-            context.doubt(message)
+    doubts = [unlike_names(lead, each) for each in parts.values() if each is not lead]
+    rank = len(lead.sources[0].shape)
+    doubts += [
+        unlike_parts(each.sources, axis if len(each.sources[0].shape) == rank else None)
+        for each in parts.values()
+    ]
+    # Pairings that only differ in their outputs share their sources.
+    for first, *others in dict.fromkeys(tuple(pairing.sources.values()) for pairing in pairings):
+        doubts += [unlike_axes(first, other, axis) for other in others]
+    for message in filter(None, doubts):
+        context.doubt(message)
     return Inputs(parts, pairings, axis, {})
 
 

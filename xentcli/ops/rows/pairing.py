@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.rows.shapes import is_dense, is_per_row
 from xentcli.stores.inputs import Parts
-from xentcli.stores.patterns import Joined, filled, natural_order
+from xentcli.stores.paths import natural_order
+from xentcli.stores.patterns import Joined, filled
 from xentcli.stores.protocol import Source
 
 LABELLING = ("labels", "mask", "label_mask", "sample_weights")

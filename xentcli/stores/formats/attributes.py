@@ -32,7 +32,7 @@ def _numbers(attribute: Any) -> list[Any]:
             return [np.frombuffer(base64.b64decode(attribute), "<f8").item()]
         return [float(attribute)] if re.fullmatch(r"-?([0-9]+(\.[0-9]*)?|Infinity)", attribute) else []
     listed = attribute if isinstance(attribute, list) else np.ravel(attribute).tolist()
-    return [each for each in listed if type(each) in (int, float)]
+    return [each for each in listed if type(each) is float or (type(each) is int and abs(each) < 1 << 64)]
 
 
 def read_packing(attributes: Mapping[str, Any], stored: DType, fill: Any = None) -> Packing | None:
@@ -48,10 +48,10 @@ def read_packing(attributes: Mapping[str, Any], stored: DType, fill: Any = None)
     scaled = (scale, offset) != (1, 0)
     missing = [*_numbers(given.get("_FillValue")), *_numbers(given.get("missing_value"))]
     # Other writers choose 0, 1 or an infinity as the fill value because it is the commonest real one.
-    if type(fill) in (int, float) and isfinite(fill) and (scaled or fill not in (0, 1)):
-        missing.append(fill)
+    missing += [value for value in _numbers(fill) if isfinite(value) and (scaled or value not in (0, 1))]
     missing = [value for value in missing if not isnan(value)]
     unsigned = stored.kind == "i" and str(given.get("_Unsigned")) in ("true", "b'true'")
+    missing = [value % 256**stored.itemsize for value in missing] if unsigned else missing
     if not (scaled or missing or unsigned):
         return None
     # The narrowest float that loses nothing, as xarray chooses it.
@@ -100,8 +100,8 @@ class Unpacked(Source):
         for start in range(0, out.size, UNPACKED_AT_ONCE):
             some = stored[part := slice(start, start + UNPACKED_AT_ONCE)]
             some = widen(some, FLOAT64) if is_float(dtype) else some
-            values = some.view(f"u{dtype.itemsize}") if rule.unsigned else some
-            values = values.astype(FLOAT64 if is_float(self.dtype) else self.dtype)
+            some = some.view(f"u{dtype.itemsize}") if rule.unsigned else some
+            values = some.astype(FLOAT64 if is_float(self.dtype) else self.dtype)
             if rule.is_scaled:
                 values = values * rule.scale + rule.offset
             for value in missing:

@@ -18,7 +18,7 @@ from xentcli.stores.chunks import Holes, Inventory
 from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.formats.attributes import epoch, read_packing, unpacked
 from xentcli.stores.formats.flat import FlatSource
-from xentcli.stores.patterns import natural_order
+from xentcli.stores.paths import natural_order
 from xentcli.stores.protocol import Container, Source, Unreadable
 
 try:

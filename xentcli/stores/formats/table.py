@@ -70,7 +70,7 @@ FORMATS = (
         ".safetensors",
         (".safetensors",),
         "formats.safetensors.source:SafetensorsFile",
-        "formats.safetensors.output:plan_safetensors",
+        "formats.safetensors.output:SafetensorsOutput",
     ),
     HDF5,
     ZARR,

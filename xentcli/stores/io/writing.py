@@ -7,13 +7,16 @@ through the cache, and buffers are placed at the same offset in a page as their 
 
 import ctypes
 import errno
+import mmap
 import os
+import threading
 from collections.abc import Iterable
 
 from xentcli.dtypes import Array
 from xentcli.stores.buffers import PAGE, Buffers, End
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
+from xentcli.stores.io.faults import map_file
 from xentcli.stores.io.filesystems import if_supported, kind, libc
 
 LEAST_DIRECT_RUN = 512 << 10
@@ -21,6 +24,10 @@ LEAST_DIRECT_RUN = 512 << 10
 LEAST_DIRECT_TENSOR = 32 << 20
 LEAST_WRITEBACK = 128 << 10
 SYNC_FILE_RANGE_WRITE = 2
+# Mapped pages count as resident, so a run is mapped a little at a time.
+WINDOW_BYTES = 2 << 20
+
+_writing_to_tmpfs = threading.Lock()
 
 
 def _reserve(descriptor: int, size: int) -> None:
@@ -56,12 +63,43 @@ def _write_direct(path: str, data: Array, offset: int, buffers: Buffers) -> bool
     return False
 
 
-def _write_to_tmpfs(path: str, descriptor: int, data: Array, offset: int) -> None:
-    from xentcli.stores.io import tmpfs
+def _require_room(descriptor: int, size: int) -> None:
+    """On tmpfs, where `fallocate` would fill every page on one core. One without a limit has no blocks."""
+    space = os.fstatvfs(descriptor)
+    if space.f_blocks and space.f_bavail * space.f_frsize < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    with tmpfs.turn_to_write() as free:
-        if free or not tmpfs.write_mapped(path, data, offset):
+
+def write_mapped(path: str, data: Array, offset: int) -> bool:
+    """False if that failed, as when the tmpfs is full. An ordinary write then works, or says why not."""
+    faults: list[str] = []
+    try:
+        with opened(path, os.O_RDWR) as descriptor:
+            for start in range(0, len(data), WINDOW_BYTES):
+                piece = data[start : start + WINDOW_BYTES]
+                window = map_file(descriptor, offset + start, len(piece), mmap.ACCESS_WRITE, path, faults)
+                if window is None:
+                    return False
+                window[...] = piece
+                # A fault is noted when its mapping ends, at the latest.
+                del window
+    except OSError:
+        return False
+    return not faults
+
+
+def _write_to_tmpfs(path: str, descriptor: int, data: Array, offset: int) -> None:
+    """`write` holds the file's lock while it fills pages, which on tmpfs is all the work.
+
+    Page faults take no such lock but are slower, so one thread writes while the others map.
+    """
+    if _writing_to_tmpfs.acquire(blocking=False):
+        try:
             write_all(descriptor, data, offset)
+        finally:
+            _writing_to_tmpfs.release()
+    elif not write_mapped(path, data, offset):
+        write_all(descriptor, data, offset)
 
 
 def write_runs(
@@ -118,8 +156,6 @@ def create_file(path: str, header: bytes, data_bytes: int) -> None:
         file.write(header)
         file.truncate(len(header) + data_bytes)
         if kind(path) == "tmpfs":
-            from xentcli.stores.io.tmpfs import require_room
-
-            require_room(file.fileno(), len(header) + data_bytes)
+            _require_room(file.fileno(), len(header) + data_bytes)
         else:
             _reserve(file.fileno(), len(header) + data_bytes)

@@ -16,8 +16,12 @@ from xentcli.stores.formats.model_folder.files import (
     read_json_text,
     walk,
 )
-from xentcli.stores.formats.safetensors.header import MAX_TENSORS, too_many_tensors
-from xentcli.stores.formats.safetensors.source import SafetensorsFile, ShardMembers
+from xentcli.stores.formats.safetensors.source import (
+    MAX_TENSORS,
+    SafetensorsFile,
+    ShardMembers,
+    too_many_tensors,
+)
 from xentcli.stores.formats.weight_files import holds_weights
 from xentcli.stores.paths import is_zarr_folder
 from xentcli.stores.protocol import Container

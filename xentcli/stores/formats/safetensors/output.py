@@ -7,8 +7,7 @@ from typing import Any
 from xentcli.dtypes import dtype_name
 from xentcli.errors import BadInputError
 from xentcli.stores.formats.flat import FlatSink
-from xentcli.stores.formats.safetensors.header import DTYPES
-from xentcli.stores.formats.safetensors.source import OpaqueMember
+from xentcli.stores.formats.safetensors.source import DTYPES, OpaqueMember
 from xentcli.stores.io.writing import create_file
 from xentcli.stores.protocol import Output, OutputSpec, Place, Sink, Wanted
 
@@ -49,16 +48,11 @@ class FileLayout:
 
 
 class SafetensorsOutput(Output):
-    def __init__(self, name: str, wanted: dict[str, Wanted], role: str, metadata: Any) -> None:
-        super().__init__(name)
-        self.layout = FileLayout(
-            name, self.place, "", {key or role: w for key, w in wanted.items()}, metadata
-        )
-        self.sinks = {key: self.layout.sinks[key or role] for key in wanted}
+    def __init__(self, spec: OutputSpec) -> None:
+        super().__init__(spec.name)
+        named = {key or spec.role: tensor for key, tensor in spec.wanted.items()}
+        self.layout = FileLayout(spec.name, self.place, "", named, getattr(spec.origin, "metadata", None))
+        self.sinks = {key: self.layout.sinks[key or spec.role] for key in spec.wanted}
 
     def create(self) -> None:
         self.layout.create(self.place.root)
-
-
-def plan_safetensors(spec: OutputSpec) -> Output:
-    return SafetensorsOutput(spec.name, spec.wanted, spec.role, getattr(spec.origin, "metadata", None))

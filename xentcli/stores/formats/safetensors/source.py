@@ -1,21 +1,127 @@
-"""The tensors of safetensors files as sources, each made only when it is asked for."""
+"""Reading safetensors files. A header is kept as a compact table, and a source is made when it is needed."""
 
+import json
+import os
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
-from xentcli.dtypes import BYTE
+import numpy as np
+
+from xentcli.dtypes import BFLOAT16, BYTE, DType
+from xentcli.errors import BadInputError
+from xentcli.stores.boxes import Shape, checked_shape
 from xentcli.stores.formats.flat import FlatSource
-from xentcli.stores.formats.safetensors.header import DTYPES, Kind, Table, read_header
+from xentcli.stores.formats.table import refuse_pointer
 from xentcli.stores.io.headers import note_file
 from xentcli.stores.protocol import Container, Source
+
+# Parsed, each value of JSON takes up to 100 bytes, however short its text. A tensor has about eight.
+MAX_HEADER_BYTES, MAX_HEADER_VALUES = 16 << 20, 1_000_000
+# In all the files of a model folder.
+MAX_TENSORS = 250_000
+# What parsing raises if the text is not the JSON that was expected.
+JSON_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+CODES = {
+    "BOOL": "?", "U8": "u1", "I8": "i1", "U16": "<u2", "I16": "<i2", "U32": "<u4", "I32": "<i4",
+    "U64": "<u8", "I64": "<i8", "F16": "<f2", "BF16": BFLOAT16, "F32": "<f4", "F64": "<f8", "C64": "<c8",
+}  # fmt: skip
+DTYPES: dict[str, DType] = {code: np.dtype(dtype) for code, dtype in CODES.items()}  # type: ignore[call-overload]
+
+
+class TensorKind(NamedTuple):
+    """What many tensors of a file have in common."""
+
+    code: str
+    shape: Shape
+    nbytes: int
+
+
+class TensorTable:
+    """The tensors of a file, in the order of their data."""
+
+    def __init__(self, names: list[str], kinds: list[TensorKind], starts: "array[int]") -> None:
+        self.rows = {name: row for row, name in enumerate(names)}
+        # By row. Starts count from the end of the header.
+        self.kinds, self.starts = kinds, starts
+
+
+# The checkpoints of one model have equal tables, so a merge of a thousand holds only one.
+_tables_in_use: WeakValueDictionary[int, TensorTable] = WeakValueDictionary()
+
+
+def _shared(table: TensorTable) -> TensorTable:
+    known = _tables_in_use.setdefault(hash((*table.rows, *table.kinds)), table)
+    return known if vars(known) == vars(table) else table
+
+
+def too_many_tensors(name: str) -> BadInputError:
+    return BadInputError(f"{name} has over {MAX_TENSORS:,} tensors, the limit; split it into several models")
+
+
+def _read_header(name: str, path: str) -> tuple[TensorTable, int, Any]:
+    """The tensors, where their data starts, and the metadata."""
+    with open(path, "rb") as file:
+        file_bytes = os.fstat(file.fileno()).st_size
+        length = int.from_bytes(start := file.read(8), "little")
+        if 8 + length > file_bytes:
+            refuse_pointer(name, start + file.read(64))
+            raise BadInputError(
+                f"{name} is not a safetensors file, or is cut short: it claims a header of {length} "
+                f"bytes and has {file_bytes} in all; download or save it again"
+            )
+        text = file.read(min(length, MAX_HEADER_BYTES))
+    if length > MAX_HEADER_BYTES or sum(map(text.count, b",[{")) > MAX_HEADER_VALUES:
+        raise BadInputError(
+            f"{name} has a header past the limit of 16 MiB or {MAX_HEADER_VALUES:,} values; "
+            "split it into shards"
+        )
+    try:
+        entries = json.loads(text.decode())
+        metadata = entries.pop("__metadata__", None)
+        table = _table(name, entries)
+    except JSON_ERRORS:
+        raise BadInputError(f"{name}: its header is damaged; download or save it again") from None
+    expected, found = sum(kind.nbytes for kind in table.kinds), file_bytes - 8 - length
+    if expected != found:
+        raise BadInputError(
+            f"{name}: {expected} bytes of data expected, {found} found; download or save it again"
+        )
+    return _shared(table), 8 + length, metadata
+
+
+def _table(name: str, entries: dict[str, Any]) -> TensorTable:
+    names = sorted(entries, key=lambda key: entries[key]["data_offsets"])
+    kinds: list[TensorKind] = []
+    distinct: dict[TensorKind, TensorKind] = {}
+    starts, end = array("q"), 0
+    for key in names:
+        start, stop = entries[key]["data_offsets"]
+        if type(start) is not int or type(stop) is not int or start != end or stop < start:
+            raise ValueError
+        kind = _kind(f"{name}/{key}", entries.pop(key), stop - start)
+        kinds.append(distinct.setdefault(kind, kind))
+        starts.append(start)
+        end = stop
+    return TensorTable(names, kinds, starts)
+
+
+def _kind(name: str, entry: dict[str, Any], nbytes: int) -> TensorKind:
+    shape, code = checked_shape(entry["shape"], name), entry["dtype"]
+    if not isinstance(code, str):
+        raise TypeError
+    if code in DTYPES and (expected := prod(shape) * DTYPES[code].itemsize) != nbytes:
+        raise BadInputError(f"{name}: {expected} bytes of data expected, {nbytes} found; save it again")
+    return TensorKind(code, shape, nbytes)
 
 
 class OpaqueMember(FlatSource):
     """float8 and its like, as bytes that can only be copied."""
 
-    def __init__(self, name: str, path: str, offset: int, kind: Kind) -> None:
+    def __init__(self, name: str, path: str, offset: int, kind: TensorKind) -> None:
         shape = kind.shape if prod(kind.shape) == kind.nbytes else (kind.nbytes,)
         super().__init__(name, path, offset, shape, BYTE)
         self.opaque, self.declared_shape = kind.code, kind.shape
@@ -23,7 +129,7 @@ class OpaqueMember(FlatSource):
 
 # Planning asks for each member several times.
 @lru_cache(maxsize=4096)
-def _source(name: str, path: str, offset: int, kind: Kind) -> Source:
+def _source(name: str, path: str, offset: int, kind: TensorKind) -> Source:
     if kind.code not in DTYPES:
         return OpaqueMember(name, path, offset, kind)
     return FlatSource(name, path, offset, kind.shape, DTYPES[kind.code])
@@ -35,7 +141,7 @@ class Shard(NamedTuple):
     name: str
     path: str
     data_start: int
-    table: Table
+    table: TensorTable
     # Comes before their names, in a container of several files.
     prefix: str = ""
 
@@ -70,9 +176,6 @@ class ShardMembers(Mapping[str, Source]):
 class SafetensorsFile(Container):
     def __init__(self, name: str, path: str, prefix: str = "") -> None:
         note_file(path)
-        header = read_header(name, path)
-        self.shard, self.metadata = (
-            Shard(name, path, header.data_start, header.table, prefix),
-            header.metadata,
-        )
+        table, data_start, self.metadata = _read_header(name, path)
+        self.shard = Shard(name, path, data_start, table, prefix)
         super().__init__(name, ShardMembers([self.shard]), path)

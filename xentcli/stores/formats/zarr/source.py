@@ -9,12 +9,13 @@ import numpy as np
 
 from xentcli.dtypes import Array
 from xentcli.errors import XentError
-from xentcli.stores.boxes import Box, cells, extent, index, overlap, relative
+from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap, relative, whole
 from xentcli.stores.buffers import Buffers
-from xentcli.stores.chunks import Holes, Inventory
+from xentcli.stores.chunks import Holes, Inventory, cell_at, grid_span
 from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.formats.attributes import epoch, read_packing, unpacked
 from xentcli.stores.formats.flat import FlatSource
+from xentcli.stores.formats.zarr.codecs.shards import ShardChain
 from xentcli.stores.formats.zarr.files import BATCH, ChunkFiles, batches, damaged
 from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata, parse_array
 from xentcli.stores.formats.zarr.nodes import read_node
@@ -52,7 +53,7 @@ class ZarrSource(Source):
         if not self.opaque:
             # xarray, which marks its arrays by this attribute, keeps a _FillValue as v2's fill value.
             is_xarrays = metadata.format == 2 and V2_DIMENSIONS in metadata.attributes
-            fill = metadata.document.get("fill_value") if is_xarrays else None
+            fill = metadata.fill if is_xarrays and metadata.document.get("fill_value") is not None else None
             self.packing = read_packing(metadata.attributes, self.dtype, fill)
         self.compressed = not (self.opaque or metadata.chain.plain)
         # The stored bytes and the decoded ones.
@@ -85,7 +86,23 @@ class ZarrSource(Source):
     def stored_chunks(self) -> Inventory:
         self.files.check_keys()
         with named_failure(self.name):
-            return self.files.stored_chunks()
+            stored = self.files.stored_chunks()
+        chain = self.zarr.chain
+        while isinstance(chain, ShardChain):
+            chain = chain.sharding.chain
+        if chain is self.zarr.chain:
+            return stored
+        shards = (cell_at(position, stored.step) for some in stored.positions() for position in some.tolist())
+        return Inventory(self.shape, chain.shape, (self._stored_within(each, chain.shape) for each in shards))
+
+    def _stored_within(self, shard: Box, step: Shape) -> Array:
+        """The positions of the chunks in a shard that must be decoded whole to tell which it has."""
+        box = overlap(shard, whole(self.shape))
+        stored = np.ones(extent(span := grid_span(shard, step)), bool)
+        for holes in self.read(box, np.empty(extent(box), self.dtype), Buffers(), ""):
+            for cell in holes.cells():
+                stored[index(grid_span(cell, step), span)] = False
+        return np.argwhere(stored) + np.array([start for start, _ in span])
 
     def view(self, box: Box) -> Array | None:
         metadata = self.zarr

@@ -1,22 +1,27 @@
 """A Zarr array, or a group with all the arrays below it, as a container."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import accumulate, islice
 
 from xentcli.errors import BadInputError, XentError
 from xentcli.stores.formats.weight_files import holds_weights
 from xentcli.stores.formats.zarr import ome
-from xentcli.stores.formats.zarr.bare_levels import contents_of_level
-from xentcli.stores.formats.zarr.groups import below, consolidated_paths, is_consolidated
 from xentcli.stores.formats.zarr.metadata import ArrayMetadata, parse_array
-from xentcli.stores.formats.zarr.nodes import Node, read_node
+from xentcli.stores.formats.zarr.nodes import (
+    CHUNK_KEY,
+    Node,
+    below,
+    consolidated_paths,
+    is_consolidated,
+    read_node,
+)
 from xentcli.stores.formats.zarr.source import open_array
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
 from xentcli.stores.io.folders.protocol import NoListingError
-from xentcli.stores.paths import ancestors, suffix
-from xentcli.stores.patterns import natural_order
+from xentcli.stores.paths import ZARR_MARKERS, ancestors, natural_order, suffix
 from xentcli.stores.protocol import Container, Source, Unreadable
 
 # ngff-zarr keeps a level at `scale0/image`, and other writers at `0`.
@@ -63,12 +68,12 @@ class ZarrTree(Container):
         return True
 
     def _search_below(self, key: str, folder: Folder) -> None:
-        """The folder is no node, but may hold some."""
+        """The folder is no node, but may hold some, as some writers make no groups above their arrays."""
         try:
-            nodes, orphans = contents_of_level(folder.keys())
+            nodes, orphans = _contents_of_bare_folder(folder.keys())
         except NoListingError:
             declared = (path.removeprefix(f"{key}/") for path in self._declared if path.startswith(f"{key}/"))
-            nodes, orphans = contents_of_level(f"{path}/zarr.json" for path in declared)
+            nodes, orphans = _contents_of_bare_folder(f"{path}/zarr.json" for path in declared)
         for path in sorted(nodes, key=natural_order):
             self._add_if_node(below(key, path), folder.below(path))
         self._orphans += (below(key, path) for path in orphans)
@@ -140,6 +145,26 @@ class ZarrTree(Container):
 
     def is_consolidated(self, key: str) -> bool:
         return is_consolidated(self.folder.below(key), self.groups[key])
+
+
+def _lineage(path: str) -> Iterable[str]:
+    return accumulate(path.split("/"), below)
+
+
+def _contents_of_bare_folder(files: Iterable[str]) -> tuple[set[str], set[str]]:
+    """From the files below a folder without metadata: the topmost nodes, and the data that is in no node."""
+    nodes, data = set(), set()
+    for file in files:
+        folder, _, name = file.rpartition("/")
+        if name in ZARR_MARKERS:
+            nodes.add(folder)
+        elif holds_weights(file):
+            data.add(file)
+        elif CHUNK_KEY.fullmatch(name):
+            data.add(folder)
+    topmost = {path for path in nodes if nodes.intersection(_lineage(path)) == {path}}
+    orphans = (path for path in data if nodes.isdisjoint(_lineage(path)))
+    return topmost, {re.sub(r"(^|/)c(/[0-9]+)*$", "", path) for path in orphans}
 
 
 def open_zarr(name: str, path: str) -> Container:

@@ -1,6 +1,7 @@
 """xarray's coordinates: the arrays beside a variable that label its axes, and which its outputs keep."""
 
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from xentcli.errors import XentError
@@ -9,26 +10,24 @@ from xentcli.stores.formats.attributes import Unpacked
 from xentcli.stores.formats.zarr.nodes import read_node
 from xentcli.stores.formats.zarr.source import ZarrSource, open_in_group
 from xentcli.stores.io.folders import Folder, LocalFolder
-from xentcli.stores.protocol import Wanted
-
-
-def _differ(array: ZarrSource, other: ZarrSource) -> bool:
-    one, two = array.comparable(), other.comparable()
-    return array.shape != other.shape or bool(one and two and not same_coordinate(one, two))
+from xentcli.stores.protocol import Source, Wanted
 
 
 class Coordinates(NamedTuple):
     arrays: dict[str, ZarrSource]
     # Those that are not named after an axis, which xarray finds through the attribute `coordinates`.
     listed: list[str]
+    # The values of those that are named after an axis, even if they are in a format that cannot be copied.
+    along_axes: Mapping[str, Source | None] = {}
 
     def differing(self, group: Folder) -> list[str]:
         """Those of which the group has another version."""
+        ours = {**self.along_axes, **{key: self.arrays[key].comparable() for key in self.listed}}
         return [
             key
-            for key, array in self.arrays.items()
-            if array.folder.root != group.path(key) and (other := open_in_group(group, key))
-            if _differ(array, other)
+            for key, values in ours.items()
+            if values and (array := open_in_group(group, key)) and (theirs := array.comparable())
+            if not same_coordinate(values, theirs)
         ]
 
     def copy_missing(self, group: Folder) -> None:
@@ -49,11 +48,13 @@ class Coordinates(NamedTuple):
 def kept_coordinates(wanted: Wanted, zarr_format: int) -> Coordinates:
     """Those of the input that lie along axes which the output has too, at the same length."""
     like = wanted.like.stored if isinstance(wanted.like, Unpacked) else wanted.like
-    if not (isinstance(like, ZarrSource) and like.parent and like.zarr.format == zarr_format):
-        return Coordinates({}, [])
-    names = like.zarr.dimension_names or (None,) * len(like.shape)
+    names = like.dimension_names or (None,) * len(like.shape)
     axes = [each for each in zip(wanted.axes, wanted.shape, strict=True) if each[0] != wanted.ranked_axis]
-    lengths = {name: size for axis, size in axes if (name := names[axis]) and size == like.shape[axis]}
+    kept = {name: axis for axis, size in axes if (name := names[axis]) and size == like.shape[axis]}
+    along_axes = {name: like.coordinate(axis) for name, axis in kept.items()}
+    if not (isinstance(like, ZarrSource) and like.parent and like.zarr.format == zarr_format):
+        return Coordinates({}, [], along_axes)
+    lengths = {name: like.shape[axis] for name, axis in kept.items()}
     listed = given.split() if isinstance(given := like.zarr.attributes.get("coordinates"), str) else []
     arrays = {}
     for key in (*lengths, *listed):
@@ -61,4 +62,4 @@ def kept_coordinates(wanted: Wanted, zarr_format: int) -> Coordinates:
             along = array.zarr.dimension_names or ()
             if tuple(lengths.get(name or "") for name in along) == array.shape:
                 arrays[key] = array
-    return Coordinates(arrays, [key for key in listed if key in arrays])
+    return Coordinates(arrays, [key for key in listed if key in arrays], along_axes)

@@ -144,7 +144,9 @@ def new_metadata(
     # xarray reads a v2 array's fill value as missing. Without one, an absent chunk reads as zeros.
     zero = {"b": False, "c": [0.0, 0.0], "i": 0, "u": 0}.get(dtype.kind, 0.0)
     fill: Any = None if zarr_format == 2 else "-Infinity" if wanted.blank == -inf else zero
-    if like and same and like.dtype == dtype and like.document.get("dtype") not in ("<V2", "|V2"):
+    # Beside the dimension names that a v2 output gets, a fill value would come to mean missing.
+    keeps_fill = like and same and (zarr_format == 3 or V2_DIMENSIONS in like.attributes)
+    if like and keeps_fill and like.dtype == dtype and like.document.get("dtype") not in ("<V2", "|V2"):
         fill = like.document.get("fill_value")
     document: Document = {"zarr_format": zarr_format, "shape": wanted.shape, "fill_value": fill}
     if zarr_format == 2:

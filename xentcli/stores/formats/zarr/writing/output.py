@@ -7,15 +7,17 @@ from xentcli.dtypes import is_number
 from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.zarr import ome
-from xentcli.stores.formats.zarr.codecs.lossy import lossy_codec
-from xentcli.stores.formats.zarr.groups import below, consolidated, walk
+from xentcli.stores.formats.zarr.codecs.names import lossy_codec
 from xentcli.stores.formats.zarr.nodes import (
     CHUNK_KEY,
     METADATA_KEYS,
     Node,
+    below,
+    consolidated,
     encode_json,
     new_group,
     read_node,
+    walk,
 )
 from xentcli.stores.formats.zarr.tree import ZarrTree
 from xentcli.stores.formats.zarr.writing.coordinates import Coordinates, kept_coordinates

@@ -5,8 +5,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from xentcli.errors import XentError
-from xentcli.stores.formats.zarr.groups import consolidated, is_consolidated, walk
-from xentcli.stores.formats.zarr.nodes import Node, encode_json, new_group, read_node
+from xentcli.stores.formats.zarr.nodes import (
+    Node,
+    consolidated,
+    encode_json,
+    is_consolidated,
+    new_group,
+    read_node,
+    walk,
+)
 from xentcli.stores.formats.zarr.ome import listing_label, read_image
 from xentcli.stores.formats.zarr.writing.coordinates import Coordinates
 from xentcli.stores.io.durable import opened

@@ -8,8 +8,8 @@ from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap, relative
 from xentcli.stores.buffers import Buffers
-from xentcli.stores.formats.zarr.groups import below
 from xentcli.stores.formats.zarr.metadata import ArrayMetadata
+from xentcli.stores.formats.zarr.nodes import below
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import open_folder
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
