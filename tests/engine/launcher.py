@@ -135,7 +135,7 @@ def child(request):
     if "after_seconds" in request:
         threading.Thread(target=lambda: (time.sleep(request["after_seconds"]), act()), daemon=True).start()
     if "at_put" in request:
-        at_put(request["at_put"], act)
+        at_put(request["at_put"], request.get("put_below", ""), act)
     if "at_step" in request:
         at_step(request, act)
     sys.argv = ["xent", *request["arguments"]]
@@ -157,16 +157,17 @@ def at_step(request, act):
     watch_steps(step)
 
 
-def at_put(name, act):
+def at_put(name, folder, act):
     """Acts before an object of that name is written to, or removed from, an object store."""
     from xentcli.stores.io.folders.remote import RemoteFolder
 
-    put, remove = RemoteFolder.put, RemoteFolder.remove
+    put, remove, acted = RemoteFolder.put, RemoteFolder.remove, []
 
     def watched_put(self, files, *rest):
         def watched():
             for key, data in files:
-                if name == f"put {key}":
+                if name == f"put {key}" and self.root.endswith(folder) and not acted:
+                    acted.append(key)
                     act()
                 yield key, data
 

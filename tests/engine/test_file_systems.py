@@ -181,7 +181,7 @@ def test_a_reader_restores_a_displaced_folder_of_a_long_name(xent):
     step = next(n for n, step in enumerate(steps) if step[-1].endswith("displaced")) + 1
     assert xent(line, at_step=step, without_exchange=True).status == KILLED
     assert xent.contents(f"{LONG_NAME}.zarr") is None
-    assert xent("softmax é*.zarr -o out.npy").status == 0
+    assert xent("softmax é*.zarr --from-probs -o out.npy").status == 0
 
 
 def write_parts(xent, count):

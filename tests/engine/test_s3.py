@@ -1,5 +1,11 @@
 """Zarr on an object store: moto's S3 server on 127.0.0.1."""
 
+import json
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import zarr
@@ -17,9 +23,9 @@ def test_shards_are_read_and_written_and_absent_chunks_counted(xent, s3):
     logits[16:32] = 0
     zarr.create_array(xent / "s.zarr", data=logits, chunks=(16, 32), shards=(48, 32))
     s3.upload("s.zarr")
-    summary = xent(f"softmax {s3.url}/s.zarr -o {s3.url}/out.zarr").summary
+    summary = xent(f"softmax {s3.url}/s.zarr --missing fill -o {s3.url}/out.zarr").summary
     assert summary["missing_chunks"] == 1
-    assert s3.contents("out.zarr") == local(xent, "softmax s.zarr -o OUT")
+    assert s3.contents("out.zarr") == local(xent, "softmax s.zarr --missing fill -o OUT")
     assert s3.requests("PUT", "out.zarr")[-1] == "zarr.json"
     assert not [key for key in s3.objects() if "xent" in key]
 
@@ -35,6 +41,28 @@ def test_a_label_image_is_listed_in_its_group(xent, s3):
     assert (
         xent(f"softmax {s3.url}/out.zarr/0 --axis c --from-probs --ome -o back.zarr").summary["classes"] == 3
     )
+
+
+def test_two_label_images_written_at_once_are_both_listed(xent, s3):
+    zarr.create_array(xent / "s.zarr", data=np.ones((3, 4, 4)).cumsum(0), dimension_names=list("cyx"))
+    line = f"softmax s.zarr --axis c --ome --indices {s3.url}/out.zarr/labels/"
+    # The first has read the list of labels, and is about to write it.
+    first = xent(f"{line}a", at_put="put zarr.json", put_below="/labels", signal="SIGSTOP")
+    asked = s3.requests("GET", "out.zarr/labels").count(".metadata.xent-lock")
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            second = pool.submit(xent, f"{line}b")
+            while (
+                not second.done()
+                and s3.requests("GET", "out.zarr/labels").count(".metadata.xent-lock") == asked
+            ):
+                time.sleep(0.05)
+            os.kill(first.pid, signal.SIGCONT)
+        assert second.result().status == 0
+    finally:
+        xent.kill(first)
+    listed = json.loads(s3.contents("out.zarr/labels")["zarr.json"])["attributes"]["ome"]["labels"]
+    assert sorted(listed) == ["a", "b"]
 
 
 def test_one_thread_has_several_requests_in_flight(xent, s3):

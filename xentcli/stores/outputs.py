@@ -62,7 +62,7 @@ def plan_output(
 
 
 def _identities(path: str) -> set[str]:
-    """A path as publishing sees it, and with its last link followed too."""
+    """The path, and also its target if it is a symbolic link."""
     return {path.removeprefix("file://")} if is_url(path) else {path, os.path.realpath(path)}
 
 

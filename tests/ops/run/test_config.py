@@ -60,6 +60,7 @@ def test_paths_start_at_the_file_and_may_come_from_windows_or_the_environment(fo
         ("job.toml", "#" * (1 << 21), "limit"),
         ("job.yaml", YAML_LOSS + "    labels: other.npy\n", "given twice"),
         ("job.yaml", YAML_LOSS + "\tshift: true\n", "line 5"),
+        ("job.yaml", YAML_LOSS + "    mask: http://me:hunter2@host: x\n", "^(?!.*hunter2).*at line 5"),
         ("job.yaml", "- 1\n", "table"),
         ("job.yaml", YAML_LOSS + "    ? [a]\n    : 1\n", "not a word"),
         ("job.yaml", YAML_LOSS + "    fail-if: [[a]]\n", "holds another"),

@@ -47,7 +47,7 @@ class Assignment(NamedTuple):
 
 
 _loading = threading.Lock()
-# In a worker, by a name of their own: buffers remember chunks, which may since have been rewritten.
+# A worker's assignments and their buffers. None is shared between jobs, since buffers cache chunks.
 _loaded: dict[str, tuple[Assignment, "queue.LifoQueue[Workspace]"]] = {}
 
 
@@ -122,7 +122,7 @@ class Cluster:
         self.patience = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
         local = islice((path for path in inputs if not is_url(path)), MOST_SAMPLED_INPUTS)
         self.samples = {path: sample(path) for path in local}
-        # Its tracebacks would bury our one message.
+        # Dask logs tracebacks, which would bury xent's one message.
         self._handlers = [h for name in ("distributed", "tornado") for h in logging.getLogger(name).handlers]
         for handler in self._handlers:
             handler.addFilter(_drop)
@@ -223,7 +223,7 @@ class Cluster:
             threads = max(1, self._thread_count())
             length = max(1, min(longest, work.blocks // (threads * TASKS_PER_THREAD)))
             most = 0 if failures else threads * IN_FLIGHT_PER_THREAD
-            # The second bound is on outcomes that wait behind one slow task.
+            # Outcomes are merged in order, so limit how many can pile up behind one slow task.
             while len(running) < most and following < min(work.blocks, ledger.done + 8 * most * length):
                 stop = min(work.blocks, following + length)
                 submit(following, stop)

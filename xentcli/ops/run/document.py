@@ -1,5 +1,6 @@
 """Reading a TOML or YAML file into plain tables, lists and values."""
 
+import io
 import re
 import tomllib
 from collections import Counter
@@ -49,9 +50,10 @@ def _parse_yaml(text: str) -> object:
             return None if not node.style and node.value in ("", "~", "null") else node.value
 
     try:
-        return yaml.load(text, Loader)
+        # From a stream, so that an error quotes no part of the line, which may hold a password.
+        return yaml.load(io.StringIO(text), Loader)
     except yaml.YAMLError as error:
-        raise ValueError(" ".join(str(error).replace('in "<unicode string>", ', "at ").split())) from None
+        raise ValueError(" ".join(str(error).replace('in "<file>", ', "at ").split())) from None
 
 
 PARSERS: dict[str, Callable[[str], object]] = {

@@ -18,7 +18,7 @@ def displaced(path: str) -> str:
 
 
 def displace(path: str) -> None:
-    """Moves the folder to `displaced`, leaving its name for readers if the scratch folder's is shortened."""
+    """Moves the folder aside. If the scratch folder's name is shortened, a file in it gives the full one."""
     if not scratch_folder(path).endswith(f"{os.path.basename(path)}.xent"):
         replace_file(os.path.join(scratch_folder(path), "name"), os.fsencode(os.path.basename(path)))
     os.rename(path, displaced(path))
@@ -40,7 +40,7 @@ def move_back(path: str) -> None:
 
 
 def restore_displaced(path: str) -> bool:
-    """The same for a reader of the path, or of something in it. True if it now exists."""
+    """`move_back` for a reader of the path, or of something in it. True if the path now exists."""
     for folder in (path, *ancestors(path)):
         if os.path.lexists(displaced(folder)) and (lock := Lock(folder)).acquire():
             try:
@@ -51,7 +51,7 @@ def restore_displaced(path: str) -> bool:
 
 
 def restore_members(folder: str) -> None:
-    """The same for a reader that lists a folder, and would quietly go without the displaced member."""
+    """`move_back` for a reader that lists a folder, and would otherwise miss a displaced member."""
     with suppress(FileNotFoundError, NotADirectoryError):
         for name in os.listdir(folder):
             if name.startswith(".") and name.endswith(".xent"):

@@ -22,7 +22,7 @@ class Survey(NamedTuple):
 
     # Sizes and modification times. Journals store this, as it outlasts a new mount or a faithful copy.
     stamp: str
-    # The others hold only while the file system stays mounted, but no program can set them back.
+    # Inodes and change times may differ after a new mount, but no program can set them back.
     inodes: int = 0
     change_times: int = 0
     # Modes, owners and link counts, a change of which moves the change time too.
@@ -53,7 +53,7 @@ def survey(path: str) -> Survey:
         if not stat.S_ISDIR(status.st_mode):
             files += _checksum((key, status.st_size, str(status.st_mtime_ns)))
         elif not (dependable and (entry.name == "c" or entry.name.isdigit())):
-            # Only a folder of chunks counts: while it was moved away, they would have seemed absent.
+            # Of folders, only those of chunks count: if one is moved away and back, chunks seem absent.
             continue
         inodes += dependable and hash((key, status.st_ino))
         change_times += status.st_ctime_ns

@@ -36,7 +36,7 @@ def _reserve(descriptor: int, size: int) -> None:
     if hasattr(libc, "fallocate") and libc.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
         code = ctypes.get_errno()
         if code in (errno.ENOSPC, errno.EDQUOT):
-            # It keeps what it got, which is all that the disk had.
+            # A failed call keeps the blocks that it got, which leaves the disk full.
             os.ftruncate(descriptor, 0)
             raise OSError(code, os.strerror(code))
 
@@ -107,7 +107,7 @@ def write_runs(
 ) -> list[End]:
     """Each run is an offset and its bytes; `large` is true of the tensor. Returns what is left to write."""
     ends = []
-    # A chunk's file is new, and has one writer.
+    # Only a large flat file has several writers. A chunk's file is still empty here.
     shares_tmpfs = large and kind(path) == "tmpfs" and os.fstat(descriptor).st_size >= LEAST_DIRECT_TENSOR
     for offset, data in runs:
         if shares_tmpfs and len(data) >= LEAST_DIRECT_RUN:

@@ -1,4 +1,9 @@
-"""A local output is written in a scratch folder beside its path, and renamed into place."""
+"""A local output is written in a scratch folder beside its path, and renamed into place.
+
+Its mark, by which a resumed job tells it from what was there before, is a stamp of sizes and times, and
+for an update in place a sample of its values. It holds nothing that a new mount may change, such as an
+inode's number: an update that was taken for unapplied would be applied twice.
+"""
 
 import os
 import stat
@@ -12,9 +17,13 @@ from xentcli.stores.io.filesystems import is_dependable, why_irreplaceable, why_
 from xentcli.stores.io.locks import Lock, SharedLocks
 from xentcli.stores.io.permissions import GROUP_AND_OTHERS, copy_permissions
 from xentcli.stores.io.scratch import clear_scratch, displace, move_back, scratch_folder
+from xentcli.stores.io.stamps import sample, stamp
 from xentcli.stores.protocol import Output
-from xentcli.stores.publish.marks import has_arrived, is_intact, make_mark
 from xentcli.stores.publish.staging import Staging, new_attempt
+
+SAMPLE = ", sample "
+# More than the two seconds to which the coarsest file systems round a time.
+DISTINCT_NANOSECONDS = 3 * 10**9
 
 
 class LocalStaging(Staging):
@@ -72,10 +81,10 @@ class LocalStaging(Staging):
         found = next((name for name in names if name.startswith(f"{job_id}-")), None)
         if found is None:
             return False
-        # Dask tasks that outlived their client then find their folder gone.
+        # Renamed, so that Dask tasks which outlived their client cannot write into it.
         os.rename(os.path.join(self.scratch, found), staged := self._place(job_id))
         if mark is not None:
-            return is_intact(staged, mark, self.in_place)
+            return self._has_mark(staged, mark)
         # An unfinished `seal` may have made it as read-only as what it replaces.
         for entry in _tree(staged):
             if not (mode := os.stat(entry).st_mode) & stat.S_IWUSR:
@@ -83,7 +92,7 @@ class LocalStaging(Staging):
         return True
 
     def paths_to_sync(self) -> set[str]:
-        # A longer list would make no difference: the whole file system is then synced.
+        # Past MOST_FSYNCS paths the whole file system is synced, so the rest need not be listed.
         some = islice(_tree(self.output.place.root), MOST_FSYNCS + 1 if is_dependable(self.scratch) else None)
         return {*some, self.scratch, *map(os.path.dirname, (self.path, *self._lock.made_parents))}
 
@@ -93,10 +102,37 @@ class LocalStaging(Staging):
             _inherit_permissions(self.path, self.output.place.root)
 
     def mark(self) -> str:
-        return make_mark(self.output.place.root, self.path, self.in_place)
+        staged, stamped = self.output.place.root, self._stamp(self.output.place.root)
+        if os.path.exists(self.path) and stamped == self._stamp(self.path):
+            # The old output has the same sizes and times, so move one of ours.
+            status = os.stat(file := _first_file(staged))
+            os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns + DISTINCT_NANOSECONDS))
+            sync([file])
+            stamped = self._stamp(staged)
+        # Times can be lost, as when a rename is really a copy. New values cannot.
+        if self.in_place and (values := sample(staged)) != sample(self.path):
+            return stamped + SAMPLE + values
+        return stamped
+
+    def _stamp(self, path: str) -> str:
+        """Unless it is an update in place, writing it again does no harm, so one file stands for a folder."""
+        return stamp(path if self.in_place else _first_file(path))
+
+    def _has_mark(self, path: str, mark: str) -> bool:
+        """The staged name is no proof, since after an exchange it holds the old content."""
+        if mark.startswith("inode "):
+            # From a journal of format 1: `inode N`, followed for an update in place by its stamp.
+            inode, _, stamped = mark.partition(", ")
+            return stamp(path) == stamped if stamped else inode == f"inode {os.lstat(path).st_ino}"
+        stamped, _, values = mark.partition(SAMPLE)
+        return self._stamp(path) == stamped and (not values or sample(path) == values)
 
     def is_published(self, mark: str) -> bool:
-        return has_arrived(self.path, mark, self.in_place)
+        if not os.path.exists(self.path):
+            return False
+        # By its values alone where the mark has them, since it may have been touched or copied since.
+        values = mark.partition(SAMPLE)[2]
+        return sample(self.path) == values if values else self._has_mark(self.path, mark)
 
     def publish(self) -> None:
         staged = self.output.place.root
@@ -115,6 +151,12 @@ class LocalStaging(Staging):
 
     def discard(self, published: bool) -> None:
         clear_scratch(self.path)
+
+
+def _first_file(path: str) -> str:
+    if not os.path.isdir(path):
+        return path
+    return min((entry.path for entry in os.scandir(path) if entry.is_file()), default=path)
 
 
 def _tree(root: str) -> Iterator[str]:

@@ -9,7 +9,7 @@ from xentcli.stores.protocol import Output
 
 
 def new_attempt(job_id: str) -> str:
-    """A name for one attempt at a job, by which Dask tasks of an earlier attempt find that they are late."""
+    """Each attempt has its own name, so that stray Dask tasks of an earlier one can be kept out."""
     return f"{job_id}-{os.urandom(4).hex()}"
 
 
@@ -63,7 +63,7 @@ class Staging(ABC):
     def unlock(self) -> None: ...
 
     def remove_empty_parents(self) -> None:  # noqa: B027
-        """Those that `lock` made."""
+        """Removes the folders that `lock` made, if nothing was published in them."""
 
     def paths_to_sync(self) -> set[str]:
         """Once they are synced, all that has been written so far survives a power cut."""
@@ -92,7 +92,7 @@ class Staging(ABC):
     def publish(self) -> None: ...
 
     def settle(self) -> None:
-        """What follows `publish`, which an attempt that was killed just then may not have done."""
+        """Makes the rename durable and updates the groups above. A resumed job does this again."""
         self.output.update_parents()
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """The groups above an output, which must exist and whose lists of members must stay true."""
 
 import fcntl
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -47,7 +48,14 @@ def _named_as_group(folder: str) -> bool:
 def _exclusive(folder: str) -> Iterator[None]:
     """Jobs that write different arrays of one group take turns at its metadata."""
     if is_url(folder):
-        yield
+        from xentcli.stores.io.leases import POLL_SECONDS, Lease
+
+        while not (lease := Lease(f"{folder}/metadata")).acquire({}):
+            time.sleep(POLL_SECONDS)
+        try:
+            yield
+        finally:
+            lease.release()
         return
     with opened(folder) as descriptor:
         # NFS locks no folders.
@@ -93,14 +101,21 @@ def update_groups_above(
     nearest = path.rpartition("/")[0]
     for parent in (above := groups_above(name, path)):
         folder = open_folder(parent)
+        lists_label = is_label and parent == _labels_group(above)
+        gets_coordinates = parent == nearest and present and coordinates.arrays
+        # A group that stays as it is need not be locked, or even writable.
+        if (known := above[parent]) and not (
+            lists_label or gets_coordinates or is_consolidated(folder, known)
+        ):
+            continue
         with _exclusive(parent):
             if (group := read_node(parent, folder)) is None:
                 if not present:
                     continue
                 group = _write(folder, new_group(zarr_format, {}))
-            if parent == nearest and present:
+            if gets_coordinates:
                 coordinates.copy_missing(folder)
-            if is_label and parent == _labels_group(above):
+            if lists_label:
                 group = _write(folder, listing_label(group, path.removeprefix(f"{parent}/"), present))
             if is_consolidated(folder, group):
                 folder.replace(*consolidated(group, dict(walk(parent, folder, group))))
