@@ -174,6 +174,9 @@ def test_limits():
 
 def test_a_header_of_too_many_values_is_not_parsed():
     assert_refused(safetensors({"__metadata__": [[]] * 500_001}, b""), "x.safetensors", "1,000,000 values")
+    forms.write_model("model", {"a": LOGITS, "b": LOGITS})
+    forms.edit_json("model/model.safetensors.index.json", metadata=[[]] * 500_001)
+    assert_refused("model/a", "index.json", "limit")
 
 
 def test_no_flipped_bit_in_a_zip_directory_changes_a_value():

@@ -165,7 +165,7 @@ def many_tensors(prefix, count):
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="needs Linux's /proc")
 def test_large_headers_are_refused_in_bounded_memory():
-    lists = b"[" + b"[]," * ((32 << 20) // 3 - 20)
+    lists = b"[" + b"[]," * ((16 << 20) // 3 - 20)
     with_header("entry.safetensors", b'{"a":' + lists)
     with_header("metadata.safetensors", b'{"__metadata__":{"a":' + lists)
     for name in "ab":
@@ -180,6 +180,6 @@ for first in ("entry", "metadata", "a"):
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
     *errors, peak = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
-    assert ["damaged" in error for error in errors] == [True, True, False]
+    assert ["limit" in error for error in errors] == [True, True, False]
     assert "try strip_prefix b. strip_prefix a." in errors[2]
     assert int(peak) < (64 + 150) << 10

@@ -112,9 +112,8 @@ def test_fill_values(dtype, fill, expected):
     forms.write_v3("x.zarr", array, [1])
     forms.edit_json("x.zarr/zarr.json", fill_value=fill)
     os.remove("x.zarr/c/1")
-    np.testing.assert_array_equal(
-        forms.typed(forms.values("x.zarr", array)).astype(type(expected)), [0, expected]
-    )
+    found = xentcli.update(array, "x.zarr", op="assign", output=True, as_given=True).output
+    np.testing.assert_array_equal(forms.typed(found).astype(type(expected)), [0, expected])
 
 
 HOLED = {

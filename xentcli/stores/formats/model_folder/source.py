@@ -20,6 +20,7 @@ from xentcli.stores.formats.safetensors.source import (
     MAX_TENSORS,
     SafetensorsFile,
     ShardMembers,
+    has_too_many_values,
     too_many_tensors,
 )
 from xentcli.stores.formats.weight_files import holds_weights
@@ -40,8 +41,10 @@ class Component(NamedTuple):
 
 def read_index(name: str, path: str) -> dict[str, str]:
     """The file of each tensor that an index lists."""
+    if has_too_many_values(text := read_json_text(name, path)):
+        raise too_many_tensors(name)
     try:
-        listed: dict[str, str] = json.loads(read_json_text(name, path))["weight_map"]
+        listed: dict[str, str] = json.loads(text)["weight_map"]
         files = set(listed.values())
         if not files or any(os.path.basename(file) != file or "\0" in file for file in files):
             raise ValueError

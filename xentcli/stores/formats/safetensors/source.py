@@ -62,6 +62,11 @@ def too_many_tensors(name: str) -> BadInputError:
     return BadInputError(f"{name} has over {MAX_TENSORS:,} tensors, the limit; split it into several models")
 
 
+def has_too_many_values(text: bytes) -> bool:
+    """Whether parsing this JSON could pass the bound on memory. Each value follows one of these marks."""
+    return sum(map(text.count, b",[{")) > MAX_HEADER_VALUES
+
+
 def _read_header(name: str, path: str) -> tuple[TensorTable, int, Any]:
     """The tensors, where their data starts, and the metadata."""
     with open(path, "rb") as file:
@@ -74,7 +79,7 @@ def _read_header(name: str, path: str) -> tuple[TensorTable, int, Any]:
                 f"bytes and has {file_bytes} in all; download or save it again"
             )
         text = file.read(min(length, MAX_HEADER_BYTES))
-    if length > MAX_HEADER_BYTES or sum(map(text.count, b",[{")) > MAX_HEADER_VALUES:
+    if length > MAX_HEADER_BYTES or has_too_many_values(text):
         raise BadInputError(
             f"{name} has a header past the limit of 16 MiB or {MAX_HEADER_VALUES:,} values; "
             "split it into shards"
