@@ -7,7 +7,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 import zarr
-from engine.harness import facts
+from engine.harness import KILLED, facts
 
 pytest.importorskip("aiohttp")
 pytest.importorskip("fsspec")
@@ -38,6 +38,11 @@ def test_an_array_is_read_without_a_listing(xent, refusal, layout):
             served = xent(f"{line}/in/x y.npy --missing fill").summary
             # The group is known by its consolidated metadata, and each chunk is asked for.
             skipped = xent(f"{line} y.npy --missing skip").summary
+            update = f"update x.zarr {line.split()[1]}/in/x --op add -o sum.zarr --threads 1 --memory LEAST"
+            assert xent(update, after_blocks=1).status == KILLED
+            group["in/x"][0, 0] += 1
+            xent(f"{update} --resume").refused("s.zarr/in/x has changed")
+            group["in/x"][0, 0] = logits[0, 0]
         finally:
             server.shutdown()
     assert (skipped["ignored"], skipped["warnings"]) == (16, [])

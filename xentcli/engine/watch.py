@@ -5,7 +5,7 @@ from xentcli.errors import BadInputError
 from xentcli.printable import redacted
 from xentcli.stores.io.filesystems import is_dependable
 from xentcli.stores.io.headers import Headers
-from xentcli.stores.io.stamps import Survey, sample, survey
+from xentcli.stores.io.stamps import UNLISTED, Survey, sample, survey
 from xentcli.stores.paths import ancestors, is_url
 
 
@@ -29,6 +29,8 @@ class InputWatch:
         self._surveys = {path: survey(path) for path in self.paths}
         if path := headers.first_changed(self.paths):
             raise InputChangedError(path)
+        # Without a listing, the stamp is of the metadata alone.
+        self._sampled += [path for path, found in self._surveys.items() if found.stamp.startswith(UNLISTED)]
         self._samples = {path: sample(path) for path in self._sampled if not is_dependable(path)}
 
     @property
@@ -60,8 +62,9 @@ class InputWatch:
     def changed_since(self, earlier: Record) -> list[str]:
         """The paths that differ from those of an earlier attempt's journal, or that only one has."""
         before, now, samples = earlier["inputs"], self.stamps, earlier.get("samples", {})
+        paths = {redacted(path): path for path in self.paths}
         return [
             path
             for path in now | before
-            if before.get(path) != now.get(path) or (path in samples and sample(path) != samples[path])
+            if before.get(path) != now.get(path) or (path in samples and sample(paths[path]) != samples[path])
         ]

@@ -1,10 +1,12 @@
 """Telling whether a file or a folder has changed, without reading all of it."""
 
 import heapq
+import json
 import os
 import stat
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from xentcli.errors import XentError
@@ -15,6 +17,8 @@ from xentcli.stores.io.reading import read_bytes
 from xentcli.stores.paths import ZARR_MARKERS, is_url
 
 SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 8, 5, 4096
+# How the stamp of a URL that cannot be listed begins.
+UNLISTED = "metadata "
 
 
 class Survey(NamedTuple):
@@ -76,7 +80,7 @@ def _survey_url(url: str) -> Survey:
     except NoListingError:
         documents = list(folder.fetch([Request(key) for key in ZARR_MARKERS]))
         if any(documents):
-            return Survey(f"metadata {_checksum(documents):x}")
+            return Survey(f"{UNLISTED}{_checksum(documents):x}")
         files = 0
     if not files:
         raise XentError(f"{url} can no longer be found; check the address, bucket and credentials")
@@ -84,7 +88,9 @@ def _survey_url(url: str) -> Survey:
 
 
 def sample(path: str) -> str:
-    """A checksum of a few pieces of a local path, which tells most files of one size and time apart."""
+    """A checksum of a few pieces of a path, which tells most files of one size and time apart."""
+    if is_url(path):
+        return _sample_url(path)
     files = [path]
     if os.path.isdir(path):
         folder = LocalFolder(path)
@@ -94,6 +100,19 @@ def sample(path: str) -> str:
     for piece in (piece for file in files for piece in _pieces(file)):
         total = zlib.crc32(piece, total)
     return f"{total:08x}"
+
+
+def _sample_url(url: str) -> str:
+    """The start of an array's first chunk, under any of the keys that Zarr may give it."""
+    folder, rank = open_folder(url), 0
+    documents = [Request(key) for key in ZARR_MARKERS]
+    with suppress(ValueError, TypeError, KeyError):
+        rank = len(json.loads(next(filter(None, folder.fetch(documents)), "{}"))["shape"])
+    zeros = ["0"] * rank
+    keys = sorted({mark.join(parts) or "0" for mark in "./" for parts in (zeros, ["c", *zeros])})
+    # Fetched beside the metadata, since S3 may say "forbidden" of the absent keys.
+    found = folder.fetch([*documents, *(Request(key, 0, PIECE_BYTES) for key in keys)])
+    return f"{_checksum(list(found)):08x}"
 
 
 def _pieces(path: str) -> Iterator[bytes]:
