@@ -29,6 +29,8 @@ def softmax(
     classes: int | None = None,
     head: Tensor | None = None,
     head_bias: Tensor | None = None,
+    final_norm: bool = False,
+    plain_head: bool = False,
     missing: Literal["fill", "skip"] | None = None,
     ome: bool = False,
     dtype: DTypeLike | None = None,
@@ -66,7 +68,9 @@ def softmax(
         from_probs: the stored values are probabilities; unsigned integers are taken over each row's sum.
         classes: use the first so many classes alone, for padded vocabularies.
         head: a matrix (C, D) or a model's folder. The input is then hidden states (..., D).
-        head_bias: added to the logits that `head` gives (C,).
+        head_bias: the bias of `head` (C,), in place of its own.
+        final_norm: the hidden states were saved before the model's final norm, so apply it.
+        plain_head: use each head's matrix and bias alone, without the model's other steps.
         missing: for absent chunks of logits, which are otherwise refused: "fill" reads the fill value, and
             "skip" ignores the rows whose chunks are all absent.
         ome: write each Zarr output as an OME-Zarr image, on the input's axes.
@@ -109,6 +113,8 @@ def loss(
     classes: int | None = None,
     head: Tensor | None = None,
     head_bias: Tensor | None = None,
+    final_norm: bool = False,
+    plain_head: bool = False,
     missing: Literal["fill", "skip"] | None = None,
     ome: bool = False,
     dtype: DTypeLike | None = None,
@@ -159,7 +165,9 @@ def loss(
         from_probs: the stored values are probabilities; unsigned integers are taken over each row's sum.
         classes: use the first so many classes alone, for padded vocabularies.
         head: a matrix (C, D) or a model's folder. The input is then hidden states (..., D).
-        head_bias: added to the logits that `head` gives (C,).
+        head_bias: the bias of `head` (C,), in place of its own.
+        final_norm: the hidden states were saved before the model's final norm, so apply it.
+        plain_head: use each head's matrix and bias alone, without the model's other steps.
         missing: for absent chunks of logits, which are otherwise refused: "fill" reads the fill value, and
             "skip" ignores the rows whose chunks are all absent.
         ome: write each Zarr output as an OME-Zarr image, on the input's axes.
@@ -199,6 +207,8 @@ def compare(
     classes: int | None = None,
     head: Tensor | None = None,
     head_bias: Tensor | None = None,
+    final_norm: bool = False,
+    plain_head: bool = False,
     reference_head: Tensor | None = None,
     candidate_head: Tensor | None = None,
     missing: Literal["fill", "skip"] | None = None,
@@ -244,7 +254,9 @@ def compare(
         from_probs: the stored values are probabilities; unsigned integers are taken over each row's sum.
         classes: use the first so many classes alone, for padded vocabularies.
         head: a matrix (C, D) or a model's folder. The input is then hidden states (..., D).
-        head_bias: added to the logits that `head` gives (C,).
+        head_bias: the bias of `head` (C,), in place of its own.
+        final_norm: the hidden states were saved before the model's final norm, so apply it.
+        plain_head: use each head's matrix and bias alone, without the model's other steps.
         reference_head: as `head`, for the reference alone.
         candidate_head: as `head`, for the candidate alone.
         missing: for absent chunks of logits, which are otherwise refused: "fill" reads the fill value, and

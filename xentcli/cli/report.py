@@ -198,13 +198,19 @@ def _plan(summary: Summary) -> str:
     return _table(rows) + (f"\n\nwould write:\n{_tensors(plan['tensors'])}" if plan["tensors"] else "")
 
 
+def _heads(summary: Summary) -> Iterator[tuple[str, str]]:
+    for option, tensor in summary.get("heads", {}).items():
+        yield (label := option.replace("_", " ")), tensor
+        if len(steps := summary.get("head_steps", {}).get(option, ())) > 1:
+            yield f"{label} steps", ", ".join(steps).replace("_", " ")
+
+
 def _job(summary: Summary) -> str:
     if "plan" in summary:
         return _plan(summary)
-    heads = ((option.replace("_", " "), tensor) for option, tensor in summary.get("heads", {}).items())
     moved = (f", {size(count)} {way}" for way in ("read", "written") if (count := summary[f"bytes_{way}"]))
     time = f"{summary['seconds']:.2f} s on {summary['backend']} ({summary['device']}){''.join(moved)}"
-    overview = _table([*_figures(summary), *heads, *summary["outputs"].items(), ("time", time)])
+    overview = _table([*_figures(summary), *_heads(summary), *summary["outputs"].items(), ("time", time)])
     return "\n\n".join([overview, *(show(summary[key]) for key, show in LISTS.items() if summary.get(key))])
 
 

@@ -36,6 +36,8 @@ class Context:
         self.input_paths: list[str] = []
         # By option: the name of each tensor that serves as a head, or as the bias of one.
         self.heads: dict[str, str] = {}
+        # By the option of each head: the names of its steps.
+        self.head_steps: dict[str, list[str]] = {}
         self.stagings: list[Staging] = []
         # By option: each output's path or array, as the caller gets it back.
         unused = (name for name, option in options.declared().items() if option.kind == "output")

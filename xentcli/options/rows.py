@@ -38,7 +38,9 @@ class RowOptions(Options):
 
     _heads = Heading.HEADS
     head = tensor_input("The input holds hidden states; this matrix or model makes them logits.")
-    head_bias = tensor_input("Add these values to the logits that --head gives.")
+    head_bias = tensor_input("The bias of --head, in place of its own.")
+    final_norm = flag("The hidden states were saved before the model's final norm; apply it.")
+    plain_head = flag("Use each head's matrix and bias alone, without the model's other steps.")
 
     _logits = Heading.LOGITS
     temperature = value(POSITIVE, "T", "Divide the logits by T.", 1.0)
@@ -71,6 +73,11 @@ class RowOptions(Options):
         yield from super().conflicts()
         if self.head_bias is not None and self.head is None:
             yield "--head-bias needs --head"
+        for name in ("final_norm", "plain_head"):
+            if getattr(self, name) and not self.has_head:
+                yield f"--{name.replace('_', '-')} needs --head"
+        if self.final_norm and self.plain_head:
+            yield "--plain-head leaves out all of a model's norms, so it excludes --final-norm"
         if self.from_probs and self.has_head:
             yield "a head gives logits, so it excludes --from-probs"
 

@@ -98,40 +98,6 @@ def test_a_head_that_is_unclear_or_wrong_is_refused(model, tmp_path, members, co
     assert [path.name for path in tmp_path.iterdir()] == ["m"]
 
 
-@pytest.mark.parametrize(
-    ("config", "warning", "remedy"),
-    [
-        ({"final_logit_softcapping": 30.0}, "softcap=30", {"softcap": 30}),
-        ({"text_config": {"logit_scale": 0.0625}}, "temperature=16", {"temperature": 16}),
-        ({"logits_scaling": 8}, "temperature=8", {"temperature": 8}),
-        ({"model_type": "t5", "d_model": 4}, "temperature=2", {"temperature": 2}),
-    ],
-)
-def test_what_the_model_does_to_its_logits_is_said(model, config, warning, remedy):
-    folder = model(TIED, **config)
-    (said,) = xentcli.loss(HIDDEN, LABELS, head=folder).warnings
-    assert "m/config.json" in said and warning in said
-    assert xentcli.loss(HIDDEN, LABELS, head=folder, **remedy).warnings == []
-
-
-def test_the_options_that_are_advised_scale_first_and_then_cap(model):
-    folder = model(TIED, output_multiplier=0.25, final_logit_softcapping=0.5)
-    cap, scale = xentcli.softmax(HIDDEN, head=folder, output=True).warnings
-    assert "softcap=2" in cap and "temperature=4" in scale
-    result = xentcli.softmax(HIDDEN, head=folder, softcap=2, temperature=4, output=True)
-    oracle.assert_close(result.output, oracle.softmax(0.5 * np.tanh(HIDDEN @ HEAD.T * 0.25 / 0.5)))
-
-
-def test_settings_that_change_nothing_are_not_said(model):
-    folder = model(TIED, final_logit_softcapping=None, logit_scale=1.0, attn_logit_softcapping=50.0)
-    assert xentcli.loss(HIDDEN, LABELS, head=folder).warnings == []
-
-
-def test_a_bias_under_another_name_is_said(model):
-    (said,) = xentcli.loss(HIDDEN, LABELS, head=model(TIED | {"cls.predictions.bias": BIAS})).warnings
-    assert "cls.predictions.bias" in said
-
-
 def test_a_damaged_config_is_refused(model, tmp_path):
     folder = model(TIED)
     (tmp_path / "m/config.json").write_text("[1")

@@ -1,74 +1,111 @@
-"""What a Hugging Face `config.json` says about the model's head."""
+"""The model folder that `--head` points into, and its `config.json`."""
 
 import json
 import os
-from typing import Any, NamedTuple
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 from xentcli.errors import BadInputError
-from xentcli.stores.formats.model_folder.files import is_model_folder
-from xentcli.stores.protocol import Container
-
-MAX_CONFIG_BYTES = 16 << 20
-# The keys under which transformers' models cap their logits, and those under which they scale them.
-SOFTCAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
-FACTOR_KEYS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
-DIVISOR_KEY = "logits_scaling"
-# These use that key as a factor, where all others divide by it.
-MULTIPLYING_MODELS = ("hyperclovax",)
-# With tied embeddings these divide by the root of the width, which no key says.
-T5_MODELS = ("t5", "longt5", "umt5", "switch_transformers")
+from xentcli.stores.formats.model_folder import files
+from xentcli.stores.formats.model_folder.source import ModelFolder, read_index
+from xentcli.stores.io.failures import named_failure
+from xentcli.stores.protocol import Container, Source, Unreadable
 
 
 class ModelConfig(NamedTuple):
-    # As the user would write it.
+    # As the user would write it, and as an absolute path.
     name: str
-    settings: dict[str, Any]
+    path: str
+    settings: Mapping[str, Any]
+
+    @property
+    def model_type(self) -> str | None:
+        return str(name) if (name := self.settings.get("model_type")) else None
 
     @property
     def vocabulary(self) -> int | None:
-        size = self.settings.get("vocab_size")
+        size = self.section("text_config").settings.get("vocab_size", self.settings.get("vocab_size"))
         return size if type(size) is int else None
 
-    @property
-    def may_be_tied(self) -> bool:
-        return self.settings.get("tie_word_embeddings") is not False
+    def section(self, key: str) -> Self:
+        """The settings under that key. Older configs of the same models have them at the top."""
+        part = self.settings.get(key)
+        return self._replace(settings=part) if isinstance(part, dict) else self
 
-    def softcap(self) -> tuple[str, float] | None:
-        """The key that caps the logits, and the `--softcap` that does the same."""
-        # A model that does both scales first, where xent caps first.
-        _, temperature = self.temperature() or ("", 1.0)
-        return next(((key, cap * temperature) for key in SOFTCAP_KEYS if (cap := self._positive(key))), None)
+    def is_tied(self, section: str, default: bool) -> bool:
+        """Models that also see or hear say it at the top, or among their language model's settings."""
+        said = [each.settings.get("tie_word_embeddings") for each in (self, self.section(section))]
+        return default if said == [None, None] else any(said)
 
-    def temperature(self) -> tuple[str, float] | None:
-        """The key that scales the logits, and the `--temperature` that does the same."""
-        model = str(self.settings.get("model_type"))
-        found = [(key, 1 / factor) for key in FACTOR_KEYS if (factor := self._positive(key))]
-        if scale := self._positive(DIVISOR_KEY):
-            found.append((DIVISOR_KEY, 1 / scale if model.startswith(MULTIPLYING_MODELS) else scale))
-        scaled_t5 = model in T5_MODELS and self.settings.get("scale_decoder_outputs", self.may_be_tied)
-        if scaled_t5 and (width := self._positive("d_model")):
-            found.append(("d_model", width**0.5))
-        return next(((key, temperature) for key, temperature in found if temperature != 1), None)
-
-    def _positive(self, key: str) -> float | None:
-        value: Any = self.settings.get(key)
-        return float(value) if type(value) in (int, float) and 0 < value < 1e38 else None
+    def positive(self, keys: str) -> float | None:
+        """The value of the first of these keys that is not absent or null."""
+        for key in keys.split():
+            if (value := self.settings.get(key)) is None:
+                continue
+            if not (type(value) in (int, float) and 1e-30 <= value <= 1e30):
+                raise BadInputError(
+                    f"{self.name} has {key} {value!r}, which is no positive number; correct it"
+                )
+            return float(value)
+        return None
 
 
-def config_of(checkpoint: Container) -> ModelConfig:
-    """That of a model folder, or of one of its weight files; for anything else one without settings."""
-    name, path = checkpoint.name, checkpoint.path or ""
-    if os.path.isfile(path) and os.path.basename(path).startswith("model"):
-        name, path = os.path.dirname(name), os.path.dirname(path)
-    name, file = os.path.join(name, "config.json"), os.path.join(path, "config.json")
-    if not (path and is_model_folder(path) and os.path.isfile(file)):
-        return ModelConfig(name, {})
+class Checkpoint(NamedTuple):
+    """All that `--head` brings with it: for one of a model's files, the members of the others too."""
+
+    name: str
+    members: Mapping[str, Source]
+    # The member that was named, or that is the only one.
+    selected: str | None
+    config: ModelConfig
+    is_adapter: bool = False
+
+
+def checkpoint_of(given: Container) -> Checkpoint:
+    name, path, members = given.name, given.path or "", given.members
+    selected = next(iter(given.chosen)) if len(given.chosen) == 1 else None
+    if os.path.isfile(path) and (whole := _with_other_files(given, path)):
+        name, path, members = os.path.dirname(name) or ".", os.path.dirname(path), whole
+    elif not isinstance(given, ModelFolder):
+        return Checkpoint(name, members, selected, ModelConfig(name, "", {}))
+    config = _read_config(os.path.join(name, files.CONFIG), os.path.join(path, files.CONFIG))
+    is_adapter = os.path.exists(os.path.join(path, "adapter_config.json")) or any(
+        ".lora_" in key for key in members
+    )
+    return Checkpoint(name, members, given.selected if config.model_type else selected, config, is_adapter)
+
+
+def _with_other_files(given: Container, path: str) -> Mapping[str, Source] | None:
+    """The members of the model that this file holds weights of, if it does."""
+    name, (folder, file) = os.path.dirname(given.name) or ".", os.path.split(path)
+    if not (file.endswith(".safetensors") and os.access(folder, os.R_OK)):
+        return None
+    leading = files.leading_file(folder)
+    listed = {}
+    if leading and leading.is_index:
+        listed = read_index(f"{name}/{leading.name}", os.path.join(folder, leading.name))
+    if file not in listed.values():
+        # Also a variant, such as model.fp16.safetensors.
+        is_whole = re.split("[.-]", file)[0] in files.STEMS or (leading and leading.name == file)
+        return given.members if is_whole else None
+    if all(os.path.isfile(os.path.join(folder, shard)) for shard in set(listed.values())):
+        with named_failure(name):
+            return ModelFolder(name, folder).members
+    # People download only the shard that has the head.
+    absent = {
+        key: Unreadable(key, f"the head needs {key}, from {name}/{shard}; download all of the model")
+        for key, shard in listed.items()
+    }
+    return absent | dict(given.members)
+
+
+def _read_config(name: str, path: str) -> ModelConfig:
+    if not os.path.lexists(path):
+        return ModelConfig(name, "", {})
     try:
-        with open(file, "rb") as stream:
-            settings = {**json.loads(stream.read(MAX_CONFIG_BYTES))}
-        # A model that also sees or hears keeps its language model's settings one level down.
-        return ModelConfig(name, settings | (settings.get("text_config") or {}))
+        return ModelConfig(name, path, {**json.loads(files.read_json_text(name, path))})
     except OSError as error:
-        raise BadInputError(f"{name} cannot be read ({error.strerror}); check its permissions") from None
-    except (ValueError, TypeError, RecursionError):
+        raise BadInputError(f"{name} cannot be read ({error.strerror}); check the file") from None
+    except files.JSON_ERRORS:
         raise BadInputError(f"{name} is damaged; download or save the model again") from None

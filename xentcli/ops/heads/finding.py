@@ -1,12 +1,13 @@
-"""From what `--head` names to the tensors of a head, checked against the hidden states."""
+"""A head's matrix and bias: those of a checkpoint that says nothing of its head, and the checks of any."""
 
-from typing import Any, NamedTuple
+import re
+from typing import NamedTuple
 
 from xentcli.dtypes import dtype_name, is_float
 from xentcli.errors import BadInputError
-from xentcli.ops.heads.config import ModelConfig, config_of
-from xentcli.stores.inputs import is_pattern, listing, open_container, open_parts, require_numbers
-from xentcli.stores.protocol import Container, Source
+from xentcli.ops.heads.config import Checkpoint
+from xentcli.stores.inputs import listing, require_numbers
+from xentcli.stores.protocol import Source
 
 USUAL_WEIGHT, USUAL_BIAS = "lm_head.weight", "lm_head.bias"
 # What GPTQ, AWQ, compressed-tensors, bitsandbytes and MLX store beside, or in place of, a layer's weight.
@@ -17,13 +18,12 @@ DEQUANTISE = "save the dequantised matrix as floats, or use the head of the unqu
 
 
 class Head(NamedTuple):
+    """A matrix and its bias. A dense layer is one too, whose classes are the next step's features."""
+
     weight: Source
     # It is stored as `(features, classes)`.
     transposed: bool
     bias: Source | None
-    config: ModelConfig
-    # Members of the checkpoint that look like this head's bias, where none is known to be.
-    unused_biases: list[str]
 
     @property
     def classes(self) -> int:
@@ -37,75 +37,56 @@ class Head(NamedTuple):
     def sources(self) -> list[Source]:
         return [self.weight] if self.bias is None else [self.weight, self.bias]
 
-    def warnings(self, capped: bool, scaled: bool) -> list[str]:
-        """What the model does to its logits that the job leaves out, unless it caps or scales them."""
-        found = []
-        if not capped and (cap := self.config.softcap()):
-            found.append(f"{self.config.name} caps the logits ({cap[0]}); add --softcap {cap[1]:.9g}")
-        if not scaled and (scale := self.config.temperature()):
-            found.append(
-                f"{self.config.name} scales the logits ({scale[0]}); add --temperature {scale[1]:.9g}, "
-                "unless the hidden states are scaled already"
+    def with_bias(self, bias: Source | None) -> "Head":
+        if bias is not None and not (require_numbers(bias).shape == (self.classes,) and is_float(bias.dtype)):
+            raise BadInputError(
+                f"{bias.name} is {dtype_name(bias.dtype)} of shape {bias.shape}, but the bias of "
+                f"{self.weight.name} is {self.classes} floats, one for each class; give those as --head-bias"
             )
-        if self.unused_biases:
-            found.append(
-                f"{self.weight.name} is used without a bias, but {listing(self.unused_biases)} would fit; "
-                "if it is the head's, give it as --head-bias"
-            )
-        return found
+        return self._replace(bias=bias)
 
 
-def find_head(given: Any, given_bias: Any, option: str, hidden: Source) -> Head:
-    """`option` is the head's keyword. Both `given` values are what the user gave, the bias maybe None."""
-    flag = "--" + option.replace("_", "-")
-    if is_pattern(given):
-        checkpoint = Container(given, {"": open_parts(given, option).joined()})
-    else:
-        checkpoint = open_container(given, option)
-    config, members = config_of(checkpoint), checkpoint.members
-    chosen = list(checkpoint.chosen)
-    key = chosen[0] if len(chosen) == 1 else _head_member(checkpoint, config, hidden, flag)
-    _refuse_quantised(checkpoint, key)
-    weight = require_numbers(members[key])
-    if not is_float(weight.dtype):
-        raise BadInputError(f"{weight.name} has dtype {weight.dtype}, but a head holds floats; convert it")
-    transposed = _is_transposed(weight, key, config, hidden, flag)
-    classes = weight.shape[transposed]
-
-    bias = _bias_member(checkpoint, key, config) if given_bias is None else _lone_bias(given_bias)
-    if bias is not None:
-        _check_bias(require_numbers(bias), weight, classes)
-    unused = [
-        member.name
-        for name, member in (members if bias is None else {}).items()
-        if name.endswith("bias") and member.shape == (classes,) == (config.vocabulary,)
-    ]
-    return Head(weight, transposed, bias, config, unused)
+def plain_head(checkpoint: Checkpoint, hidden: Source, flag: str) -> Head:
+    """Its bias is yet to be checked, since the user may replace it."""
+    members = checkpoint.members
+    key = _head_member(checkpoint, hidden, flag) if checkpoint.selected is None else checkpoint.selected
+    weight = require_matrix(checkpoint, key)
+    # A model's own head has its classes first.
+    may_be_transposed = key != USUAL_WEIGHT and hidden.shape[-1] != checkpoint.config.vocabulary
+    transposed = may_be_transposed and weight.shape[1] != hidden.shape[-1] == weight.shape[0]
+    if not transposed:
+        require_width(hidden, weight, weight, flag)
+    bias = members.get(key.removesuffix("weight") + "bias") if key.rpartition(".")[2] == "weight" else None
+    if bias is None and USUAL_WEIGHT not in members and checkpoint.config.is_tied("text_config", True):
+        bias = members.get(USUAL_BIAS)
+    return Head(weight, transposed, bias)
 
 
-def _head_member(checkpoint: Container, config: ModelConfig, hidden: Source, flag: str) -> str:
+def _head_member(checkpoint: Checkpoint, hidden: Source, flag: str) -> str:
     """The member that a whole checkpoint stands for."""
-    if USUAL_WEIGHT in checkpoint.members:
+    config, members = checkpoint.config, checkpoint.members
+    if USUAL_WEIGHT in members:
         return USUAL_WEIGHT
     # A quantised head may go by other names, and must not be taken for a tied one.
     _refuse_quantised(checkpoint, USUAL_WEIGHT)
-    matrices = {key: member.shape for key, member in checkpoint.members.items() if len(member.shape) == 2}
-    tall = [key for key, shape in matrices.items() if config.vocabulary in (None, shape[0])]
+    may_be_tied, vocabulary = config.is_tied("text_config", True), config.vocabulary
+    matrices = {key: member.shape for key, member in members.items() if len(member.shape) == 2}
+    tall = [key for key, shape in matrices.items() if vocabulary in (None, shape[0])]
     wide = [key for key, shape in matrices.items() if shape[1] == hidden.shape[-1]]
     fitting = [key for key in tall if key in wide]
-    if len(fitting) == 1 and config.may_be_tied:
+    if len(fitting) == 1 and may_be_tied:
         return fitting[0]
-    if not fitting and len(tall) == 1 and config.may_be_tied:
+    if not fitting and len(tall) == 1 and may_be_tied:
         return tall[0]  # to be refused for its width or dtype, by name
     candidates = fitting or sorted(wide or tall or matrices, key=lambda key: -matrices[key][0])
     if not candidates:
         raise BadInputError(f"{checkpoint.name} holds no matrix that could be a head; check {flag}")
-    if not config.may_be_tied:
+    if not may_be_tied:
         reason = f"{config.name} says that its embeddings are not tied"
     elif fitting:
         reason = f"{len(fitting)} of its members fit {hidden.name}"
     else:
-        reason = f"no member has shape ({config.vocabulary or 'classes'}, {hidden.shape[-1]})"
+        reason = f"no member has shape ({vocabulary or 'classes'}, {hidden.shape[-1]})"
     raise BadInputError(
         f"{checkpoint.name} has no {USUAL_WEIGHT}, and {reason}; its head could be "
         f"{listing([f'{key} {matrices[key]}' for key in candidates])}: "
@@ -113,7 +94,24 @@ def _head_member(checkpoint: Container, config: ModelConfig, hidden: Source, fla
     )
 
 
-def _refuse_quantised(checkpoint: Container, key: str) -> None:
+def may_be_head(checkpoint: Checkpoint, key: str) -> bool:
+    """Of a member of a model whose family does not say."""
+    shape = checkpoint.members[key].shape
+    is_named_so = re.search(r"(lm_head|embed_out|embed_tokens|word_embeddings|wte|shared)\.weight$", key)
+    return len(shape) == 2 and (shape[0] == checkpoint.config.vocabulary or bool(is_named_so))
+
+
+def require_matrix(checkpoint: Checkpoint, key: str) -> Source:
+    _refuse_quantised(checkpoint, key)
+    weight = require_numbers(checkpoint.members[key])
+    if not is_float(weight.dtype):
+        raise BadInputError(f"{weight.name} has dtype {weight.dtype}, but a head holds floats; convert it")
+    if len(weight.shape) != 2 or 0 in weight.shape:
+        raise BadInputError(f"{weight.name} has shape {weight.shape}, but a head is a matrix; check its name")
+    return weight
+
+
+def _refuse_quantised(checkpoint: Checkpoint, key: str) -> None:
     weight = checkpoint.members.get(key)
     if weight is not None and not weight.refusal and (weight.opaque or weight.dtype.kind in "iu"):
         kind = weight.opaque or dtype_name(weight.dtype)
@@ -123,44 +121,23 @@ def _refuse_quantised(checkpoint: Container, key: str) -> None:
             raise BadInputError(f"{checkpoint.name} holds {name}, so its head is quantised; {DEQUANTISE}")
 
 
-def _is_transposed(weight: Source, key: str, config: ModelConfig, hidden: Source, flag: str) -> bool:
-    features = hidden.shape[-1]
-    if len(weight.shape) != 2 or 0 in weight.shape:
+def require_width(hidden: Source, first: Source, last: Source, flag: str) -> None:
+    """These are the first and last matrices that the states meet, each stored with its features last."""
+    width, wanted = hidden.shape[-1], first.shape[1]
+    if width == wanted:
+        return
+    if width == last.shape[0]:
         raise BadInputError(
-            f"{weight.name} has shape {weight.shape}, but a head is a matrix (classes, {features}); "
-            f"check {flag}"
+            f"{hidden.name} has {width} values in a row, as many as {last.name} has classes; "
+            f"if it holds logits drop {flag}, else give the hidden states, of width {wanted}"
         )
-    if weight.shape[1] == features:
-        return False
-    if weight.shape[0] != features:
+    if width == last.shape[1]:
         raise BadInputError(
-            f"{weight.name} has shape {weight.shape}, but {hidden.name} of shape {hidden.shape} needs a head "
-            f"of shape (classes, {features}); give the head of the model that made these hidden states, "
-            "and store them with their width on the last axis"
+            f"{hidden.name} has width {width}, as if it had been through {first.name}; if so add "
+            f"--plain-head, else give the hidden states, of width {wanted}"
         )
-    # A model's own head has its classes first, so an input as wide as that is no hidden state.
-    if key == USUAL_WEIGHT or features == config.vocabulary:
-        raise BadInputError(
-            f"{hidden.name} has {features} values in a row, as many as {weight.name} has classes; "
-            f"if it holds logits drop {flag}, else give the hidden states, of width {weight.shape[1]}"
-        )
-    return True
-
-
-def _bias_member(checkpoint: Container, key: str, config: ModelConfig) -> Source | None:
-    members = checkpoint.members
-    own = members.get(key.removesuffix("weight") + "bias") if key.rpartition(".")[2] == "weight" else None
-    tied = USUAL_WEIGHT not in members and config.may_be_tied
-    return members.get(USUAL_BIAS) if own is None and tied else own
-
-
-def _lone_bias(given: Any) -> Source:
-    return open_parts(given, "head_bias").joined()
-
-
-def _check_bias(bias: Source, weight: Source, classes: int) -> None:
-    if bias.shape != (classes,) or not is_float(bias.dtype):
-        raise BadInputError(
-            f"{bias.name} is {dtype_name(bias.dtype)} of shape {bias.shape}, but the bias of "
-            f"{weight.name} is {classes} floats, one for each class; give those as --head-bias"
-        )
+    raise BadInputError(
+        f"{first.name} has shape {first.shape}, but {hidden.name} of shape {hidden.shape} needs a head "
+        f"of shape (classes, {width}); give the head of the model that made these hidden states, "
+        "and store them with their width on the last axis"
+    )
