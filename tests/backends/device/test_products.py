@@ -158,3 +158,25 @@ def test_a_float16_head_keeps_gradients_of_any_size(device_backend, stack):
     band.multiply_back((0, 300))
     exact, weights = pull.astype(np.float64), head.astype(np.float64)
     assert (np.abs(to_host(band.gradient()) - exact @ weights) <= 1e-5 * (exact @ np.abs(weights))).all()
+
+
+@pytest.mark.parametrize("classes", [10, 40_001])
+def test_the_row_kernel_finds_seated_rows_and_adds_the_bias(gpu, classes):
+    """Short rows share a group. Long ones have one each, are staged in shared memory, and come in tiles."""
+    random = np.random.default_rng(classes)
+    shapes = (2, 6, 3), (classes, 3), (classes,)
+    (first, second), head, bias = (random.integers(-12, 13, shape).astype(FLOAT32) / 8 for shape in shapes)
+    logits, other = (each.astype(np.float64) @ head.T + bias for each in (first, second))
+    labels, mask = random.integers(classes, size=6), np.array([0, 1, 0, 0, 1, 1], bool)
+    given = {"head": head, "head_bias": bias, "mask": mask, "output": True, "backend": "cuda"}
+
+    result, expected = (
+        xentcli.loss(first, labels, backprop=True, **given),
+        oracle.loss(logits, labels, mask=mask),
+    )
+    oracle.assert_close(result.output, expected.output, expected.output_scale)
+    np.testing.assert_allclose(result.backprop, (expected.backprop @ head).astype(float), atol=1e-5)
+    oracle.assert_compare(xentcli.compare(first, second, **given), oracle.compare(logits, other, mask=mask))
+    del given["mask"]
+    top = xentcli.softmax(first, top_k=3, indices=True, **given)
+    np.testing.assert_array_equal(top.indices, oracle.top_k(logits, 3)[1])
