@@ -28,7 +28,8 @@ INCIDENTAL = (
 BY_VERSION = r"layer_types|block_type|tie_word_embeddings"
 # Within a version these count even if only one file has them, as the other then means the default.
 WEIGHTY = r"rope|rotary|hidden_act|activation|_eps|scal(e|ing)|softcap|sliding_window"
-SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "su": "longrope", "mrope": "default"}
+SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "su": "longrope"}
+SYNONYMS |= {"mrope": "default", "axial": "default"}
 # A class or a token with such a name has no meaning of its own yet.
 PLACEHOLDER = r"(?i)^LABEL_\d+$|^[<\[].*(reserved|unused|dummy|special_\d|control_\d)"
 # The files that are compared, each with the keys that count in it.
