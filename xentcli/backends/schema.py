@@ -179,8 +179,8 @@ OPERANDS = {
 }
 
 
-class Member(NamedTuple):
-    """A member of one of the C structs below."""
+class Field(NamedTuple):
+    """A field of one of the C structs below."""
 
     c_type: str
     # Tiled rows keep it from one tile to the next if the job has all of this; None for never.
@@ -189,52 +189,52 @@ class Member(NamedTuple):
 
 # `reals`, `ints` and `flags` hold a value for each of a vector's rows on the CPU, and one on a device.
 # A "logit" is a stored value after --from-probs and the softcap, but before the temperature.
-STRUCTS: dict[str, dict[str, Member]] = {
+STRUCTS: dict[str, dict[str, Field]] = {
     "Distribution": {
-        "peak": Member("reals"),  # the largest value as stored, which a softcap cannot tie
-        "top": Member("ints"),  # its class, the lowest of ties
-        "shift": Member("reals"),  # its logit
-        "rest": Member("reals"),  # the sum of exp((logit - shift) / temperature) over the other classes
-        "label_logit": Member("reals", Has.LABELS),
-        "stored_sum": Member("reals", Has.FROM_PROBS),
-        "log_sum": Member("reals", Has.REFERENCE),  # log(1 + rest); NaN in a non-finite row
+        "peak": Field("reals"),  # the largest value as stored, which a softcap cannot tie
+        "top": Field("ints"),  # its class, the lowest of ties
+        "shift": Field("reals"),  # its logit
+        "rest": Field("reals"),  # the sum of exp((logit - shift) / temperature) over the other classes
+        "label_logit": Field("reals", Has.LABELS),
+        "stored_sum": Field("reals", Has.FROM_PROBS),
+        "log_sum": Field("reals", Has.REFERENCE),  # log(1 + rest); NaN in a non-finite row
     },
-    "ClassSums": dict.fromkeys(CLASS_SUMS, Member("reals")),
+    "ClassSums": dict.fromkeys(CLASS_SUMS, Field("reals")),
     # With t = w * ((1 - smoothing) * y + smoothing / classes), sums over classes of:
     "Targets": {
-        "mass": Member("reals"),  # t
-        "half_gap": Member("reals"),  # t * (shift - logit) / 2
-        "label_sum": Member("reals", Has.DENSE),  # abs(y), so that negative labels miss a sum of 1
-        "label_weight": Member("reals", Has.DENSE),  # w * y
+        "mass": Field("reals"),  # t
+        "half_gap": Field("reals"),  # t * (shift - logit) / 2
+        "label_sum": Field("reals", Has.DENSE),  # abs(y), so that negative labels miss a sum of 1
+        "label_weight": Field("reals", Has.DENSE),  # w * y
     },
     # What is known of a row, or of the part of it that lies in one tile.
     "Row": {
-        "label": Member("ints", None),  # -1 if there is none, or if it is no class
-        "live": Member("flags", None),  # the row is not ignored
-        "stray": Member("flags", None),  # its label is neither a class nor the ignored one
-        "weight": Member("reals", None),
-        "class_weight": Member("reals", None),  # the label's
-        "tail": Member("reals", None),  # the probability that a top k leaves for the other classes
-        "excess": Member("reals", None),  # how far the top k's probabilities sum past 1, or 0
-        "reference_top": Member("ints", None),
-        "model": Member("Distribution"),
+        "label": Field("ints", None),  # -1 if there is none, or if it is no class
+        "live": Field("flags", None),  # the row is not ignored
+        "stray": Field("flags", None),  # its label is neither a class nor the ignored one
+        "weight": Field("reals", None),
+        "class_weight": Field("reals", None),  # the label's
+        "tail": Field("reals", None),  # the probability that a top k leaves for the other classes
+        "excess": Field("reals", None),  # how far the top k's probabilities sum past 1, or 0
+        "reference_top": Field("ints", None),
+        "model": Field("Distribution"),
         # The reference; with a top k, the model's classes that are not listed.
-        "other": Member("Distribution", Has.KL),
-        "sums": Member("ClassSums", Has.CLASS_SUMS),
-        "targets": Member("Targets", Has.SOFT),
-        "kl": Member("reals", Has.REFERENCE),  # with a top k, the listed classes' terms
-        "stored_label": Member("reals", Has.RANK),  # the label's value as stored
-        "rank": Member("ints", Has.RANK),
-        "value": Member("reals", None),
+        "other": Field("Distribution", Has.KL),
+        "sums": Field("ClassSums", Has.CLASS_SUMS),
+        "targets": Field("Targets", Has.SOFT),
+        "kl": Field("reals", Has.REFERENCE),  # with a top k, the listed classes' terms
+        "stored_label": Field("reals", Has.RANK),  # the label's value as stored
+        "rank": Field("ints", Has.RANK),
+        "value": Field("reals", None),
     },
     # What merging.h needs beside a Row.
     "Carry": {
-        "model_base": Member("reals"),
-        "model_lost": Member("reals"),
-        "other_base": Member("reals", Has.KL),
-        "other_lost": Member("reals", Has.KL),
-        "sums_lost": Member("ClassSums", Has.CLASS_SUMS),
-        "targets_lost": Member("Targets", Has.SOFT),
+        "model_base": Field("reals"),
+        "model_lost": Field("reals"),
+        "other_base": Field("reals", Has.KL),
+        "other_lost": Field("reals", Has.KL),
+        "sums_lost": Field("ClassSums", Has.CLASS_SUMS),
+        "targets_lost": Field("Targets", Has.SOFT),
     },
 }
 
