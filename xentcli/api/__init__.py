@@ -1,1 +1,1 @@
-"""The public Python functions. Importing them loads no NumPy, so that the command can start lean."""
+"""The public Python functions."""

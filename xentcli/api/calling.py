@@ -1,48 +1,25 @@
 """From a call of a public function to a job, and from its summary to a result."""
 
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from types import SimpleNamespace
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
+from xentcli.api.shared import JobKeywords, RowKeywords, ScoreKeywords
 from xentcli.errors import XentError
+from xentcli.options.common import RunOptions
+from xentcli.options.jobs import JOBS
 
 P = ParamSpec("P")
+F = TypeVar("F", bound=Callable[..., Any])
 # A flag that stands as a word of its own, and perhaps the word after it.
 FLAG = r"(?<![^\s(])(-o|--[a-z][a-z-]*[a-z])(?![\w/=-]|\.\w)(?: ([\w.-]*\w))?"
 # Keys of the summary that say how a job ran. A result's repr leaves them out.
 BOOKKEEPING = ("command", "backend", "device", "seconds", "bytes_read", "bytes_written", "blocks", "outputs")
-
-
-def _common_doc() -> None:
-    """
-    Tensors:
-        An input is a path, a pattern of paths, or an array: NumPy, CuPy, PyTorch, JAX, or any other
-        with DLPack or the array interface. An output is a path, an array to fill, or True for a
-        new array.
-
-    Options of every job:
-        dtype: of every floating-point output: "float16", "bfloat16", "float32" or "float64".
-        backend, device: what computes: "cpu", "numpy", "cuda" or "sycl", and which of its devices.
-            The default is "cpu", or for arrays on a GPU "cuda" on their device.
-        threads, memory: how many threads compute, and the bound on their buffers.
-        chunks, compression, zarr_format: the layout of Zarr outputs.
-        overwrite: replace existing outputs.
-        resume: continue an interrupted job, all of whose tensors are paths.
-        strict: make warnings errors, and publish nothing.
-        as_given: take the inputs as they are, where they look like a mistake and would be refused.
-        dry_run: check the inputs and return the plan, but write nothing.
-        fail_if: conditions on the result, such as "loss_mean>3", that raise if they hold.
-        scheduler: the address of a Dask cluster to run on.
-        progress_every: write a line of progress to stderr after each this many seconds.
-
-    Raises:
-        XentError: for every failure. Warnings are in the result's `warnings`, and go to the
-            `xentcli` logger.
-    """
 
 
 class Result(SimpleNamespace):
@@ -52,10 +29,12 @@ class Result(SimpleNamespace):
         """A few lines of figures, with arrays and long lists described and not listed."""
         from textwrap import fill
 
+        if "steps" in vars(self):
+            return "\n".join(f"{step['command']}: {Result(**step)!r}" for step in self.steps)
         # NUL holds each entry together while the lines are broken.
         entries = [
             f"{key}={_brief(value)}".replace(" ", "\0")
-            for key, value in vars(self).items()
+            for key, value in sorted(vars(self).items(), key=lambda item: item[0] == "warnings")
             if key not in BOOKKEEPING and _says_something(key, value)
         ]
         text = f"Result({', '.join(entries)})"
@@ -66,7 +45,8 @@ class Result(SimpleNamespace):
 def _says_something(key: str, value: Any) -> bool:
     if key in ("ignored", "nonfinite", "blocks_resumed", "missing_chunks") or isinstance(value, list | dict):
         return bool(value)
-    return value is not None
+    # An output that was not asked for is None, and so is a mean that is undefined.
+    return value is not None or key.endswith("_mean")
 
 
 def _brief(value: Any) -> str:
@@ -105,8 +85,6 @@ def _paths(given: Iterable[Any]) -> Iterator[str]:
 
 
 def _as_keyword(match: re.Match[str]) -> str:
-    from xentcli.options.jobs import JOBS
-
     flag, following = match.groups("")
     name = "output" if flag == "-o" else flag[2:].replace("-", "_")
     options = [job.declared()[name] for job in JOBS.values() if name in job.declared()]
@@ -146,6 +124,27 @@ def log_warnings(summary: dict[str, Any], given: Sequence[Any]) -> None:
             logging.getLogger("xentcli").warning("%s", warning)
 
 
+def full_signature(function: F) -> F:
+    """Spells out and explains the function's `**shared` keywords, for help() and a shell's completion."""
+    options = JOBS.get(function.__name__, RunOptions).declared()
+    *own, _ = (signature := inspect.signature(function)).parameters.values()
+    # A run's defaults are in its file, and a Python call logs no progress unless asked to.
+    defaults = {name: option.default for name, option in options.items() if function.__name__ in JOBS}
+    defaults |= {"progress_every": None} | ({"memory": str(defaults["memory"])} if defaults else {})
+    shared = [
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name), annotation=hint.__forward_arg__
+        )
+        for name, hint in ScoreKeywords.__annotations__.items()
+        if name in options
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *shared])
+    for keywords in (ScoreKeywords, RowKeywords, JobKeywords):
+        if keywords.__optional_keys__ <= options.keys():
+            function.__doc__ = f"{function.__doc__}{keywords.__doc__}"
+    return function
+
+
 def job(declaration: Callable[P, None]) -> Callable[P, Result]:
     """Turns a signature and its docstring into the function that runs the command of that name.
 
@@ -171,6 +170,5 @@ def job(declaration: Callable[P, None]) -> Callable[P, Result]:
             check_thresholds(options, summary)
         return Result(**summary | outputs)
 
-    call.__doc__ = f"{declaration.__doc__}\n{_common_doc.__doc__}"
     call.__annotations__["return"] = "Result"
-    return call
+    return full_signature(call)

@@ -156,9 +156,7 @@ def _calibration(bins: list[Summary]) -> str:
 def _worst(entries: list[Summary]) -> str:
     header = [key.replace("_", " ") for key in entries[0]]
     # Whole numbers here are classes, which take no thousands' separator.
-    rows = (
-        [str(v) if type(v) is int else _number(v, absent=BLANK) for v in entry.values()] for entry in entries
-    )
+    rows = ([str(v) if type(v) is int else _number(v) for v in entry.values()] for entry in entries)
     return f"worst rows:\n{_table(chain([header], rows))}"
 
 
