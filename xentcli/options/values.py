@@ -51,19 +51,10 @@ def shown(value: Any) -> str:
 
 
 def flag(value: Any) -> bool:
-    words = {
-        "true": True,
-        "yes": True,
-        "on": True,
-        "1": True,
-        "false": False,
-        "no": False,
-        "off": False,
-        "0": False,
-    }
-    if str(value).lower() not in words:
+    yes, no = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+    if (word := str(value).lower()) not in yes + no:
         raise ValueError("true or false")
-    return words[str(value).lower()]
+    return word in yes
 
 
 def text(value: Any) -> str:

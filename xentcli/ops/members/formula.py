@@ -16,7 +16,7 @@ class Formula(NamedTuple):
     terms: tuple[tuple[int, float], ...]
     # The sum is added to input 0.
     on_base: bool = False
-    # Of every weight.
+    # Divides the sum, since no float weight is exactly 1 / 3.
     divisor: int = 1
 
     @property
@@ -36,7 +36,7 @@ class Formula(NamedTuple):
 
     @property
     def is_scaled(self) -> bool:
-        """Integers cannot take part."""
+        """The op has a factor other than its own sign, so integers cannot take part."""
         return self.mixes or abs(self.terms[0][1]) != 1 or (self.terms[0][1] < 0) != (self.op == "sub")
 
     @property

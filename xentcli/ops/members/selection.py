@@ -132,7 +132,7 @@ def check_pair(formula: Formula, params: Source, other: Source, context: Context
             f"{params.name} has shape {params.shape} but {other.name} has {other.shape}; "
             f"make them equal{skip}"
         )
-    if doubt := unlike_axes(params, other):
+    if params.dimension_names and (doubt := unlike_axes(params, other)):
         context.doubt(doubt)
     whole_numbers = ours.kind in "biu"
     lossy = (whole_numbers and theirs.kind not in "biu") or (theirs.kind == "c" and ours.kind != "c")

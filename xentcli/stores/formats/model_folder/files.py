@@ -26,7 +26,7 @@ class LeadingFile(NamedTuple):
 
     has_variant: bool
     stem: int
-    # The most precise variant comes first.
+    # False for the variant fp32, so that it comes before fp16.
     is_narrow: bool
     is_index: bool
     name: str
