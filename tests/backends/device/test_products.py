@@ -95,7 +95,7 @@ def open_band(stack, backend, hidden, head, bias=None, live=None, **steps):
     factors = Factors(
         rows, features, len(head), hidden.dtype, head.dtype, False, FLOAT32, True, False, **steps
     )
-    band = backend.multiplier(factors).band(HiddenRows(hidden, live, live), Head(head, bias), None)
+    band = backend.multiplier(factors).band(HiddenRows(hidden, live), Head(head, bias), None)
     return stack.enter_context(band)
 
 

@@ -53,7 +53,7 @@ def products(way, monkeypatch):
         multiplier = CoreMultiplier(backend, factors, narrow or None) if name != "numpy" else None
         multiplier = multiplier or backend.multiplier(factors)
         live, tiles = np.arange(len(hidden)) if live is None else live, []
-        rows = HiddenRows(hidden, live, live)
+        rows = HiddenRows(hidden, live)
         with multiplier.band(rows, Head(head, bias, transposed), Buffers().take) as band:
             for start in range(0, len(head), multiplier.width):
                 span = start, min(start + multiplier.width, len(head))

@@ -1,7 +1,7 @@
 """What a backend does to turn hidden states into logits, and a gradient of logits back.
 
-A row's results depend on that row, its place in the tensor and `Factors`, never on which rows share
-its band. That is what makes outputs the same bits under any budget or thread count.
+A row's results depend on that row and `Factors`, never on which rows share its band.
+That is what makes outputs the same bits under any budget or thread count.
 """
 
 import threading
@@ -35,6 +35,7 @@ class Factors(NamedTuple):
     # The hidden states lie on the device.
     on_device: bool
     # Logits are `cap * tanh((h . w + bias) * scale / cap)`, and gradients go back through both. 0 is no cap.
+    # An infinite logit stays so, as under --softcap.
     scale: float = 1.0
     cap: float = 0.0
 
@@ -76,8 +77,6 @@ class HiddenRows(NamedTuple):
     values: Array
     # The numbers of the rows to multiply, ascending; there is at least one.
     live: Array
-    # For each of those, the sum of its coordinates in the whole tensor.
-    places: Array
 
 
 class BandProducts(ABC):

@@ -16,7 +16,7 @@ from xentcli.engine import plan
 from xentcli.ops.heads.reading import SharedHead, TileReader
 from xentcli.ops.rows.band import Band, Span, spans
 from xentcli.ops.rows.providers import Provider, Tiles, Tiling
-from xentcli.stores.boxes import extent, replaced
+from xentcli.stores.boxes import replaced
 from xentcli.stores.protocol import Sink, Source
 
 
@@ -117,8 +117,7 @@ class Projected(Provider):
         live = np.arange(band.rows) if band.live is None else np.flatnonzero(band.live)
         if not len(live):
             return _IgnoredTiles(self, band, tiling)
-        places = sum(np.ix_(*(np.arange(*span) for span in band.input_box)), np.zeros(extent(band.box), int))
-        states = HiddenRows(hidden, live, places.ravel()[live])
+        states = HiddenRows(hidden, live)
         for number, step in enumerate(self.projection.steps):
             states = states._replace(values=step.apply(states, band, f"{self.role} step {number}"))
         return _ProjectedTiles(self, band, tiling, states, reader)
