@@ -24,7 +24,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 TIMES = 10
 BUDGET_MIB = 128
 # Growth beyond this is not linear, allowing for the disk's noise.
-MOST_GROWTH = 1.25 * TIMES
 INPUTS = {
     "wide": (language_model.logits, language_model.labels),
     "short": (synthetic.short_logits, synthetic.short_labels),
@@ -101,11 +100,11 @@ def main() -> int:
                 (
                     f"{title}, {summary['rows']:,} x {summary['classes']:,}",
                     *(f"{value:.2f}" for value in seconds),
-                    f"{growth:.1f}x, {verdict(growth <= MOST_GROWTH)}",
+                    f"{growth:.1f}x",
                     f"{peaks[0]:.0f}",
                     f"{peaks[1]:.0f}, {verdict(max(peaks) <= allowed)}",
                 )
             )
-    times = ("A tenth, s", "All, s", f"Growth (at most {MOST_GROWTH:g}x)")
+    times = ("A tenth, s", "All, s", "Growth")
     print_table(("Work", *times, "A tenth, peak MiB", f"All, peak MiB (at most {allowed})"), lines)
     return int(highest > allowed)

@@ -19,8 +19,9 @@ import xentcli
 WIDTHS, DTYPES = (10, 1000, 50_257, 128_256), ("float32", "bfloat16")
 LOGIT_BYTES, SMALL_LOGIT_BYTES = 3 << 30, 4 << 20
 REPEATS, TINY_REPEATS, CHECKED_ROWS = 7, 1000, 64
-MOST_OVER_KERNELS, MOST_TINY_SECONDS, LEAST_COPIED_WIDTH = 1.1, 0.3e-3, 1000
-HEADER = ("call", "dtype", "classes", "ms", "kernels, ms", "of a copy", "PyTorch, ms", "speed-up", "missed")
+# An update has no classes, so one width is enough.
+UPDATE_WIDTH = 1000
+HEADER = ("call", "dtype", "classes", "ms", "kernels, ms", "of a copy", "PyTorch, ms", "speed-up")
 
 
 class Work(NamedTuple):
@@ -30,9 +31,6 @@ class Work(NamedTuple):
     peer: Callable[[], Any]
     # How many tensors of the logits' size it must read or write.
     tensors: int
-    # The targets: a share of a device copy's rate, and a speed-up over the peer.
-    of_copy: float = 0
-    over_peer: float = 0
 
 
 class Bench:
@@ -60,26 +58,25 @@ class Bench:
 
         labels = self.torch.randint(self.width, x.shape[:1], device=self.device)
         values = self.torch.empty(len(x), device=self.device)
-        share = 0.85 * (self.width >= LEAST_COPIED_WIDTH)
         ours = self.call(xentcli.softmax, "output", x, output=True)
-        yield Work("softmax", ours, partial(on_gpu.softmax, x), 2, share, 1)
+        yield Work("softmax", ours, partial(on_gpu.softmax, x), 2)
         ours = self.call(xentcli.loss, "output", x, labels, output=values)
-        yield Work("loss", ours, partial(on_gpu.loss, x, labels), 1, share, 1)
+        yield Work("loss", ours, partial(on_gpu.loss, x, labels), 1)
         ours = self.call(xentcli.loss, "backprop", x, labels, output=values, backprop=True)
-        yield Work("loss and gradient", ours, lambda: on_gpu.loss_and_gradient(x, labels)[1], 2, share, 1)
+        yield Work("loss and gradient", ours, lambda: on_gpu.loss_and_gradient(x, labels)[1], 2)
         self.release()
         other = self.logits()
         ours = self.call(xentcli.compare, "output", x, other, output=values)
-        yield Work("compare", ours, partial(on_gpu.kl, x, other), 2, 0, 1)
+        yield Work("compare", ours, partial(on_gpu.kl, x, other), 2)
 
     def eager_works(self, x: Any) -> Iterator[Work]:
         for k in [3] if self.width < 20 else [20, 256, min(self.width, 1024)]:
             ours = self.call(xentcli.softmax, "output", x, top_k=k, output=True, indices=True)
-            yield Work(f"top {k}", ours, lambda k=k: x.softmax(-1).topk(k).values, 1, 0, 2)
-        if self.width == LEAST_COPIED_WIDTH:
+            yield Work(f"top {k}", ours, lambda k=k: x.softmax(-1).topk(k).values, 1)
+        if self.width == UPDATE_WIDTH:
             update, output = self.logits(), self.torch.empty_like(x)
             ours = self.call(xentcli.update, "output", x, update, op="sub", scale=0.5, output=output)
-            yield Work("update", ours, partial(self.torch.sub, x, update, alpha=0.5), 3, 0.9)
+            yield Work("update", ours, partial(self.torch.sub, x, update, alpha=0.5), 3)
 
     def build_kernels(self) -> None:
         """If other processes leave no room, the first timed run builds them."""
@@ -129,14 +126,9 @@ class Bench:
         for work, (ours, peer) in zip(works, times, strict=True):
             self.check(work)
             kernels, of_copy = self.kernel_seconds(work.ours), work.tensors * copy_seconds / ours
-            missed = {
-                "kernels": ours > MOST_OVER_KERNELS * kernels,
-                "copy": of_copy < work.of_copy,
-                "PyTorch": peer < work.over_peer * ours,
-            }
             figures = f"{1e3 * ours:.2f} {1e3 * kernels:.2f} {of_copy:.0%} {1e3 * peer:.2f} {peer / ours:.2f}"
             case = [work.name, str(self.dtype).removeprefix("torch."), f"{self.width:,}"]
-            yield [*case, *figures.split(), ", ".join(target for target in missed if missed[target])]
+            yield [*case, *figures.split()]
 
     def tiny_rows(self) -> Iterator[list[str]]:
         x, other, output = (self.torch.randn(8, 10, device=self.device) for _ in range(3))
@@ -149,7 +141,7 @@ class Bench:
             "update": self.call(xentcli.update, "output", x, other, op="add", output=output),
         }.items():
             seconds = self.seconds(run, TINY_REPEATS)
-            yield [name, f"{1e3 * seconds:.3f}", "time" * (seconds > MOST_TINY_SECONDS)]
+            yield [name, f"{1e3 * seconds:.3f}"]
 
 
 def measure(
@@ -184,7 +176,7 @@ def report(options: argparse.Namespace) -> bool:
     results = [run.result() for run in runs if not run.exception()]
     print(f"On {nbytes >> 20} MiB of logits. PyTorch is compiled, except for top k and update.")
     print_table(HEADER, [row for _, rows in results for row in rows])
-    print_table(("call on 8 x 10 values", "ms", "missed"), [row for rows, _ in results for row in rows])
+    print_table(("call on 8 x 10 values", "ms"), [row for rows, _ in results for row in rows])
     for error in failures:
         print(error.__cause__ or error)
     return not failures

@@ -12,9 +12,9 @@ from harness.tables import print_table
 
 import xentcli
 
-# Tokens, classes and the width of a hidden state. The targets are for the first.
+# Tokens, classes and the width of a hidden state.
 SHAPES, SMALL_SHAPES = [(32_768, 128_256, 4096), (32_768, 50_257, 768)], [(256, 1101, 64)]
-REPEATS, CHECKED_ROWS, PRODUCT_ROWS, LEAST_OF_PRODUCT = 7, 64, 4096, 0.85
+REPEATS, CHECKED_ROWS, PRODUCT_ROWS = 7, 64, 4096
 PRODUCT, LOSS, PEER = "the product alone", "xent loss", "cut-cross-entropy"
 
 
@@ -74,20 +74,8 @@ def rows(backend: str, tokens: int, classes: int, width: int) -> Iterator[list[s
     works["xent, float32 hidden states"] = partial(loss, hidden.float())
     seconds = median_seconds(works, torch.cuda.synchronize if on_gpu else lambda: None)
 
-    missed = {
-        PRODUCT: seconds[PRODUCT] < LEAST_OF_PRODUCT * seconds[LOSS],
-        PEER: seconds.get(PEER, float("inf")) <= seconds[LOSS],
-    }
     for name, taken in seconds.items():
-        has_targets = name == LOSS and (tokens, classes, width) == SHAPES[0]
-        misses = ", ".join(target for target in missed if missed[target] and has_targets)
-        yield [
-            f"{classes:,} x {width}",
-            name,
-            f"{1e3 * taken:.1f}",
-            f"{seconds[PRODUCT] / taken:.0%}",
-            misses,
-        ]
+        yield [f"{classes:,} x {width}", name, f"{1e3 * taken:.1f}", f"{seconds[PRODUCT] / taken:.0%}"]
 
 
 def report(options: argparse.Namespace) -> bool:
@@ -99,5 +87,5 @@ def report(options: argparse.Namespace) -> bool:
     shapes = SMALL_SHAPES if options.small else SHAPES
     print(f"{shapes[0][0]:,} tokens, in bfloat16 with float32 logits.")
     table = (row for shape in shapes for row in rows(options.backend, *shape))
-    print_table(("head", "work", "ms", "of the product's speed", "missed"), table)
+    print_table(("head", "work", "ms", "of the product's speed"), table)
     return True

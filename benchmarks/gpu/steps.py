@@ -4,7 +4,7 @@
     python benchmarks gpu calls --widths 50257
     python benchmarks gpu --backend sycl --small
 
-The exit status is 1 if a step fails or cannot run. A missed target is only reported.
+The exit status is 1 if a step fails or cannot run.
 """
 
 import argparse

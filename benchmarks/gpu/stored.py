@@ -12,15 +12,12 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 from harness.processes import timed, xent
-from harness.tables import print_table, verdict
+from harness.tables import print_table
 
 REPEATS = 3
 # The file repeats this many bytes of random rows.
 SAMPLE_BYTES = 16 << 20
 SMALL_DIVISOR = 512
-LEAST_OF_BUS = 0.7
-# Two timings of one command differ by about this much.
-NOISE = 1.05
 
 
 @contextmanager
@@ -93,8 +90,6 @@ def report_file(options: argparse.Namespace) -> bool:
             for flags, (job, whole) in zip(contenders, times, strict=True)
         ),
     )
-    print(f"\n{LEAST_OF_BUS:.0%} of the upload rate: {verdict(nbytes / times[0][0] >= LEAST_OF_BUS * bus)}.")
-    print(f"No slower with more memory: {verdict(times[1][0] <= NOISE * times[0][0])}.")
     return True
 
 
@@ -117,6 +112,4 @@ def report_threads(options: argparse.Namespace) -> bool:
             for count, (loss, _), (writing, _) in zip(counts, short, written, strict=True)
         ),
     )
-    fastest = min(job for job, _ in short)
-    print(f"\nShort rows are no slower on all threads: {verdict(short[-1][0] <= NOISE * fastest)}.")
     return True

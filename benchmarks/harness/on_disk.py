@@ -9,7 +9,7 @@ from harness.checks import check_copy
 from harness.files import empty, warm
 from harness.job import Job
 from harness.processes import script, xent
-from harness.race import DIRECT_FLOOR, FLOOR, XENT, Contender, Race, Target
+from harness.race import ALL_PEERS, DIRECT_FLOOR, FLOOR, XENT, Contender, Race, Rivals
 from harness.rows import Bench
 from peers.writing import HAS_DIRECT
 
@@ -44,7 +44,7 @@ def takes_part(peer: str, job: Job) -> bool:
 
 
 def on_disk(
-    bench: Bench, job: Job, *targets: Target, others: Mapping[str, Contender] = {}, floor: bool = True
+    bench: Bench, job: Job, *rivals: Rivals, others: Mapping[str, Contender] = {}, floor: bool = True
 ) -> Race:
     """xent against the floor and the other contenders. Each run finds `bench.out` empty."""
 
@@ -53,12 +53,10 @@ def on_disk(
         warm(*job.all_inputs)
 
     contenders = {XENT: by_xent(job, python=bench.build.python), **(floors(job, bench.out) if floor else {})}
-    return Race(job.title, {**contenders, **others}, targets, prepare, job)
+    return Race(job.title, {**contenders, **others}, rivals, prepare, job)
 
 
-def against_peers(
-    bench: Bench, job: Job, work: str, times_faster: float, others: Mapping[str, Contender] = {}
-) -> Race:
+def against_peers(bench: Bench, job: Job, work: str, others: Mapping[str, Contender] = {}) -> Race:
     """The same with the usual peers too, which each do `work`, a function of peers/streaming.py."""
     paths, check = (*job.inputs, *job.outputs.values()), partial(job.check, job)
     peers = {
@@ -66,4 +64,4 @@ def against_peers(
         for peer in bench.peers
         if takes_part(peer, job)
     }
-    return on_disk(bench, job, Target("times faster", times_faster), others={**others, **peers})
+    return on_disk(bench, job, ALL_PEERS, others={**others, **peers})

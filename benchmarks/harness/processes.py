@@ -55,9 +55,9 @@ def xent_with_peak(*arguments: object, **options: Any) -> tuple[Summary, float]:
     return json.loads(summary), int(peak) / MIB
 
 
-def script(*arguments: object, module: str = "peers") -> Any:
+def script(*arguments: object, module: str = "peers", **environment: str) -> Any:
     """Run a module of peers/ as a process, and return the JSON that it prints."""
-    return json.loads(output_of(sys.executable, "-m", module, *arguments))
+    return json.loads(output_of(sys.executable, "-m", module, *arguments, **environment))
 
 
 def timed(run: Callable[[], Any]) -> tuple[float, Any]:

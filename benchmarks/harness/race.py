@@ -5,12 +5,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any, Literal
+from typing import Any
 
 from harness.job import Job
 from harness.processes import timed
 
 XENT, OTHER_BUILD, FLOOR, DIRECT_FLOOR = "xent", "other build", "floor", "floor, direct"
+# Contenders with whose fastest xent is compared. An empty tuple stands for all peers.
+Rivals = tuple[str, ...]
+ALL_PEERS: Rivals = ()
 # A peer this many times slower than the fastest peer cannot become it, so it is not run again.
 FAR_BEHIND = 2
 # Short runs are noisier and cheaper: they get up to this many times the repeats, within these seconds.
@@ -32,29 +35,24 @@ class Contender:
 
 
 @dataclass(frozen=True)
-class Target:
-    kind: Literal["times faster", "times as long", "ms slower"]
-    bound: float
-    # The fastest of these contenders; with none, of the peers.
-    against: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
 class Race:
     title: str
     contenders: dict[str, Contender]
-    targets: tuple[Target, ...]
+    rivals: tuple[Rivals, ...]
     # Untimed, before each run.
     prepare: Callable[[], object]
     # What xent does, where that is one command. Other benchmarks repeat it under other conditions.
     job: Job | None = None
+    # Floating-point operations, where xent's rate of them is of interest.
+    operations: int = 0
 
 
 @dataclass
 class Outcome:
     title: str
-    targets: tuple[Target, ...]
+    rivals: tuple[Rivals, ...]
     peers: list[str]
+    operations: int
     samples: dict[str, list[float]] = field(default_factory=dict)
     wrong: list[str] = field(default_factory=list)
 
@@ -78,10 +76,11 @@ def is_right(race: Race, name: str) -> bool:
 
 
 def run_race(race: Race, repeats: int) -> Outcome:
-    outcome = Outcome(race.title, race.targets, [name for name, c in race.contenders.items() if c.is_peer])
+    peers = [name for name, contender in race.contenders.items() if contender.is_peer]
+    outcome = Outcome(race.title, race.rivals, peers, race.operations)
     outcome.wrong = [name for name in race.contenders if not is_right(race, name)]
     running = [name for name in race.contenders if name not in outcome.wrong]
-    named = {name for target in race.targets for name in target.against}
+    named = {name for names in race.rivals for name in names}
     for turn in range(repeats * MOST_EXTRA):
         if turn >= repeats and sum(sum(outcome.samples[name]) for name in running) > EXTRA_WITHIN_SECONDS:
             break

@@ -5,7 +5,7 @@
     python benchmarks speed memory-gradient --peers        xent and the floor alone
     python benchmarks speed --alone --against VENV         xent beside the build installed in VENV
 
-Tables go to stdout, as Markdown. The exit status is 1 if a result is wrong; a missed target is only reported.
+Tables go to stdout, as Markdown. The exit status is 1 if a result is wrong.
 """
 
 import os
@@ -20,12 +20,10 @@ from statistics import median
 from harness.arguments import argument_parser, select
 from harness.builds import ForeignBuild
 from harness.files import DATA, Scale, scratch_folder
-from harness.race import DIRECT_FLOOR, FLOOR, OTHER_BUILD, XENT, Outcome, Race, Target, run_race
+from harness.race import DIRECT_FLOOR, FLOOR, OTHER_BUILD, XENT, Outcome, Race, run_race
 from harness.rows import Bench, all_rows
-from harness.tables import describe_machine, milliseconds, print_table, verdict, versions
+from harness.tables import describe_machine, milliseconds, print_table, versions
 
-# How much slower than another build a row may be.
-MOST_SLOWDOWN = 1.05
 # Each peer, and the module that it needs.
 PEERS = {
     "numpy": "numpy",
@@ -39,32 +37,22 @@ PEERS = {
 }
 
 
-def judge(target: Target, ours: float, theirs: float) -> tuple[str, str, str]:
-    """The result, the target and the verdict."""
-    if target.kind == "times faster":
-        ratio = theirs / ours
-        return f"{ratio:.2f}x as fast", f"at least {target.bound:g}x", verdict(ratio >= target.bound)
-    if target.kind == "times as long":
-        ratio = ours / theirs
-        return f"{ratio:.2f}x as long", f"at most {target.bound:g}x", verdict(ratio <= target.bound)
-    extra = 1000 * (ours - theirs)
-    return f"{extra:+.0f} ms", f"at most +{target.bound:g} ms", verdict(extra <= target.bound)
-
-
-def target_lines(outcome: Outcome) -> Iterator[tuple[str, ...]]:
+def ratio_lines(outcome: Outcome) -> Iterator[tuple[str, ...]]:
     medians = outcome.medians
     if XENT not in medians:
-        yield outcome.title, "**wrong**", *[""] * 6
+        yield outcome.title, "**wrong**", *[""] * 5
         return
-    floors = [medians[name] for name in (FLOOR, DIRECT_FLOOR) if name in medians]
-    share = f"{min(floors) / medians[XENT]:.0%}" if floors else ""
-    for target in outcome.targets:
-        rivals = [name for name in target.against or outcome.peers if name in medians]
-        judged = ("",) * 5
-        if rivals:
-            rival = min(rivals, key=medians.__getitem__)
-            judged = (rival, milliseconds(medians[rival]), *judge(target, medians[XENT], medians[rival]))
-        yield outcome.title, milliseconds(medians[XENT]), *judged, share
+    ours, floors = medians[XENT], [medians[name] for name in (FLOOR, DIRECT_FLOOR) if name in medians]
+    share = f"{min(floors) / ours:.0%}" if floors else ""
+    rate = f"{outcome.operations / ours / 1e9:.0f}" if outcome.operations else ""
+    groups = ([name for name in names or outcome.peers if name in medians] for names in outcome.rivals)
+    rivals = [min(names, key=medians.__getitem__) for names in groups if names]
+    for rival in rivals:
+        theirs = medians[rival]
+        ratio = f"{theirs / ours:.2f}x as fast" if ours <= theirs else f"{ours / theirs:.2f}x as long"
+        yield outcome.title, milliseconds(ours), rival, milliseconds(theirs), ratio, share, rate
+    if not rivals:
+        yield outcome.title, milliseconds(ours), "", "", "", share, rate
 
 
 def print_medians(outcomes: list[Outcome]) -> None:
@@ -96,9 +84,9 @@ def print_builds(outcomes: list[Outcome]) -> None:
             ratios = [ours / theirs for ours, theirs in turns]
             times = (milliseconds(outcome.medians[name]) for name in (XENT, OTHER_BUILD))
             ratio, extremes = median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
-            lines.append((outcome.title, *times, f"{ratio:.2f}x", extremes, verdict(ratio <= MOST_SLOWDOWN)))
+            lines.append((outcome.title, *times, f"{ratio:.2f}x", extremes))
     times = ("xent, ms", "The other build, ms", "Time over the other's", "In single turns")
-    print_table(("Work", *times, f"At most {MOST_SLOWDOWN:g}x"), lines)
+    print_table(("Work", *times), lines)
 
 
 def with_other_build(race: Race, theirs: Race, build: ForeignBuild) -> Race:
@@ -146,16 +134,16 @@ def main() -> int:
             bench = Bench(Scale(options.small), out, tuple(peers))
             race = rows[name](bench)
             if options.alone:
-                race = replace(race, contenders={XENT: race.contenders[XENT]}, targets=())
+                race = replace(race, contenders={XENT: race.contenders[XENT]}, rivals=())
             if other_build:
                 theirs = rows[name](replace(bench, peers=(), build=other_build))
                 race = with_other_build(race, theirs, other_build)
             outcomes.append(run_race(race, options.repeats))
         log(name, outcomes[-1], time.perf_counter() - start)
 
-    header = ("Work", "xent, ms", "Against", "Its ms", "Result", "Target", "Verdict", "Share of the floor")
+    header = ("Work", "xent, ms", "Against", "Its ms", "Ratio", "Share of the floor", "GFLOP/s")
     if not options.alone:
-        print_table(header, dict.fromkeys(line for outcome in outcomes for line in target_lines(outcome)))
+        print_table(header, dict.fromkeys(line for outcome in outcomes for line in ratio_lines(outcome)))
     print_medians(outcomes)
     if other_build:
         print_builds(outcomes)

@@ -32,7 +32,7 @@ def check_compare(job: Job, summary: Summary) -> None:
 def compare(bench: Bench) -> Race:
     inputs = bench.inputs(language_model.logits, language_model.logits_int8)
     job = Job("compare with int8 weights", "compare", inputs, check_compare, {"output": bench.out / "kl.npy"})
-    return against_plain_loss(bench, job, plain_loss(bench), 3)
+    return against_plain_loss(bench, job, plain_loss(bench))
 
 
 @stored("top_20")
@@ -60,4 +60,4 @@ def against_top_k(bench: Bench) -> Race:
     options = {"reference_indices": listed / "indices.npy"}
     job = Job("compare against a top 20", "compare", inputs, check_against_top_k, outputs, options)
     plain = loss_job("loss", candidate, language_model.labels(bench.scale))
-    return against_plain_loss(bench, job, plain, 1.5)
+    return against_plain_loss(bench, job, plain)

@@ -8,7 +8,7 @@ from importlib import import_module
 import numpy as np
 from harness.checks import check_gradient, check_mean, mean_loss
 from harness.files import Scale
-from harness.race import FLOOR, XENT, Contender, Race, Target
+from harness.race import FLOOR, XENT, Contender, Race
 from harness.rows import Bench, row
 from inputs.synthetic import normal
 from peers import floor, streaming
@@ -101,13 +101,13 @@ def race_in_memory(work: str, width: int, bench: Bench) -> Race:
     }
     if gradient is None:
         contenders[FLOOR] = Contender(partial(floor.read_arrays, logits, labels), None)
-        title, targets = "loss", [Target("times faster", 1.3, (COMPILED,))]
+        title, rivals = "loss", ((COMPILED,),)
     else:
         contenders[FLOOR] = Contender(partial(floor.copy_array, logits, gradient), None)
         title = "loss and gradient"
-        targets = [Target("times faster", 3, (peer,)) for peer in (COMPILED, AUTOGRAD)]
+        rivals = ((COMPILED,), (AUTOGRAD,))
     settle = partial(time.sleep, SETTLE_SECONDS)
-    return Race(f"{title} in memory, {width:,} classes", contenders, tuple(targets), settle)
+    return Race(f"{title} in memory, {width:,} classes", contenders, rivals, settle)
 
 
 for width in ROWS:

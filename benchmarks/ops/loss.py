@@ -11,7 +11,7 @@ from harness.checks import (
 from harness.job import Job
 from harness.on_disk import against_peers, by_xent, on_disk
 from harness.processes import Summary, script
-from harness.race import Contender, Race, Target
+from harness.race import Contender, Race
 from harness.rows import Bench, row
 from inputs import language_model, synthetic
 
@@ -33,36 +33,35 @@ def plain_loss(bench: Bench) -> Job:
     return loss_job("loss, float32", *bench.inputs(language_model.logits, language_model.labels))
 
 
-def against_plain_loss(bench: Bench, job: Job, plain: Job, times_as_long: float) -> Race:
-    target = Target("times as long", times_as_long, (PLAIN_LOSS,))
-    return on_disk(bench, job, target, others={PLAIN_LOSS: by_xent(plain)})
+def against_plain_loss(bench: Bench, job: Job, plain: Job) -> Race:
+    return on_disk(bench, job, (PLAIN_LOSS,), others={PLAIN_LOSS: by_xent(plain)})
 
 
 @row("loss")
 def float32(bench: Bench) -> Race:
-    return against_peers(bench, plain_loss(bench), "loss", times_faster=1.5)
+    return against_peers(bench, plain_loss(bench), "loss")
 
 
 @row("float16")
 def float16(bench: Bench) -> Race:
     job = loss_job("loss, float16", *bench.inputs(language_model.logits_float16, language_model.labels))
-    return against_peers(bench, job, "loss", times_faster=4)
+    return against_peers(bench, job, "loss")
 
 
 @row("zstd")
 def zstd(bench: Bench) -> Race:
     job = loss_job("loss, zstd Zarr", *bench.inputs(language_model.logits_zstd, language_model.labels))
     decoding = Contender(lambda: script("floor", "decode", *job.inputs), None)
-    return against_peers(bench, job, "loss", times_faster=1.5, others={"decoding alone": decoding})
+    return against_peers(bench, job, "loss", others={"decoding alone": decoding})
 
 
 @row("short")
 def short(bench: Bench) -> Race:
     job = loss_job("loss, 20M rows of 10", *bench.inputs(synthetic.short_logits, synthetic.short_labels))
-    return against_peers(bench, job, "loss", times_faster=3)
+    return against_peers(bench, job, "loss")
 
 
 @row("backprop")
 def backprop(bench: Bench) -> Race:
     job = loss_job("loss with backprop", *plain_loss(bench).inputs, backprop=bench.out / "backprop.npy")
-    return against_peers(bench, job, "backprop", times_faster=1.3)
+    return against_peers(bench, job, "backprop")

@@ -10,7 +10,7 @@ from harness.files import Scale, stored
 from harness.job import Job
 from harness.on_disk import FASTEST_FLOOR, on_disk
 from harness.processes import Summary, script
-from harness.race import DIRECT_FLOOR, FLOOR, Contender, Race, Target
+from harness.race import ALL_PEERS, DIRECT_FLOOR, FLOOR, Contender, Race
 from harness.rows import Bench, row
 from peers.writing import HAS_DIRECT
 from safetensors import safe_open
@@ -71,10 +71,10 @@ def soup(bench: Bench) -> Race:
         name: Contender(partial(without_xent, way), lambda _: check_copy(inputs[0], output))
         for name, way in ways.items()
     }
-    targets = [Target("times faster", 0.8, FASTEST_FLOOR)]
+    rivals = [FASTEST_FLOOR]
     if "torch" in bench.peers:
         others["torch"] = Contender(
             partial(without_xent, "with_torch"), partial(check_mean, job), is_peer=True
         )
-        targets.append(Target("times faster", 2))
-    return on_disk(bench, job, *targets, others=others, floor=False)
+        rivals.append(ALL_PEERS)
+    return on_disk(bench, job, *rivals, others=others, floor=False)

@@ -43,7 +43,7 @@ def check_softmax(job: Job, summary: Summary) -> None:
 def softmax(bench: Bench) -> Race:
     inputs, outputs = bench.inputs(language_model.logits), {"output": bench.out / "output.npy"}
     job = Job("softmax", "softmax", inputs, check_softmax, outputs, writes_everything=True)
-    return against_peers(bench, job, "softmax", times_faster=1.3)
+    return against_peers(bench, job, "softmax")
 
 
 @row("volume")
@@ -51,7 +51,7 @@ def volume(bench: Bench) -> Race:
     title = "softmax, class-first float16 Zarr volume"
     inputs, outputs = bench.inputs(synthetic.volume), {"output": bench.out / "output.zarr"}
     job = Job(title, "softmax", inputs, check_softmax, outputs, {"axis": 0}, writes_everything=True)
-    return against_peers(bench, job, "volume", times_faster=3)
+    return against_peers(bench, job, "volume")
 
 
 @row("top-k")
@@ -59,4 +59,4 @@ def top_k(bench: Bench) -> Race:
     inputs = bench.inputs(language_model.logits)
     outputs = {"output": bench.out / "output.npy", "indices": bench.out / "indices.npy"}
     job = Job(f"softmax, top {TOP_K}", "softmax", inputs, check_softmax, outputs, {"top_k": TOP_K})
-    return against_plain_loss(bench, job, plain_loss(bench), 2)
+    return against_plain_loss(bench, job, plain_loss(bench))

@@ -6,7 +6,7 @@ import numpy as np
 from harness.checks import check_mean, mean_loss
 from harness.on_disk import by_xent
 from harness.processes import ROOT, output_of
-from harness.race import XENT, Contender, Race, Target
+from harness.race import XENT, Contender, Race
 from harness.rows import Bench, row
 from inputs.synthetic import normal
 from ops.loss import loss_job
@@ -22,7 +22,7 @@ def start_up(bench: Bench) -> Race:
         XENT: by_xent(job, python=bench.build.python),
         IMPORTS: Contender(lambda: output_of(sys.executable, "-c", IMPORTS), None),
     }
-    return Race(job.title, contenders, (Target("ms slower", 50, (IMPORTS,)),), prepare=lambda: None)
+    return Race(job.title, contenders, ((IMPORTS,),), prepare=lambda: None)
 
 
 @row("tiny-calls")

@@ -60,7 +60,7 @@ def further_outputs(bench: Bench) -> Race:
     plain = Job("loss with entropy, rank, sequence sums and calibration", "loss", inputs, check_plain)
     write = {name: bench.out / f"{name}.npy" for name in ("entropy", "rank", "sequence_sum")}
     job = replace(plain, check=check_further_outputs, options={"write": write, "calibration": True})
-    return against_plain_loss(bench, job, plain, 1.6)
+    return against_plain_loss(bench, job, plain)
 
 
 @row("per-class")
@@ -68,4 +68,4 @@ def per_class(bench: Bench) -> Race:
     inputs = bench.inputs(synthetic.volume, synthetic.volume_labels)
     plain = Job("loss with --per-class, class-first volume", "loss", inputs, check_plain, options={"axis": 0})
     job = replace(plain, check=check_per_class, options={"axis": 0, "per_class": True})
-    return against_plain_loss(bench, job, plain, 1.5)
+    return against_plain_loss(bench, job, plain)

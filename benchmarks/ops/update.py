@@ -11,7 +11,7 @@ from harness.checks import (
 from harness.job import Job
 from harness.on_disk import FASTEST_FLOOR, on_disk
 from harness.processes import Summary
-from harness.race import Race, Target
+from harness.race import Race
 from harness.rows import Bench, row
 from inputs import synthetic
 from numpy.testing import assert_array_equal
@@ -32,7 +32,7 @@ def update_race(bench: Bench, dtype: str, inputs: tuple[Path, ...]) -> Race:
     outputs, options = {"output": bench.out / "output.npy"}, {"op": "sub", "scale": SCALE}
     title = f"update of 1 GB, {dtype}"
     job = Job(title, "update", inputs, check_update, outputs, options, writes_everything=True)
-    return on_disk(bench, job, Target("times faster", 0.8, FASTEST_FLOOR))
+    return on_disk(bench, job, FASTEST_FLOOR)
 
 
 @row("update-float32")

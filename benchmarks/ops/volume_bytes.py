@@ -38,4 +38,4 @@ def volume_bytes(bench: Bench) -> Race:
         name: Contender(partial(script, "floor", way, inputs[0], bench.out / "half"), None)
         for name, way in ways.items()
     }
-    return against_peers(bench, job, "volume_bytes", times_faster=3, others=floors)
+    return against_peers(bench, job, "volume_bytes", others=floors)

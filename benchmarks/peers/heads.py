@@ -1,6 +1,7 @@
 """Hidden states times a head without xent: `python -m peers.heads WAY HIDDEN HEAD [LABELS]`.
 
-Each way gives every core bands of rows, and multiplies them by tiles of the head that stay in the cache.
+All but PyTorch's own function give every core bands of rows, and multiply them by tiles of the head that
+stay in the cache.
 """
 
 import json
@@ -8,7 +9,8 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-os.environ["OPENBLAS_NUM_THREADS"] = "1"
+if __name__ == "__main__":
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
 
@@ -52,6 +54,21 @@ def torch_loss(hidden: np.ndarray, head: np.ndarray, labels: np.ndarray) -> floa
         return (total - (band * weights[classes[rows]]).sum(1)).sum(dtype=torch.float64).item()
 
     return sum(over_bands(summed, len(hidden))) / len(hidden)
+
+
+def torch_function(hidden: np.ndarray, head: np.ndarray, labels: np.ndarray, **options) -> float:
+    """With no options it takes all logits at once."""
+    import torch
+
+    torch.set_num_threads(CORES)
+    chunking = torch.nn.LinearCrossEntropyOptions(**options) if options else None
+    tensors = map(torch.from_numpy, (hidden, head, labels))
+    with torch.no_grad():
+        return torch.nn.functional.linear_cross_entropy(*tensors, options=chunking).item()
+
+
+def torch_function_chunked(hidden: np.ndarray, head: np.ndarray, labels: np.ndarray) -> float:
+    return torch_function(hidden, head, labels, chunking_method="auto")
 
 
 if __name__ == "__main__":
