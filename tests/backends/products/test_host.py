@@ -1,6 +1,7 @@
 """Every way to multiply on the host, against products in long double."""
 
 from importlib.metadata import distributions
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +92,14 @@ SHAPES = [(1, 2, 1), (7, 18, 10), (9, 130, 49), (17, 258, 100), (3, 1100, 210), 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("way", WIDENING)
 def test_awkward_shapes_in_both_layouts(products, transposed):
-    for rows, features, classes in [*SHAPES, (8, 1, 17), (6, 127, 33)]:
+    for rows, features, classes in [
+        *SHAPES,
+        (8, 1, 17),
+        (6, 127, 33),
+        (5, 301, 2),
+        (6, 2101, 9),
+        (9, 256, 20),
+    ]:
         factors = normal((rows, features)), normal((classes, features)), normal((classes,))
         check(products, *factors, transposed=transposed)
         check(products, *factors, transposed=transposed, real=FLOAT64, bound=1e-14)
@@ -107,21 +115,21 @@ def test_awkward_shapes_in_bfloat16(products):
 @pytest.mark.parametrize("way", WIDENING)
 def test_every_mix_of_dtypes(products):
     dtypes = ["float16", "bfloat16", "float32", "float64"]
-    for first, second, transposed in np.ndindex(4, 4, 2):
+    for first, second, transposed, classes in product(range(4), range(4), [False, True], [3, 16]):
         factors = (
-            normal((9, 21), dtypes[first]),
-            normal((19, 21), dtypes[second]),
-            normal((19,), dtypes[second]),
+            normal((9, 259), dtypes[first]),
+            normal((classes, 259), dtypes[second]),
+            normal((classes,), dtypes[second]),
         )
         options = {"real": FLOAT64, "bound": 1e-14} if 3 in (first, second) else {}
-        check(products, *factors, transposed=bool(transposed), **options)
+        check(products, *factors, transposed=transposed, **options)
 
 
 @pytest.mark.parametrize(("scale", "cap"), [(0.3, 0), (1, 4), (2, 30)])
 @pytest.mark.parametrize("way", WIDENING + NARROW)
 def test_a_scale_and_a_cap(products, scale, cap):
-    # The sums are deep enough to be taken in several blocks, of which only the last may cap them.
-    for shapes in [((9, 40), (1030, 40), (1030,)), ((3, 2100), (200, 2100), (200,))]:
+    # Two tiles; sums that are taken in several blocks, of which only the last may cap them; few classes.
+    for shapes in [((2, 8), (1030, 8), (1030,)), ((1, 600), (150, 600), (150,)), ((2, 256), (3, 256), (3,))]:
         check(products, *(normal(shape, "bfloat16") for shape in shapes), scale=scale, cap=cap)
 
 
@@ -134,9 +142,10 @@ def test_a_masked_class_stays_masked_under_a_cap(products):
 
 
 @pytest.mark.parametrize("way", WIDENING + NARROW[:-1])
-def test_small_terms_after_a_large_one_are_not_lost(products):
+@pytest.mark.parametrize("classes", [2, 16])
+def test_small_terms_after_a_large_one_are_not_lost(products, classes):
     """Each is half a unit in the last place of the first, so a plain running sum would drop them all."""
-    check(products, bfloat16([[1] + [2.0**-24] * 4095]), bfloat16(np.ones((2, 4096))))
+    check(products, bfloat16([[1] + [2.0**-24] * 4095]), bfloat16(np.ones((classes, 4096))))
 
 
 @pytest.mark.parametrize("way", WIDENING + NARROW)
@@ -148,8 +157,10 @@ def test_subnormal_values_count(products):
 
 
 @pytest.mark.parametrize("way", WIDENING + NARROW)
-def test_a_row_s_bits_depend_on_no_other_row(products):
-    hidden, head, of_logits = normal((70, 300), "bfloat16"), normal((53, 300), "bfloat16"), normal((70, 53))
+@pytest.mark.parametrize("classes", [4, 53])
+def test_a_row_s_bits_depend_on_no_other_row(products, classes):
+    hidden, head = normal((70, 300), "bfloat16"), normal((classes, 300), "bfloat16")
+    of_logits = normal((70, classes))
     logits, gradient = products(hidden, head, of_logits, cap=30.0)
     for start, live in [(7, np.flatnonzero(normal((63,)) > 0)), (69, np.arange(1))]:
         spoiled = bfloat16(np.full((70 - start, 300), np.nan))

@@ -39,6 +39,9 @@ struct ProductCall {
   void* scratch;
 };
 
+// Terms are summed in runs of this many. Each may add an error of 6e-8 of the sum, and the bound is 1e-5.
+constexpr size_t kRunTerms = 128;
+
 // It is fastest if aligned to kAlignment.
 constexpr size_t kProductScratchBytes = 512 << 10;
 

@@ -1,26 +1,25 @@
 // The product of two matrices. Compiled for each instruction set, with XENT_PRODUCT naming the result.
 //
 // Each element of the result has a lane of its own, which sums the element's terms in order, a run at a
-// time. So its bits depend on its own row and column alone, however the matrices are cut up.
+// time. So its bits depend on its own row and column alone, however the rows are cut up.
 //
 // A block of the right factor is packed into panels, and stays in the second cache. A strip of a few rows
 // of the left factor then meets each panel in registers.
 #include "../elementary.h"
-#include "blocks.h"
+#include "few_columns.h"
 
 namespace xent {
 namespace {
 
 // Rows in a strip and vectors in a panel, whose sums take three quarters of the registers.
 #if defined(__AVX512F__) || defined(__aarch64__)
-constexpr size_t kStripRows = 8, kPanelVectors = 3, kBlockBytes = 384 << 10;
+constexpr size_t kStripRows = 8, kPanelVectors = 3;
 #else
-constexpr size_t kStripRows = 6, kPanelVectors = 2, kBlockBytes = 192 << 10;
+constexpr size_t kStripRows = 6, kPanelVectors = 2;
 #endif
+constexpr size_t kBlockBytes = 384 << 10;
 // Narrower blocks would read the left factor too often, and wider ones push a strip's sums out of the first cache.
-constexpr size_t kLeastBlockColumns = kBlockBytes >> 11, kMostBlockColumns = 384;
-// Each of a run's terms may add a rounding error of 6e-8 of the sum, and the bound is 1e-5.
-constexpr size_t kRunTerms = 128;
+constexpr size_t kLeastBlockColumns = 192, kMostBlockColumns = 384;
 constexpr size_t kStepsPerFetch = kVectorBytes == 64 ? 16 : 32, kPanelAheadBytes = 768;
 // Narrow vectors leave too little time for a loop's own instructions.
 constexpr int kUnrolled = kVectorBytes == 64 ? 1 : 4;
@@ -117,13 +116,21 @@ class BlockedProduct {
     if constexpr (Vectors > 1) multiply_run_of<Vectors - 1>(lanes, arguments...);
   }
 
-  static size_t panel_lanes(Range columns, size_t first) { return lesser(kPanel, rounded_up(columns.count - first, W)); }
+  // A panel of one vector is slow, so the last two share their vectors where that avoids it.
+  static size_t panel_lanes(Range columns, size_t first) {
+    const size_t left = rounded_up(columns.count - first, W);
+    return left == kPanel + W && kPanelVectors > 2 ? kPanel - W : lesser(kPanel, left);
+  }
 
   void pack(Range terms, Range columns) {
-    for (size_t j = 0; j < columns.count; j += kPanel) {
-      const Range panel = Range::from(columns.first + j, kPanel, columns.end());
-      copy_block(call.right, terms, panel, scratch.panels + j * terms.count, panel_lanes(columns, j));
+    for (size_t j = 0, lanes; j < columns.count; j += lanes) {
+      lanes = panel_lanes(columns, j);
+      const Range panel = Range::from(columns.first + j, lanes, columns.end());
+      copy_block(call.right, terms, panel, scratch.panels + j * terms.count, lanes);
     }
+  }
+
+  void read_bias(Range columns) {
     if (call.bias.array.data) copy_block(call.bias, {0, 1}, columns, scratch.bias, 0);
     else memset(scratch.bias, 0, sizeof scratch.bias);
   }
@@ -171,13 +178,23 @@ class BlockedProduct {
       const Range run = Range::from(terms.first + k, kRun, terms.end());
       stage(rows, run);
       const R* const start = adds || k ? scratch.sums[0] : scratch.bias;
-      for (size_t j = 0; j < columns.count; j += kPanel) {
-        const size_t lanes = panel_lanes(columns, j);
+      for (size_t j = 0, lanes; j < columns.count; j += lanes) {
+        lanes = panel_lanes(columns, j);
         multiply_run_of(lanes, scratch.strip[0], scratch.panels + j * terms.count + k * lanes, run.count, start + j,
                         adds || k ? kSumsStride : 0, scratch.sums[0] + j, fetcher);
       }
     }
     write(rows, columns, terms.end() == all_terms && !call.is_gradient);
+  }
+
+  void run_on_few_columns() {
+    const FewColumns<R> few(call, scratch.panels);
+    read_bias({0, all_columns});
+    for (size_t i = 0; i < all_rows; i += few.kRows) {
+      const Range rows = Range::from(i, few.kRows, all_rows);
+      few.multiply(rows, scratch.bias, scratch.sums[0], kSumsStride);
+      write(rows, {0, all_columns}, true);
+    }
   }
 
   // The size of equal parts of up to `most`, which like the result is a multiple of `step`.
@@ -190,6 +207,8 @@ class BlockedProduct {
   explicit BlockedProduct(const ProductCall& call) : call(call) {}
 
   void run() {
+    if constexpr (std::is_same_v<Terms, Widened<R>>)
+      if (FewColumns<R>::suits(call, sizeof scratch.panels)) return run_on_few_columns();
     constexpr size_t kElements = kBlockBytes / sizeof(R);
     const size_t least_columns = lesser(kLeastBlockColumns, rounded_up(all_columns, kPanel));
     const size_t depth = part_size(all_terms, kElements / least_columns / kRun * kRun, kRun);
@@ -200,6 +219,7 @@ class BlockedProduct {
       for (size_t k = 0; k < all_terms; k += depth) {
         const Range columns = Range::from(j, width, all_columns), terms = Range::from(k, depth, all_terms);
         pack(terms, columns);
+        read_bias(columns);
         for (size_t i = 0; i < all_rows; i += kStripRows) multiply_strip(Range::from(i, kStripRows, all_rows), terms, columns);
       }
   }
