@@ -1,8 +1,9 @@
 """Writing bulk data at the disk's own speed.
 
-Long runs bypass the page cache: that saves a copy, evicts no input, and leaves the final sync
-nothing to wait for. O_DIRECT takes whole pages from page-aligned memory, so the ends of a run go
-through the cache, and buffers are placed at the same offset in a page as their bytes in the file.
+Long runs bypass the page cache, unless a trial finds the cache faster. That saves a copy, evicts no
+input, and leaves the final sync nothing to wait for. O_DIRECT takes whole pages from page-aligned
+memory, so the ends of a run go through the cache, and buffers are placed at the same offset in a page
+as their bytes in the file.
 """
 
 import ctypes
@@ -11,6 +12,7 @@ import mmap
 import os
 import threading
 from collections.abc import Iterable
+from time import monotonic
 
 from xentcli.dtypes import Array
 from xentcli.stores.buffers import PAGE, Buffers, End
@@ -23,10 +25,55 @@ LEAST_DIRECT_RUN = 512 << 10
 # A smaller tensor may as well stay in the cache, for the next job to read.
 LEAST_DIRECT_TENSOR = 32 << 20
 LEAST_WRITEBACK = 128 << 10
-SYNC_FILE_RANGE_WRITE = 2
+# Flags of sync_file_range.
+START_WRITING, WRITE_AND_WAIT = 2, 7
 # Mapped pages count as resident, so a run is mapped a little at a time.
 WINDOW_BYTES = 2 << 20
+# In bytes written: where a trial's direct writes start, where its cached ones do, and where it ends.
+TRIAL_MARKS = (64 << 20, 320 << 20, 576 << 20)
+# A trial is repeated after so many bytes, and after a pause, such as that between two jobs.
+TRIAL_PERIOD, TRIAL_PAUSE_SECONDS = 8 << 30, 1
+# The cache evicts inputs, and a trial is noisy, so the cache must win clearly.
+LEAST_GAIN_BY_CACHE = 1.15
 
+
+class WriteTrial:
+    """Finds out whether a job gets its bytes onto one file system faster directly or through the cache.
+
+    It times the job's own writes, so it sees their threads and the work between them, and adds none.
+    """
+
+    def __init__(self) -> None:
+        self._changing = threading.Lock()
+        self._written, self._passed, self._last_write, self._uses_cache = 0, 0, monotonic(), False
+        # By the bytes up to a write that passed a mark: when that write was on the disk.
+        self._times: dict[int, float] = {}
+
+    @property
+    def is_stale(self) -> bool:
+        return self._written >= TRIAL_PERIOD or monotonic() - self._last_write > TRIAL_PAUSE_SECONDS
+
+    def begin(self, size: int) -> tuple[bool, int]:
+        """Whether this write uses the cache, and 0 or what to pass to `reach` once it is on the disk."""
+        with self._changing:
+            self._written, self._last_write, uses_cache = self._written + size, monotonic(), self._uses_cache
+            if self._passed == len(TRIAL_MARKS) or self._written < TRIAL_MARKS[self._passed]:
+                return uses_cache, 0
+            self._passed += 1
+            self._uses_cache = self._passed > 1
+            return uses_cache, self._written
+
+    def reach(self, written: int) -> None:
+        with self._changing:
+            self._times[written] = monotonic()
+            if len(self._times) == len(TRIAL_MARKS):
+                (start, started), (turn, turned), (end, ended) = sorted(self._times.items())
+                direct, cached = (turned - started) / (turn - start), (ended - turned) / (end - turn)
+                self._uses_cache = cached * LEAST_GAIN_BY_CACHE < direct
+
+
+# By device.
+_trials: dict[int, WriteTrial] = {}
 _writing_to_tmpfs = threading.Lock()
 
 
@@ -48,10 +95,19 @@ def write_all(descriptor: int, data: Array | bytes, offset: int) -> None:
         rest, offset = rest[count:], offset + count
 
 
-def _start_writeback(descriptor: int, offset: int, size: int) -> None:
+def _write_back(descriptor: int, offset: int, size: int, flags: int) -> None:
+    if hasattr(libc, "sync_file_range"):
+        with if_supported(errno.EPERM):
+            # An error that this call reports is not reported again by the final sync.
+            if libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), flags):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _write_cached(descriptor: int, data: Array, offset: int) -> None:
     """Lets the disk work while we compute, in place of all at the final sync."""
-    if size >= LEAST_WRITEBACK and hasattr(libc, "sync_file_range"):
-        libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), SYNC_FILE_RANGE_WRITE)
+    write_all(descriptor, data, offset)
+    if len(data) >= LEAST_WRITEBACK:
+        _write_back(descriptor, offset, len(data), START_WRITING)
 
 
 def _write_direct(path: str, data: Array, offset: int, buffers: Buffers) -> bool:
@@ -61,6 +117,26 @@ def _write_direct(path: str, data: Array, offset: int, buffers: Buffers) -> bool
             write_all(descriptor, data, offset)
             return True
     return False
+
+
+def _write_long_run(path: str, descriptor: int, data: Array, offset: int, buffers: Buffers) -> list[End]:
+    device = os.fstat(descriptor).st_dev
+    if device not in _trials or _trials[device].is_stale:
+        _trials[device] = WriteTrial()
+    trial, ends = _trials[device], []
+    uses_cache, mark = trial.begin(len(data))
+    head = -offset % PAGE
+    tail = len(data) - (len(data) - head) % PAGE
+    if not uses_cache and _write_direct(path, data[head:tail], offset + head, buffers):
+        pieces = ((offset, data[:head]), (offset + tail, data[tail:]))
+        ends = [End(path, start, piece.tobytes()) for start, piece in pieces if len(piece)]
+    else:
+        _write_cached(descriptor, data, offset)
+    if mark:
+        with buffers.waiting():
+            _write_back(descriptor, offset, len(data), WRITE_AND_WAIT)
+        trial.reach(mark)
+    return ends
 
 
 def _require_room(descriptor: int, size: int) -> None:
@@ -112,16 +188,10 @@ def write_runs(
     for offset, data in runs:
         if shares_tmpfs and len(data) >= LEAST_DIRECT_RUN:
             _write_to_tmpfs(path, descriptor, data, offset)
-            continue
-        if large and len(data) >= LEAST_DIRECT_RUN and (data.ctypes.data - offset) % PAGE == 0:
-            head = -offset % PAGE
-            tail = len(data) - (len(data) - head) % PAGE
-            if _write_direct(path, data[head:tail], offset + head, buffers):
-                pieces = ((offset, data[:head]), (offset + tail, data[tail:]))
-                ends += [End(path, start, piece.tobytes()) for start, piece in pieces if len(piece)]
-                continue
-        write_all(descriptor, data, offset)
-        _start_writeback(descriptor, offset, len(data))
+        elif large and len(data) >= LEAST_DIRECT_RUN and (data.ctypes.data - offset) % PAGE == 0:
+            ends += _write_long_run(path, descriptor, data, offset, buffers)
+        else:
+            _write_cached(descriptor, data, offset)
     return ends
 
 

@@ -1,0 +1,71 @@
+"""The choice between direct writes and the cache. The files are real, and the clock is the test's."""
+
+import os
+
+import numpy as np
+import pytest
+
+from xentcli.dtypes import BYTE
+from xentcli.stores.buffers import Buffers
+from xentcli.stores.io import writing
+
+RUN = writing.LEAST_DIRECT_RUN + 100
+TRIAL = "dddd" + "cc"
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Writes runs at those costs in seconds, and says of each whether it was direct or cached."""
+    if not hasattr(os, "O_DIRECT") or writing.kind(str(tmp_path)) == "tmpfs":
+        pytest.skip("it needs a file system with direct writes")
+    now, ways, costs = [0.0], [], {}
+
+    def costing(way, real):
+        def write_and_count(*arguments):
+            ways.append(way)
+            now[0] += costs[way]
+            return real(*arguments)
+
+        return write_and_count
+
+    for name, value in {
+        "_trials": {},
+        "TRIAL_MARKS": (2 * RUN, 4 * RUN, 6 * RUN),
+        "TRIAL_PERIOD": 10 * RUN,
+        "monotonic": lambda: now[0],
+        "_write_direct": costing("d", writing._write_direct),
+        "_write_cached": costing("c", writing._write_cached),
+    }.items():
+        monkeypatch.setattr(writing, name, value)
+
+    def write(count, direct, cached, pause=0):
+        path, buffers, ends = tmp_path / "out", Buffers(), []
+        expected = np.random.default_rng(count).integers(256, size=(count, RUN), dtype=BYTE)
+        costs.update(d=direct, c=cached)
+        ways.clear()
+        now[0] += pause
+        with path.open("wb") as file:
+            for number, run in enumerate(expected):
+                data = buffers.take("run", (RUN,), BYTE, number * RUN)
+                data[:] = run
+                ends += writing.write_runs(str(path), file.fileno(), [(number * RUN, data)], True, buffers)
+        writing.write_ends(ends)
+        assert path.read_bytes() == expected.tobytes()
+        return "".join(ways)
+
+    return write
+
+
+@pytest.mark.parametrize(("cached", "chosen"), [(0.05, "c"), (0.095, "d"), (0.2, "d")])
+def test_the_cache_is_chosen_if_it_is_clearly_faster(write, cached, chosen):
+    assert write(9, direct=0.1, cached=cached) == TRIAL + 3 * chosen
+
+
+def test_a_long_job_tries_again(write):
+    assert write(10, direct=0.1, cached=0.05) == TRIAL + "cccc"
+    assert write(8, direct=0.05, cached=0.1) == TRIAL + "dd"
+
+
+def test_a_pause_does_not_count_against_direct_writes(write):
+    assert write(3, direct=0.1, cached=0.2) == "ddd"
+    assert write(8, direct=0.1, cached=0.2, pause=60) == TRIAL + "dd"
