@@ -8,7 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from xentcli.cli.commands import build
-from xentcli.ops.table import OPERATIONS, numbers_of
+from xentcli.ops.table import numbers_of
+from xentcli.options.jobs import JOBS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -40,9 +41,7 @@ def test_help_is_grouped_with_the_everyday_options_first():
 
 
 def test_manual_lists_the_summary_keys():
-    assert {key for command in OPERATIONS for key in numbers_of(command)} <= set(
-        re.findall(r"`(\w+)`", MANUAL)
-    )
+    assert {key for command in JOBS for key in numbers_of(command)} <= set(re.findall(r"`(\w+)`", MANUAL))
 
 
 @pytest.mark.parametrize("command", build().commands)

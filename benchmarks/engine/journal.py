@@ -18,7 +18,6 @@ from harness.tables import describe_machine, print_table, verdict
 
 import xentcli
 from xentcli.engine.checkpoints import Checkpoints
-from xentcli.engine.work import Ledger
 
 TARGET = 0.05
 CLASSES, PART_ROWS = 1000, 16_384
@@ -50,9 +49,9 @@ def main() -> None:
     print(describe_machine())
     checkpoint, spent, rows = Checkpoints.save, [], []
 
-    def timed_checkpoint(checkpoints: Checkpoints, ledger: Ledger) -> None:
+    def timed_checkpoint(checkpoints: Checkpoints) -> None:
         before = time.monotonic()
-        checkpoint(checkpoints, ledger)
+        checkpoint(checkpoints)
         spent.append(time.monotonic() - before)
 
     with scratch_folder() as inputs, scratch_folder() as out:

@@ -19,7 +19,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import places
 
 from xentcli import __main__ as command
-from xentcli.engine import checkpoints, journal, work
+from xentcli.engine import checkpoints, journal, plan, work
 from xentcli.engine.executors import cluster, threads
 from xentcli.stores.io import durable
 from xentcli.stores.publish import local as staging
@@ -71,31 +71,32 @@ def in_lockstep():
     threads.Threads.run = run
 
 
-def after_blocks(count, act):
-    """Acts once the journal counts that many blocks of the last pass, while the next is under way."""
-    counted, original_run, original_write = threading.Event(), work.Work.run, journal.Journal.write
+def after_blocks(count, names, act):
+    """Acts once the journal counts that many blocks of a pass with one of those names, before the next."""
+    counted, original_run, original_write = threading.Event(), work.Pass.run, journal.Journal.write
 
     def write(self, record, synced=True):
         original_write(self, record, synced)
-        if record.get("done", 0) >= count and not counted.is_set():
+        passes = record.get("passes", {})
+        if any(passes[name]["done"] >= count for name in names & passes.keys()) and not counted.is_set():
             counted.set()
             act()
 
     def run(self, number, space):
-        if number >= count and hasattr(self, "plan"):
+        if number >= count and self.name in names:
             with space.waiting():
                 counted.wait()
         return original_run(self, number, space)
 
     def run_on_workers(self, task, ledger, *others):
         # Other processes cannot be held back, so their later blocks are left uncounted.
-        if hasattr(task, "plan"):
+        if task.name in names:
             record = ledger.record
             ledger.record = lambda number, outcome: number < count and record(number, outcome)
         original_cluster_run(self, task, ledger, *others)
 
     original_cluster_run = cluster.Cluster.run
-    work.Work.run, journal.Journal.write, cluster.Cluster.run = run, write, run_on_workers
+    work.Pass.run, journal.Journal.write, cluster.Cluster.run = run, write, run_on_workers
 
 
 def child(request):
@@ -115,6 +116,8 @@ def child(request):
 
     if request.keys() & {"at_step", "after_blocks", "after_seconds"}:
         checkpoints.FIRST_SECONDS, checkpoints.SHARE_OF_TIME = 0, float("inf")
+    if "planner_bytes" in request:
+        plan.Budget.block_bytes = lambda *arguments: request["planner_bytes"]
     if request.get("without_exchange"):
         staging.exchange = lambda *paths: False
     if "mounts" in request:
@@ -131,7 +134,7 @@ def child(request):
         # Root would write to read-only files.
         ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(*CAPABILITY_HEADER), (ctypes.c_uint32 * 6)())
     if "after_blocks" in request:
-        after_blocks(request["after_blocks"], act)
+        after_blocks(request["after_blocks"], {*request.get("of_pass", ["rows", "members"])}, act)
     if "after_seconds" in request:
         threading.Thread(target=lambda: (time.sleep(request["after_seconds"]), act()), daemon=True).start()
     if "at_put" in request:

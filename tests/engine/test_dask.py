@@ -144,7 +144,7 @@ def test_a_worker_that_sees_another_array_is_refused(xent, dask, name, file):
     with closing(Cluster(dask.address, [str(xent / name)])) as cluster:
         (xent / file.replace("x", "p")).rename(xent / file)
         with pytest.raises(XentError, match="a worker finds another file"):
-            cluster.run(Idle(1), Ledger(Idle(1).partial()), 1, lambda: None)
+            cluster.run(Idle(1), Ledger(Idle(1)), 1, lambda: None)
 
 
 def test_a_worker_of_another_version_is_refused(xent, dask, monkeypatch):
@@ -166,12 +166,12 @@ def test_workers_that_pause_for_memory_do_not_hang_the_job(dask, pausing):
             addresses.clear()
 
     addresses, work = list(dask.client.nthreads())[:pausing], Idle(10_000)
-    ledger = Ledger(work.partial())
+    ledger = Ledger(work)
     try:
         with closing(Cluster(dask.address, [])) as cluster:
             if pausing == 1:
                 cluster.run(work, ledger, 1, pause_once)
-                assert ledger.partial.total == sum(range(work.blocks))
+                assert ledger.result == sum(range(work.blocks))
             else:
                 cluster.patience = 1.5
                 with pytest.raises(XentError, match="paused for memory"):
@@ -182,12 +182,12 @@ def test_workers_that_pause_for_memory_do_not_hang_the_job(dask, pausing):
 
 def test_tasks_in_flight_are_bounded(dask):
     work, held = Idle(10_000), []
-    cluster, ledger = Cluster(dask.address, []), Ledger(work.partial())
+    cluster, ledger = Cluster(dask.address, []), Ledger(work)
     try:
         cluster.run(work, ledger, 1, lambda: held.append(len(cluster.client.futures)))
     finally:
         cluster.close()
-    assert ledger.partial.total == sum(range(work.blocks))
+    assert ledger.result == sum(range(work.blocks))
     # Released futures are forgotten a moment later.
     assert 0 < max(held) <= 2 * 2 * IN_FLIGHT_PER_THREAD
 

@@ -28,7 +28,11 @@ FORMAT_1 = {
     "update_of_a_file_after_the_swap": [ALL],
     "run": [ALL, 2, 0],
 }
-FORMAT_2 = FORMAT_1 | {"loss_with_figures": [1], "fit_temperature": [2], "head": [1]}
+# Format 1 did not gather the figures of labels.
+FORMAT_1["compare_with_labels"] = [0]
+FORMAT_2 = (
+    FORMAT_1 | {"compare_with_labels": [1], "head": [0]} | {"loss_with_figures": [1], "fit_temperature": [2]}
+)
 KEPT = {f"format_1/{name}": kept for name, kept in FORMAT_1.items()}
 KEPT |= {f"format_2/{name}": kept for name, kept in FORMAT_2.items()}
 
@@ -78,7 +82,7 @@ def restore_inodes(journal):
 def assert_holds(found, expected, key=None):
     """Summaries have gained keys since, and kernels may round in another way."""
     if isinstance(expected, dict):
-        for key in expected.keys() - {"device", *VARYING}:
+        for key in expected.keys() - {"device", "warnings", "blocks", *VARYING}:
             assert_holds(found[key], expected[key], key)
     elif isinstance(expected, list):
         for pair in zip(found, expected, strict=True):
@@ -99,6 +103,7 @@ def test_it_resumes_with_its_finished_blocks_to_the_same_result(xent, name):
     summary = xent(f"{line} --resume").summary
     steps = summary.get("steps", [summary])
     assert [ALL if s["blocks_resumed"] == s["blocks"] else s["blocks_resumed"] for s in steps] == KEPT[name]
+    assert ["done again" in text for text in steps[0]["warnings"]] == [True] * (KEPT[name] == [0])
     assert_holds(summary, expected)
     for output in xent.folder.parent.glob("finished/*"):
         np.testing.assert_allclose(load(xent / output.name), load(output), rtol=1e-5)

@@ -1,5 +1,6 @@
 """The backends by name, each imported only when asked for."""
 
+import copyreg
 from functools import cache
 from importlib import import_module
 
@@ -19,6 +20,9 @@ def open_backend(name: str, device: int = 0) -> Backend:
     if device and name in ("cpu", "numpy"):
         raise XentError(f"the {name} backend has no device {device}; drop --device, or use cuda or sycl")
     backend: Backend = import_module(MODULES[name]).open_backend(device)
+    backend.name, backend.index = name, device
+    # A pickle holds only these, since each process of a cluster opens its own.
+    copyreg.pickle(type(backend), lambda each: (open_backend, (each.name, each.index)))
     return backend
 
 

@@ -182,6 +182,9 @@ class Backend(ABC):
     Both raise XentError, with the remedy, where the backend or device is unavailable.
     """
 
+    # The `--backend` and `--device` that reach it.
+    name: str
+    index: int
     # What computes, for the summary: an instruction set or a device's name.
     device: str
     # Bytes of input in a block, where the budget allows: enough to hide Python and any launch.

@@ -12,7 +12,8 @@ from xentcli.cli.console import Console
 from xentcli.cli.report import render
 from xentcli.engine.job import Summary
 from xentcli.engine.journal import Record
-from xentcli.ops.progress import Pass, Progress, percent
+from xentcli.engine.work import Pass
+from xentcli.ops.progress import Progress, percent
 from xentcli.ops.wording import warnings_of
 from xentcli.options.common import Options
 from xentcli.printable import printable
@@ -79,10 +80,10 @@ class Terminal(Progress):
         super().__init__(command)
         self.console, self.has_bar = console, has_bar
         self.bar: Bar | None = None
+        self.began = time.monotonic()
 
-    def started(self, label: str, total_bytes: int, fraction: float) -> None:
-        self.remove_bar()
-        super().started(label, total_bytes, fraction)
+    def started(self, label: str, work: Pass, fraction: float) -> None:
+        super().started(label, work, fraction)
         self.advanced(fraction)
 
     def advanced(self, fraction: float) -> None:
@@ -90,27 +91,18 @@ class Terminal(Progress):
         if (current := self.current) is None:
             return
         self.console.position = f"at {percent(fraction)} of {current.label or 'the job'}"
+        if (
+            self.bar is None
+            and self.has_bar
+            and fraction < 1
+            and time.monotonic() - self.began > BAR_AFTER_SECONDS
+        ):
+            self.bar = _started_bar()
         if self.bar is not None:
-            self.bar.update(self.bar.task_ids[0], completed=fraction * current.total_bytes, refresh=True)
-        elif self.has_bar and fraction < 1 and time.monotonic() - current.began > BAR_AFTER_SECONDS:
-            self._start_bar(current)
-
-    def _start_bar(self, current: Pass) -> None:
-        from rich import console, progress
-
-        self.bar = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.TaskProgressColumn(),
-            progress.TransferSpeedColumn(),
-            progress.TimeRemainingColumn(),
-            console=console.Console(stderr=True),
-            transient=True,
-            auto_refresh=False,
-        )
-        label, total = printable(current.label or self.command, 60), current.total_bytes
-        self.bar.add_task(label, total=total, completed=int(self.fraction * total))
-        self.bar.start()
+            label, pace = printable(current.label or self.command, 60), current.pace(fraction)
+            self.bar.update(
+                self.bar.task_ids[0], completed=fraction, description=label, pace=pace, refresh=True
+            )
 
     def remove_bar(self) -> None:
         if self.bar is not None:
@@ -128,3 +120,20 @@ class Terminal(Progress):
     def abandoned(self, steps: list[Summary]) -> None:
         self.remove_bar()
         _warn(self.console, {"steps": steps})
+
+
+def _started_bar() -> "Bar":
+    from rich import console, progress
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[pace]}", markup=False),
+        console=console.Console(stderr=True),
+        transient=True,
+        auto_refresh=False,
+    )
+    bar.add_task("", total=1, pace="")
+    bar.start()
+    return bar

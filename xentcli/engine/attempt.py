@@ -1,29 +1,29 @@
-"""One attempt at a job: lock, begin or resume, run the blocks, publish, clean up."""
+"""One attempt at a job: lock, begin or resume, run the passes, publish, clean up."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from functools import partial
-from typing import Any
+from typing import cast
 
 from xentcli.engine.checkpoints import Checkpoints
 from xentcli.engine.executors import open_executor
 from xentcli.engine.executors.protocol import Executor
 from xentcli.engine.job import Job, Observer, Settings, Summary
-from xentcli.engine.recovery import Recovery
+from xentcli.engine.recovery import Recovery, takes_cut
 from xentcli.engine.watch import InputChangedError, InputWatch
-from xentcli.engine.work import Ledger, Work
+from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError, XentError
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.faults import failing_on_faults
 from xentcli.stores.io.locks import SharedLocks
+from xentcli.stores.io.writing import write_ends
 from xentcli.stores.publish.staging import Staging
 
 
 class Attempt:
     def __init__(self, job: Job, settings: Settings, observer: Observer) -> None:
         self.job, self.settings, self.observer = job, settings, observer
-        self.ledger = Ledger(job.work.partial())
         self.inputs = InputWatch(job.input_paths)
         self.checkpoints = Checkpoints(job, self.inputs)
         self.publishing = False
@@ -75,19 +75,14 @@ class Attempt:
         return summary
 
     def _compute(self, recovery: Recovery) -> Summary:
-        job, work = self.job, self.job.work
-        workers = self.settings.budget.workers(work.block_memory, work.waits)
+        job = self.job
         self._each(job.stagings, lambda staging: staging.check(self.settings.overwrite))
         self._each(job.stagings, lambda staging: staging.rehearse())
         with closing(open_executor(job, self.settings)) as executor:
             try:
                 with failing_on_faults(new_job=True):
                     self._begin_or_resume(recovery)
-                    resumed = self.ledger.done
-                    job.prepare(partial(self._first_pass, executor), self.ledger)
-                    self.observer.started("", work.input_bytes, resumed / max(1, work.blocks))
-                    executor.run(work, self.ledger, workers, self._tick)
-                    summary = job.summarise(self.ledger, resumed)
+                    summary = self._run_passes(executor)
             except InputChangedError:
                 raise
             except Exception:
@@ -106,23 +101,46 @@ class Attempt:
             return
 
     def _begin_or_resume(self, recovery: Recovery) -> None:
-        if earlier := recovery.partly_done():
-            self.ledger = earlier.ledger
-            self.checkpoints.take_over(earlier.job_id, earlier.ledger.done)
+        self.checkpoints.entries, is_adopted = recovery.passes()
+        self.settings.budget.require_room(self.job.main.block_memory)
+        if is_adopted:
+            self.checkpoints.take_over(recovery.earlier["job"])
         else:
             self.checkpoints.begin()
             self._each(self.job.stagings, lambda staging: staging.begin(self.checkpoints.job_id))
 
-    def _first_pass(self, executor: Executor, work: Work) -> Any:
-        ledger, budget = Ledger(work.partial()), self.settings.budget
-        workers = budget.workers(min(work.block_memory, budget.memory))
-        self.observer.started("first pass", work.input_bytes, 0)
-        executor.run(work, ledger, workers, lambda: self.observer.advanced(ledger.done / work.blocks))
-        return ledger.partial
+    def _run_passes(self, executor: Executor) -> Summary:
+        """Runs each pass that the job yields, from where the journal left it, and sends back its result."""
+        job, result = self.job, None
+        counts, resumed = Counter[str](), 0
+        while True:
+            try:
+                work = job.passes.send(result)
+            except StopIteration as end:
+                write_ends(job.space.ends)
+                return job.summary(counts, resumed) | cast(Summary, end.value)
+            entry = self.checkpoints.entries.get(work.name)
+            if entry and not takes_cut(work, entry):
+                del self.checkpoints.entries[work.name]
+                entry = None
+            ledger = Ledger(work, entry)
+            if work is job.main:
+                counts, resumed = ledger.counts, ledger.done
+            self._run_pass(executor, ledger)
+            result = ledger.result
 
-    def _tick(self) -> None:
-        self.observer.advanced(self.ledger.done / self.job.work.blocks)
-        self.checkpoints.save_if_due(self.ledger)
+    def _run_pass(self, executor: Executor, ledger: Ledger) -> None:
+        work, budget = ledger.work, self.settings.budget
+        if ledger.done == work.blocks:
+            return
+
+        def tick() -> None:
+            self.observer.advanced(ledger.done / work.blocks)
+            self.checkpoints.save_if_due()
+
+        self.checkpoints.watch(ledger)
+        self.observer.started("" if work is self.job.main else work.name, work, ledger.done / work.blocks)
+        executor.run(work, ledger, budget.workers(work.block_memory, work.waits), tick)
 
     def _publish(self, unpublished: list[Staging]) -> None:
         self._each(unpublished, lambda staging: staging.publish())
@@ -155,7 +173,7 @@ class Attempt:
                     staging.discard(published=False)
                 return
             if not self.publishing and not hopeless:
-                self.checkpoints.save(self.ledger)
+                self.checkpoints.save()
         if self.checkpoints.owns_scratch:
             place = job.stagings[0].scratch if job.stagings else job.journal.path
             more = " and beside the other outputs" if len(job.stagings) > 1 else ""

@@ -27,7 +27,10 @@ class Checkpoints:
         self.owns_scratch = False
         # A failed sync may have dropped data, and would succeed if it were tried again.
         self._may_count_more = True
-        self._counted = 0
+        # By name, as the journal has them: this attempt's passes, and those of an earlier one that it keeps.
+        self.entries: dict[str, Record] = {}
+        # Passes that have begun since the journal was written, or that have gone on. The last may be running.
+        self._unsaved: list[Ledger] = []
         self._unsynced: set[str] = set()
         self._has_synced_all = False
         self._interval = FIRST_SECONDS
@@ -36,39 +39,53 @@ class Checkpoints:
     def _write(self, state: Record, synced: bool = True) -> None:
         job = self.job
         record = {"job": self.job_id, "options": job.identity} | self.inputs.to_json()
-        job.journal.write(record | {"budget": job.planned_for, "plan": job.plan_checksum} | state, synced)
+        job.journal.write(
+            record | {"budget": job.planned_for, "layouts": job.layouts_checksum} | state, synced
+        )
         self.owns_scratch = True
 
+    def _write_passes(self, synced: bool) -> None:
+        done = sum(entry["done"] for entry in self.entries.values())
+        self._write({"done": done, "passes": self.entries}, synced)
+
     def begin(self) -> None:
-        """Gives up whatever an earlier job's journal counts."""
+        """Gives up whatever an earlier job's journal counts, but for the passes in `entries`."""
         if self.job.stagings:
-            # Not synced: with no block done, its loss loses nothing.
-            self._write({"done": 0}, synced=False)
-        elif self.job.identity:
+            # Not synced: it tells of no new block, so its loss loses nothing.
+            self._write_passes(synced=False)
+        elif self.job.identity and not self.entries:
             with suppress(OSError):
                 self.job.journal.remove()
 
-    def take_over(self, job_id: str, done: int = 0) -> None:
-        self.job_id, self._counted, self.owns_scratch = job_id, done, True
+    def take_over(self, job_id: str) -> None:
+        self.job_id, self.owns_scratch = job_id, True
 
-    def save_if_due(self, ledger: Ledger) -> None:
-        if (before := time.monotonic()) >= self._due and ledger.done < self.job.work.blocks:
-            self.save(ledger)
+    def watch(self, ledger: Ledger) -> None:
+        """That pass begins. Those before it are finished."""
+        self._unsaved.append(ledger)
+
+    def save_if_due(self) -> None:
+        ledger = self._unsaved[-1]
+        is_ending = ledger.work is self.job.main and ledger.done == ledger.work.blocks
+        if (before := time.monotonic()) >= self._due and not is_ending:
+            self.save()
             self._interval = min(USUAL_SECONDS, 2 * self._interval)
             earned = (time.monotonic() - before) / SHARE_OF_TIME
             self._due = time.monotonic() + max(self._interval, min(earned, MOST_SECONDS))
 
-    def save(self, ledger: Ledger) -> None:
-        job = self.job
-        if job.identity is None or not self._may_count_more or ledger.done == self._counted:
+    def save(self) -> None:
+        job, entries = self.job, self.entries
+        ahead = [each for each in self._unsaved if each.done > entries.get(each.work.name, {}).get("done", 0)]
+        if job.identity is None or not self._may_count_more or not ahead:
             return
-        state = ledger.snapshot(self._unsynced)
+        states = {each.work.name: state for each in ahead if (state := each.snapshot(self._unsynced))}
         self.inputs.take_samples()
         self.inputs.check_files()
         try:
             self._sync()
-            self._write(state, synced=bool(job.stagings))
-            self._counted = state["done"]
+            self.entries = entries | states
+            self._write_passes(synced=bool(job.stagings))
+            del self._unsaved[:-1]
         except XentError:
             self._may_count_more = False
             # A read-only home folder must not fail a job that writes nothing.
@@ -98,4 +115,5 @@ class Checkpoints:
 
     def save_sealed(self, marks: dict[str, str], summary: Summary) -> None:
         """From here on a resumed job only publishes."""
+        self.entries, self._unsaved = {}, []
         self._write({"marks": marks, "summary": summary})

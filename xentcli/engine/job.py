@@ -1,24 +1,35 @@
 """What the engine is given to run, and who hears of its progress."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from xentcli.engine.journal import Journal, Record, digest
 from xentcli.engine.plan import Budget
-from xentcli.engine.work import Ledger, Work
+from xentcli.engine.work import Pass, Workspace
 from xentcli.stores.io.headers import Headers
 from xentcli.stores.paths import is_url
 from xentcli.stores.publish.staging import Staging
 
+T = TypeVar("T")
 Summary: TypeAlias = dict[str, Any]
+# A generator that yields passes one at a time, is sent the merged result of each, and returns a T.
+# On `--resume` it runs again from its start, and is sent the journal's results of the finished passes.
+Passes: TypeAlias = Generator[Pass, Any, T]
 
 
-class Job(ABC):
-    """Planned work with its inputs and outputs. An `Attempt` runs it."""
+@dataclass
+class Job:
+    """Planned passes with their inputs and outputs. Nothing is written until an `Attempt` runs it."""
 
-    work: Work
+    # It returns the command's own keys of the summary. An error in it publishes nothing.
+    passes: Passes[Summary]
+    # The one among them that writes the outputs. The summary counts its blocks and bytes.
+    main: Pass
+    # The keys of the summary that are known beforehand. Its list of warnings grows as the job runs.
+    heading: Summary
     stagings: list[Staging]
     # Absolute, of everything that is read.
     input_paths: list[str]
@@ -26,33 +37,42 @@ class Job(ABC):
     headers: Headers
     # The options that affect the result; None if arrays in memory make resuming meaningless.
     identity: Record | None
-    # The budget that decided the blocks. A resumed job keeps its first one.
+    # The budget that chose the outputs' chunks. A resumed job keeps its first one.
     planned_for: Budget
-
-    @abstractmethod
-    def change_since(self, earlier: Record) -> str | None:
-        """In words, how the options differ from an earlier identity; None if this is the same job."""
-
-    @abstractmethod
-    def prepare(self, run: Callable[[Work], Any], ledger: Ledger) -> None:
-        """Any pass that must come before the ledger's remaining blocks; `run` returns its merged partial."""
-
-    @abstractmethod
-    def summarise(self, ledger: Ledger, resumed: int) -> Summary:
-        """Called before anything is published, so an error here publishes nothing."""
+    # For what is read or written outside the blocks.
+    space: Workspace
+    # Some tensors are a GPU's arrays. Threads would gain nothing, and lose the caller's stream and device.
+    inline: bool
+    # Gives a journal of any format that can be read the present one.
+    upgrade: Callable[[Record, "Job"], Record]
 
     @cached_property
-    def plan_checksum(self) -> str:
-        """Finished blocks are good for one cut into blocks, written in one layout."""
+    def layouts(self) -> list[Any]:
+        """Finished blocks are good only for outputs that are laid out as they were."""
         outputs = [staging.output for staging in self.stagings]
-        layouts = [[output.format, [sink.chunks for sink in output.sinks.values()]] for output in outputs]
-        return digest([self.work.plan, layouts])
+        return [[output.format, [sink.chunks for sink in output.sinks.values()]] for output in outputs]
+
+    @cached_property
+    def layouts_checksum(self) -> str:
+        return digest(self.layouts)
 
     @cached_property
     def journal(self) -> Journal:
         if not self.stagings:
             return Journal.of_user(self.identity)
         return Journal.of_output(min((staging.path for staging in self.stagings), key=is_url))
+
+    def summary(self, main_counts: Counter[str], resumed: int) -> Summary:
+        """The keys that every job has."""
+        counts = main_counts + self.space.counts
+        return self.heading | {
+            "seconds": 0.0,
+            "bytes_read": counts["bytes_read"],
+            "bytes_written": counts["bytes_written"],
+            "blocks": self.main.blocks,
+            "blocks_resumed": resumed,
+            "missing_chunks": sum(count for key, count in counts.items() if key.startswith("missing")),
+        }
 
 
 class Settings(NamedTuple):
@@ -67,8 +87,8 @@ class Settings(NamedTuple):
 class Observer:
     """Hears of a job's progress, on the calling thread."""
 
-    def started(self, label: str, total_bytes: int, fraction: float) -> None:
-        pass
+    def started(self, label: str, work: Pass, fraction: float) -> None:
+        """A pass begins, of which an interrupted job had done that fraction. The main one has no label."""
 
     def advanced(self, fraction: float) -> None:
         pass

@@ -1,5 +1,6 @@
-"""The small JSON file from which `--resume` continues. docs/batch-jobs.md describes it."""
+"""The JSON file from which `--resume` continues. docs/batch-jobs.md describes it."""
 
+import base64
 import fcntl
 import json
 import os
@@ -8,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from xentcli.errors import XentError
 from xentcli.printable import redacted
 from xentcli.stores.io.durable import draft_of, opened, replace_file
@@ -15,7 +18,7 @@ from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import open_folder
 from xentcli.stores.paths import beside, is_url
 
-FORMAT, READABLE_FORMATS = 2, (1, 2)
+FORMAT = 3
 Record: TypeAlias = dict[str, Any]
 
 
@@ -45,7 +48,7 @@ class Journal:
             if not text.strip(b"\0"):
                 return None
             record: Record = json.loads(redacted(text.decode()))
-            if record["format"] in READABLE_FORMATS:
+            if record["format"] in range(1, FORMAT + 1):
                 return record
             problem = "is from another version of xent; resume with that one"
         except PermissionError:
@@ -98,3 +101,36 @@ def digest(value: Any) -> str:
 def as_stored(value: Any) -> Any:
     """What the value would be after a trip through a journal."""
     return json.loads(json.dumps(value))
+
+
+def changed_option(earlier: Record, now: Record) -> tuple[str, str] | None:
+    """The first option in which two identities of a job differ, and in words what it was before."""
+    for key in {**now, **earlier}:
+        if (was := earlier.get(key)) != now.get(key):
+            return "the command" if key == "command" else key, (
+                "not given" if was is None else "given" if was is True else str(was)
+            )
+    return None
+
+
+def packed(result: Any) -> Any:
+    """A pass's result as JSON can hold it. It shares nothing with the result, which may go on changing."""
+    if isinstance(result, np.ndarray):
+        data = base64.b64encode(zlib.compress(result.ravel().data, level=1)).decode()
+        return {"dtype": result.dtype.str, "shape": result.shape, "zlib": data}
+    if isinstance(result, tuple) and hasattr(result, "_asdict"):
+        result = result._asdict()
+    if isinstance(result, dict):
+        return {key: packed(value) for key, value in result.items()}
+    return list(map(packed, result)) if isinstance(result, list | tuple) else result
+
+
+def unpacked(stored: Any) -> Any:
+    if isinstance(stored, list):
+        return list(map(unpacked, stored))
+    if not isinstance(stored, dict):
+        return stored
+    if "zlib" not in stored:
+        return {key: unpacked(value) for key, value in stored.items()}
+    data = bytearray(zlib.decompress(base64.b64decode(stored["zlib"])))
+    return np.frombuffer(data, stored["dtype"]).reshape(stored["shape"])

@@ -43,8 +43,7 @@ class Budget(NamedTuple):
     def share(self) -> int:
         return self.memory // self.threads
 
-    def workers(self, block_memory: int, waits: bool = False) -> int:
-        """How many such blocks may be under way at once. Raises if not even one fits."""
+    def require_room(self, block_memory: int) -> None:
         if block_memory > self.memory:
             needed = (
                 f"{-(-block_memory >> 20)}MiB" if block_memory > 1 << 20 else f"{-(-block_memory >> 10)}KiB"
@@ -53,9 +52,11 @@ class Budget(NamedTuple):
                 f"--memory is too small for the smallest block, which needs {needed}; "
                 f"use --memory {needed}, or smaller chunks"
             )
-        return min(
-            self.threads * (BLOCKS_PER_WAITING_CORE if waits else 1), self.memory // max(1, block_memory)
-        )
+
+    def workers(self, block_memory: int, waits: bool = False) -> int:
+        """How many such blocks may be under way at once."""
+        most = self.threads * (BLOCKS_PER_WAITING_CORE if waits else 1)
+        return max(1, min(most, self.memory // max(1, block_memory)))
 
     def scaled(self, size: int) -> int:
         """Large and small blocks hold the GIL about equally long, so many threads need large ones."""

@@ -3,14 +3,15 @@
 from typing import NamedTuple
 
 from xentcli.engine.job import Job, Settings, Summary
-from xentcli.engine.journal import Record
+from xentcli.engine.journal import Record, changed_option
 from xentcli.engine.watch import InputWatch
-from xentcli.engine.work import Ledger
+from xentcli.engine.work import Pass
 from xentcli.errors import ChangedError
 from xentcli.stores.paths import contains
 from xentcli.stores.publish.staging import Staging
 
 ALREADY_APPLIED = "an interrupted job had already applied this update, so it was not applied again"
+DONE_AGAIN = "this version of xent cannot keep the interrupted job's finished blocks, so they were done again"
 
 
 class Sealed(NamedTuple):
@@ -19,13 +20,6 @@ class Sealed(NamedTuple):
     job_id: str
     unpublished: list[Staging]
     summary: Summary
-
-
-class PartlyDone(NamedTuple):
-    """A job that was interrupted after some of its blocks."""
-
-    job_id: str
-    ledger: Ledger
 
 
 class Recovery:
@@ -37,7 +31,8 @@ class Recovery:
         matters = settings.resume or any(staging.in_place for staging in job.stagings)
         self.earlier: Record = {}
         if matters and job.identity is not None:
-            self.earlier = job.journal.read(strictly=settings.resume) or {}
+            record = job.journal.read(strictly=settings.resume)
+            self.earlier = job.upgrade(record, job) if record else {}
         self.marks: dict[str, str] = self.earlier.get("marks", {})
         self.unpublished = [
             staging
@@ -55,8 +50,9 @@ class Recovery:
         """Why the journal tells of other work than this, with a remedy."""
         in_place = [staging for staging in self.job.stagings if staging.in_place]
         applied = [staging.path for staging in in_place if staging not in self.unpublished]
-        change = self.job.change_since(self.earlier["options"])
-        if not change:
+        if option := changed_option(self.earlier["options"], self.job.identity or {}):
+            change = f"{option[0]} has changed since the interrupted job, where it was {option[1]}"
+        else:
             changed = self.inputs.changed_since(self.earlier)
             path = next((path for path in changed if not any(contains(p, path) for p in applied)), None)
             if path is None:
@@ -89,11 +85,18 @@ class Recovery:
         summary["warnings"] += [] if self.settings.resume else [ALREADY_APPLIED]
         return Sealed(job_id, self.unpublished, summary)
 
-    def partly_done(self) -> PartlyDone | None:
-        job, earlier = self.job, self.earlier
-        if not (self.settings.resume and earlier.get("done") and earlier["plan"] == job.plan_checksum):
-            return None
-        if not all(staging.adopt(earlier["job"]) for staging in job.stagings):
-            return None
-        ledger = Ledger(job.work.partial(earlier["partial"]), earlier["done"], earlier["counts"])
-        return PartlyDone(earlier["job"], ledger)
+    def passes(self) -> tuple[dict[str, Record], bool]:
+        """The journal's entries that still hold, and whether the staged outputs were taken over with them."""
+        job, earlier = self.job, self.earlier if self.settings.resume else {}
+        entries: dict[str, Record] = dict(earlier.get("passes", {}))
+        main = entries.pop(job.main.name, None)
+        if main is not None and earlier["layouts"] == job.layouts_checksum and takes_cut(job.main, main):
+            is_adopted = all(staging.adopt(earlier["job"]) for staging in job.stagings)
+            return (entries | {job.main.name: main}, True) if is_adopted else (entries, False)
+        if main is not None or earlier.get("outdated"):
+            job.heading["warnings"].append(DONE_AGAIN)
+        return entries, False
+
+
+def takes_cut(work: Pass, entry: Record) -> bool:
+    return work.recut([tuple(step) for step in entry["cut"]])

@@ -1,4 +1,4 @@
-"""Work that comes in numbered blocks, the room that a block runs in, and the record of those done."""
+"""A pass over the inputs in numbered blocks, the room that a block runs in, and the ledger of those done."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple
 
 from xentcli.dtypes import Array
+from xentcli.engine.journal import Record, packed, unpacked
+from xentcli.engine.plan import Grids
 from xentcli.placement import to_host
-from xentcli.stores.boxes import Box, extent
+from xentcli.stores.boxes import Box, Shape, extent
 from xentcli.stores.buffers import Buffers, End
 from xentcli.stores.chunks import Holes
 from xentcli.stores.io.faults import failing_on_faults
@@ -19,14 +21,6 @@ from xentcli.stores.protocol import Sink, Source
 
 # Ends of direct writes that may wait to be written together.
 MOST_ENDS = 512
-
-
-class Partial(Protocol):
-    """A block's small share of the summary."""
-
-    def plus(self, other: Self) -> Self: ...
-
-    def to_json(self) -> Any: ...
 
 
 class Workspace(Buffers):
@@ -69,7 +63,7 @@ class Workspace(Buffers):
 
 
 class Outcome(NamedTuple):
-    partial: Any
+    result: Any
     counts: Counter[str]
     # The files and folders that the block wrote, which are not yet synced.
     dirty: set[str]
@@ -77,40 +71,67 @@ class Outcome(NamedTuple):
     ends: list[End]
 
 
-class Work(ABC):
-    """A plain picklable value. A block writes only to staging, so running it twice is harmless."""
+class Pass(ABC):
+    """One reading of some inputs, in blocks whose results are merged in order.
 
-    blocks: int
+    It is a plain picklable value. A block writes only to staging, so running it twice is harmless.
+    A result is made of numbers, text, lists, dicts, named tuples and arrays; that of no blocks is None.
+    """
+
+    # Its key in the journal and its label in progress, so no other pass of the job has it.
+    name: str
+    grids: Grids
     # What one thread needs.
     block_memory: int
     input_bytes: int
-    # Decides which elements each block holds; a journal is good for one plan.
-    plan: Any
-    # On a GPU's arrays: threads would gain nothing, and lose the caller's stream and device.
-    inline = False
+    # Where computing outweighs reading, progress counts these rows in place of the bytes.
+    progress_rows = 0
     # Blocks wait for a disk or a network, so more of them than cores should be under way.
     waits = False
 
-    @abstractmethod
-    def compute(self, number: int, space: Workspace) -> Partial: ...
+    @property
+    def blocks(self) -> int:
+        return self.grids.size
+
+    @property
+    def cut(self) -> list[Shape]:
+        """The shape of the blocks of each grid, which decides what a block's number means."""
+        return [grid.step for grid in self.grids.grids]
+
+    def recut(self, cut: list[Shape]) -> bool:
+        """Takes over the cut of an interrupted attempt, if it can."""
+        return cut == self.cut
 
     @abstractmethod
-    def partial(self, stored: Any = None) -> Partial:
-        """From what `to_json` gave, or else the partial of no blocks."""
+    def compute(self, number: int, space: Workspace) -> Any: ...
+
+    def merge(self, earlier: Any, later: Any) -> Any:
+        """It may change `earlier` and return that."""
+        return earlier + later
+
+    def restore(self, stored: Any) -> Any:
+        """A result from the journal, where each named tuple has become a dict and each tuple a list."""
+        return stored
 
     def run(self, number: int, space: Workspace) -> Outcome:
         space.counts, space.dirty, space.ends, space.absent = Counter(), set(), [], []
         with failing_on_faults():
-            partial = self.compute(number, space)
-        return Outcome(partial, space.counts, space.dirty, space.ends)
+            result = self.compute(number, space)
+        return Outcome(result, space.counts, space.dirty, space.ends)
 
 
 class Ledger:
-    """Merges outcomes in block order, so that totals do not depend on who finished first."""
+    """Merges a pass's outcomes in block order, so that its result does not depend on who finished first."""
 
-    def __init__(self, partial: Any, done: int = 0, counts: dict[str, int] | None = None) -> None:
-        self.partial, self.done, self.counts = partial, done, Counter(counts)
+    def __init__(self, work: Pass, entry: Record | None = None) -> None:
+        """`entry` is what `snapshot` gave in an interrupted attempt."""
+        self.work = work
+        self.result = work.restore(unpacked(entry["result"])) if entry else None
+        self.done: int = entry["done"] if entry else 0
+        self.counts: Counter[str] = Counter(entry["counts"] if entry else {})
         self.changed = threading.Condition()
+        # An interrupt has left the result with part of a block, so it must not reach the journal.
+        self.is_torn = False
         self._early: dict[int, Outcome] = {}
         self._dirty: set[str] = set()
         self._ends: list[End] = []
@@ -118,12 +139,14 @@ class Ledger:
     def record(self, number: int, outcome: Outcome) -> None:
         with self.changed:
             self._early[number] = outcome
-            while (ready := self._early.pop(self.done, None)) is not None:
+            while not self.is_torn and (ready := self._early.pop(self.done, None)) is not None:
                 self._dirty |= ready.dirty
                 self._ends += ready.ends
-                # One statement, so that an interrupt cannot leave a block half counted.
-                merged = self.partial.plus(ready.partial), self.counts + ready.counts, self.done + 1
-                self.partial, self.counts, self.done = merged
+                self.is_torn = True
+                self.result = self.work.merge(self.result, ready.result) if self.done else ready.result
+                self.counts.update(ready.counts)
+                self.done += 1
+                self.is_torn = False
             self.changed.notify_all()
             if len(self._ends) >= MOST_ENDS:
                 self.flush()
@@ -134,11 +157,13 @@ class Ledger:
             write_ends(self._ends)
             self._ends = []
 
-    def snapshot(self, dirty: set[str]) -> dict[str, Any]:
+    def snapshot(self, dirty: set[str]) -> Record | None:
         """What a journal may say of the finished blocks, once `dirty` is synced. This adds to that set."""
         with self.changed:
+            if self.is_torn:
+                return None
             self.flush()
             dirty |= self._dirty
             self._dirty = set()
-            done, partial, counts = self.done, self.partial, self.counts
-        return {"done": done, "partial": partial.to_json(), "counts": counts}
+            counts, result = dict(self.counts), packed(self.result)
+            return {"cut": self.work.cut, "done": self.done, "counts": counts, "result": result}

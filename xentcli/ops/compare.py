@@ -3,32 +3,23 @@
 from typing import Any
 
 from xentcli.dtypes import dtype_name
+from xentcli.engine.job import Passes, Summary
 from xentcli.errors import BadInputError
-from xentcli.ops.context import Context
-from xentcli.ops.first_passes.scores import score_passes
-from xentcli.ops.operation import Procedure
-from xentcli.ops.rows.opening import (
-    Inputs,
-    Operands,
-    open_inputs,
-    open_labelling,
-    open_logits,
-    row_math,
-    value_dtype,
-)
-from xentcli.ops.rows.outputs import GRADIENT, RowOutput, column_outputs
+from xentcli.ops.context import Context, Plan
+from xentcli.ops.passes.rows import RowPass
+from xentcli.ops.rows.opening import Inputs, open_inputs, open_logits, row_math, value_dtype
+from xentcli.ops.rows.outputs import RowOutput, column_outputs
 from xentcli.ops.rows.pairing import Pairing
-from xentcli.ops.rows.procedure import RowJob, RowProcedure
+from xentcli.ops.rows.piece import GRADIENT, Piece
 from xentcli.ops.rows.providers import Provider
 from xentcli.ops.rows.shapes import is_per_row, mismatch, require_real
 from xentcli.ops.rows.statistic import Statistic
 from xentcli.ops.rows.targets import Reference, Target
 from xentcli.ops.rows.top_k_reference import TopKReference
+from xentcli.ops.scoring import open_labelling, passes_before_scoring, score_statistics
 from xentcli.ops.statistics.checks import SortedRows, logit_checks
-from xentcli.ops.statistics.divergence import CoveredMass, Divergence
-from xentcli.ops.statistics.faults import Faults, IgnoredRows
-from xentcli.ops.statistics.label_drift import CandidatePerplexity, LabelDrift
-from xentcli.ops.statistics.scores import score_statistics
+from xentcli.ops.statistics.divergence import CandidatePerplexity, CoveredMass, Divergence, LabelDrift
+from xentcli.ops.statistics.totals import Faults
 from xentcli.options.rows import CompareOptions
 from xentcli.stores.boxes import Shape, replaced, without
 
@@ -42,26 +33,29 @@ WHY_INFINITE = (
 )
 
 
-def plan(options: CompareOptions, context: Context) -> Procedure:
+def plan(options: CompareOptions, context: Context) -> Plan:
     roles = ("reference", "candidate", "reference_indices", "labels", "mask", "label_mask")
     inputs = open_inputs(options, context, *roles)
     candidates = open_logits(options, context, inputs, "candidate")
     targets = _targets(options, context, inputs, candidates)
-    operands = [_operands(options, *each) for each in zip(inputs.pairings, candidates, targets, strict=True)]
-    candidate, providers = candidates[0], operands[0].providers
+    pieces = [_piece(options, *each) for each in zip(inputs.pairings, candidates, targets, strict=True)]
+    candidate, providers = candidates[0], pieces[0].providers
     if not context.heads and len({provider.dtype for provider in providers}) > 1:
         both = " and ".join(f"{inputs.parts[p.role].name} is {dtype_name(p.dtype)}" for p in providers[::-1])
         context.warn(f"{both}, so rounding is part of the KL; store both in one dtype to leave it out")
 
-    math = row_math(options, context, targets[0], *providers)._replace(ignore_index=options.ignore_index)
+    math = row_math(options, context, pieces[0])._replace(ignore_index=options.ignore_index)
     outputs = column_outputs(options.write, value_dtype(context, *providers)) | {
         "output": RowOutput("value", value_dtype(context, *providers)),
         "backprop": RowOutput(GRADIENT, context.output_dtype(candidate.dtype), candidate.read_width),
     }
-    job = RowJob(
-        operands, math, outputs, _statistics(options, inputs, providers), score_passes(options, operands)
-    )
-    return RowProcedure(job, context)
+    rows = RowPass(context, pieces, math, outputs, _statistics(options, inputs, providers))
+
+    def passes() -> Passes[Summary]:
+        yield from passes_before_scoring(options, rows, context)
+        return (yield from rows.reported(context))
+
+    return rows, passes()
 
 
 def _statistics(options: CompareOptions, inputs: Inputs, logits: list[Provider]) -> list[Statistic[Any]]:
@@ -69,7 +63,7 @@ def _statistics(options: CompareOptions, inputs: Inputs, logits: list[Provider])
     statistics = logit_checks(options, logits[::-1], names)
     if not options.as_given:
         statistics.append(SortedRows(options.without_head(inputs.names(*(p.role for p in logits[::-1])))))
-    statistics += [Faults(names, WHY_INFINITE), IgnoredRows(), Divergence()]
+    statistics += [Faults(names, WHY_INFINITE), Divergence()]
     if is_top_k:
         statistics.append(CoveredMass(names["reference"], is_normalised=options.tail == "renormalise"))
     if options.labels is not None:
@@ -122,10 +116,10 @@ def _padded_shape(logits: Provider) -> Shape:
     return replaced(logits.shape, logits.axis, logits.padded_classes)
 
 
-def _operands(options: CompareOptions, pairing: Pairing, candidate: Provider, target: Target) -> Operands:
+def _piece(options: CompareOptions, pairing: Pairing, candidate: Provider, target: Target) -> Piece:
     shape, axis = candidate.shape, candidate.axis
     if (labels := pairing.sources.get("labels")) is not None:
         require_real(labels)
         if labels.shape != shape and not is_per_row(labels.shape, shape, axis):
             raise mismatch(labels, candidate.source.name, shape, axis, may_be_dense=False)
-    return Operands(pairing, candidate, target, open_labelling(options, pairing, candidate, labels))
+    return Piece(pairing, candidate, target, open_labelling(options, pairing, candidate, labels))

@@ -1,14 +1,17 @@
 """What an operation is given beside its options: a backend, a budget, and a place to note its tensors."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
+from xentcli.backends import open_backend
+from xentcli.backends.cpu import CoreMissingError
+from xentcli.device_array import Memory
 from xentcli.dtypes import FLOATS, Array, DType, dtype_name, is_bfloat16
+from xentcli.engine.job import Passes, Summary
 from xentcli.engine.plan import Budget
-from xentcli.engine.work import Workspace
+from xentcli.engine.work import Pass, Workspace
 from xentcli.errors import BadInputError, UsageError, doubt
 from xentcli.ops.arrays import as_array, is_writeable, new_array, overlaps
-from xentcli.ops.backend_choice import open_or_fall_back, where_arrays_are
 from xentcli.options.common import Options
 from xentcli.options.values import Tensors
 from xentcli.placement import on_device
@@ -21,14 +24,19 @@ from xentcli.stores.protocol import Container, Layout, Output, Sink, Source, Wan
 from xentcli.stores.publish import open_staging
 from xentcli.stores.publish.staging import Staging
 
-DEFAULT_CHUNK_BYTES = 4 << 20
+# What an operation makes of its options: its main pass, and all its passes in order.
+Plan: TypeAlias = tuple[Pass, Passes[Summary]]
+NO_CORE = (
+    "the compiled core was not built, so the slower numpy backend runs; install a C++ compiler and reinstall"
+)
 
 
 class Context:
     """Collects what a job will read and write, and its warnings. Nothing is written through it."""
 
-    def __init__(self, options: Options, budget: Budget) -> None:
-        self.given, self.budget = options, budget
+    def __init__(self, options: Options, budget: Budget, chunk_bytes: int) -> None:
+        """`chunk_bytes` is the size of the chunks that xent chooses for a Zarr output."""
+        self.given, self.budget, self.chunk_bytes = options, budget, chunk_bytes
         self.warnings: list[str] = []
         # For what is read or written outside the blocks, with its counts of bytes.
         self.space = Workspace()
@@ -43,7 +51,6 @@ class Context:
         unused = (name for name, option in options.declared().items() if option.kind == "output")
         self.results: dict[str, Any] = dict.fromkeys(unused) | options.outputs()
         self.layout = Layout(options.chunks, options.compression, options.zarr_format, budget.memory)
-        self.chunk_bytes = min(DEFAULT_CHUNK_BYTES, budget.memory // 16)
         self._input_arrays: list[Array] = []
         # As given, but with every input that is no path as a NumPy array or a DeviceArray.
         self.options = options.replace(
@@ -59,9 +66,28 @@ class Context:
         self._device_array = next((array for array in arrays if on_device(array)), None)
         self.has_device_arrays = self._device_array is not None
         if self._device_array is not None:
-            self.options = where_arrays_are(self.options, [each.memory for each in arrays if on_device(each)])
-        # Not through `warn`: the fallback is no fault of the input, so --strict lets it pass.
-        self.backend_name, self.backend = open_or_fall_back(self.options, self.warnings.append)
+            self.options = _where_arrays_are(
+                self.options, [each.memory for each in arrays if on_device(each)]
+            )
+        try:
+            self.backend = open_backend(self.options.backend, self.options.device)
+        except CoreMissingError:
+            if options.is_given("backend"):
+                raise
+            # Not through `warn`: this is no fault of the input, so --strict lets it pass.
+            self.warnings.append(NO_CORE)
+            self.backend = open_backend("numpy", 0)
+
+    def heading(self) -> Summary:
+        """The keys of the summary that planning settles."""
+        return {
+            "command": self.options.command,
+            "backend": self.backend.name,
+            "device": self.backend.device,
+            **({"heads": self.heads, "head_steps": self.head_steps} if self.heads else {}),
+            "outputs": {name: place for name, place in self.results.items() if isinstance(place, str)},
+            "warnings": self.warnings,
+        }
 
     def _input(self, given: Any, keyword: str) -> Any:
         if isinstance(given, Tensors):
@@ -138,3 +164,19 @@ class Context:
         others = (*self._input_arrays, *(each for name, each in self._to_fill.items() if name != option))
         if any(overlaps(array, other) for other in others):
             raise UsageError(f"{option} shares memory with an input or another output; give it its own array")
+
+
+def _where_arrays_are(options: Options, memories: Sequence[Memory]) -> Options:
+    """The options with the backend and device of those memories, which hold the job's arrays."""
+    places = sorted({(memory.backend, memory.index) for memory in memories})
+    backend, device = places[0]
+    if len(places) > 1:
+        numbers = " and ".join(str(index) for _, index in places)
+        raise UsageError(f"the arrays are on GPUs {numbers}; move them to one")
+    if options.is_given("backend") and options.backend != backend:
+        raise UsageError(
+            f"arrays on a GPU need --backend {backend}, which is their default; or copy them to the host"
+        )
+    if options.is_given("device") and options.device != device:
+        raise UsageError(f"the arrays are on GPU {device}, not {options.device}; drop --device, or move them")
+    return options.replace(backend=backend, device=device)

@@ -7,32 +7,21 @@ import numpy as np
 
 from xentcli.backends.schema import COLUMNS
 from xentcli.dtypes import FLOAT64, Array, widen
+from xentcli.engine.job import Passes, Summary
 from xentcli.errors import BadInputError, UsageError
-from xentcli.ops.context import Context
-from xentcli.ops.first_passes.scores import score_passes
-from xentcli.ops.operation import Procedure
-from xentcli.ops.rows.opening import (
-    Inputs,
-    Operands,
-    open_inputs,
-    open_labelling,
-    open_logits,
-    require_top_k,
-    row_math,
-    value_dtype,
-)
-from xentcli.ops.rows.outputs import GRADIENT, RowOutput, column_outputs
+from xentcli.ops.context import Context, Plan
+from xentcli.ops.passes.rows import RowPass
+from xentcli.ops.rows.opening import Inputs, open_inputs, open_logits, require_top_k, row_math, value_dtype
+from xentcli.ops.rows.outputs import RowOutput, column_outputs
 from xentcli.ops.rows.pairing import Pairing
-from xentcli.ops.rows.procedure import RowJob, RowProcedure
+from xentcli.ops.rows.piece import GRADIENT, Piece
 from xentcli.ops.rows.providers import Provider, Stored
 from xentcli.ops.rows.shapes import is_dense, is_per_row, mismatch, require_real
 from xentcli.ops.rows.statistic import Statistic
 from xentcli.ops.rows.targets import DenseLabels, SparseLabels
-from xentcli.ops.statistics.accuracy import Accuracy, TopKAccuracy
+from xentcli.ops.scoring import open_labelling, passes_before_scoring, score_statistics
 from xentcli.ops.statistics.checks import LabelDistributions, logit_checks
-from xentcli.ops.statistics.faults import Faults, IgnoredRows
-from xentcli.ops.statistics.mean_loss import MeanLoss
-from xentcli.ops.statistics.scores import score_statistics
+from xentcli.ops.statistics.totals import Accuracy, Faults, MeanLoss, TopKAccuracy
 from xentcli.options.rows import LossOptions
 from xentcli.placement import to_host
 from xentcli.stores.boxes import replaced
@@ -49,15 +38,15 @@ NUMBERS = {
 WHY_INFINITE = "the label has probability 0, so its loss is infinite; check the labels, or ignore such rows"
 
 
-def plan(options: LossOptions, context: Context) -> Procedure:
+def plan(options: LossOptions, context: Context) -> Plan:
     inputs = open_inputs(options, context, "logits", "labels", "mask", "label_mask", "sample_weights")
     all_logits = open_logits(options, context, inputs, "logits")
     logits, dense = all_logits[0], _takes_dense_labels(options, inputs.pairings[0], all_logits[0])
-    operands = [_operands(options, *each, dense) for each in zip(inputs.pairings, all_logits, strict=True)]
+    pieces = [_piece(options, *each, dense) for each in zip(inputs.pairings, all_logits, strict=True)]
     require_top_k(options.top_k, logits)
     class_weights = _read_class_weights(options, context, logits)
 
-    math = row_math(options, context, operands[0].target, logits)
+    math = row_math(options, context, pieces[0])
     math = math._replace(
         ignore_index=options.ignore_index,
         smoothing=options.label_smoothing,
@@ -68,13 +57,19 @@ def plan(options: LossOptions, context: Context) -> Procedure:
         "output": RowOutput("value", value_dtype(context, logits)),
         "backprop": RowOutput(GRADIENT, context.output_dtype(logits.dtype), logits.read_width),
     }
-    first_passes = score_passes(options, operands, class_weights)
-    if options.fit_temperature:
-        from xentcli.ops.first_passes.temperature import FitTemperature
+    rows = RowPass(context, pieces, math, outputs, _statistics(options, inputs, logits, dense, class_weights))
 
-        first_passes.append(FitTemperature())
-    statistics = _statistics(options, inputs, logits, dense, class_weights)
-    return RowProcedure(RowJob(operands, math, outputs, statistics, first_passes), context)
+    def passes() -> Passes[Summary]:
+        yield from passes_before_scoring(options, rows, context, class_weights)
+        if not options.fit_temperature:
+            return (yield from rows.reported(context))
+        from xentcli.ops.passes.temperature import fit_temperature
+
+        temperature = yield from fit_temperature(rows)
+        rows.math = rows.math._replace(temperature=temperature)
+        return (yield from rows.reported(context)) | {"temperature": temperature}
+
+    return rows, passes()
 
 
 def _statistics(
@@ -82,7 +77,7 @@ def _statistics(
 ) -> list[Statistic[Any]]:
     weighted = options.sample_weights is not None
     names = inputs.names("logits")
-    statistics = [*logit_checks(options, [logits], names), Faults(names, WHY_INFINITE), IgnoredRows()]
+    statistics = [*logit_checks(options, [logits], names), Faults(names, WHY_INFINITE)]
     statistics += [LabelDistributions(inputs.names("labels"))] if dense and not options.as_given else []
     statistics += [MeanLoss(weighted, class_weights)] + ([] if dense else [Accuracy()])
     statistics += _on_request(options, logits.classes, class_weights)
@@ -94,10 +89,6 @@ def _on_request(options: LossOptions, classes: int, class_weights: Array | None)
     """Each is imported only if it is wanted, which keeps start-up short."""
     if options.top_k:
         yield TopKAccuracy(options.top_k)
-    if options.fit_temperature:
-        from xentcli.ops.statistics.temperature import FittedTemperature
-
-        yield FittedTemperature()
     if options.calibration:
         from xentcli.ops.statistics.calibration import Calibration
 
@@ -141,15 +132,15 @@ def _dense_shapes(logits: Provider) -> list[tuple[int, ...]]:
     return [logits.shape, replaced(logits.shape, logits.axis, logits.padded_classes)]
 
 
-def _operands(options: LossOptions, pairing: Pairing, logits: Provider, dense: bool) -> Operands:
+def _piece(options: LossOptions, pairing: Pairing, logits: Provider, dense: bool) -> Piece:
     labels, shape, axis = pairing.sources["labels"], logits.shape, logits.axis
     require_real(labels)
     if dense and any(is_dense(labels.shape, each, axis) for each in _dense_shapes(logits)):
         target = DenseLabels(Stored("labels", labels, shape, axis))
-        return Operands(pairing, logits, target, open_labelling(options, pairing, logits, None))
+        return Piece(pairing, logits, target, open_labelling(options, pairing, logits, None))
     if dense or not (is_per_row(labels.shape, shape, axis) or labels.shape == shape):
         raise mismatch(labels, logits.source.name, shape, axis, may_be_dense=True)
-    return Operands(pairing, logits, SparseLabels(), open_labelling(options, pairing, logits, labels))
+    return Piece(pairing, logits, SparseLabels(), open_labelling(options, pairing, logits, labels))
 
 
 def _read_class_weights(options: LossOptions, context: Context, logits: Provider) -> Array | None:

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from xentcli.errors import BadInputError, UsageError
-from xentcli.ops.context import Context
+from xentcli.ops.context import Context, Plan
+from xentcli.ops.members.combine import combine
 from xentcli.ops.members.formula import merge_formula
-from xentcli.ops.members.procedure import combine
-from xentcli.ops.operation import Procedure
 from xentcli.ops.wording import counted
 from xentcli.options.members import MOST_INPUTS, MergeOptions
 from xentcli.stores.inputs import is_pattern, listing, open_container, open_parts
@@ -16,7 +15,7 @@ from xentcli.tensors import Tensor
 NUMBERS = dict.fromkeys(("tensors", "elements"))
 
 
-def plan(options: MergeOptions, context: Context) -> Procedure:
+def plan(options: MergeOptions, context: Context) -> Plan:
     inputs = [entry for i, given in enumerate(options.inputs) for entry in _matches(given, f"inputs[{i}]")]
     names, weights = [name for name, _ in inputs], options.weights
     if len(inputs) > MOST_INPUTS:

@@ -1,25 +1,29 @@
 """From a job's options to its result."""
 
+from collections import Counter
 from typing import Any
 
+from xentcli.dtypes import dtype_name
 from xentcli.engine.attempt import Attempt
 from xentcli.engine.cores import usable_cores
-from xentcli.engine.job import Observer, Settings, Summary
+from xentcli.engine.job import Job, Observer, Settings, Summary
+from xentcli.engine.journal import FORMAT, Record, as_stored
 from xentcli.engine.plan import Budget
-from xentcli.errors import ThresholdError, XentError
-from xentcli.ops.job import PlannedJob
+from xentcli.errors import ThresholdError, UsageError, XentError
+from xentcli.ops.context import Context
+from xentcli.ops.table import operation
 from xentcli.options.common import Options
+from xentcli.options.option import Option
+from xentcli.options.values import Tensors
+from xentcli.printable import redacted
 from xentcli.stores.io.failures import named_failure
+from xentcli.stores.io.headers import Headers
+from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
+from xentcli.stores.outputs import check_distinct
+from xentcli.stores.paths import absolute, is_url
 
-
-def _require_room(job: PlannedJob, budget: Budget) -> None:
-    """Default chunks grow with the budget, so the size that the error names is planned for first."""
-    needed = budget.memory
-    while job.work.block_memory > needed:
-        unit = 1 << (20 if job.work.block_memory > 1 << 20 else 10)
-        needed = -(-job.work.block_memory // unit) * unit
-        job = PlannedJob(job.context.given, budget._replace(memory=needed))
-    budget.workers(needed)
+# Of the chunks that xent chooses for Zarr outputs.
+MOST_CHUNK_BYTES, LEAST_CHUNK_BYTES, CHUNKS_IN_BUDGET = 4 << 20, 4 << 10, 16
 
 
 def perform(options: Options, observer: Observer) -> tuple[Summary, dict[str, Any]]:
@@ -27,28 +31,135 @@ def perform(options: Options, observer: Observer) -> tuple[Summary, dict[str, An
     budget = Budget(options.memory, options.threads or usable_cores())
     try:
         with named_failure():
-            job = PlannedJob(options, budget)
+            job, context = _plan(options, budget)
+            if options.resume and job.identity and not options.dry_run:
+                earlier = _earlier_journal(job)
+                if earlier and earlier.get("done") != 0 and Budget(*earlier["budget"]) != budget:
+                    # The outputs keep the chunks that they were begun with.
+                    job, context = _plan(options, Budget(*earlier["budget"]))
+            if job.planned_for == budget:
+                _require_room(options, job)
             if options.dry_run:
-                _require_room(job, budget)
-                return job.describe_plan(), job.context.results
-            earlier = job.journal.read() if options.resume and job.identity else None
-            if earlier and earlier.get("done") != 0 and Budget(*earlier["budget"]) != budget:
-                # The journal counts the blocks of the first plan; today's budget says how many run at once.
-                job = PlannedJob(options, Budget(*earlier["budget"]))
-            else:
-                _require_room(job, budget)
+                return _describe_plan(job, options), context.results
         settings = Settings(budget, options.overwrite, options.resume, options.scheduler)
-        return Attempt(job, settings, observer).run(), job.context.results
+        return Attempt(job, settings, observer).run(), context.results
     except MemoryError as error:
         notes = getattr(error, "__notes__", [])
         raise XentError(". ".join(["this machine ran out of memory; lower --memory", *notes])) from error
 
 
 def check_thresholds(options: Options, summary: Summary) -> None:
-    held = [] if options.dry_run else [c for c in options.fail_if if c.holds(summary.get(c.key))]
-    if held:
+    if not options.dry_run and (held := options.held_conditions(summary)):
         values = (
             f"{c} ({c.key} is {'null' if summary.get(c.key) is None else f'{summary[c.key]:.8g}'})"
             for c in held
         )
         raise ThresholdError(f"--fail-if {'; '.join(values)}")
+
+
+def identity(options: Options) -> Record:
+    """What makes a job the same job: its command, and the options that affect its result.
+
+    Those at their defaults are left out, so that a new option changes no existing job's identity.
+    """
+    return {"command": options.command} | {
+        option.spelling: _stored(option, value)
+        for name, option in options.declared().items()
+        if option.shapes_result and (value := getattr(options, name)) != option.default
+    }
+
+
+def _stored(option: Option[Any], value: Any) -> Any:
+    """As a journal has it. Every tensor must be a path."""
+    if value is None or option.kind in ("flag", "value", "many"):
+        return as_stored(value)
+    if option.kind == "outputs":
+        return {name: redacted(absolute(path)) for name, path in value.items()}
+    if isinstance(value, Tensors):
+        return [redacted(absolute(str(path))) for path in value]
+    return redacted(absolute(value))
+
+
+def _plan(options: Options, budget: Budget) -> tuple[Job, Context]:
+    """A block holds whole chunks of its outputs, so where one does not fit, smaller chunks are tried."""
+    chunk_bytes = min(MOST_CHUNK_BYTES, budget.memory // CHUNKS_IN_BUDGET)
+    while True:
+        job = _job_of(context := Context(options, budget, chunk_bytes))
+        if job.main.block_memory <= budget.memory or chunk_bytes <= LEAST_CHUNK_BYTES:
+            return job, context
+        if not any(sink.chunks for each in job.stagings for sink in each.output.sinks.values()):
+            return job, context
+        chunk_bytes //= 4
+
+
+def _job_of(context: Context) -> Job:
+    """Opens and checks the inputs and plans the passes, but writes nothing."""
+    options, stagings, headers = context.given, context.stagings, Headers()
+    with headers.noting():
+        main, passes = operation(options.command).plan(context.options, context)
+    input_paths = list(dict.fromkeys(context.input_paths))
+    if options.scheduler and not all(isinstance(each, str | None) for each in context.results.values()):
+        raise UsageError("with a scheduler every output must be a path, since the workers write it")
+    check_distinct([(each.path, each.output.name) for each in stagings if not each.in_place], input_paths)
+    written = sum(sink.nbytes for staging in stagings for sink in staging.output.sinks.values())
+    paths = (*input_paths, *(staging.path for staging in stagings))
+    main.waits = written >= LEAST_DIRECT_TENSOR or any(map(is_url, paths))
+    tensors = (*options.input_tensors().values(), *options.outputs().values())
+    # With the backend that really computes, since another gives other bits.
+    known_by = context.options.replace(backend=context.backend.name)
+    return Job(
+        passes=passes,
+        main=main,
+        heading=context.heading(),
+        stagings=stagings,
+        input_paths=input_paths,
+        headers=headers,
+        identity=identity(known_by) if all(isinstance(each, str) for each in tensors) else None,
+        planned_for=context.budget,
+        space=context.space,
+        inline=context.has_device_arrays,
+        upgrade=_upgrade,
+    )
+
+
+def _upgrade(record: Record, job: Job) -> Record:
+    if record["format"] == FORMAT:
+        return record
+    from xentcli.ops.upgrade import upgrade
+
+    return upgrade(record, job)
+
+
+def _earlier_journal(job: Job) -> Record | None:
+    if (record := job.journal.read()) is None and not job.stagings:
+        from xentcli.ops.upgrade import rename_older_journal
+
+        return rename_older_journal(job)
+    return record
+
+
+def _require_room(options: Options, job: Job) -> None:
+    """Shards grow with the budget, so the size that the error names is planned for first."""
+    budget = job.planned_for
+    needed = budget.memory
+    while job.main.block_memory > needed:
+        unit = 1 << (20 if job.main.block_memory > 1 << 20 else 10)
+        needed = -(-job.main.block_memory // unit) * unit
+        job, _ = _plan(options, budget._replace(memory=needed))
+    budget.require_room(needed)
+
+
+def _describe_plan(job: Job, options: Options) -> Summary:
+    """The summary of a dry run."""
+    for staging in job.stagings:
+        staging.check(options.overwrite)
+    main, budget = job.main, job.planned_for
+    workers = max(1, min(main.blocks, budget.workers(main.block_memory, main.waits)))
+    written = [
+        {"name": sink.name, "shape": sink.shape, "dtype": dtype_name(sink.dtype), "chunks": sink.chunks}
+        for staging in job.stagings
+        for sink in staging.output.sinks.values()
+    ]
+    plan = {"threads": min(workers, budget.threads), "memory": workers * main.block_memory}
+    job.space.counts.clear()
+    return job.summary(Counter(), 0) | {"plan": plan | {"input_bytes": main.input_bytes, "tensors": written}}

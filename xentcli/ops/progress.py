@@ -8,30 +8,45 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from xentcli.engine.job import Observer
+from xentcli.engine.work import Pass
 from xentcli.ops.wording import duration, size
 from xentcli.options.common import Options
 from xentcli.printable import printable
 
 
-class Pass(NamedTuple):
-    """One reading of the inputs."""
-
+class PassUnderWay(NamedTuple):
     # Empty for the main pass of a single job.
     label: str
-    total_bytes: int
+    # Its size, and whether that is in rows or in bytes.
+    total: int
+    in_rows: bool
     # The share that an interrupted job had done, and when this one took it up.
     resumed: float
     began: float
+
+    def amount(self, fraction: float) -> str:
+        return f"{fraction * self.total:,.0f} rows" if self.in_rows else size(fraction * self.total)
+
+    def pace(self, fraction: float) -> str:
+        """The speed and the time that is left; empty until this attempt has done something."""
+        if fraction >= 1 or fraction <= self.resumed:
+            return "finishing" if fraction >= 1 else ""
+        rate = (fraction - self.resumed) / (time.monotonic() - self.began)
+        return f"{self.amount(rate)}/s, {duration((1 - fraction) / rate)} left"
 
 
 class Progress(Observer):
     def __init__(self, command: str) -> None:
         self.command, self.fraction = command, 0.0
-        self.current: Pass | None = None
+        self.current: PassUnderWay | None = None
         self.ended = threading.Event()
 
-    def started(self, label: str, total_bytes: int, fraction: float) -> None:
-        self.current, self.fraction = Pass(label, total_bytes, fraction, time.monotonic()), fraction
+    def started(self, label: str, work: Pass, fraction: float) -> None:
+        total, in_rows = work.progress_rows or work.input_bytes, bool(work.progress_rows)
+        self.current, self.fraction = (
+            PassUnderWay(label, total, in_rows, fraction, time.monotonic()),
+            fraction,
+        )
 
     def advanced(self, fraction: float) -> None:
         self.fraction = fraction
@@ -40,14 +55,12 @@ class Progress(Observer):
         current, fraction = self.current, self.fraction
         if current is None:
             return f"{self.command}: opening the inputs"
-        done = f"{percent(fraction)}, {size(fraction * current.total_bytes)} of {size(current.total_bytes)}"
-        if fraction >= 1:
-            done += ", finishing"
-        elif fraction > current.resumed:
-            per_second = (fraction - current.resumed) / (time.monotonic() - current.began)
-            rate, left = size(per_second * current.total_bytes), duration((1 - fraction) / per_second)
-            done += f", {rate}/s, {left} left"
-        return f"{self.command}{current.label and ', '}{current.label}: {done}"
+        parts = (
+            percent(fraction),
+            f"{current.amount(fraction)} of {current.amount(1)}",
+            current.pace(fraction),
+        )
+        return f"{self.command}{current.label and ', '}{current.label}: {', '.join(filter(None, parts))}"
 
     @contextmanager
     def logging(self, every: float | None) -> Iterator[None]:

@@ -6,19 +6,50 @@ import numpy as np
 
 from xentcli.dtypes import BYTE, FLOAT32, DType, is_float
 from xentcli.errors import BadInputError
-from xentcli.ops.context import Context
-from xentcli.ops.operation import Procedure
+from xentcli.ops.context import Context, Plan
+from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.labels import Labelling
-from xentcli.ops.rows.opening import Operands, open_inputs, open_logits, require_top_k, row_math, value_dtype
-from xentcli.ops.rows.outputs import PROBABILITIES, TOP_CLASSES, TOP_VALUES, RowOutput, column_outputs
-from xentcli.ops.rows.procedure import RowJob, RowProcedure
+from xentcli.ops.rows.opening import open_inputs, open_logits, require_top_k, row_math, value_dtype
+from xentcli.ops.rows.outputs import RowOutput, column_outputs
+from xentcli.ops.rows.piece import PROBABILITIES, TOP_CLASSES, TOP_VALUES, Piece
 from xentcli.ops.rows.providers import Provider
 from xentcli.ops.rows.targets import Target
 from xentcli.ops.statistics.checks import logit_checks
-from xentcli.ops.statistics.faults import Faults
+from xentcli.ops.statistics.totals import Faults
 from xentcli.options.rows import SoftmaxOptions
 
 NUMBERS = dict.fromkeys(("rows", "classes", "nonfinite"))
+
+
+def plan(options: SoftmaxOptions, context: Context) -> Plan:
+    inputs = open_inputs(options, context, "logits")
+    all_logits = open_logits(options, context, inputs, "logits")
+    logits, names = all_logits[0], inputs.names("logits")
+    require_top_k(options.top_k, logits)
+    pieces = [
+        Piece(pairing, own, Target(), Labelling(own.shape, own.axis))
+        for pairing, own in zip(inputs.pairings, all_logits, strict=True)
+    ]
+    math = row_math(options, context, pieces[0])._replace(log=options.log)
+    statistics = [*logit_checks(options, [logits], names), Faults(names)]
+    rows = RowPass(context, pieces, math, _outputs(options, logits, context), statistics, options.top_k or 0)
+    return rows, rows.reported(context)
+
+
+def _outputs(options: SoftmaxOptions, logits: Provider, context: Context) -> dict[str, RowOutput]:
+    as_stored = logits.dtype if is_float(logits.dtype) else FLOAT32
+    dtype = BYTE if options.dtype == "uint8" else context.output_dtype(as_stored)
+    indices_dtype, impossible = _indices_dtype(options, logits), -inf if options.log else 0.0
+    outputs = column_outputs(options.write, value_dtype(context, logits))
+    if options.top_k:
+        return outputs | {
+            "output": RowOutput(TOP_VALUES, dtype, options.top_k, impossible),
+            "indices": RowOutput(TOP_CLASSES, indices_dtype, options.top_k),
+        }
+    return outputs | {
+        "output": RowOutput(PROBABILITIES, dtype, logits.classes, impossible),
+        "indices": RowOutput("predicted", indices_dtype),
+    }
 
 
 def _indices_dtype(options: SoftmaxOptions, logits: Provider) -> DType:
@@ -30,36 +61,3 @@ def _indices_dtype(options: SoftmaxOptions, logits: Provider) -> DType:
             f"{most:,} beside its mark for a non-finite row; use a wider --indices-dtype, or check --axis"
         )
     return dtype
-
-
-def plan(options: SoftmaxOptions, context: Context) -> Procedure:
-    inputs = open_inputs(options, context, "logits")
-    operands = [
-        Operands(pairing, logits, Target(), Labelling(logits.shape, logits.axis))
-        for pairing, logits in zip(
-            inputs.pairings, open_logits(options, context, inputs, "logits"), strict=True
-        )
-    ]
-    logits, top_k = operands[0].logits, options.top_k
-    require_top_k(top_k, logits)
-
-    as_stored = logits.dtype if is_float(logits.dtype) else FLOAT32
-    dtype = BYTE if options.dtype == "uint8" else context.output_dtype(as_stored)
-    indices_dtype = _indices_dtype(options, logits)
-    outputs = column_outputs(options.write, value_dtype(context, logits))
-    impossible = -inf if options.log else 0.0
-    if top_k:
-        outputs |= {
-            "output": RowOutput(TOP_VALUES, dtype, top_k, impossible),
-            "indices": RowOutput(TOP_CLASSES, indices_dtype, top_k),
-        }
-    else:
-        outputs |= {
-            "output": RowOutput(PROBABILITIES, dtype, logits.classes, impossible),
-            "indices": RowOutput("predicted", indices_dtype),
-        }
-
-    math = row_math(options, context, Target(), logits)._replace(log=options.log)
-    names = inputs.names("logits")
-    statistics = [*logit_checks(options, [logits], names), Faults(names)]
-    return RowProcedure(RowJob(operands, math, outputs, statistics, top_k=top_k or 0), context)

@@ -1,29 +1,26 @@
-"""The operations, by command. The engine and the pipelines know none by name."""
+"""The operations, by command. The engine knows none by name."""
 
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
-from typing import Any, cast
+from types import ModuleType
+from typing import Any
 
 from xentcli.errors import UsageError
-from xentcli.ops.operation import Operation
 from xentcli.options.common import Options, unknown
 from xentcli.options.jobs import JOBS
 
-# Each module is an `Operation`. It is imported when its command runs, which keeps start-up short.
-OPERATIONS = {
-    "softmax": "xentcli.ops.softmax",
-    "loss": "xentcli.ops.loss",
-    "update": "xentcli.ops.update",
-    "merge": "xentcli.ops.merge",
-    "compare": "xentcli.ops.compare",
-}
 COMMON_NUMBERS = ("seconds", "bytes_read", "bytes_written", "blocks", "blocks_resumed", "missing_chunks")
 
 
 @cache
-def operation(command: str) -> Operation:
-    return cast(Operation, import_module(OPERATIONS[command]))
+def operation(command: str) -> ModuleType:
+    """The module that is named after the command. It is imported only now, which keeps start-up short.
+
+    Its `plan(options, context)` opens the inputs and returns a `Plan`. Its `NUMBERS` has the numbers in its
+    summary, each with the option without which it is not reported, or None.
+    """
+    return import_module(f"xentcli.ops.{command}")
 
 
 def numbers_of(command: str) -> dict[str, str | None]:

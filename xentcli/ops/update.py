@@ -1,11 +1,10 @@
 """assign, add, sub and lerp, over one array or whole checkpoints."""
 
 from xentcli.errors import UsageError
-from xentcli.ops.context import Context
+from xentcli.ops.context import Context, Plan
+from xentcli.ops.members.combine import combine, plan_members, wanted_like
 from xentcli.ops.members.formula import Formula, Member, update_formula
-from xentcli.ops.members.procedure import MembersProcedure, combine, wanted_like
 from xentcli.ops.members.selection import check_pair
-from xentcli.ops.operation import Procedure
 from xentcli.ops.rows.pairing import pair
 from xentcli.options.members import UpdateOptions
 from xentcli.stores.inputs import is_pattern, open_container, open_parts
@@ -14,7 +13,7 @@ from xentcli.stores.protocol import Container
 NUMBERS = dict.fromkeys(("tensors", "elements"))
 
 
-def plan(options: UpdateOptions, context: Context) -> Procedure:
+def plan(options: UpdateOptions, context: Context) -> Plan:
     formula = update_formula(options.op, options.scale)
     if is_pattern(options.params):
         return _plan_parts(formula, options, context)
@@ -26,7 +25,7 @@ def plan(options: UpdateOptions, context: Context) -> Procedure:
     return combine(params, [update], formula, options, context)
 
 
-def _plan_parts(formula: Formula, options: UpdateOptions, context: Context) -> Procedure:
+def _plan_parts(formula: Formula, options: UpdateOptions, context: Context) -> Plan:
     """PARAMS is a pattern, whose matches are the parts of one tensor, or are updated file by file."""
     if options.in_place:
         raise UsageError(
@@ -43,4 +42,4 @@ def _plan_parts(formula: Formula, options: UpdateOptions, context: Context) -> P
         )
         members.append(Member.of_sources([params, update], sinks[""], pairing.start))
         tensors.add(params)
-    return MembersProcedure(context, formula, members, {"tensors": len(tensors), "kept": []})
+    return plan_members(context, formula, members, {"tensors": len(tensors), "kept": []})

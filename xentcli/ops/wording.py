@@ -14,10 +14,6 @@ def counted(count: float, noun: str) -> str:
     return f"{int(count):,} {noun}{'' if count == 1 else 's'}"
 
 
-def overflow_warning(count: float) -> str:
-    return f"{counted(count, 'finite value')} overflowed the output's dtype; use a wider --dtype"
-
-
 def size(count: float) -> str:
     power = next((power for power in (5, 4, 3, 2, 1) if count >= 999.5 * 1000 ** (power - 1)), 0)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"

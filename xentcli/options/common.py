@@ -103,6 +103,9 @@ class Options:
         """The input that the job replaces in place, if it has one."""
         return None
 
+    def held_conditions(self, summary: Mapping[str, Any]) -> list[values.Condition]:
+        return [condition for condition in self.fail_if if condition.holds(summary.get(condition.key))]
+
     def is_given(self, name: str) -> bool:
         return name in vars(self)
 

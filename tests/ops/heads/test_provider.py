@@ -95,10 +95,10 @@ def test_probabilities_do_not_take_the_tall_chunks_of_hidden_states():
 def test_a_chunked_head_is_counted_once_and_its_holes_are_said():
     holed = np.where(np.arange(CLASSES)[:, None] < 100, 0, HEAD)
     zarr.create_array("w.zarr", data=holed, chunks=(100, FEATURES))
-    result = xentcli.loss(HIDDEN, LABELS, head="w.zarr", output=True, backprop=True)
+    result = xentcli.loss(HIDDEN, LABELS, head="w.zarr", output=True, backprop=True, missing="fill")
     oracle.assert_same_bits(result.output, xentcli.loss(HIDDEN, LABELS, head=holed, output=True).output)
     assert result.bytes_read == HIDDEN.nbytes + LABELS.nbytes + HEAD.nbytes
-    assert result.warnings == ["w.zarr lacks 1 chunk, read as the fill value; check that it is complete"]
+    assert (result.missing_chunks, result.warnings) == (1, [])
 
 
 def test_a_mean_s_gradient_that_float16_loses_is_said():
@@ -112,7 +112,7 @@ def test_no_rows():
     assert (result.rows, result.backprop.shape) == (0, (0, 10, FEATURES))
 
 
-def test_a_file_named_as_hidden_states_is_said_without_a_head():
+def test_a_file_named_as_hidden_states_is_refused_without_a_head():
     np.save("hidden_0.npy", HIDDEN)
-    (said,) = xentcli.softmax("hidden_*.npy", indices=True).warnings
-    assert "taken for logits" in said
+    with pytest.raises(xentcli.XentError, match="named like hidden states"):
+        xentcli.softmax("hidden_*.npy", indices=True)

@@ -43,11 +43,11 @@ def test_many_threads_get_larger_blocks_within_the_budget(tmp_path):
     assert planned(32, "1GiB").plan["memory"] <= 1 << 30
 
 
-def test_short_rows_keep_their_blocks_on_twice_the_threads(tmp_path):
+def test_short_rows_have_large_blocks_on_many_threads(tmp_path):
     logits = sparse_file(tmp_path / "logits.npy", (10**8, 10))
     labels = np.broadcast_to(np.int64(0), 10**8)
-    eight, sixteen = (xentcli.loss(logits, labels, threads=count, dry_run=True) for count in (8, 16))
-    assert sixteen.blocks <= eight.blocks
+    sixteen = xentcli.loss(logits, labels, threads=16, dry_run=True)
+    assert sixteen.blocks < 250
     assert sixteen.plan["threads"] == 16
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 import xentcli
-from xentcli.ops.statistics.spread import Spread, moments_of
+from xentcli.ops.statistics.spread import Spread
 
 SMALL = {"memory": "128KiB", "threads": 2}
 random = np.random.default_rng(0)
@@ -78,7 +78,7 @@ def test_quantiles_are_within_one_percent_over_the_whole_range(count):
     values = (10 ** np.random.default_rng(count).uniform(-30, 30, count)).astype(np.float32)
     spread = reduce(
         Spread.plus,
-        (Spread.of(len(part), moments_of(part)) for part in np.array_split(values, min(count, 7))),
+        (Spread.of(part) for part in np.array_split(values, min(count, 7))),
     )
     shares = [0, 0.5, 0.99, 1]
     expected = np.quantile(values.astype(float), shares)

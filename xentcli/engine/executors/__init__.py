@@ -7,7 +7,7 @@ from xentcli.engine.job import Job, Settings
 
 def open_executor(job: Job, settings: Settings) -> Executor:
     if not settings.scheduler:
-        return Threads(settings.budget.threads)
+        return Threads(settings.budget.threads, job.inline)
     from xentcli.engine.executors.cluster import Cluster
 
     return Cluster(settings.scheduler, job.input_paths)

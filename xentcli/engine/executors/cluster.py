@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from xentcli.engine.executors.protocol import TICK_SECONDS
-from xentcli.engine.work import Ledger, Outcome, Work, Workspace
+from xentcli.engine.work import Ledger, Outcome, Pass, Workspace
 from xentcli.errors import XentError
 from xentcli.stores.io.durable import sync
 from xentcli.stores.io.failures import named_failure
@@ -38,7 +38,7 @@ VERSION = sum(zlib.crc32(file.read_bytes()) for file in Path(__file__).parents[2
 
 
 class Assignment(NamedTuple):
-    work: Work
+    work: Pass
     # Tasks that one process may run at once within the budget.
     workers: int
     # The inputs as the client sees them, by path: a stamp of each, and a sample of some.
@@ -197,7 +197,7 @@ class Cluster:
             raise XentError(f"results cannot be fetched from {self.address} ({error}); check it") from error
         return gathered
 
-    def run(self, work: Work, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
+    def run(self, work: Pass, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
         pickled = pickle.dumps(Assignment(work, workers, self.stamps, self.samples))
         name = os.urandom(8).hex()
         with warnings.catch_warnings(action="ignore"):

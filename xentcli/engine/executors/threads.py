@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from xentcli.engine.executors.protocol import TICK_SECONDS
-from xentcli.engine.work import Ledger, Work, Workspace
+from xentcli.engine.work import Ledger, Pass, Workspace
 from xentcli.stores.io.faults import job_faults
 
 # How far each thread may run ahead of the oldest unfinished block, which bounds waiting outcomes.
@@ -14,11 +14,11 @@ LEAD_PER_THREAD = 8
 
 
 class Threads:
-    def __init__(self, cores: int) -> None:
-        self.cores = cores
+    def __init__(self, cores: int, inline: bool) -> None:
+        self.cores, self.inline = cores, inline
 
-    def run(self, work: Work, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
-        if work.inline or work.blocks - ledger.done <= 1:
+    def run(self, work: Pass, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
+        if self.inline or work.blocks - ledger.done <= 1:
             run_here(work, ledger, tick)
         else:
             _run_on_threads(work, ledger, workers, self.cores, tick)
@@ -28,7 +28,7 @@ class Threads:
         pass
 
 
-def run_here(work: Work, ledger: Ledger, tick: Callable[[], None]) -> None:
+def run_here(work: Pass, ledger: Ledger, tick: Callable[[], None]) -> None:
     """One block after another, on the calling thread."""
     space = Workspace()
     for number in range(ledger.done, work.blocks):
@@ -36,7 +36,7 @@ def run_here(work: Work, ledger: Ledger, tick: Callable[[], None]) -> None:
         tick()
 
 
-def _run_on_threads(work: Work, ledger: Ledger, workers: int, cores: int, tick: Callable[[], None]) -> None:
+def _run_on_threads(work: Pass, ledger: Ledger, workers: int, cores: int, tick: Callable[[], None]) -> None:
     """Workers take blocks in order and merge their own outcomes; this thread only calls `tick`.
 
     No more than `cores` of them compute at once; any others are waiting for storage.

@@ -79,7 +79,7 @@ def project(
 
     dtypes = [first.dtype, context.output_dtype(FLOAT32), *(source.dtype for source in sources)]
     real, rows = FLOAT64 if FLOAT64 in dtypes else FLOAT32, max(prod(each.shape[:-1]) for each in hidden)
-    backend = context.backend_name, context.options.device
+    backend = context.backend.name, context.options.device
 
     def factors(matrix: Head, hidden_dtype: DType) -> Factors:
         return Factors(

@@ -41,7 +41,7 @@ def _most_mapped(threads: int) -> int:
     return MOST_TERMS if limit == resource.RLIM_INFINITY else max(1, limit // 2 // threads - 2)
 
 
-class Planner:
+class MemberPlanner:
     def __init__(self, formula: Formula, budget: Budget, block_bytes: int, mirrored: bool) -> None:
         self.formula, self.budget, self.block_bytes, self.mirrored = formula, budget, block_bytes, mirrored
         # The terms that are read, and given to the backend, together. This changes no bit of the result.
@@ -56,14 +56,15 @@ class Planner:
                 layouts = map(_layout_of, member.sources())
                 key = (member.is_kept, _layout_of(member.sink), *dict.fromkeys(layouts))
                 if key not in by_layout:
-                    by_layout[key] = self._plan(list(member.sources()), member.sink)
+                    by_layout[key] = self.plan(member)
                 plans.append(by_layout[key])
             if self.at_once == 1 or all(each.memory <= self.budget.share for each in by_layout.values()):
                 return plans
             self.at_once //= 2
 
-    def _plan(self, sources: list[Source], sink: Sink) -> MemberPlan:
-        formula = self.formula
+    def plan(self, member: Member, step: Shape | None = None) -> MemberPlan:
+        """`step` is the shape of its blocks, if an interrupted attempt has settled that."""
+        formula, sources, sink = self.formula, list(member.sources()), member.sink
         double = any(tensor.dtype in (FLOAT64, np.complex128) for tensor in (*sources, sink))
         wide, in_one_call = formula.is_merge, len(formula.terms) == self.at_once
         real, compensated = FLOAT64 if double or wide else FLOAT32, double and wide
@@ -74,15 +75,15 @@ class Planner:
             sums = real.itemsize * sums_per_value(compensated) * (2 if sink.dtype.kind == "c" else 1)
             # A SYCL device mirrors both the earlier sums and the new.
             sum_bytes = 0 if in_one_call else sums * (3 if self.mirrored else 1)
-            grid, memory = self._blocks(distinct, self.at_once + formula.on_base, sink, sum_bytes)
+            grid, memory = self._blocks(distinct, self.at_once + formula.on_base, sink, sum_bytes, step)
         else:
             # An assignment does not read PARAMS.
             read = sources[-1:] if formula.op == "assign" else sources
-            grid, memory = self._blocks(read, None, sink, 0)
+            grid, memory = self._blocks(read, None, sink, 0, step)
         return MemberPlan(grid, memory, real, compensated)
 
     def _blocks(
-        self, sources: list[Source], slots: int | None, sink: Sink, sum_bytes: int
+        self, sources: list[Source], slots: int | None, sink: Sink, sum_bytes: int, step: Shape | None
     ) -> tuple[Grid, int]:
         """The blocks and their cost, where the sources take turns in that many buffers, or each has one."""
         shape, budget, pairs = sink.shape, self.budget, -(-(slots or len(sources)) // 2)
@@ -104,7 +105,7 @@ class Planner:
         units = plan.candidate_units(shape, lead, read, plan.common_unit(shape, [sink.chunks]), runs)
         unit = units[plan.first_fitting([cost(unit) for unit in units], budget)]
         elements = self.block_bytes // pairs // sink.dtype.itemsize
-        step = plan.grown_to_fit(unit, shape, elements, cost, budget, sources[0].fortran)
+        step = step or plan.grown_to_fit(unit, shape, elements, cost, budget, sources[0].fortran)
         return Grid(shape, step), cost(step)
 
 

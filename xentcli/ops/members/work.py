@@ -9,13 +9,12 @@ import numpy as np
 from xentcli.backends.terms import Terms, UpdateCounts, sums_per_value
 from xentcli.dtypes import FLOAT16, FLOAT32, Array, DType, dtype_name, is_bfloat16, is_float, widen
 from xentcli.engine.plan import Grids
-from xentcli.engine.work import Workspace
+from xentcli.engine.work import Pass, Workspace
 from xentcli.ops.context import Context
 from xentcli.ops.members.formula import Formula, Member
-from xentcli.ops.members.plan import MemberPlan, Planner
-from xentcli.ops.operation import BackendWork
+from xentcli.ops.members.plan import MemberPlan, MemberPlanner
 from xentcli.placement import to_host
-from xentcli.stores.boxes import Box, moved
+from xentcli.stores.boxes import Box, Shape, moved
 
 # Terms are read into slots numbered from 0.
 BASE_SLOT = -1
@@ -30,22 +29,6 @@ class MemberTally(NamedTuple):
     # The cause of the first NaN that replaces a value, and the first member that overflows, in words.
     first_nan: str = ""
     first_overflow: str = ""
-
-    def plus(self, other: "MemberTally") -> "MemberTally":
-        return MemberTally(
-            self.counts.plus(other.counts),
-            self.first_nan or other.first_nan,
-            self.first_overflow or other.first_overflow,
-        )
-
-    def to_json(self) -> dict[str, Any]:
-        return {"totals": self.counts._asdict(), "first_nan": self.first_nan, "overflow": self.first_overflow}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "MemberTally":
-        """Journals of older formats have other totals too, and lack some of these."""
-        counts = UpdateCounts(*(int(stored["totals"].get(name, 0)) for name in UpdateCounts._fields))
-        return cls(counts, stored.get("first_nan", ""), stored.get("overflow", ""))
 
 
 def _as_reals(array: Array) -> Array:
@@ -116,9 +99,11 @@ def _uncrossed(member: Member, context: Context) -> Member:
     return Member.of_sources(better, member.sink, member.start)._replace(is_kept=member.is_kept)
 
 
-class MembersWork(BackendWork):
+class MembersPass(Pass):
+    name = "members"
+
     def __init__(self, context: Context, formula: Formula, members: list[Member]) -> None:
-        super().__init__(context)
+        self.backend, self.on_device = context.backend, context.has_device_arrays
         self.formula, self.as_given = formula, context.options.as_given
         self.input_bytes, remote = 0, False
         for member in members:
@@ -127,16 +112,30 @@ class MembersWork(BackendWork):
             read = sources[-1:] if formula.op == "assign" else sources
             self.input_bytes += prod(member.sink.shape) * sum(source.dtype.itemsize for source in read)
         block_bytes = context.budget.block_bytes(self.backend.block_bytes * (1 + remote), self.input_bytes)
-        planner = Planner(formula, context.budget, block_bytes, self.backend_name == "sycl")
+        self.planner = MemberPlanner(formula, context.budget, block_bytes, self.backend.name == "sycl")
         self.members = [_uncrossed(member, context) for member in members]
-        plans = planner.plan_all(self.members)
-        self.plans, self.at_once = plans, planner.at_once
-        self.grids = Grids(each.grid for each in plans)
-        self.blocks, self.plan = self.grids.size, self.grids.grids
+        self._use(self.planner.plan_all(self.members))
+
+    def _use(self, plans: list[MemberPlan]) -> None:
+        self.plans, self.grids = plans, Grids(each.grid for each in plans)
         self.block_memory = max((each.memory for each in plans if each.grid.size), default=0)
 
-    def partial(self, stored: Any = None) -> MemberTally:
-        return MemberTally() if stored is None else MemberTally.from_json(stored)
+    def recut(self, cut: list[Shape]) -> bool:
+        triples = zip(self.members, self.plans, cut, strict=True)
+        self._use(
+            [p if p.grid.step == step else self.planner.plan(member, step) for member, p, step in triples]
+        )
+        return True
+
+    def merge(self, earlier: MemberTally, later: MemberTally) -> MemberTally:
+        return MemberTally(
+            earlier.counts.plus(later.counts),
+            earlier.first_nan or later.first_nan,
+            earlier.first_overflow or later.first_overflow,
+        )
+
+    def restore(self, stored: Any) -> MemberTally:
+        return MemberTally(**stored | {"counts": UpdateCounts(**stored["counts"])})
 
     def compute(self, number: int, space: Workspace) -> MemberTally:
         which, box = self.grids.locate(number)
@@ -146,7 +145,7 @@ class MembersWork(BackendWork):
             return MemberTally()
         copied = self.formula.copied
         # A copy must be searched for NaNs too, which on a device takes the kernel.
-        if copied is not None and member.source(copied).dtype == member.sink.dtype and not self.inline:
+        if copied is not None and member.source(copied).dtype == member.sink.dtype and not self.on_device:
             space.write(member.sink, box, output := self._read(member, copied, 0, box, space))
             counts, free_slot = UpdateCounts(nans=_count_nans(_as_reals(output))), "output"
         else:
@@ -186,7 +185,7 @@ class MembersWork(BackendWork):
     def _sum(
         self, member: Member, plan: MemberPlan, box: Box, output: Array, space: Workspace
     ) -> UpdateCounts:
-        formula, at_once, dtype = self.formula, self.at_once, member.sink.dtype
+        formula, at_once, dtype = self.formula, self.planner.at_once, member.sink.dtype
         real, compensated = plan.real, plan.compensated
         base = _as_reals(self._read(member, 0, BASE_SLOT, box, space)) if formula.on_base else None
         shared = Terms(real, (), (), base, formula.on_base and formula.mixes, formula.divisor, compensated)
@@ -202,7 +201,7 @@ class MembersWork(BackendWork):
             last = first + at_once >= len(formula.terms)
             if sums is None and not last:
                 shape = (len(output) * sums_per_value(compensated),)
-                sums = self.backend.empty(shape, real) if self.inline else space.take("sums", shape, real)
+                sums = self.backend.empty(shape, real) if self.on_device else space.take("sums", shape, real)
             values = [
                 _as_term(self._read(member, position, slot, box, space), dtype, real)
                 for slot, position in enumerate(positions)

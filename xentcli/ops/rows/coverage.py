@@ -11,7 +11,6 @@ import numpy as np
 
 from xentcli.dtypes import Array, is_float, narrow
 from xentcli.ops.rows.band import Band, Span
-from xentcli.ops.rows.opening import Operands
 from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, extent, index, moved, overlap, relative, replaced, whole
 from xentcli.stores.chunks import Inventory, grid_span
@@ -19,7 +18,7 @@ from xentcli.stores.patterns import Joined
 from xentcli.stores.protocol import Source
 
 
-class _Part(NamedTuple):
+class _StoredRows(NamedTuple):
     """One file of an input. Its rows are grouped in cells, each of which has one chunk for some classes."""
 
     # In the piece, with (0, 1) on the class axis.
@@ -45,19 +44,19 @@ class _Part(NamedTuple):
                 yield touched[(touched >= 0).all(-1)]
 
 
-def _part(source: Source, axis: int, start: int) -> _Part:
+def _part(source: Source, axis: int, start: int) -> _StoredRows:
     frame, chunks = replaced(source.shape, axis, 1), source.stored_chunks()
     if chunks is None:
         everything = tuple(max(1, size) for size in frame)
-        return _Part(
+        return _StoredRows(
             moved(whole(frame), start), Inventory(frame, everything, [np.zeros((1, len(frame)), int)]), 0
         )
     without_class = np.array(replaced((1,) * len(frame), axis, 0))
     cells = Inventory(frame, replaced(chunks.step, axis, 1), (p * without_class for p in chunks.positions()))
-    return _Part(moved(whole(frame), start), cells, prod(chunks.counts) - len(chunks.numbers))
+    return _StoredRows(moved(whole(frame), start), cells, prod(chunks.counts) - len(chunks.numbers))
 
 
-def _parts(source: Source, axis: int, start: int, length: int) -> list[_Part]:
+def _parts(source: Source, axis: int, start: int, length: int) -> list[_StoredRows]:
     if not isinstance(source, Joined):
         return [_part(source, axis, -start)]
     files = zip(source.parts, source.starts, strict=False)
@@ -131,15 +130,7 @@ class Coverage:
             self.blank(band, tile, value)
 
 
-def open_coverage(operands: Operands, frame: Shape) -> Coverage | None:
-    """None if no chunk of logits is absent."""
-    logits = operands.providers if operands.target.kind == "reference" else [operands.logits]
-    sources = {provider.role: provider.source for provider in logits}
-    coverage = Coverage(sources, frame, operands.logits.axis, operands.pairing.start)
-    return coverage if coverage.absent.total() else None
-
-
-def _covered(parts: Sequence[_Part], box: Box) -> Array:
+def _covered(parts: Sequence[_StoredRows], box: Box) -> Array:
     found = [(part, own, part.stored.holes(own)) for part in parts if (own := part.own(box))]
     if all(holes.absent.all() for _, _, holes in found):
         return np.False_

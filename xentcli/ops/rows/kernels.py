@@ -7,8 +7,7 @@ from typing import Any
 from xentcli.backends.protocol import Rows, Tile, Totals, second_passes
 from xentcli.dtypes import Array
 from xentcli.ops.rows.band import Band, Span, spans
-from xentcli.ops.rows.outputs import GRADIENT
-from xentcli.ops.rows.piece import Piece
+from xentcli.ops.rows.piece import GRADIENT, Piece
 from xentcli.ops.rows.providers import Tiles, Tiling, output_tiles
 from xentcli.ops.rows.statistic import Statistic
 
@@ -30,7 +29,7 @@ def run_kernels(
     finally:
         for tiles in opened.values():
             tiles.close()
-    rounding = opened[piece.providers[0].role].totals
+    rounding = opened[piece.logits.role].totals
     return totals if rounding is None else totals.plus(rounding)
 
 
@@ -50,21 +49,21 @@ def _run_passes(
         arrays = {role: tiles.get(span, first_time) for role, tiles in opened.items()}
         for statistic in statistics if first_time else ():
             statistic.see(band, arrays)
-        logits, *other = arrays.values()
-        return Tile(span[0], logits, other[0] if other else None, output)
+        other = piece.target.provider and arrays[piece.target.provider.role]
+        return Tile(span[0], arrays[piece.logits.role], other, output)
 
     sink = piece.wide_sink
     outputs: Iterator[tuple[Span, Array | None]]
     if sink is None:
         outputs = ((span, None) for span in all_spans)
     elif piece.wide_content == GRADIENT:
-        outputs = opened[piece.providers[0].role].gradient_tiles(sink)
+        outputs = opened[piece.logits.role].gradient_tiles(sink)
     else:
         outputs = output_tiles(band, tiling, sink)
         if piece.coverage and math.log:
             outputs = piece.coverage.blanking(band, outputs, -inf)
 
-    if len(all_spans) == 1 and not piece.top_k:
+    if len(all_spans) == 1 and rows.top_logits is None:
         # Whole rows: the kernel does every step while a row is in the cache.
         (totals,) = [backend.whole(math, rows, tile(span, True, output)) for span, output in outputs]
         return totals

@@ -3,22 +3,18 @@
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from xentcli.backends.protocol import RowMath, least_real
-from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_name, is_float
-from xentcli.errors import BadInputError, doubt
+from xentcli.dtypes import FLOAT32, FLOAT64, DType, dtype_name, is_float
+from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
-from xentcli.ops.rows.labels import Labelling
-from xentcli.ops.rows.pairing import LABELLING, Pairing, are_cases, pair, unlike_names
+from xentcli.ops.rows.pairing import Pairing, are_cases, pair, unlike_names
+from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.providers import Provider, Stored
-from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, mismatch, require_real
-from xentcli.ops.rows.targets import Target
+from xentcli.ops.rows.shapes import NO_SIGMOID
 from xentcli.options.rows import MAX_CLASSES, RowOptions, ScoreOptions
 from xentcli.stores.axes import axis_named, named_class_axis, unlike_axes, unlike_parts
 from xentcli.stores.boxes import replaced
-from xentcli.stores.inputs import Parts, is_pattern, open_parts
-from xentcli.stores.patterns import Joined
+from xentcli.stores.inputs import Parts, open_parts
 from xentcli.stores.protocol import Source
 
 if TYPE_CHECKING:
@@ -40,20 +36,6 @@ class Inputs(NamedTuple):
 
     def names(self, *roles: str) -> dict[str, str]:
         return {role: self.parts[role].name for role in roles}
-
-
-class Operands(NamedTuple):
-    """What is read for one pairing."""
-
-    pairing: Pairing
-    logits: Provider
-    target: Target
-    labelling: Labelling
-
-    @property
-    def providers(self) -> list[Provider]:
-        """In the order of a tile's arrays."""
-        return [self.logits] if self.target.provider is None else [self.logits, self.target.provider]
 
 
 def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
@@ -172,54 +154,14 @@ def require_top_k(top_k: int | None, logits: Provider) -> None:
         )
 
 
-def open_labelling(
-    options: ScoreOptions, pairing: Pairing, logits: Provider, labels: Source | None
-) -> Labelling:
-    """`labels` are the sparse ones, if any, and are checked already."""
-    shape, axis, name = logits.shape, logits.axis, logits.source.name
-    per_row = [pairing.sources.get(role) for role in ("mask", "label_mask", "sample_weights")]
-    for source in filter(None, per_row):
-        require_real(source)
-        if not is_per_row(source.shape, shape, axis):
-            raise mismatch(source, name, shape, axis, may_be_dense=False)
-    if options.shift and len(shape) < 2:
-        raise BadInputError(f"{name} is a single row, so --shift has no positions to move along")
-    mask, label_mask, weights = per_row
-    may_be_hidden = isinstance(logits, Stored) and axis == len(shape) - 1 and not options.from_probs
-    return Labelling(
-        shape, axis, labels, mask, label_mask, weights, options.ignore_index, options.shift, may_be_hidden,
-        _document_starts(options, pairing, axis), options.as_given,
-    )  # fmt: skip
-
-
-def _document_starts(options: ScoreOptions, pairing: Pairing, axis: int) -> Array | None:
-    """Where each file begins, if the logits are a pattern of `(positions, classes)` files."""
-    lead = next(iter(pairing.sources.values()))
-    if axis != 1 or len(lead.shape) != 2 or not (options.shift or options.sums_sequences):
-        return None
-    given = options.input_tensors()
-    patterns = {role: source for role, source in pairing.sources.items() if is_pattern(given[role])}
-    starts = {role: s.starts[:-1] if isinstance(s, Joined) else [0] for role, s in patterns.items()}
-    of_logits = [role for role in pairing.sources if role not in LABELLING]
-    documents = starts.get(of_logits[0], [0])
-    # Labels may be cut in any way, but if nothing else is cut, their files look like documents.
-    for role in of_logits if of_logits[0] in starts else starts:
-        if starts.get(role, documents) != documents and not options.as_given:
-            raise doubt(
-                f"{pairing.sources[role].name} and {lead.name} are not cut into files alike, so it is "
-                "unclear where a sequence ends; give both a file for each document, or both one file"
-            )
-    return np.array(documents) if of_logits[0] in starts else None
-
-
 def value_dtype(context: Context, *logits: Provider) -> DType:
     """Of an output with one float for each row."""
     return context.output_dtype(FLOAT64 if any(each.dtype == FLOAT64 for each in logits) else FLOAT32)
 
 
-def row_math(options: RowOptions, context: Context, target: Target, *logits: Provider) -> RowMath:
+def row_math(options: RowOptions, context: Context, piece: Piece) -> RowMath:
     """The constants that all row jobs have."""
-    classes = logits[0].classes
+    target, classes, logits = piece.target, piece.logits.classes, piece.models
     if classes == 1:
         context.doubt(
             f"{logits[0].source.name} has one class on axis {logits[0].axis}, so every probability is 1; "

@@ -1,22 +1,22 @@
 """The outputs that hold something of each row, and their sinks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from xentcli.backends.schema import COLUMNS
 from xentcli.dtypes import INT32, DType
 from xentcli.ops.context import Context
-from xentcli.ops.rows.opening import Operands, value_dtype
+from xentcli.ops.rows.opening import value_dtype
+from xentcli.ops.rows.piece import TOP_CLASSES, TOP_VALUES, WIDE, Piece
+from xentcli.ops.rows.providers import Stored
+from xentcli.options.rows import RowOptions
 from xentcli.stores.boxes import Shape, grown, replaced, without
+from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.protocol import Sink, Wanted
 
-if TYPE_CHECKING:
-    from xentcli.ops.rows.coverage import Coverage
-
-# What an output may hold, if not a column. The first two are wide: they have a value for each class.
-PROBABILITIES, GRADIENT, TOP_VALUES, TOP_CLASSES = "probabilities", "gradient", "top values", "top classes"
-WIDE = (PROBABILITIES, GRADIENT)
 CLASS_NUMBERS = (TOP_CLASSES, *(name for name, column in COLUMNS.items() if column.holds_classes))
 
 # A chunk is written by one task, so a per-row chunk may cover only a few wide ones.
@@ -26,7 +26,7 @@ WIDEST_WHOLE_ROW, CLASSES_IN_CHUNK = 1 << 22, 1 << 20
 
 
 class RowOutput(NamedTuple):
-    # The name of a column, or one of the four above.
+    # The name of a column, or one of the four contents in piece.py.
     content: str
     dtype: DType
     # The length of its class axis; None if it has none.
@@ -41,14 +41,54 @@ def column_outputs(names: Iterable[str], float_dtype: DType) -> dict[str, RowOut
     return {name: RowOutput(name, float_dtype if c.dtype == "real" else INT32) for name, c in columns.items()}
 
 
-def open_sink(
-    name: str, output: RowOutput, operands: Operands, context: Context, coverage: "Coverage | None"
+def with_outputs(piece: Piece, outputs: Mapping[str, RowOutput], context: Context) -> Piece:
+    """The piece with a sink for each of those outputs that was asked for."""
+    if isinstance(options := context.options, RowOptions) and options.missing == "skip":
+        from xentcli.ops.rows.coverage import Coverage
+
+        sources = {provider.role: provider.source for provider in piece.models}
+        coverage = Coverage(sources, piece.frame, piece.axis, piece.pairing.start)
+        piece = piece._replace(coverage=coverage if coverage.absent.total() else None)
+    wanted = [(name, outputs[name]) for name in piece.pairing.outputs if name in outputs]
+    piece = piece._replace(
+        sinks=tuple((o.content, _open_sink(name, o, piece, context)) for name, o in wanted)
+    )
+    _uncross(piece, context)
+    return piece
+
+
+def whole_job_sink(
+    name: str, shape: Shape, dtype: DType, axes: tuple[str, ...], chunks: Shape, context: Context
 ) -> Sink:
-    pairing, axis = operands.pairing, operands.logits.axis
+    """For an output whose axes are no input's. It follows a stand-in that has only their names."""
+    like = ArraySource(name, np.broadcast_to(np.int8(0), shape))
+    like.dimension_names = axes
+    # --chunks is meant for the axes of the logits, so it applies only where the ranks agree.
+    context.layout = context.layout._replace(mixed_ranks=True)
+    wanted = Wanted(shape, dtype, like, tuple(range(len(shape))), chunks)
+    return context.sinks_for(name, context.results[name], {"": wanted})[""]
+
+
+def _uncross(piece: Piece, context: Context) -> None:
+    """Rechunks those of the stored inputs whose chunks lie across the others', or the wide output's."""
+    stored = [each for each in piece.providers if isinstance(each, Stored)]
+    tensors = [*(each.source for each in stored), *filter(None, [piece.wide_sink])]
+    # A sparse input would be written out in full.
+    if stored and len(tensors) > 1 and any(tensor.chunks for tensor in tensors) and not piece.coverage:
+        from xentcli.engine.rechunk import uncrossed
+
+        sink = piece.wide_sink if piece.logits in stored else None
+        sources = uncrossed([each.source for each in stored], sink, context.budget)
+        for each, source in zip(stored, sources, strict=True):
+            each.source = source
+
+
+def _open_sink(name: str, output: RowOutput, piece: Piece, context: Context) -> Sink:
+    pairing, axis, coverage = piece.pairing, piece.axis, piece.coverage
     # A wide output is laid out like the logits that it comes from.
-    like = pairing.part_of(operands.logits.role) if output.content in WIDE else pairing.part
+    like = pairing.part_of(piece.logits.role) if output.content in WIDE else pairing.part
     axes, frame = tuple(range(len(like.shape))), replaced(like.shape, axis, 1)
-    chunks = _default_chunks(output, frame, operands, context)
+    chunks = _default_chunks(output, frame, piece, context)
     if output.width is None:
         wanted = Wanted(without(frame, axis), output.dtype, like, without(axes, axis), without(chunks, axis))
     else:
@@ -72,9 +112,9 @@ def open_sink(
     return sink
 
 
-def _default_chunks(output: RowOutput, frame: Shape, operands: Operands, context: Context) -> Shape:
+def _default_chunks(output: RowOutput, frame: Shape, piece: Piece, context: Context) -> Shape:
     """The rows in a Zarr chunk. Those of narrow outputs are multiples of those of wide ones."""
-    logits = operands.logits
+    logits = piece.logits
     itemsize = max(logits.dtype.itemsize, value_dtype(context, logits).itemsize)
     chunks = grown((1,) * len(frame), frame, context.chunk_bytes // (logits.classes * itemsize))
     if output.width == logits.classes:

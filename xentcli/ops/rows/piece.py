@@ -10,8 +10,8 @@ from xentcli.dtypes import Array
 from xentcli.engine.work import Workspace
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.labels import Labelling
-from xentcli.ops.rows.outputs import WIDE
-from xentcli.ops.rows.providers import Provider, Tiling
+from xentcli.ops.rows.pairing import Pairing
+from xentcli.ops.rows.providers import Provider
 from xentcli.ops.rows.targets import Target
 from xentcli.stores.boxes import Box, Shape, extent, replaced, without
 from xentcli.stores.protocol import Sink, Source
@@ -19,44 +19,56 @@ from xentcli.stores.protocol import Sink, Source
 if TYPE_CHECKING:
     from xentcli.ops.rows.coverage import Coverage
 
-
-class Cut(NamedTuple):
-    """How a piece is cut up. `block` and `band` have 1 on the class axis."""
-
-    block: Shape
-    band: Shape
-    tiling: Tiling
-    # What one thread needs, in bytes.
-    memory: int
+# What an output may hold, if not a column. The first two are wide: they have a value for each class.
+PROBABILITIES, GRADIENT, TOP_VALUES, TOP_CLASSES = "probabilities", "gradient", "top values", "top classes"
+WIDE = (PROBABILITIES, GRADIENT)
 
 
 class Piece(NamedTuple):
-    # Of its logits.
-    shape: Shape
-    axis: int
-    # The leading input, and where along the inputs' axis 0 the piece starts. Its sinks start at 0.
-    lead: Source
-    start: int
-    math: RowMath
-    # The logits, and then the target's tiles if it has any.
-    providers: list[Provider]
+    """Its rows begin at `pairing.start` in the inputs, which it may share, and at 0 in its sinks."""
+
+    pairing: Pairing
+    logits: Provider
+    # What the logits are scored against, and the labels, masks and weights that go with each row.
     target: Target
     labelling: Labelling
-    # Each with what it holds, as `RowOutput.content` says.
-    sinks: list[tuple[str, Sink]]
-    # Only a softmax has a top k.
-    top_k: int
+    # Each with what it holds: the name of a column, or one of the four above.
+    sinks: tuple[tuple[str, Sink], ...] = ()
     # The rows to compute under --missing skip; None for all.
     coverage: "Coverage | None" = None
 
     @property
-    def rows(self) -> int:
-        return prod(without(self.shape, self.axis))
+    def axis(self) -> int:
+        return self.logits.axis
+
+    @property
+    def shape(self) -> Shape:
+        """Of its logits."""
+        return replaced(self.pairing.part.shape, self.axis, self.logits.classes)
 
     @property
     def frame(self) -> Shape:
         """The shape with 1 on the class axis."""
-        return replaced(self.shape, self.axis, 1)
+        return replaced(self.pairing.part.shape, self.axis, 1)
+
+    @property
+    def rows(self) -> int:
+        return prod(self.frame)
+
+    @property
+    def lead(self) -> Source:
+        """The input whose layout the outputs follow, and whose files name the rows."""
+        return next(iter(self.pairing.sources.values()))
+
+    @property
+    def providers(self) -> list[Provider]:
+        """All that give tiles."""
+        return [self.logits] if self.target.provider is None else [self.logits, self.target.provider]
+
+    @property
+    def models(self) -> list[Provider]:
+        """Those of them that give logits, and not labels."""
+        return self.providers if self.target.kind == "reference" else [self.logits]
 
     @property
     def wide_content(self) -> str | None:
@@ -70,9 +82,17 @@ class Piece(NamedTuple):
     def narrow(self) -> list[tuple[str, Sink]]:
         return [(content, sink) for content, sink in self.sinks if content not in WIDE]
 
-    def read_band(self, number: int, box: Box, backend: Backend, space: Workspace) -> tuple[Band, Rows]:
+    def own_math(self, math: RowMath) -> RowMath:
+        """The job's constants, with what depends on this piece's shape."""
+        strided = prod(self.pairing.part.shape[self.axis + 1 :]) > 1
+        return math if math.strided == strided else math._replace(strided=strided)
+
+    def read_band(
+        self, number: int, box: Box, math: RowMath, backend: Backend, space: Workspace
+    ) -> tuple[Band, Rows]:
         """Reads all that goes with those rows, but for their tiles. `number` is the piece's own."""
-        band = Band(number, self.shape, self.axis, self.start, box, self.math, backend, space)
+        start = self.pairing.start
+        band = Band(number, self.shape, self.axis, start, box, self.own_math(math), backend, space)
         band.labels, band.weights = self.labelling.read(band.input_box, space)
         rows = Rows(band.outer, band.inner)
         self.target.read(band, rows)

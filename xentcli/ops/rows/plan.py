@@ -4,21 +4,23 @@ A *block* is one task, and holds whole chunks of every output. It is done in *ba
 band in *tiles* of classes.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from math import lcm, prod
-from typing import Any
+from typing import Any, NamedTuple
 
-from xentcli.backends.protocol import Backend, second_passes
+from xentcli.backends.protocol import Backend, RowMath, second_passes
 from xentcli.backends.schema import COLUMNS
 from xentcli.engine import plan
 from xentcli.engine.plan import Budget
-from xentcli.ops.rows.outputs import GRADIENT
-from xentcli.ops.rows.piece import Cut, Piece
-from xentcli.ops.rows.providers import Tiling, output_bytes
+from xentcli.ops.rows.piece import GRADIENT, Piece
+from xentcli.ops.rows.providers import Stored, Tiling, output_bytes
 from xentcli.ops.rows.statistic import Statistic
 from xentcli.stores.boxes import Shape, grown, replaced
+from xentcli.stores.io.reading import LEAST_MAPPED
+from xentcli.stores.patterns import Joined
 from xentcli.stores.protocol import Source, Tensor
 
 # Tile widths depend on the inputs' layout alone, which keeps results the same under any budget.
@@ -31,10 +33,20 @@ MOST_BAND_ROWS = 1 << 20
 MOST_SPARSE_BAND_ROWS = 1 << 16
 MOST_BLOCK_ROWS = 1 << 22
 TINY_BYTES = 64 << 10
-# Up to this many threads, every row is given the memory that the most demanding one needs.
-MOST_GENEROUS_THREADS = 8
 # For each row: a stored input with its widened and shifted copies; its results; one of its top k.
 ROW_INPUT_BYTES, ROW_RESULT_BYTES, TOP_ENTRY_BYTES = 40, 48, 20
+
+
+class Cut(NamedTuple):
+    """How a piece is cut up. `block` and `band` have 1 on the class axis."""
+
+    block: Shape
+    band: Shape
+    tiling: Tiling
+    # What one thread needs, in bytes.
+    memory: int
+    # Bands also end at these places on axis 0, since one that spans two files could not be mapped.
+    file_starts: Sequence[int] = ()
 
 
 def tile_width(shape: Shape, axis: int, sources: list[Source]) -> int:
@@ -56,45 +68,59 @@ def tile_width(shape: Shape, axis: int, sources: list[Source]) -> int:
     return min(classes, width * max(1, joined))
 
 
-def cut_piece(
-    piece: Piece,
-    number: int,
-    statistics: Sequence[Statistic[Any]],
-    backend: Backend,
-    budget: Budget,
-    job_bytes: int,
-) -> Cut:
-    """`job_bytes` is the size of the job's leading input, which the threads share."""
-    return _Planner(piece, number, statistics, backend, budget).cut(job_bytes)
+class RowPlanner:
+    """What the pieces of a pass have in common."""
+
+    def __init__(
+        self,
+        pieces: Sequence[Piece],
+        math: RowMath,
+        statistics: Sequence[Statistic[Any]],
+        top_k: int,
+        backend: Backend,
+        budget: Budget,
+    ) -> None:
+        self.pieces, self.math, self.statistics, self.top_k = pieces, math, statistics, top_k
+        self.backend, self.budget = backend, budget
+        # Which the threads share. Of the first input that comes in tiles, and never of a far smaller top k.
+        self.job_bytes = sum(each.pairing.part_of(each.providers[-1].role).nbytes for each in pieces)
+
+    def cut(self, number: int, block: Shape | None = None) -> Cut:
+        """Of that piece. `block` is given where an interrupted attempt has settled it."""
+        cut = _PiecePlanner(self, number, block).cut(self.job_bytes)
+        return cut._replace(file_starts=_file_starts(self.pieces[number]))
 
 
-def _row_bytes(piece: Piece, has_columns: bool, threads: int) -> int:
-    """For what goes with each row, beside its tiles.
+def _file_starts(piece: Piece) -> list[int]:
+    """Where a pattern's files begin, if they are large enough to be mapped and bands may end there."""
+    if not piece.axis or (piece.wide_sink and piece.wide_sink.chunks):
+        return []
+    joined = [p.source for p in piece.providers if isinstance(p, Stored) and isinstance(p.source, Joined)]
+    mapped = [each for each in joined if each.flat and each.nbytes >= len(each.parts) * 4 * LEAST_MAPPED]
+    first, length = piece.pairing.start, piece.frame[0]
+    within = (
+        each.starts[bisect_right(each.starts, first) : bisect_left(each.starts, first + length)]
+        for each in mapped
+    )
+    return sorted({start - first for starts in within for start in starts})
 
-    Many threads have small shares of the budget. With short rows, the generous figure would make their
-    blocks so small that they wait for one another, so there a plain job gets its true, lower figure. With
-    few threads that would gain nothing, and the blocks must stay those that a format 1 journal counted.
-    """
+
+def _row_bytes(piece: Piece, has_columns: bool, math: RowMath) -> int:
+    """For what goes with each row, beside its tiles."""
     labelling, sources = piece.labelling, piece.labelling.sources
     inputs = len(sources) + bool(piece.coverage)
     reads_only_labels = inputs == (1 if labelling.passes_labels_on else 0)
-    is_plain = reads_only_labels and not (has_columns or labelling.shift)
-    if threads > MOST_GENEROUS_THREADS and is_plain and piece.math.class_weights is None:
+    if reads_only_labels and not (has_columns or labelling.shift) and math.class_weights is None:
         return sum(2 * source.dtype.itemsize for source in sources)
     return ROW_RESULT_BYTES + ROW_INPUT_BYTES * inputs
 
 
-class _Planner:
-    def __init__(
-        self,
-        piece: Piece,
-        number: int,
-        statistics: Sequence[Statistic[Any]],
-        backend: Backend,
-        budget: Budget,
-    ) -> None:
-        self.piece, self.backend, self.budget = piece, backend, budget
-        self.frame, self.axis, self.math = piece.frame, piece.axis, piece.math
+class _PiecePlanner:
+    def __init__(self, shared: RowPlanner, number: int, block: Shape | None) -> None:
+        piece, statistics = shared.pieces[number], shared.statistics
+        self.piece, self.backend, self.budget, self.top_k = piece, shared.backend, shared.budget, shared.top_k
+        self.frame, self.axis, self.math = piece.frame, piece.axis, piece.own_math(shared.math)
+        self.settled_block = block
         # The leading input first: its layout decides.
         self.wide = sorted((each.source for each in piece.providers), key=lambda s: s is not piece.lead)
         self.wide_content, self.wide_sink = piece.wide_content, piece.wide_sink
@@ -104,8 +130,8 @@ class _Planner:
         columns.update(*(statistic.columns for statistic in statistics))
         self.shown_twice = bool(second_passes(self.math, columns, self.wide_sink is not None))
         self.statistics_units = [statistic.block_unit(number) for statistic in statistics]
-        self.row_bytes = _row_bytes(piece, bool(columns), budget.threads)
-        self.row_bytes += piece.top_k * TOP_ENTRY_BYTES + piece.target.row_bytes
+        self.row_bytes = _row_bytes(piece, bool(columns), self.math)
+        self.row_bytes += self.top_k * TOP_ENTRY_BYTES + piece.target.row_bytes
         self.row_bytes += sum(statistic.row_bytes for statistic in statistics)
         self.block_row_bytes = sum(statistic.block_row_bytes for statistic in statistics)
 
@@ -118,7 +144,7 @@ class _Planner:
         everything, tiling = tuple([max(1, size) for size in self.frame]), Tiling(width, width)
         if all(tensor.on_device for tensor in self.wide_tensors):
             # A GPU's own arrays need no buffers, and it is fastest on all rows at once.
-            return Cut(everything, everything, tiling, memory=0)
+            return Cut(self.settled_block or everything, everything, tiling, memory=0)
         is_tiny = 0 < lead.nbytes <= TINY_BYTES and not any(tensor.chunks for tensor in self.wide_tensors)
         if (
             is_tiny
@@ -126,7 +152,7 @@ class _Planner:
             and (cost := self._cost(everything, None, tiling)) <= budget.share
         ):
             # The search below would end at one band too, and take longer than the work.
-            return Cut(everything, everything, tiling, cost)
+            return Cut(self.settled_block or everything, everything, tiling, cost)
 
         candidates = self._candidates(width)
         costs = [self._cost(unit, unit, tiling) for unit, tiling in candidates]
@@ -196,6 +222,8 @@ class _Planner:
         return plan.common_unit(self.frame, [self._over_rows(t, t.chunks) for t in tensors if t is not None])
 
     def _block(self, band: Shape, unit: Shape) -> Shape:
+        if self.settled_block:
+            return self.settled_block
         chunks = self._unit([*self.narrow_sinks, self.wide_sink])
         written = plan.common_unit(self.frame, [chunks, *self.statistics_units])
         aligned = plan.common_unit(self.frame, [unit, written])
@@ -204,19 +232,17 @@ class _Planner:
     def _cost(self, band: Shape, unit: Shape | None, tiling: Tiling) -> int:
         """The bytes that one thread needs for a band of that shape. Without a unit it is a whole block."""
         piece, rows, width = self.piece, prod(band), tiling.width
-        cost = self.backend.scratch_bytes(
-            self.math, rows, width, width < self.math.classes or piece.top_k > 0
-        )
+        cost = self.backend.scratch_bytes(self.math, rows, width, width < self.math.classes or self.top_k > 0)
         cost += rows * self.row_bytes
         cost += sum(source.overhead for source in (*piece.labelling.sources, *piece.target.sources))
         cost += sum(provider.band_bytes(rows, width) for provider in piece.providers)
         if self.wide_sink is not None:
-            writing = piece.providers[0].gradient_bytes if self.wide_content == GRADIENT else output_bytes
+            writing = piece.logits.gradient_bytes if self.wide_content == GRADIENT else output_bytes
             cost += writing(rows, tiling, self.wide_sink)
         block_rows = rows if unit is None else prod(self._block(band, unit))
         cost += block_rows * self.block_row_bytes
         for sink in self.narrow_sinks:
-            cost += plan.box_bytes(sink, (block_rows if sink.chunks else rows) * max(1, piece.top_k))
+            cost += plan.box_bytes(sink, (block_rows if sink.chunks else rows) * max(1, self.top_k))
         return cost
 
     def _candidates(self, width: int) -> list[tuple[Shape, Tiling]]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from xentcli.engine.job import Summary
-from xentcli.engine.journal import Journal, Record, digest
+from xentcli.engine.journal import FORMAT, Journal, Record, changed_option, digest
 from xentcli.errors import XentError
-from xentcli.ops.identity import changed_option, identity
+from xentcli.ops.perform import identity
 from xentcli.ops.run.config import Config, ConfigStep, touches
 from xentcli.printable import redacted
 from xentcli.stores.inputs import is_pattern
@@ -56,7 +56,7 @@ class FinishedSteps:
         """`matches` is what `pattern_matches` gave before the step began."""
         step = self.steps[len(self)]
         entry = receipt | {"options": identity(step.options), "matches": matches, "summary": summary}
-        entry["condition_held"] = _condition_holds(step, summary)
+        entry["condition_held"] = bool(step.options.held_conditions(summary))
         try:
             self.journal.write({"steps": [*self.entries, entry]})
         except XentError:
@@ -69,7 +69,7 @@ class FinishedSteps:
         """Takes up the steps that an earlier run finished, or forgets them if that repeats no update."""
         afresh = f"to start afresh, and apply its updates again, remove {self.journal.path}"
         try:
-            entries = (self.journal.read() or {}).get("steps", [])
+            entries = self._read()
         except XentError:
             if any(step.in_place for step in self.steps):
                 raise XentError(
@@ -86,7 +86,7 @@ class FinishedSteps:
             )
         if resume and (change := next(self._changes(entries), None)):
             # A run that a condition stopped has given its answer, and new inputs make a new run of it.
-            if has_updated or not self._was_stopped(entries):
+            if has_updated or not entries[-1]["condition_held"]:
                 remedy = afresh if has_updated else "drop --resume to start again"
                 raise XentError(
                     f"cannot resume: {change} has changed since the interrupted run; restore it, or {remedy}"
@@ -111,27 +111,29 @@ class FinishedSteps:
             return False
         return "marks" in (Journal.of_output(following.writes[0]).read(strictly=False) or {})
 
-    def _was_stopped(self, entries: list[Record]) -> bool:
-        """Whether a `fail-if` condition ended the run at its last finished step."""
-        if "condition_held" in entries[-1]:
-            return bool(entries[-1]["condition_held"])
-        # A format 1 journal has only the summaries.
-        return any(map(_condition_holds, self.steps, (entry["summary"] for entry in entries)))
+    def _read(self) -> list[Record]:
+        if (record := self.journal.read()) is None:
+            return []
+        if record["format"] != FORMAT:
+            from xentcli.ops.upgrade import upgrade_run
+
+            record = upgrade_run(record, [(identity(step.options), step.options) for step in self.steps])
+        return list(record["steps"])
 
     def _changes(self, entries: list[Record]) -> Iterator[str]:
         if len(entries) > len(self.steps):
             yield "the number of steps"
         # What the run itself has written is expected to differ. The step after the finished ones may
         # have published its outputs too, unless a condition kept it from starting.
-        begun = len(entries) if entries and self._was_stopped(entries) else len(entries) + 1
+        begun = len(entries) if entries and entries[-1]["condition_held"] else len(entries) + 1
         own = [path for step in self.steps[:begun] for path in step.writes]
         for step, entry in zip(self.steps, entries, strict=False):
-            if change := changed_option(entry["options"], step.options):
+            if change := changed_option(entry["options"], identity(step.options)):
                 yield f"{change[0]} of {step.label}"
             for path, before in entry["inputs"].items():
                 if not touches(path, own) and _has_changed(_with_credentials(path, step), before):
                     yield path
-            for pattern, before in entry.get("matches", {}).items():
+            for pattern, before in entry["matches"].items():
                 if not touches(pattern, own) and _matches(pattern) != before:
                     yield f"what {pattern} matches"
 
@@ -155,10 +157,6 @@ def _with_credentials(path: str, step: ConfigStep) -> str:
 
 def _has_changed(path: str, before: str) -> bool:
     return not (is_url(path) or os.path.exists(path)) or stamp(path) != before
-
-
-def _condition_holds(step: ConfigStep, summary: Summary) -> bool:
-    return any(condition.holds(summary.get(condition.key)) for condition in step.options.fail_if)
 
 
 def _remove_leftovers(entry: Record) -> None:

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 from xentcli.engine.job import Observer, Summary
 from xentcli.engine.journal import Record
+from xentcli.engine.work import Pass
 from xentcli.errors import ChangedError, ThresholdError, XentError
 from xentcli.ops.perform import check_thresholds, perform
 from xentcli.ops.run.config import Config, ConfigStep, touches
@@ -19,10 +20,8 @@ class StepObserver(Observer):
         with named_failure():
             self.matches = pattern_matches(step)
 
-    def started(self, label: str, total_bytes: int, fraction: float) -> None:
-        self.observer.started(
-            f"{label} of {self.step.label}" if label else self.step.label, total_bytes, fraction
-        )
+    def started(self, label: str, work: Pass, fraction: float) -> None:
+        self.observer.started(f"{self.step.label}, {label}" if label else self.step.label, work, fraction)
 
     def advanced(self, fraction: float) -> None:
         self.observer.advanced(fraction)

@@ -7,9 +7,8 @@ from xentcli.dtypes import INT32
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Findings
-from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing, SumsByName
+from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing
 from xentcli.ops.wording import finite
-from xentcli.placement import at_hand
 
 BINS = 15
 # A stored probability such as 0.6 may have been rounded up to float32, just past the edge of its bin.
@@ -22,19 +21,19 @@ class Calibration(Summing):
     columns = ("confidence", "match", "brier", "entropy")
 
     @np.errstate(invalid="ignore")
-    def of(self, band: Band) -> SumsByName:
-        confidence = at_hand(band.columns["confidence"])
+    def of(self, band: Band) -> dict[str, KeyedSums]:
+        confidence = band.columns["confidence"]
         # In the confidence's own precision, so that a rounded 1/5 stays in the bin that 1/5 closes.
         # An ignored row's 0, and a NaN, fall in no bin.
         factor = confidence.dtype.type(BINS * (1 - STORED_ROUNDING * band.math.from_probs))
         bins = np.ceil(np.fmax(confidence * factor, 0)).astype(INT32) - 1
-        return SumsByName(
-            confidence=KeyedSums.of(band, [Key(bins, BINS), Key(band.columns["match"], 2)], confidence),
-            brier=KeyedSums.of(band, (), band.columns["brier"]),
-            entropy=KeyedSums.of(band, (), band.columns["entropy"]),
-        )
+        return {
+            "confidence": KeyedSums.of(band, [Key(bins, BINS), Key(band.columns["match"], 2)], confidence),
+            "brier": KeyedSums.of(band, (), band.columns["brier"]),
+            "entropy": KeyedSums.of(band, (), band.columns["entropy"]),
+        }
 
-    def report(self, value: SumsByName | None, findings: Findings) -> Summary:
+    def report(self, value: dict[str, KeyedSums] | None, findings: Findings) -> Summary:
         live = findings.live_rows
         if value is None or not live:
             empty = {"confidence": None, "accuracy": None, "rows": 0}

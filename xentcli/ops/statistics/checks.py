@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.backends.protocol import Totals
 from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.engine.job import Summary
 from xentcli.errors import BadInputError, doubt
@@ -45,25 +44,15 @@ def logit_checks(
     return [*checks, UnlikeProbabilities(stored, whole)]
 
 
-class Signs(frozenset[str]):
-    """What any band has seen, each as "ROLE SIGN"."""
-
-    def plus(self, other: "Signs") -> "Signs":
-        return Signs(self | other)
-
-    def to_json(self) -> Any:
-        return sorted(self)
-
-
-class _Check(Statistic[Signs]):
-    only_checks = True
+class _Check(Statistic[list[str]]):
+    """Its value lists the signs that any band has seen, each as "ROLE SIGN"."""
 
     def __init__(self, names: Mapping[str, str]) -> None:
         """The name of each input to look at, by role."""
         self.names = names
 
-    def from_json(self, stored: Any) -> Signs:
-        return Signs(stored)
+    def merge(self, earlier: list[str], later: list[str]) -> list[str]:
+        return earlier if earlier == later else sorted({*earlier, *later})
 
 
 def _first_values(tile: Array) -> list[float]:
@@ -120,7 +109,7 @@ class LikeProbabilities(_Check):
                 seen[role] = _with_tile(seen.get(role), tile)
 
     @np.errstate(all="ignore")
-    def of(self, band: Band) -> Signs:
+    def of(self, band: Band) -> list[str]:
         signs = []
         for role, found in band.notes.get(self.name, {}).items():
             least, largest, sums = np.zeros((3, 0)) if found is None else found[:, found[0] < found[1]]
@@ -134,13 +123,13 @@ class LikeProbabilities(_Check):
             signs += [f"{role} one-hot"] * bool(len(largest)) + [f"{role} fractions"] * bool(
                 (largest < 1).any()
             )
-        return Signs(signs)
+        return signs
 
-    def report(self, value: Signs | None, findings: Findings) -> Summary:
-        for role in self.names if value else ():
-            assert value is not None
-            is_one_hot = f"{role} one-hot" in value and findings.rows >= ENOUGH_ROWS
-            if f"{role} logits" not in value and (is_one_hot or f"{role} fractions" in value):
+    def report(self, value: list[str] | None, findings: Findings) -> Summary:
+        signs = value or []
+        for role in self.names:
+            is_one_hot = f"{role} one-hot" in signs and findings.rows >= ENOUGH_ROWS
+            if f"{role} logits" not in signs and (is_one_hot or f"{role} fractions" in signs):
                 raise self._refusal(role)
         return {}
 
@@ -187,15 +176,8 @@ class UnlikeProbabilities(_Check):
         # A negative value makes its row NaN, unless the row is ignored.
         for role in band.notes[self.name] if band.totals.nonfinite else ():
             raise doubt(f"{self.names[role]} holds negative values; if they are logits, drop --from-probs")
-        self._check_sums(band.totals)
-
-    def report(self, value: Signs | None, findings: Findings) -> Summary:
-        self._check_sums(findings.totals)
-        return {}
-
-    def _check_sums(self, totals: Totals) -> None:
         for role in self.summing_to_one:
-            if totals.reference_improper if role == "reference" else totals.improper:
+            if band.totals.reference_improper if role == "reference" else band.totals.improper:
                 raise doubt(
                     f"{self.names[role]} has rows whose sum is not 1, so --from-probs cannot take them for "
                     f"classes that exclude each other; check --axis. If they are sigmoids: {NO_SIGMOID}"
@@ -208,14 +190,7 @@ class LabelDistributions(_Check):
     name = "label_distributions"
 
     def of(self, band: Band) -> None:
-        self._check(band.totals)
-
-    def report(self, value: Signs | None, findings: Findings) -> Summary:
-        self._check(findings.totals)
-        return {}
-
-    def _check(self, totals: Totals) -> None:
-        if totals.unnormalised:
+        if band.totals.unnormalised:
             raise doubt(
                 f"{self.names['labels']} has rows that hold negative values or whose sum is not 1; check "
                 f"--axis, or use compare if they are a teacher's logits. If they are multi-hot: {NO_SIGMOID}"
@@ -238,11 +213,11 @@ class SortedRows(_Check):
                 if (values[:, 1:] < values[:, :-1]).any():
                     signs.add(f"{role} falls")
 
-    def of(self, band: Band) -> Signs:
-        return Signs(band.space.memo[self.name])
+    def of(self, band: Band) -> list[str]:
+        return sorted(band.space.memo[self.name])
 
-    def report(self, value: Signs | None, findings: Findings) -> Summary:
-        classes, signs = findings.math.classes, value or Signs()
+    def report(self, value: list[str] | None, findings: Findings) -> Summary:
+        classes, signs = findings.math.classes, value or []
         names = [
             n for role, n in self.names.items() if f"{role} falls" in signs and f"{role} rises" not in signs
         ]

@@ -1,109 +1,96 @@
 """Counts and exact sums by key, which are the same bits however the rows were cut into bands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from xentcli.backends.exact_sums import COUNT, Key, joined_keys, rounded_sums, with_carries
-from xentcli.dtypes import Array
-from xentcli.ops.rows.band import Band
+from xentcli.dtypes import INT64, Array
+from xentcli.ops.rows.band import Band, spans
 from xentcli.ops.rows.statistic import Statistic
 
 # With more keys than this for each row of a band, only the keys that occur get a line of its table.
 MOST_KEYS_PER_ROW = 0.25
 ALWAYS_DENSE_KEYS = 256
-# One line of a table, with the copies that merging makes.
+# One line of a band's table, with the copies that merging makes.
 LINE_BYTES = 1024
-
-
-class Run(NamedTuple):
-    # Ascending, without repeats.
-    keys: Array
-    # A line for each key, as `Backend.sum_by_key` gives it.
-    table: Array
+# Once this share of all keys, or this many, have occurred, a line for every key is cheaper to add to.
+MOST_SPARSE_SHARE, MOST_SPARSE_KEYS = 1 / 32, 1 << 17
+LINES_AT_ONCE = 1 << 14
 
 
 class KeyedSums(NamedTuple):
-    # Each is less than half as long as the one before, so that adding a short one copies little.
-    runs: tuple[Run, ...]
+    # Keys are from 0 to `size - 1`.
+    size: int
+    # Ascending, without repeats; None if the table has a line for every key.
+    keys: Array | None
+    # A line for each key, as `Backend.sum_by_key` gives it.
+    table: Array
 
     @classmethod
     def of(cls, band: Band, keys: Sequence[Key], values: Array | None = None) -> "KeyedSums":
         """Keys and values are as `Backend.sum_by_key` takes them."""
-        if prod(key.size for key in keys) <= max(ALWAYS_DENSE_KEYS, band.rows * MOST_KEYS_PER_ROW):
+        size = prod(key.size for key in keys)
+        if size <= max(ALWAYS_DENSE_KEYS, band.rows * MOST_KEYS_PER_ROW):
             table = band.backend.sum_by_key(keys, values)
             occurring = np.flatnonzero(table[:, COUNT])
-            return cls((Run(occurring, table[occurring]),))
+            return cls(size, occurring, table[occurring])
         occurring, lines = np.unique(joined_keys(keys, band.rows), return_inverse=True)
         table = band.backend.sum_by_key([Key(lines, len(occurring))], values)
-        return cls((Run(occurring[occurring >= 0], table[occurring >= 0]),))
+        return cls(size, occurring[occurring >= 0], table[occurring >= 0])
 
     def plus(self, other: "KeyedSums") -> "KeyedSums":
-        runs = list(self.runs)
-        for run in other.runs:
-            while runs and len(runs[-1].keys) <= 2 * len(run.keys):
-                run = _merged([runs.pop(), run])
-            runs.append(run)
-        return KeyedSums(tuple(runs))
+        """A table that has a line for every key is changed in place, so that no copy of it is ever made."""
+        size, added = max(self.size, other.size), other.occurring()
+        if self.keys is not None and len(self.keys) < min(size * MOST_SPARSE_SHARE, MOST_SPARSE_KEYS):
+            keys = np.union1d(self.keys, added)
+            return KeyedSums(size, keys, with_carries(self.lines(keys) + other.lines(keys)))
+        table = self.table
+        if self.keys is not None:
+            # Counts alone take half the room for as long as they fit, which a confusion matrix needs.
+            is_small = table.shape[1] == 1 and table.max(initial=0) < 2**32
+            table = np.zeros((size, table.shape[1]), np.uint32 if is_small else INT64)
+            table[self.keys] = self.table
+        sums = with_carries(table[added] + other.lines(added))
+        table = table.astype(INT64, copy=False) if sums[:, COUNT].max(initial=0) >= 2**32 else table
+        table[added] = sums
+        return KeyedSums(size, None, table)
 
-    def rekeyed(self, new_key: Callable[[Array], Array]) -> "KeyedSums":
-        """The sums of keys that get the same new key are added."""
-        return KeyedSums((_merged([Run(new_key(run.keys), run.table) for run in self.runs]),))
+    def occurring(self) -> Array:
+        return np.flatnonzero(self.table[:, COUNT]) if self.keys is None else self.keys
 
-    def whole(self) -> Run:
-        return self.runs[0] if len(self.runs) == 1 else _merged(list(self.runs))
+    def lines(self, keys: Array) -> Array:
+        """Those of these keys, with zeros where a key never occurred."""
+        if self.keys is None:
+            return self.table[keys].astype(INT64, copy=False)
+        lines, places = np.zeros((len(keys), self.table.shape[1]), INT64), self.keys.searchsorted(keys)
+        is_known = self.keys.searchsorted(keys, "right") > places
+        lines[is_known] = self.table[places[is_known]]
+        return lines
 
-    def at(self, keys: Array) -> tuple[Array, Array]:
-        """The counts and the float64 sums at these keys; 0 where a key never occurred."""
-        own, table = self.whole()
-        lines = np.zeros((len(keys), table.shape[1]), np.int64)
-        _, here, there = np.intersect1d(keys, own, assume_unique=True, return_indices=True)
-        lines[here] = table[there]
-        return lines[:, COUNT], rounded_sums(lines)
+    def at(self, *keys: Array) -> tuple[Array, Array]:
+        """The counts and the float64 sums at those keys. Of several arrays of keys, they are added up."""
+        counts, sums = np.zeros(len(keys[0]), INT64), np.zeros(len(keys[0]))
+        for start, stop in spans((0, len(sums)), LINES_AT_ONCE):
+            lines = np.sum([self.lines(each[start:stop]) for each in keys], axis=0)
+            counts[start:stop], sums[start:stop] = lines[:, COUNT], rounded_sums(lines)
+        return counts, sums
 
     def total(self) -> float:
         """Over all keys."""
-        return float(rounded_sums(self.whole().table.sum(axis=0, keepdims=True))[0])
-
-    def to_json(self) -> Any:
-        keys, table = self.whole()
-        return {"keys": keys.tolist(), "width": table.shape[1], "table": table.ravel().tolist()}
-
-    @classmethod
-    def from_json(cls, stored: Any) -> "KeyedSums":
-        table = np.array(stored["table"], np.int64).reshape(-1, stored["width"])
-        return cls((Run(np.array(stored["keys"], np.int64), table),))
+        return float(rounded_sums(self.table.sum(axis=0, keepdims=True))[0])
 
 
-def _merged(runs: list[Run]) -> Run:
-    keys = np.concatenate([run.keys for run in runs])
-    order = np.argsort(keys, kind="stable")
-    firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    table = np.concatenate([run.table for run in runs])[order]
-    return Run(keys[order][firsts], with_carries(np.add.reduceat(table, firsts) if len(keys) else table))
-
-
-class SumsByName(dict[str, KeyedSums]):
-    """Several of them, as the value of one statistic."""
-
-    def plus(self, other: "SumsByName") -> "SumsByName":
-        return SumsByName({name: sums.plus(other[name]) for name, sums in self.items()})
-
-    def to_json(self) -> Any:
-        return {name: sums.to_json() for name, sums in self.items()}
-
-    @classmethod
-    def from_json(cls, stored: Any) -> "SumsByName":
-        return cls({name: KeyedSums.from_json(sums) for name, sums in stored.items()})
-
-
-class Summing(Statistic[SumsByName]):
-    """A statistic whose value is some sums by key."""
+class Summing(Statistic[dict[str, KeyedSums]]):
+    """A statistic whose value is some sums by key, each under a name."""
 
     # The keys and terms that are made for each row.
     row_bytes = 48
 
-    def from_json(self, stored: Any) -> SumsByName:
-        return SumsByName.from_json(stored)
+    def merge(self, earlier: dict[str, KeyedSums], later: dict[str, KeyedSums]) -> dict[str, KeyedSums]:
+        return {name: sums.plus(later[name]) for name, sums in earlier.items()}
+
+    def restore(self, stored: Any) -> dict[str, KeyedSums]:
+        return {name: KeyedSums(**sums) for name, sums in stored.items()}

@@ -8,18 +8,17 @@ import numpy as np
 
 from xentcli.backends.exact_sums import Key
 from xentcli.dtypes import FLOAT64, INT32, INT64, Array
-from xentcli.engine.job import Summary
 from xentcli.engine.plan import common_unit
 from xentcli.engine.work import Workspace
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
-from xentcli.ops.rows.opening import Operands
+from xentcli.ops.rows.outputs import whole_job_sink
+from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.statistics.keyed_sums import LINE_BYTES, KeyedSums, Summing
 from xentcli.stores.boxes import Box, Shape, extent, grown, index, whole, without
-from xentcli.stores.formats.arrays import ArraySource
-from xentcli.stores.protocol import Sink, Source, Wanted
+from xentcli.stores.protocol import Sink, Wanted
 
 DTYPES = {"sequence_sum": FLOAT64, "sequence_rows": INT64, "sequence_matches": INT64}
 # Few or very long sequences are cut across blocks, to keep every thread busy, and are written at the
@@ -30,7 +29,7 @@ ROWS_IN_CHUNK = 1 << 16
 KEPT_ROW_BYTES, RESULT_BYTES = 20, 24
 
 
-class _Layout(NamedTuple):
+class _SequenceLayout(NamedTuple):
     """The sequences of one piece."""
 
     shape: Shape
@@ -54,7 +53,7 @@ class _Layout(NamedTuple):
             space.write(sink, box, np.ascontiguousarray(results[name]).reshape(extent(box)))
 
 
-class _Part(NamedTuple):
+class _BandRows(NamedTuple):
     """One band's rows, in the shape of their box."""
 
     box: Box
@@ -63,42 +62,35 @@ class _Part(NamedTuple):
     matches: Array
 
 
-class Sums(NamedTuple):
-    # Of sequences that are cut across blocks, by twice their key plus `match`.
-    exact: KeyedSums | None = None
-    # The rows of the others, until their block is done.
-    parts: tuple[_Part, ...] = ()
+class Sequences(Statistic[KeyedSums | list[_BandRows]]):
+    """Sequences that are cut across blocks are summed by twice their key plus `match`.
 
-    def plus(self, other: "Sums") -> "Sums":
-        ours, theirs = self.exact, other.exact
-        return Sums(ours.plus(theirs) if ours and theirs else ours or theirs, self.parts + other.parts)
+    For the others the value is a list of their rows, until their block is done.
+    """
 
-    def to_json(self) -> Any:
-        return self.exact and self.exact.to_json()
-
-
-class Sequences(Statistic[Sums]):
     name = "sequences"
     columns = ("value", "match")
 
     def __init__(self, written: Iterable[str]) -> None:
         self.outputs = [name for name in written if name in DTYPES]
-        self.layouts: list[_Layout] = []
+        self.layouts: list[_SequenceLayout] = []
 
-    def plan_outputs(self, operands: Sequence[Operands], context: Context) -> None:
-        axis, parts = operands[0].logits.axis, [each.pairing.part for each in operands]
+    def plan_outputs(self, pieces: Sequence[Piece], context: Context) -> None:
+        axis, parts = pieces[0].logits.axis, [each.pairing.part for each in pieces]
         if len(parts[0].shape) < 2:
             raise BadInputError(f"{parts[0].name} is a single row, so it has no sequences to sum along")
         axes = without(tuple(range(len(parts[0].shape))), axis)[:-1]
-        starts, places = operands[0].labelling.document_starts, operands[0].pairing.outputs
+        starts, places = pieces[0].labelling.document_starts, pieces[0].pairing.outputs
         if starts is not None and places[self.outputs[0]] is context.results[self.outputs[0]]:
-            files, context.layout = (len(starts),), context.layout._replace(mixed_ranks=True)
-            wanted = {n: Wanted(files, DTYPES[n], _unnamed(files), (0,), files) for n in self.outputs}
-            sinks = {n: context.sinks_for(n, places[n], {"": each})[""] for n, each in wanted.items()}
-            self.layouts, self.row_bytes = [_Layout(files, axis, 0, sinks, None, starts)], Summing.row_bytes
+            files = (len(starts),)
+            sinks = {n: whole_job_sink(n, files, DTYPES[n], ("file",), files, context) for n in self.outputs}
+            self.layouts, self.row_bytes = (
+                [_SequenceLayout(files, axis, 0, sinks, None, starts)],
+                Summing.row_bytes,
+            )
             return
         total, first_key = sum(prod(part.shape[a] for a in axes) for part in parts), 0
-        for each, part in zip(operands, parts, strict=True):
+        for each, part in zip(pieces, parts, strict=True):
             *lengths, length = without(part.shape, axis)
             shape, ones = tuple(lengths), (1,) * len(axes)
             in_blocks = total > MOST_IN_TALLY and 0 < length <= LONGEST_IN_BLOCK
@@ -108,7 +100,7 @@ class Sequences(Statistic[Sums]):
                 wanted = Wanted(shape, DTYPES[name], part, axes, grown(ones, shape, most))
                 sinks[name] = context.sinks_for(name, each.pairing.outputs[name], {"": wanted})[""]
             unit = (*common_unit(shape, [sink.chunks for sink in sinks.values()]), length)
-            self.layouts.append(_Layout(shape, axis, first_key, sinks, unit if in_blocks else None))
+            self.layouts.append(_SequenceLayout(shape, axis, first_key, sinks, unit if in_blocks else None))
             if in_blocks:
                 self.block_row_bytes = max(self.block_row_bytes, KEPT_ROW_BYTES + RESULT_BYTES // length)
             else:
@@ -119,11 +111,11 @@ class Sequences(Statistic[Sums]):
         unit, axis = self.layouts[piece].unit, self.layouts[piece].axis
         return unit and (*unit[:axis], 1, *unit[axis:])
 
-    def of(self, band: Band) -> Sums:
+    def of(self, band: Band) -> KeyedSums | list[_BandRows]:
         layout, box = self.layouts[band.piece], band.row_box
         if layout.unit is not None:
             values, matches = (band.column(name).reshape(extent(box)) for name in self.columns)
-            return Sums(parts=(_Part(box, values.astype(FLOAT64), matches.astype(np.int8)),))
+            return [_BandRows(box, values.astype(FLOAT64), matches.astype(np.int8))]
         if layout.starts is None:
             sequences = layout.keys(box[:-1])
             own = np.repeat(np.arange(len(sequences), dtype=INT32), band.rows // len(sequences))
@@ -133,39 +125,39 @@ class Sequences(Statistic[Sums]):
         # An ignored row's `match` is -1, which leaves it out.
         keys = [Key(own, len(sequences)), Key(band.columns["match"], 2)]
         sums = KeyedSums.of(band, keys, band.columns["value"])
-        return Sums(sums.rekeyed(lambda key: 2 * sequences[key // 2] + key % 2))
+        local, last = sums.occurring(), self.layouts[-1]
+        return KeyedSums(
+            2 * (last.first_key + prod(last.shape)), 2 * sequences[local // 2] + local % 2, sums.table
+        )
 
-    def from_json(self, stored: Any) -> Sums:
-        return Sums(KeyedSums.from_json(stored))
+    def merge(self, earlier: Any, later: Any) -> Any:
+        return earlier.plus(later) if isinstance(earlier, KeyedSums) else earlier + later
 
-    def after_block(self, value: Sums | None, piece: int, block: Box, space: Workspace) -> Sums | None:
+    def restore(self, stored: Any) -> KeyedSums:
+        return KeyedSums(**stored)
+
+    def after_block(self, value: Any, piece: int, block: Box, space: Workspace) -> Any:
         layout = self.layouts[piece]
         if layout.unit is None:
             return value
         box = without(block, layout.axis)
-        layout.write(box[:-1], _summed(box, value.parts if value else ()), space)
+        layout.write(box[:-1], _summed(box, value or ()), space)
         return None
 
-    def report(self, value: Sums | None, findings: Findings) -> Summary:
+    def write_outputs(self, value: Any, findings: Findings) -> None:
         waiting = [each for each in self.layouts if each.unit is None and 0 not in each.shape]
         if not waiting:
-            return {}
+            return
         keys = [each.keys(whole(each.shape)) for each in waiting]
-        results, start = _looked_up(np.concatenate(keys), value.exact if value else None), 0
+        results, start = _looked_up(np.concatenate(keys), value), 0
         for layout, own in zip(waiting, keys, strict=True):
             own_results = {name: array[start : start + len(own)] for name, array in results.items()}
             layout.write(whole(layout.shape), own_results, findings.context.space)
             start += len(own)
-        return {}
-
-
-def _unnamed(shape: Shape) -> Source:
-    """A stand-in for the input that an output follows, where its axes are no input's."""
-    return ArraySource("", np.broadcast_to(INT64.type(0), shape))
 
 
 @np.errstate(all="ignore")
-def _summed(box: Box, parts: Sequence[_Part]) -> dict[str, Array]:
+def _summed(box: Box, parts: Sequence[_BandRows]) -> dict[str, Array]:
     """Each sequence is added up in one piece, so that its bits do not depend on the bands."""
     if len(parts) == 1 and parts[0].box == box:
         _, values, matches = parts[0]
@@ -183,5 +175,5 @@ def _summed(box: Box, parts: Sequence[_Part]) -> dict[str, Array]:
 def _looked_up(keys: Array, sums: KeyedSums | None) -> dict[str, Array]:
     if sums is None:
         return {name: np.zeros(len(keys), dtype) for name, dtype in DTYPES.items()}
-    rows, totals = sums.rekeyed(lambda key: key // 2).at(keys)
+    rows, totals = sums.at(2 * keys, 2 * keys + 1)
     return {"sequence_sum": totals, "sequence_rows": rows, "sequence_matches": sums.at(2 * keys + 1)[0]}

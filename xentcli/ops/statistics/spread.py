@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xentcli.device_array import BIN_SHIFT, Moments
 from xentcli.dtypes import Array
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Statistic
-from xentcli.placement import stays_on_device
+
+# In the histogram, a float32's top 16 bits name its bin, which is under 0.8 % wide.
+BIN_SHIFT = 16
 
 
 def add_by_key(*tables: Array) -> Array:
@@ -17,16 +18,6 @@ def add_by_key(*tables: Array) -> Array:
     keys = table[:, 0].astype(np.intp)
     present = np.flatnonzero(np.bincount(keys))
     return np.column_stack([present, *(np.bincount(keys, column)[present] for column in table.T[1:])])
-
-
-@np.errstate(all="ignore")
-def moments_of(values: Array) -> Moments:
-    wide = values.astype(np.float64)
-    mean = wide.sum() / len(wide)
-    wide -= mean
-    # The first shift drops the sign of a negative zero.
-    counts = np.bincount(np.fmax(values.astype(np.float32), 0).view(np.uint32) << 1 >> BIN_SHIFT + 1)
-    return Moments(float(mean), float(np.square(wide, out=wide).sum()), float(values.max()), counts)
 
 
 class Spread(NamedTuple):
@@ -39,19 +30,24 @@ class Spread(NamedTuple):
     bins: Array
 
     @classmethod
-    def of(cls, rows: int, moments: Moments) -> "Spread":
-        present = np.flatnonzero(moments.histogram != 0)
-        bins = np.column_stack([present, moments.histogram[present]]).astype(np.float64)
-        return cls(rows, moments.mean, moments.squares, moments.peak, bins)
+    @np.errstate(all="ignore")
+    def of(cls, values: Array) -> "Spread":
+        wide = values.astype(np.float64)
+        mean = wide.sum() / len(wide)
+        wide -= mean
+        # Negative values and NaN go to the first bin. The first shift drops the sign of a negative zero.
+        counts = np.bincount(np.fmax(values.astype(np.float32), 0).view(np.uint32) << 1 >> BIN_SHIFT + 1)
+        present = np.flatnonzero(counts)
+        bins = np.column_stack([present, counts[present]]).astype(np.float64)
+        return cls(
+            len(values), float(mean), float(np.square(wide, out=wide).sum()), float(values.max()), bins
+        )
 
     def plus(self, other: "Spread") -> "Spread":
         rows, gap = self.rows + other.rows, other.mean - self.mean
         squares = self.squares + other.squares + gap * gap * self.rows * other.rows / rows
         peak, bins = float(np.maximum(self.peak, other.peak)), add_by_key(self.bins, other.bins)
         return Spread(rows, self.mean + gap * other.rows / rows, squares, peak, bins)
-
-    def to_json(self) -> Any:
-        return [*self[:-1], self.bins.tolist()]
 
     @property
     def centres(self) -> Array:
@@ -78,11 +74,10 @@ class ValueSpread(Statistic[Spread]):
     columns = ("value",)
 
     def of(self, band: Band) -> Spread | None:
-        if not band.live_rows:
-            return None
-        values = band.columns["value"]
-        moments = values.memory.moments(values, band.live_rows) if stays_on_device(values) else None
-        return Spread.of(band.live_rows, moments or moments_of(band.live_column("value")))
+        return Spread.of(band.live_column("value")) if band.live_rows else None
 
-    def from_json(self, stored: Any) -> Spread:
-        return Spread._make([*stored[:-1], np.array(stored[-1])])
+    def merge(self, earlier: Spread, later: Spread) -> Spread:
+        return earlier.plus(later)
+
+    def restore(self, stored: Any) -> Spread:
+        return Spread(**stored)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -33,49 +33,21 @@ def _highest(values: Array, count: int) -> tuple[Array, Array]:
     return np.flatnonzero(~(values <= threshold)), np.flatnonzero(values == threshold)
 
 
-class Bar:
-    """A value that enough rows are known to reach, so that bands can pass over every row below it.
+class WorstRows(Statistic[Array]):
+    """It keeps, in no order, a line for each row: its value, piece, flat position in that, and classes."""
 
-    Threads share it without a lock: any value that was once right stays right.
-    """
-
-    def __init__(self) -> None:
-        self.value = -np.inf
-
-
-class Shortlist(NamedTuple):
-    most: int
-    bar: Bar
-    # In no order, a line for each row: its value, its piece, its flat position in that, and its classes.
-    table: Array
-
-    def plus(self, other: "Shortlist") -> "Shortlist":
-        table = np.concatenate([self.table, other.table])
-        above, tied = _highest(table[:, VALUE], self.most)
-        if len(tied):
-            self.bar.value = float(np.fmax(self.bar.value, table[tied[0], VALUE]))
-        tied = tied[np.lexsort((table[tied, POSITION], table[tied, PIECE]))[: self.most - len(above)]]
-        return Shortlist(self.most, self.bar, table.take(np.concatenate([above, tied]), axis=0))
-
-    def to_json(self) -> Any:
-        return [self.most, self.table.tolist()]
-
-    def ranked(self) -> Array:
-        value, piece, position = self.table.T[:FIRST_CLASS]
-        return self.table[np.lexsort((position, piece, -value, ~np.isnan(value)))]
-
-
-class WorstRows(Statistic[Shortlist]):
     def __init__(self, most: int, value_key: str, classes: Mapping[str, str], names_files: bool) -> None:
         """`classes` has the keys of the two classes that an entry lists, each with its column."""
         self.most, self.value_key, self.classes, self.names_files = most, value_key, classes, names_files
-        self.bar = Bar()
+        # A value that enough rows are known to reach, so that bands can pass over every row below it.
+        # Threads share it without a lock: any value that was once right stays right.
+        self.bar = -np.inf
         if most:
             self.name, self.columns = "worst", ("value", *(c for c in classes.values() if c != "label"))
 
-    def of(self, band: Band) -> Shortlist | None:
+    def of(self, band: Band) -> Array | None:
         values = band.column("value")
-        bar = self.bar.value
+        bar = self.bar
         passes = ~(values < bar)
         # An ignored row's value is 0.
         if bar <= 0 and band.live is not None:
@@ -93,15 +65,21 @@ class WorstRows(Statistic[Shortlist]):
             for name in self.classes.values()
         ]
         table = np.column_stack([values[rows], np.full(len(rows), band.piece), position, *classes])
-        return Shortlist(self.most, self.bar, table.astype(FLOAT64, copy=False))
+        return table.astype(FLOAT64, copy=False)
 
-    def from_json(self, stored: Any) -> Shortlist:
-        return Shortlist(stored[0], self.bar, np.array(stored[1]))
+    def merge(self, earlier: Array, later: Array) -> Array:
+        table = np.concatenate([earlier, later])
+        above, tied = _highest(table[:, VALUE], self.most)
+        if len(tied):
+            self.bar = float(np.fmax(self.bar, table[tied[0], VALUE]))
+        tied = tied[np.lexsort((table[tied, POSITION], table[tied, PIECE]))[: self.most - len(above)]]
+        return table.take(np.concatenate([above, tied]), axis=0)
 
-    def report(self, value: Shortlist | None, findings: Findings) -> Summary:
+    def report(self, value: Array | None, findings: Findings) -> Summary:
         if value is None:
             return {"worst": []}
-        table = value.ranked()
+        scores = value[:, VALUE]
+        table = value[np.lexsort((value[:, POSITION], value[:, PIECE], -scores, ~np.isnan(scores)))]
         entries: list[Summary] = [{}] * len(table)
         for number in np.unique(table[:, PIECE]):
             lines = np.flatnonzero(table[:, PIECE] == number)
@@ -112,7 +90,7 @@ class WorstRows(Statistic[Shortlist]):
 
     def _entries(self, piece: Piece, table: Array, space: Workspace) -> list[Summary]:
         positions = np.column_stack(np.unravel_index(table[:, POSITION].astype(INT64), piece.frame))
-        positions[:, 0] += piece.start
+        positions[:, 0] += piece.pairing.start
         fields: dict[str, list[Any]] = {"index": np.delete(positions, piece.axis, axis=1).tolist()}
         if self.names_files:
             places = [place_of(piece.lead, position) for position in positions.tolist()]
@@ -129,7 +107,8 @@ class WorstRows(Statistic[Shortlist]):
 
 def _likeliest_labels(piece: Piece, positions: Array, space: Workspace) -> Array:
     """The class of each row's largest dense label. Rows that lie close together are read together."""
-    labels, axis, classes = piece.providers[1], piece.axis, piece.math.classes
+    labels, axis, classes = piece.target.provider, piece.axis, piece.logits.classes
+    assert labels is not None
     frame = replaced(labels.shape, axis, 1)
     step = grown((1,) * len(frame), frame, LABEL_ELEMENTS // classes)
     groups = np.unique(positions // step, axis=0, return_inverse=True)[1].reshape(-1)

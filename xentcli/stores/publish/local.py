@@ -102,30 +102,26 @@ class LocalStaging(Staging):
             _inherit_permissions(self.path, self.output.place.root)
 
     def mark(self) -> str:
-        staged, stamped = self.output.place.root, self._stamp(self.output.place.root)
-        if os.path.exists(self.path) and stamped == self._stamp(self.path):
+        staged, stamped = self.output.place.root, self.stamp(self.output.place.root)
+        if os.path.exists(self.path) and stamped == self.stamp(self.path):
             # The old output has the same sizes and times, so move one of ours.
             status = os.stat(file := _first_file(staged))
             os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns + DISTINCT_NANOSECONDS))
             sync([file])
-            stamped = self._stamp(staged)
+            stamped = self.stamp(staged)
         # Times can be lost, as when a rename is really a copy. New values cannot.
         if self.in_place and (values := sample(staged)) != sample(self.path):
             return stamped + SAMPLE + values
         return stamped
 
-    def _stamp(self, path: str) -> str:
+    def stamp(self, path: str) -> str:
         """Unless it is an update in place, writing it again does no harm, so one file stands for a folder."""
         return stamp(path if self.in_place else _first_file(path))
 
     def _has_mark(self, path: str, mark: str) -> bool:
         """The staged name is no proof, since after an exchange it holds the old content."""
-        if mark.startswith("inode "):
-            # From a journal of format 1: `inode N`, followed for an update in place by its stamp.
-            inode, _, stamped = mark.partition(", ")
-            return stamp(path) == stamped if stamped else inode == f"inode {os.lstat(path).st_ino}"
         stamped, _, values = mark.partition(SAMPLE)
-        return self._stamp(path) == stamped and (not values or sample(path) == values)
+        return self.stamp(path) == stamped and (not values or sample(path) == values)
 
     def is_published(self, mark: str) -> bool:
         if not os.path.exists(self.path):

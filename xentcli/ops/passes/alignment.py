@@ -1,53 +1,48 @@
 """Refusals, before any work, of a mask or a top k that does not line up with the positions of the logits."""
 
-from collections.abc import Mapping
-from math import inf
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from xentcli.dtypes import Array
+from xentcli.engine.job import Passes
 from xentcli.engine.plan import Grid, Grids
-from xentcli.engine.work import Workspace
+from xentcli.engine.work import Pass, Workspace
 from xentcli.ops.context import Context
-from xentcli.ops.operation import BackendWork
 from xentcli.ops.rows.labels import continues
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.procedure import FirstPass, Runner
 from xentcli.ops.rows.top_k_reference import TopKReference
-from xentcli.ops.rows.work import RowWork
 from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, extent, grown, moved, replaced
 
 BLOCK_BYTES, ROW_BYTES = 8 << 20, 96
 
 
-class Alignment(FirstPass):
-    def run(self, work: RowWork, context: Context, runner: Runner) -> Mapping[str, Any]:
-        found: _Evidence = runner(_Looking(context, work.pieces))
-        labelling, target = work.pieces[0].labelling, work.pieces[0].target
-        if found.empty_starts and not found.listed_starts:
-            context.doubt(
-                f"the first row of each sequence in {target.sources[0].name} is empty, as in a server's "
-                "log-probabilities of a prompt, whose row i is about token i where logits are about token "
-                "i + 1; move that row to the end of its sequence"
-            )
-        if labelling.mask is None:
-            return {}
-        if found.borders * 2 > found.neighbours:
-            context.doubt(
-                f"{found.borders / found.neighbours:.0%} of the non-zero neighbours in {labelling.mask.name} "
-                "differ, and --shift scores no row across such a border; give a mask of 0 and 1, or number "
-                "the sequences"
-            )
-        # Left padding has the same mask as a prompt, but it is all one token.
-        if found.least_masked < found.largest_masked if labelling.labels else found.enclosed:
-            context.doubt(
-                f"{labelling.mask.name} seems to mark answers, not padding, and under --shift a row needs "
-                "--mask at its own position and the next, which would drop each answer's first token; give "
-                "it as --label-mask"
-            )
-        return {}
+def check_alignment(pieces: list[Piece], context: Context) -> Passes[None]:
+    found: _Evidence | None = yield _AlignmentPass(pieces)
+    labelling, target = pieces[0].labelling, pieces[0].target
+    if found and found.empty_starts and not found.listed_starts:
+        context.doubt(
+            f"the first row of each sequence in {target.sources[0].name} is empty, as in a server's "
+            "log-probabilities of a prompt, whose row i is about token i where logits are about token "
+            "i + 1; move that row to the end of its sequence"
+        )
+    if found is None or labelling.mask is None:
+        return
+    if found.borders * 2 > found.neighbours:
+        context.doubt(
+            f"{found.borders / found.neighbours:.0%} of the non-zero neighbours in {labelling.mask.name} "
+            "differ, and --shift scores no row across such a border; give a mask of 0 and 1, or number "
+            "the sequences"
+        )
+    # Left padding has the same mask as a prompt, but it is all one token.
+    if len(found.hidden_labels) > 1 if labelling.labels else found.enclosed:
+        context.doubt(
+            f"{labelling.mask.name} seems to mark answers, not padding, and under --shift a row needs "
+            "--mask at its own position and the next, which would drop each answer's first token; give "
+            "it as --label-mask"
+        )
 
 
 class _Evidence(NamedTuple):
@@ -59,29 +54,26 @@ class _Evidence(NamedTuple):
     # Sequences whose top k lists nothing in its first row alone, and those where that row lists something.
     empty_starts: int = 0
     listed_starts: int = 0
-    # Of the labels that the mask hides before it is set again.
-    least_masked: float = inf
-    largest_masked: float = -inf
-
-    def plus(self, other: "_Evidence") -> "_Evidence":
-        least, largest = min(self[-2], other[-2]), max(self[-1], other[-1])
-        return _Evidence._make([*(a + b for a, b in zip(self[:-2], other[:-2], strict=True)), least, largest])
-
-    def to_json(self) -> Any:
-        return list(self)
+    # Up to two of the different labels that the mask hides before it is set again.
+    hidden_labels: Sequence[int] = ()
 
 
-class _Looking(BackendWork):
-    def __init__(self, context: Context, pieces: list[Piece]) -> None:
-        super().__init__(context)
+class _AlignmentPass(Pass):
+    name = "checking alignment"
+
+    def __init__(self, pieces: list[Piece]) -> None:
         self.pieces, rows = pieces, BLOCK_BYTES // (ROW_BYTES + pieces[0].target.row_bytes)
         self.grids = Grids(Grid(p.frame, grown((1,) * len(p.frame), p.frame, rows)) for p in pieces)
-        self.blocks, self.input_bytes = self.grids.size, sum(piece.rows for piece in pieces)
+        self.input_bytes = self.progress_rows = sum(piece.rows for piece in pieces)
         sources = [source for piece in pieces for source in (*piece.labelling.sources, *piece.target.sources)]
         self.block_memory = BLOCK_BYTES + max(source.overhead for source in sources)
 
-    def partial(self, stored: Any = None) -> _Evidence:
-        return _Evidence()
+    def merge(self, earlier: _Evidence, later: _Evidence) -> _Evidence:
+        counts = [a + b for a, b in zip(earlier[:-1], later[:-1], strict=True)]
+        return _Evidence._make([*counts, sorted({*earlier.hidden_labels, *later.hidden_labels})[:2]])
+
+    def restore(self, stored: Any) -> _Evidence:
+        return _Evidence(**stored)
 
     def compute(self, number: int, space: Workspace) -> _Evidence:
         which, block = self.grids.locate(number)
@@ -89,7 +81,7 @@ class _Looking(BackendWork):
         labelling, along = piece.labelling, piece.labelling.position_axis
         # With one more position, so that no pair of neighbours falls between two blocks.
         box = replaced(block, along, (block[along][0], min(block[along][1] + 1, piece.frame[along])))
-        box = moved(box, piece.start)
+        box = moved(box, piece.pairing.start)
 
         def flat(values: Array) -> Array:
             return np.moveaxis(to_host(values).reshape(extent(box)), along, -1).reshape(-1)
@@ -121,11 +113,7 @@ def _of_mask(mask: Array, labels: Array | None, goes_on: Array) -> _Evidence:
         enclosed = (mask[starts] == 1) & has_previous & (has_next | (lengths == 1))
         return found._replace(enclosed=int(enclosed.sum()))
     masked = labels[np.repeat(has_next & ~is_set[starts], lengths) & (labels >= 0)]
-    return (
-        found._replace(least_masked=int(masked.min()), largest_masked=int(masked.max()))
-        if len(masked)
-        else found
-    )
+    return found._replace(hidden_labels=np.unique(masked)[:2].tolist())
 
 
 def _lists_any(piece: Piece, box: Box, space: Workspace) -> Array:

@@ -3,22 +3,16 @@
 Its blocks depend on the inputs' layout alone, so the total is the same bits under any budget.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.engine.plan import Grid, Grids, common_unit
-from xentcli.engine.work import Workspace
-from xentcli.ops.context import Context
-from xentcli.ops.operation import BackendWork
+from xentcli.engine.work import Pass, Workspace
+from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.procedure import FirstPass, Runner
 from xentcli.ops.rows.providers import read_broadcast
-from xentcli.ops.rows.work import RowWork
-from xentcli.ops.statistics.mean_loss import weight_of
-from xentcli.ops.statistics.simple_values import Sum
+from xentcli.ops.rows.targets import DenseLabels
+from xentcli.ops.statistics.totals import weight_of
 from xentcli.placement import to_host
 from xentcli.stores.boxes import extent, grown, replaced
 from xentcli.stores.protocol import Source
@@ -27,17 +21,8 @@ BLOCK_ELEMENTS = 1 << 18
 BYTES_PER_ELEMENT = 64
 
 
-class TotalWeight(FirstPass):
-    def __init__(self, class_weights: Array | None = None) -> None:
-        self.class_weights = class_weights
-
-    def run(self, work: RowWork, context: Context, runner: Runner) -> Mapping[str, Any]:
-        total = runner(_Weighing(context, work, self.class_weights)).value
-        return {"gradient_scale": 1 / total if total else 0.0}
-
-
 def _dense_labels(piece: Piece) -> Source | None:
-    return piece.providers[1].source if piece.target.kind == "dense" else None
+    return piece.target.provider.source if isinstance(piece.target, DenseLabels) else None
 
 
 def _grid(piece: Piece) -> Grid:
@@ -57,33 +42,31 @@ def _blocks(piece: Piece, grid: Grid) -> Array | None:
     return piece.blocks(grid.step) if grid.step[piece.axis] >= grid.shape[piece.axis] else None
 
 
-class _Weighing(BackendWork):
-    def __init__(self, context: Context, work: RowWork, class_weights: Array | None) -> None:
-        super().__init__(context)
-        self.pieces, self.class_weights = work.pieces, class_weights
-        grids = [_grid(piece) for piece in self.pieces]
-        self.grids = Grids(grids, map(_blocks, self.pieces, grids))
-        self.blocks, self.input_bytes = self.grids.size, self.grids.size * BLOCK_ELEMENTS * 8
-        self.block_memory = max(work.block_memory, BLOCK_ELEMENTS * BYTES_PER_ELEMENT)
+class TotalWeight(Pass):
+    name = "summing weights"
 
-    def partial(self, stored: Any = None) -> Sum:
-        return Sum(0.0)
+    def __init__(self, rows: RowPass, class_weights: Array | None) -> None:
+        self.pieces, self.math, self.backend = rows.pieces, rows.math, rows.backend
+        self.class_weights, grids = class_weights, [_grid(piece) for piece in self.pieces]
+        self.grids = Grids(grids, map(_blocks, self.pieces, grids))
+        self.input_bytes, self.progress_rows = self.grids.size * BLOCK_ELEMENTS * 8, rows.rows
+        self.block_memory = max(rows.block_memory, BLOCK_ELEMENTS * BYTES_PER_ELEMENT)
 
     @np.errstate(all="ignore")
-    def compute(self, number: int, space: Workspace) -> Sum:
+    def compute(self, number: int, space: Workspace) -> float:
         which, box = self.grids.locate(number)
         piece = self.pieces[which]
         axis, dense = piece.axis, _dense_labels(piece)
-        band, _ = piece.read_band(which, replaced(box, axis, (0, 1)), self.backend, space)
+        band, _ = piece.read_band(which, replaced(box, axis, (0, 1)), self.math, self.backend, space)
         if dense is None:
             if self.class_weights is not None:
                 # Otherwise the kernels will find a label that is no class.
                 piece.labelling.check_labels(band.input_box, space)
-            return Sum(weight_of(band, self.class_weights))
+            return weight_of(band, self.class_weights)
         labels = to_host(read_broadcast(dense, band.classes_box(box[axis]), "labels", False, space))
         weights = 1.0 if self.class_weights is None else self.class_weights[slice(*box[axis])]
         sums = np.expand_dims((widen(np.moveaxis(labels, axis, -1), FLOAT64) * weights).sum(axis=-1), axis)
         sums = np.broadcast_to(sums, extent(band.box)).reshape(-1)
         if band.weights is not None:
             sums = (sums * to_host(band.weights))[band.live]
-        return Sum(float(sums.sum()))
+        return float(sums.sum())

@@ -4,16 +4,15 @@ The loss is convex in b = 1 / temperature, so its slope rises with b and has at 
 pass over the logits gives the slope and the curvature at one b.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Generator
 from math import exp, inf, isfinite, log, log1p, sqrt
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from xentcli.engine.job import Passes
 from xentcli.errors import BadInputError
-from xentcli.ops.context import Context
+from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.band import Band
-from xentcli.ops.rows.procedure import FirstPass, Runner, without_outputs
-from xentcli.ops.rows.work import RowWork
-from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing, SumsByName
+from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing
 
 LOWEST, HIGHEST = 1e-3, 1e3
 # With the job itself, that makes ten.
@@ -35,34 +34,36 @@ class _Derivatives(Summing):
     name = "derivatives"
     columns = ("slope", "curvature")
 
-    def of(self, band: Band) -> SumsByName:
-        return SumsByName({name: KeyedSums.of(band, (), band.columns[name]) for name in self.columns})
+    def of(self, band: Band) -> dict[str, KeyedSums]:
+        return {name: KeyedSums.of(band, (), band.columns[name]) for name in self.columns}
 
 
-class FitTemperature(FirstPass):
-    def run(self, work: RowWork, context: Context, runner: Runner) -> Mapping[str, Any]:
-        def probe(inverse: float) -> Probe:
-            tally = runner(without_outputs(work, context, [_Derivatives()], temperature=1 / inverse))
-            if (sums := tally.values[_Derivatives.name]) is None:
-                return Probe(inverse, 0.0, 0.0)
-            return Probe(inverse, sums["slope"].total(), sums["curvature"].total())
-
-        try:
-            return {"temperature": float(f"{1 / find_zero(probe):.{SIGNIFICANT_DIGITS}g}")}
-        except NoMinimumError as error:
-            name = work.pieces[0].providers[0].source.name
-            raise BadInputError(
-                f"no temperature from {LOWEST:g} to {HIGHEST:g} fits {name}: {error}"
-            ) from None
+def fit_temperature(rows: RowPass) -> Passes[float]:
+    search = find_zero()
+    inverse, number = next(search), 0
+    try:
+        while True:
+            number += 1
+            trial = rows.without_outputs(f"fitting the temperature, pass {number}", [_Derivatives()])
+            trial.math = rows.math._replace(temperature=1 / inverse)
+            sums = ((yield trial) or {}).get(_Derivatives.name)
+            slope, curvature = (sums[name].total() if sums else 0.0 for name in _Derivatives.columns)
+            inverse = search.send(Probe(inverse, slope, curvature))
+    except StopIteration as end:
+        return float(f"{1 / end.value:.{SIGNIFICANT_DIGITS}g}")
+    except NoMinimumError as error:
+        name = rows.pieces[0].logits.source.name
+        raise BadInputError(f"no temperature from {LOWEST:g} to {HIGHEST:g} fits {name}: {error}") from None
 
 
 class NoMinimumError(Exception):
     pass
 
 
-def find_zero(probe: Callable[[float], Probe]) -> float:
-    """The inverse temperature at which the slope is 0."""
-    low, high = probe(1 / HIGHEST), probe(1 / LOWEST)
+def find_zero() -> Generator[float, Probe, float]:
+    """Yields each inverse temperature that it wants probed, and returns the one at which the slope is 0."""
+    low = yield 1 / HIGHEST
+    high = yield 1 / LOWEST
     _require_zero_between(low, high)
     # The slope levels off at both ends, where Newton's method would leap far away. Its log-odds between
     # those two levels are close to a straight line in log b.
@@ -82,7 +83,7 @@ def find_zero(probe: Callable[[float], Probe]) -> float:
         longest = LONGEST_STEP * log(high.inverse / low.inverse)
         steps = [(newton(low), low), (newton(high), high)]
         guesses = sorted((abs(step), end.inverse * exp(step)) for step, end in steps if abs(step) < longest)
-        found = probe(guesses[0][1] if guesses else sqrt(low.inverse * high.inverse))
+        found = yield guesses[0][1] if guesses else sqrt(low.inverse * high.inverse)
         if abs(found.slope) <= LAST_STEP * found.inverse * found.curvature:
             return found.inverse - (found.slope and found.slope / found.curvature)
         low, high = (found, high) if found.slope < 0 else (low, found)

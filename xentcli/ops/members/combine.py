@@ -4,15 +4,13 @@ from collections.abc import Iterable
 from math import prod
 
 from xentcli.dtypes import is_float
-from xentcli.engine.job import Summary
-from xentcli.engine.work import Ledger
+from xentcli.engine.job import Passes, Summary
 from xentcli.errors import UsageError
 from xentcli.ops.arrays import empty_like, is_writeable, overlaps
-from xentcli.ops.context import Context
+from xentcli.ops.context import Context, Plan
 from xentcli.ops.members.formula import Formula, InputMembers, Member
 from xentcli.ops.members.selection import MemberSelection
-from xentcli.ops.members.work import MembersWork
-from xentcli.ops.operation import Procedure
+from xentcli.ops.members.work import MembersPass, MemberTally
 from xentcli.ops.rows.pairing import refuse_patterns
 from xentcli.ops.wording import counted
 from xentcli.options.members import MemberOptions
@@ -33,50 +31,47 @@ def wanted_like(params: Source, context: Context, kept: bool = False) -> Wanted:
     return Wanted(shape, dtype, params, tuple(range(len(shape))), chunks, same_quantity=True, kept=kept)
 
 
-class MembersProcedure(Procedure):
-    work: MembersWork
+def plan_members(
+    context: Context, formula: Formula, members: list[Member], known: Summary, rewrites_array: bool = False
+) -> Plan:
+    """`known` has the summary's keys that do not depend on any value, but for `elements`."""
+    main = MembersPass(context, formula, members)
+    elements = sum(prod(member.sink.shape) for member in members if not member.is_kept)
 
-    def __init__(self, context: Context, formula: Formula, members: list[Member], known: Summary) -> None:
-        """`known` has the summary's keys that do not depend on any value, but for `elements`."""
-        self.context, self.formula = context, formula
-        self.work = MembersWork(context, formula, members)
-        elements = sum(prod(member.sink.shape) for member in members if not member.is_kept)
-        self.known = {"tensors": known["tensors"], "elements": elements} | known
+    def passes() -> Passes[Summary]:
+        _judge((yield main) or MemberTally(), formula, context)
+        if rewrites_array:
+            # The new values were staged like a file's, so that an error or an interrupt leaves it all old.
+            own = ArraySink("params", context.options.rewritten)
+            own.write(whole(own.shape), members[0].sink.view(whole(own.shape)), Buffers())
+        return {"tensors": known["tensors"], "elements": elements} | known
 
-    def report(self, ledger: Ledger) -> Summary:
-        context, (counts, first_nan, first_overflow) = self.context, ledger.partial
-        if counts.overflowed:
-            context.doubt(
-                f"{counted(counts.overflowed, 'finite value')} would overflow "
-                f"{first_overflow or 'the output'}; use a wider dtype, or keep the member with --exclude"
-            )
-        if first_nan:
-            context.doubt(
-                f"values would be lost to NaN, the first because {first_nan}; mend that input, or keep the "
-                "member with --exclude"
-            )
-        if counts.nans:
-            before = "" if context.options.as_given else " where there were NaNs before"
-            context.warn(f"the output holds {counted(counts.nans, 'NaN')}{before}")
-        if counts.rounded_away * 2 > counts.nonzero:
-            merges = self.formula.is_merge
-            context.warn(
-                f"{counts.rounded_away / counts.nonzero:.1%} of the {'merged change' if merges else 'update'}"
-                "'s non-zero values round away in the output's dtype; use a wider --dtype"
-                + ("" if merges else " or a larger --scale")
-            )
-        return self.known
+    return main, passes()
 
 
-class _InPlaceArray(MembersProcedure):
-    """The new values are staged like a file's, so that an error or an interrupt leaves the array all old."""
-
-    def report(self, ledger: Ledger) -> Summary:
-        summary = super().report(ledger)
-        staged = self.work.members[0].sink
-        own = ArraySink("params", self.context.options.rewritten)
-        own.write(whole(own.shape), staged.view(whole(own.shape)), Buffers())
-        return summary
+def _judge(tally: MemberTally, formula: Formula, context: Context) -> None:
+    """Refuses a result that has lost values, and warns of one that is right but surprising."""
+    counts, first_nan, first_overflow = tally
+    if counts.overflowed:
+        context.doubt(
+            f"{counted(counts.overflowed, 'finite value')} would overflow "
+            f"{first_overflow or 'the output'}; use a wider dtype, or keep the member with --exclude"
+        )
+    if first_nan:
+        context.doubt(
+            f"values would be lost to NaN, the first because {first_nan}; mend that input, or keep the "
+            "member with --exclude"
+        )
+    if counts.nans:
+        before = "" if context.options.as_given else " where there were NaNs before"
+        context.warn(f"the output holds {counted(counts.nans, 'NaN')}{before}")
+    if counts.rounded_away * 2 > counts.nonzero:
+        merges = formula.is_merge
+        context.warn(
+            f"{counts.rounded_away / counts.nonzero:.1%} of the {'merged change' if merges else 'update'}"
+            "'s non-zero values round away in the output's dtype; use a wider --dtype"
+            + ("" if merges else " or a larger --scale")
+        )
 
 
 def combine(
@@ -86,7 +81,7 @@ def combine(
     options: MemberOptions,
     context: Context,
     listed: Summary | None = None,
-) -> Procedure:
+) -> Plan:
     """Plans new values for the members of `params`. `listed` is added to the summary."""
     refuse_patterns(params.name, [options.output])
     selection = MemberSelection(params, formula, options, context)
@@ -121,8 +116,7 @@ def combine(
         for key, sink in sinks.items()
     ]
     is_staged = in_place and params.path is None and not _is_rewritten_at_once(context)
-    procedure = _InPlaceArray if is_staged else MembersProcedure
-    return procedure(context, formula, members, known | (listed or {}))
+    return plan_members(context, formula, members, known | (listed or {}), is_staged)
 
 
 def _check_storable(

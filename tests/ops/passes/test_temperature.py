@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xentcli
-from xentcli.ops.first_passes.temperature import Probe, find_zero
+from xentcli.ops.passes.temperature import Probe, find_zero
 
 LOGITS = {
     "normal": lambda random, shape: 3 * random.normal(size=shape),
@@ -32,7 +32,12 @@ def test_nine_passes_settle_it_at_any_scale(kind, classes):
             probes.append(inverse)
             return Probe(inverse, mean.sum() - z[range(500), labels].sum(), (p * (z - mean) ** 2).sum())
 
-        found = find_zero(probe)
+        search = find_zero()
+        with pytest.raises(StopIteration) as end:
+            inverse = next(search)
+            while True:
+                inverse = search.send(probe(inverse))
+        found = end.value.value
         assert len(probes) <= 9
         assert probe(found * 0.999).slope < 0 < probe(found * 1.001).slope
 

@@ -1,1 +1,0 @@
-"""Passes over the inputs that some row jobs need before their blocks."""
