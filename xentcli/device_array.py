@@ -17,19 +17,6 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
-# In a histogram of values, a float32's top 16 bits name its bin, which is under 0.8 % wide.
-BIN_SHIFT = 16
-
-
-class Moments(NamedTuple):
-    mean: float
-    # The sum of the squared distances from the mean.
-    squares: float
-    peak: float
-    # The count in each bin, at least up to the last that has any.
-    # Negative values and NaN are in the first.
-    histogram: NDArray[Any]
-
 
 class Memory(Protocol):
     """The memory of one device. Calls return when their work is done."""
@@ -54,11 +41,6 @@ class Memory(Protocol):
 
     def apply(self, function: np.ufunc, operands: Sequence[Any]) -> DeviceArray | None:
         """None if the device does not have the function for these operands."""
-
-    def count_true(self, flags: DeviceArray) -> int: ...
-
-    def moments(self, values: DeviceArray, live: int) -> Moments | None:
-        """Of the `live` values of a flat array that count; the others are 0. None without float64."""
 
 
 class Flags(NamedTuple):
@@ -181,8 +163,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         return self.astype(self.dtype)
 
     def all(self) -> bool:
-        """Of a bool array."""
-        return self.memory.count_true(self) == self.size
+        return bool(self.memory.fetch(self).all())
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         plain = method == "__call__" and not options

@@ -10,7 +10,7 @@ from backends.device.blocks import assert_same_bits, random_block, run
 import xentcli
 from xentcli.backends.exact_sums import Key, sum_by_key, table_width, with_carries
 from xentcli.dtypes import BFLOAT16, FLOAT32, FLOAT64, narrow, widen
-from xentcli.placement import count_true, on_device, to_host
+from xentcli.placement import on_device, to_host
 
 random = np.random.default_rng(0)
 VIEWS = [
@@ -56,18 +56,18 @@ def test_arithmetic_gives_numpys_bits(device_backend):
     placed = [device_backend.place(array) for array in on_host]
     for stays, formula in [
         (True, lambda f4, f8, i8, u1, flags: np.ceil(np.fmax(f4 * 0.1, 0)) - f4 * f4),
-        (True, lambda f4, f8, i8, u1, flags: f4 - f8 * flags + i8),
-        (True, lambda f4, f8, i8, u1, flags: (2 * i8 + u1 - 1).astype("i2")),
-        (True, lambda f4, f8, i8, u1, flags: u1 + 7),
-        (True, lambda f4, f8, i8, u1, flags: ((u1 == -100) | (i8 >= 0) & (f4 < 0.1)) != flags),
-        (True, lambda f4, f8, i8, u1, flags: np.isfinite(f8[::2]) & (i8[::2] <= 2.5)),
+        (True, lambda f4, f8, i8, u1, flags: f4 - f8 * flags - i8),
+        (True, lambda f4, f8, i8, u1, flags: (2 * i8 - u1 - 1).astype("i2")),
+        (True, lambda f4, f8, i8, u1, flags: u1 - 7),
+        (True, lambda f4, f8, i8, u1, flags: ((u1 != -100) & (i8 >= 0) & (f4 < 0.1)) != flags),
+        (True, lambda f4, f8, i8, u1, flags: np.isfinite(f8[::2]) & (i8[::2] < 2.5)),
         (False, lambda f4, f8, i8, u1, flags: np.exp(f4) + on_host[1]),
-        (False, lambda f4, f8, i8, u1, flags: i8.view("u8") > 5),
+        (False, lambda f4, f8, i8, u1, flags: i8.view("u8") >= 5),
     ]:
         actual, expected = formula(*placed), formula(*on_host)
         assert on_device(actual) == stays
         np.testing.assert_array_equal(to_host(actual), expected, strict=True)
-    assert count_true(placed[-1]) == on_host[-1].sum()
+    assert np.count_nonzero(placed[-1]) == on_host[-1].sum()
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)

@@ -10,9 +10,9 @@ from xentcli.backends import schema
 from xentcli.backends.device import nvrtc
 from xentcli.backends.device.call import Call, Step, pack
 from xentcli.backends.device.elementwise import ELEMENTWISE
+from xentcli.backends.device.exact_sums import SUM_BY_KEY
 from xentcli.backends.device.geometry import Traffic, deal_rows
 from xentcli.backends.device.memory import COPY
-from xentcli.backends.device.summaries import SPREAD, SUM_BY_KEY
 from xentcli.backends.device.top_k import top_k_program
 from xentcli.backends.device.totals import SUM_TERMS
 from xentcli.backends.device.variants import Variant, variant_for
@@ -89,7 +89,6 @@ def test_hot_builds_leave_registers_for_two_full_groups(compiler, job, target):
         COPY,
         ELEMENTWISE,
         SUM_BY_KEY,
-        SPREAD,
         kernels.program(kernels.Gather, FLOAT32),
         kernels.program(kernels.Scatter, FLOAT32),
         top_k_program(FLOAT32),

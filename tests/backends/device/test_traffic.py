@@ -68,18 +68,21 @@ def test_sycl_calls_on_device_arrays_allocate_nothing_and_launch_once_or_twice(c
         assert cost["moved"] < LITTLE / 4
 
 
-def test_sycl_rows_do_not_travel_to_the_host(counted, arrays):
+def test_sycl_little_of_a_row_travels_to_the_host(counted, arrays):
     logits, other, output, labels = arrays
-    mask = labels != 3
-    for cost in [
-        counted(xentcli.softmax, logits, top_k=3, output=True, indices=True),
-        counted(xentcli.loss, logits, labels, mask=mask, backprop=output, reduction="mean"),
-        counted(
-            xentcli.loss, logits, labels, per_class=True, calibration=True, top_k=2, write={"confusion": True}
+    mask, figures = labels != 3, {"per_class": True, "calibration": True, "write": {"confusion": True}}
+    for bytes_per_row, cost in [
+        (0, counted(xentcli.softmax, logits, top_k=3, output=True, indices=True)),
+        (0, counted(xentcli.loss, logits, labels, mask=mask, backprop=output, reduction="mean")),
+        (
+            0,
+            counted(xentcli.loss, logits, labels, **figures),
         ),
-        counted(xentcli.compare, logits, other, labels=labels),
+        (1, counted(xentcli.loss, logits, labels, top_k=2)),
+        # Each row's KL, for the quantiles, and whether it counts.
+        (5, counted(xentcli.compare, logits, other, labels=labels)),
     ]:
-        assert cost["moved"] < LITTLE
+        assert cost["moved"] < LITTLE + bytes_per_row * ROWS
 
 
 def test_sycl_large_copies_share_one_bounded_ring(counted, new_sycl_device, monkeypatch):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from xentcli.backends.device import summaries
+from xentcli.backends.device import exact_sums
 from xentcli.backends.device.adapter import Device
 from xentcli.backends.device.memory import DeviceMemory
 from xentcli.backends.device.row_steps import apply_on_device
@@ -50,5 +50,5 @@ class DeviceBackend(Backend):
     def sum_by_key(self, keys: Sequence[Key], values: Array | None) -> Array:
         arrays = (values, *(key.array for key in keys))
         if self._device.has_float64 and any(map(on_device, arrays)):
-            return summaries.sum_by_key(self._channels, keys, values)
+            return exact_sums.sum_by_key(self._channels, keys, values)
         return super().sum_by_key(keys, values)

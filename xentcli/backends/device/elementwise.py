@@ -13,10 +13,10 @@ from xentcli.device_array import DeviceArray
 from xentcli.dtypes import FLOAT32, FLOAT64, DType
 
 THREADS, MOST_GROUPS = 256, 4096
-COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-# A float32 sum or product comes out the same when it is rounded from float64.
-OF_NUMBERS = ("add", "subtract", "multiply", *COMPARISONS)
-OF_BOOLS, OF_FLOATS = ("bitwise_and", "bitwise_or"), ("fmax", "ceil", "isfinite")
+COMPARISONS = ("not_equal", "less", "greater_equal")
+# A float32 difference or product comes out the same when it is rounded from float64.
+OF_NUMBERS = ("subtract", "multiply", *COMPARISONS)
+OF_BOOLS, OF_FLOATS = ("bitwise_and",), ("fmax", "ceil", "isfinite")
 FUNCTIONS = (*OF_NUMBERS, *OF_BOOLS, *OF_FLOATS)
 
 

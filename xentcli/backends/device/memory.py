@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xentcli.backends.device import elementwise, summaries
+from xentcli.backends.device import elementwise
 from xentcli.backends.device.adapter import Device, Launch
 from xentcli.backends.device.channel import Channels
 from xentcli.backends.device.program import Address, Int, Long, Program
-from xentcli.backends.exact_sums import Key
-from xentcli.device_array import DeviceArray, Moments
+from xentcli.device_array import DeviceArray
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, is_real, widen
 
 AXES, THREADS, ELEMENTS_PER_LANE, WIDEST_ELEMENT = 4, 256, 8, 16
@@ -135,11 +134,3 @@ class DeviceMemory(Channels):
 
     def apply(self, function: np.ufunc, operands: Sequence[Any]) -> DeviceArray | None:
         return elementwise.apply(self, function, operands)
-
-    def count_true(self, flags: DeviceArray) -> int:
-        if not (flags.size and self.device.has_float64):
-            return int(np.count_nonzero(self.fetch(flags)))
-        return int(summaries.sum_by_key(self, [Key(flags.reshape(-1), 2)], None)[1, 0])
-
-    def moments(self, values: DeviceArray, live: int) -> Moments | None:
-        return summaries.moments(self, values, live) if self.device.has_float64 else None

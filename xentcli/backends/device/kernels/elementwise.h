@@ -1,10 +1,8 @@
 // One of NumPy's elementwise functions, in int64 or float64. An operand at address 0 is one number.
 
 #define APPLIED(a, b) \
-    (call.function == ADD ? a + b : call.function == SUBTRACT ? a - b : call.function == MULTIPLY ? a * b \
-     : call.function == EQUAL ? a == b : call.function == NOT_EQUAL ? a != b \
-     : call.function == LESS ? a < b : call.function == LESS_EQUAL ? a <= b \
-     : call.function == GREATER ? a > b : a >= b)
+    (call.function == SUBTRACT ? a - b : call.function == MULTIPLY ? a * b \
+     : call.function == NOT_EQUAL ? a != b : call.function == LESS ? a < b : a >= b)
 
 #define WHOLE(name) (call.name ? load_whole(call.name + at * call.name##_size, call.name##_kind, call.name##_size) : call.name##_whole)
 #define NUMBER(name) (call.name ? load_number(call.name + at * call.name##_size, call.name##_kind, call.name##_size) : call.name##_number)
@@ -14,7 +12,7 @@ KERNEL(elementwise) {
         u64 to = call.result + at * call.result_size;
         if (call.is_whole) {
             i64 a = WHOLE(first), b = WHOLE(second);
-            store_whole(to, call.result_size, call.function == BITWISE_AND ? a & b : call.function == BITWISE_OR ? a | b : APPLIED(a, b));
+            store_whole(to, call.result_size, call.function == BITWISE_AND ? a & b : APPLIED(a, b));
         } else {
             double a = NUMBER(first), b = NUMBER(second);
             double value = call.function == FMAX ? fmax(a, b) : call.function == CEIL ? ceil(a)

@@ -1,4 +1,4 @@
-"""What statistics take from a column on a device, so that only small tables travel to the host."""
+"""Exact sums by key on a device, so that only a small table travels to the host, and no column."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,7 @@ from xentcli.backends import exact_sums
 from xentcli.backends.device.adapter import Launch
 from xentcli.backends.device.channel import Channels
 from xentcli.backends.device.program import Address, Int, Long, Program
-from xentcli.device_array import BIN_SHIFT, Moments
-from xentcli.dtypes import BYTE, FLOAT64, Array
+from xentcli.dtypes import Array
 
 THREADS = 512
 # With more rows, a group's sum of 16-bit amounts could overflow.
@@ -19,8 +18,6 @@ MOST_ROWS_IN_GROUP, LEAST_ROWS_IN_GROUP = 1 << 15, 1 << 12
 # Enough to fill a large GPU.
 GROUPS = 512
 SHARED_BYTES, MOST_COPIES = 48 << 10, 32
-WINDOW = 8192
-BINS = 1 << 31 - BIN_SHIFT
 
 
 @dataclass(slots=True)
@@ -45,24 +42,12 @@ class KeyedSum:
     minor_count: Long = 1
 
 
-@dataclass(slots=True)
-class Spreading:
-    rows: Long
-    values: Address
-    value_size: Int
-    histogram: Address
-    parts: Address
-
-
 _TABLE = ("PLUS_INFINITIES", "MINUS_INFINITIES", "FIRST_DIGIT", "LOWEST_EXPONENT")
 _LAYOUT = (
     ("ROW_COUNT", str(exact_sums.COUNT)),
     *((name, f"({getattr(exact_sums, name)})") for name in _TABLE),
 )
-SUM_BY_KEY = Program("sum_by_key", ("numbers.h", "sums.h"), KeyedSum, _LAYOUT)
-SPREAD = Program(
-    "spread", ("numbers.h", "spread.h"), Spreading, (("BIN_SHIFT", BIN_SHIFT), ("WINDOW", WINDOW))
-)
+SUM_BY_KEY = Program("sum_by_key", ("numbers.h", "exact_sums.h"), KeyedSum, _LAYOUT)
 
 
 def sum_by_key(channels: Channels, keys: Sequence[exact_sums.Key], values: Array | None) -> Array:
@@ -88,24 +73,3 @@ def sum_by_key(channels: Channels, keys: Sequence[exact_sums.Key], values: Array
         work.run(SUM_BY_KEY, grid, call)
         work.receive("table", table)
     return table
-
-
-@np.errstate(all="ignore")
-def moments(channels: Channels, values: Array, live: int) -> Moments:
-    """The kernel passes over every 0, since it cannot tell an ignored row's. Those that count join here."""
-    threads = min(THREADS, channels.device.max_threads)
-    groups = min(GROUPS, -(-len(values) // LEAST_ROWS_IN_GROUP))
-    found = np.empty(4 * BINS + 4 * groups * FLOAT64.itemsize, BYTE)
-    with channels.lend() as work:
-        table = work.reserve("table", found)
-        work.queue.clear(table, 4 * BINS)
-        call = Spreading(len(values), work.adopt(values), values.itemsize, table, table + 4 * BINS)
-        work.run(SPREAD, Launch(groups, threads, 4 * WINDOW + threads * FLOAT64.itemsize), call)
-        work.receive("table", found)
-    histogram = found[: 4 * BINS].view(np.uint32)
-    counts, means, squares, peaks = found[4 * BINS :].view(FLOAT64).reshape(-1, 4).T
-    zeros, mean = live - int(counts.sum()), (counts * means).sum() / live
-    histogram[0] += zeros
-    between = (counts * (means - mean) ** 2).sum() + zeros * mean * mean
-    peak = peaks.max(initial=0 if zeros else -np.inf)
-    return Moments(float(mean), float(squares.sum() + between), float(peak), histogram)
