@@ -13,6 +13,7 @@ from xentcli.backends.device.elementwise import ELEMENTWISE
 from xentcli.backends.device.exact_sums import SUM_BY_KEY
 from xentcli.backends.device.geometry import Traffic, deal_rows
 from xentcli.backends.device.memory import COPY
+from xentcli.backends.device.row_steps import ROW_STEPS
 from xentcli.backends.device.top_k import top_k_program
 from xentcli.backends.device.totals import SUM_TERMS
 from xentcli.backends.device.variants import Variant, variant_for
@@ -89,6 +90,7 @@ def test_hot_builds_leave_registers_for_two_full_groups(compiler, job, target):
         COPY,
         ELEMENTWISE,
         SUM_BY_KEY,
+        ROW_STEPS,
         kernels.program(kernels.Gather, FLOAT32),
         kernels.program(kernels.Scatter, FLOAT32),
         top_k_program(FLOAT32),

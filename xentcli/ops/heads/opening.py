@@ -193,6 +193,7 @@ def _own_steps(model: "Model", head: Head, options: RowOptions, hidden: Source, 
     steps = HeadSteps(
         head, checks, layers, scale, family.scales_states, cap, kept if kept < head.classes else None
     )
-    if set(steps.names()) - {"product", "bias"}:
+    if steps.names() != ["product"]:
+        # So that a job is not resumed with other steps than it began with.
         context.input_paths.append(config.path)
     return steps

@@ -64,7 +64,8 @@ class Projection:
             hidden, reader, lambda name, *kind: band.space.take(f"{slot} {name}", *kind)
         ) as own:
             for span in spans((0, classes), multiplier.width):
-                states[:, slice(*span)] = own.logits(span, "logits")
+                # A device may leave the bias for the tile's reader to add, which indexing does.
+                states[:, slice(*span)] = own.logits(span, "logits")[:]
         return states
 
     def __getstate__(self) -> dict[str, Any]:
