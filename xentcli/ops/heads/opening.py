@@ -5,12 +5,12 @@ from math import isclose, prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from xentcli.backends.products.protocol import Factors
-from xentcli.dtypes import FLOAT32, FLOAT64, DType
+from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
 from xentcli.ops.heads.config import Checkpoint, checkpoint_of
 from xentcli.ops.heads.finding import Head, may_be_head, plain_head, require_width
-from xentcli.ops.heads.provider import Projected, Projection, StateStep
+from xentcli.ops.heads.provider import Projected, Projection, StateStep, array_head
 from xentcli.ops.heads.reading import SharedHead
 from xentcli.ops.rows.providers import Provider
 from xentcli.options.rows import RowOptions
@@ -109,6 +109,19 @@ def project(
     )
     shared = opened.setdefault((option, head.transposed), SharedHead(option, head, context.budget.memory))
     projection = Projection(shared, last, *backend, before)
+    return [Projected(role, source, projection) for source in hidden]
+
+
+def array_logits(
+    context: Context, role: str, hidden: Sequence[Source], weight: Array, bias: Array | None
+) -> list[Projected]:
+    """The logits of each part under a head in memory, `(classes, features)`, whose gradient is wanted."""
+    first, rows = hidden[0], max(prod(each.shape[:-1]) for each in hidden)
+    _check_widths(hidden, len(first.shape) - 1)
+    real = FLOAT64 if FLOAT64 in (first.dtype, weight.dtype) else FLOAT32
+    classes, features = weight.shape
+    factors = Factors(rows, features, classes, first.dtype, weight.dtype, False, real, True, first.on_device)
+    projection = Projection(array_head(weight, bias), factors, context.backend.name, context.options.device)
     return [Projected(role, source, projection) for source in hidden]
 
 

@@ -13,10 +13,12 @@ from xentcli.backends.protocol import Totals
 from xentcli.backends.terms import Terms
 from xentcli.dtypes import FLOAT16, Array, DType
 from xentcli.engine import plan
+from xentcli.ops.heads.finding import Head
 from xentcli.ops.heads.reading import SharedHead, TileReader
 from xentcli.ops.rows.band import Band, Span, spans
-from xentcli.ops.rows.providers import Provider, Tiles, Tiling
+from xentcli.ops.rows.providers import GradientViewers, Provider, Tiles, Tiling
 from xentcli.stores.boxes import replaced
+from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.protocol import Sink, Source
 
 
@@ -35,6 +37,12 @@ def states_buffer(band: Band, slot: str, features: int, dtype: DType) -> Array:
     return band.backend.empty(shape, dtype) if band.backend.memory else band.space.take(slot, shape, dtype)
 
 
+def array_head(weight: Array, bias: Array | None) -> SharedHead:
+    """Of a matrix in memory, `(classes, features)`."""
+    head = Head(ArraySource("weight", weight), False, None if bias is None else ArraySource("bias", bias))
+    return SharedHead("head", head, memory=0)
+
+
 class Projection:
     """What the parts of one input share: its head, and the backend's products with it.
 
@@ -49,6 +57,10 @@ class Projection:
     @cached_property
     def multiplier(self) -> Multiplier:
         return open_backend(*self.backend).multiplier(self.factors)
+
+    def replace_head(self, weight: Array, bias: Array | None) -> None:
+        """Between two passes, by arrays of the shapes and dtypes that it was planned for."""
+        self.shared = array_head(weight, bias)
 
     def host_bytes(self, rows: int) -> int:
         """As a step."""
@@ -121,10 +133,10 @@ class Projected(Provider):
         states = HiddenRows(hidden, live)
         for number, step in enumerate(self.projection.steps):
             states = states._replace(values=step.apply(states, band, f"{self.role} step {number}"))
-        return _ProjectedTiles(self, band, tiling, states, reader)
+        return ProjectedTiles(self, band, tiling, states, reader)
 
 
-class _ProjectedTiles(Tiles):
+class ProjectedTiles(Tiles):
     """The products have their own width, which fixes their bits. Tiles of another are copied together."""
 
     def __init__(
@@ -137,7 +149,7 @@ class _ProjectedTiles(Tiles):
         # By slot: which classes it has now, and their logits.
         self._computed: dict[str, tuple[Span, Array]] = {}
         self._opened = ExitStack()
-        self._products = self._opened.enter_context(
+        self.products = self._opened.enter_context(
             multiplier.band(hidden, reader, lambda slot, *kind: band.space.take(f"{role} {slot}", *kind))
         )
 
@@ -149,26 +161,34 @@ class _ProjectedTiles(Tiles):
         parts = list(self._parts(span))
         if parts[0][0] == span:
             return self.band.folded(self._logits(span))
-        tile = self._products.buffer("recut", (self.band.rows, span[1] - span[0]), self._dtype)
+        tile = self.products.buffer("recut", (self.band.rows, span[1] - span[0]), self._dtype)
         for own, in_own, in_tile in parts:
             tile[:, in_tile] = self._logits(own)[:, in_own]
         return self.band.folded(tile)
 
-    def gradient_tiles(self, sink: Sink) -> Iterator[tuple[Span, Array]]:
-        band, products = self.band, self._products
+    def gradient_tiles(self, sink: Sink | None, viewers: GradientViewers) -> Iterator[tuple[Span, Array]]:
+        band, products = self.band, self.products
+
+        def pass_on(own: Span) -> None:
+            for view in viewers:
+                view(band, own, products)
+            if sink is not None:
+                products.multiply_back(own)
+
         for span in spans((0, band.math.classes), self.tiling.width):
             parts = list(self._parts(span))
             if parts[0][0] == span:
                 yield span, band.folded(products.gradient_buffer(span))
-                products.multiply_back(span)
+                pass_on(span)
                 continue
             tile = products.buffer("recut gradient", (band.rows, span[1] - span[0]), self._dtype)
             yield span, band.folded(tile)
             for own, in_own, in_tile in parts:
                 products.gradient_buffer(own)[:, in_own] = tile[:, in_tile]
                 if own[1] <= span[1]:
-                    products.multiply_back(own)
-        self._write(products.gradient(), sink)
+                    pass_on(own)
+        if sink is not None:
+            self._write(products.gradient(), sink)
 
     def _write(self, gradient: Array, sink: Sink) -> None:
         band = self.band
@@ -191,7 +211,7 @@ class _ProjectedTiles(Tiles):
         number = own[0] // self._width
         slot = f"held {number}" if number < self._held_tiles else "logits"
         if slot not in self._computed or self._computed[slot][0] != own:
-            self._computed[slot] = own, self._products.logits(own, slot)
+            self._computed[slot] = own, self.products.logits(own, slot)
         return self._computed[slot][1]
 
 
@@ -206,9 +226,11 @@ class _IgnoredTiles(Tiles):
     def get(self, span: Span, first_time: bool) -> Array:
         return self.band.folded(self._unset[: self.band.rows * (span[1] - span[0])])
 
-    def gradient_tiles(self, sink: Sink) -> Iterator[tuple[Span, Array]]:
+    def gradient_tiles(self, sink: Sink | None, viewers: GradientViewers) -> Iterator[tuple[Span, Array]]:
         band = self.band
-        with band.space.writing(sink, replaced(band.box, band.axis, (0, sink.shape[-1])), "wide") as output:
-            output[...] = np.zeros(output.shape, output.dtype)
+        if sink is not None:
+            box = replaced(band.box, band.axis, (0, sink.shape[-1]))
+            with band.space.writing(sink, box, "wide") as output:
+                output[...] = np.zeros(output.shape, output.dtype)
         for span in spans((0, band.math.classes), self.tiling.width):
             yield span, self.get(span, False)

@@ -14,7 +14,7 @@ from xentcli.backends.protocol import RowMath, Rows, Totals
 from xentcli.backends.schema import COLUMNS
 from xentcli.dtypes import INT32, Array, is_float, narrow
 from xentcli.engine.job import Passes, Summary
-from xentcli.engine.plan import Grid, Grids
+from xentcli.engine.plan import Budget, Grid, Grids
 from xentcli.engine.work import Pass, Workspace
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
@@ -71,6 +71,25 @@ class RowPass(Pass):
             for piece, rows in zip(self.pieces, self.visited, strict=True)
             for each in piece.providers
         )
+
+    def fix_bands(
+        self, bands: list[Shape], statistics: Sequence[Statistic[Any]], own_bytes: int, shared_bytes: int
+    ) -> bool:
+        """Makes each block one band of its piece's shape, if the outputs allow that, for these statistics.
+
+        They take `own_bytes` for each thread, and `shared_bytes` once.
+        """
+        memory, threads = self.planner.budget
+        budget = Budget(max(1, memory - shared_bytes - threads * own_bytes), threads)
+        planner = RowPlanner(self.pieces, self.math, statistics, self.top_k, self.backend, budget)
+        cuts = [planner.cut_into(number, band) for number, band in enumerate(bands)]
+        if [cut.block for cut in cuts] != bands:
+            return False
+        each = max(cut.memory for cut in cuts) + own_bytes
+        workers = max(1, min(threads, (memory - shared_bytes) // each))
+        self.statistics = statistics
+        self._use([cut._replace(memory=each + shared_bytes // workers) for cut in cuts])
+        return True
 
     def recut(self, cut: list[Shape]) -> bool:
         pairs = enumerate(zip(self.cuts, cut, strict=True))

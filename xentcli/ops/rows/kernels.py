@@ -53,17 +53,18 @@ def _run_passes(
         return Tile(span[0], arrays[piece.logits.role], other, output)
 
     sink = piece.wide_sink
+    viewers = [statistic.see_gradient for statistic in statistics if statistic.sees_gradient]
     outputs: Iterator[tuple[Span, Array | None]]
-    if sink is None:
+    if viewers or piece.wide_content == GRADIENT:
+        outputs = opened[piece.logits.role].gradient_tiles(sink, viewers)
+    elif sink is None:
         outputs = ((span, None) for span in all_spans)
-    elif piece.wide_content == GRADIENT:
-        outputs = opened[piece.logits.role].gradient_tiles(sink)
     else:
         outputs = output_tiles(band, tiling, sink)
         if piece.coverage and math.log:
             outputs = piece.coverage.blanking(band, outputs, -inf)
 
-    if len(all_spans) == 1 and rows.top_logits is None:
+    if len(all_spans) == 1 and rows.top_logits is None and not any(each.sees_state for each in statistics):
         # Whole rows: the kernel does every step while a row is in the cache.
         (totals,) = [backend.whole(math, rows, tile(span, True, output)) for span, output in outputs]
         return totals
@@ -73,7 +74,9 @@ def _run_passes(
         state.reduce(tile(span, True))
     if top_values is not None:
         state.emit(Tile(0, rows.top_logits, output=top_values))
-    if second_passes(math, rows.columns, sink is not None):
+    if second_passes(math, rows.columns, sink is not None or bool(viewers)):
         for span, output in outputs:
             state.emit(tile(span, False, output))
+    for statistic in statistics:
+        statistic.see_state(band, state)
     return state.finish()

@@ -90,6 +90,10 @@ class RowPlanner:
         cut = _PiecePlanner(self, number, block).cut(self.job_bytes)
         return cut._replace(file_starts=_file_starts(self.pieces[number]))
 
+    def cut_into(self, number: int, band: Shape) -> Cut:
+        """The same with bands of exactly that shape, for a piece whose logits come from a head."""
+        return _PiecePlanner(self, number, None).cut_computed(prod(band), prod(band), self.job_bytes, band)
+
 
 def _file_starts(piece: Piece) -> list[int]:
     """Where a pattern's files begin, if they are large enough to be mapped and bands may end there."""
@@ -128,7 +132,8 @@ class _PiecePlanner:
         self.narrow_sinks = [sink for _, sink in piece.narrow]
         columns = COLUMNS.keys() & {content for content, _ in piece.narrow}
         columns.update(*(statistic.columns for statistic in statistics))
-        self.shown_twice = bool(second_passes(self.math, columns, self.wide_sink is not None))
+        is_emitted = self.wide_sink is not None or any(statistic.sees_gradient for statistic in statistics)
+        self.shown_twice = bool(second_passes(self.math, columns, is_emitted))
         self.statistics_units = [statistic.block_unit(number) for statistic in statistics]
         self.row_bytes = _row_bytes(piece, bool(columns), self.math)
         self.row_bytes += self.top_k * TOP_ENTRY_BYTES + piece.target.row_bytes
@@ -139,7 +144,7 @@ class _PiecePlanner:
         piece, lead, budget = self.piece, self.wide[0], self.budget
         if wishes := [wish for each in piece.providers if (wish := each.band_rows(self.shown_twice))]:
             least_rows, best_rows = map(min, zip(*wishes, strict=True))
-            return self._cut_computed(least_rows, best_rows, job_bytes)
+            return self.cut_computed(least_rows, best_rows, job_bytes)
         width = tile_width(piece.shape, self.axis, self.wide)
         everything, tiling = tuple([max(1, size) for size in self.frame]), Tiling(width, width)
         if all(tensor.on_device for tensor in self.wide_tensors):
@@ -162,13 +167,13 @@ class _PiecePlanner:
         rows = min(rows, MOST_SPARSE_BAND_ROWS) if piece.coverage else rows
         return self._grown(unit, tiling, rows, budget)
 
-    def _cut_computed(self, least_rows: int, best_rows: int, job_bytes: int) -> Cut:
+    def cut_computed(self, least_rows: int, best_rows: int, job_bytes: int, band: Shape | None = None) -> Cut:
         """Computing tiles costs far more than reading or writing them, so bands of many rows come first."""
         lead, providers = self.wide[0], self.piece.providers
         stored = [each.source for each in providers if not each.tile_width]
         # Bands hold whole chunks of every input if they can, and else decode some chunks more than once.
         units = [self._unit([*inputs, self.wide_sink]) for inputs in (self.wide, stored, [])]
-        units = units if prod(units[0]) <= best_rows else units[1:]
+        units = [band] if band else units if prod(units[0]) <= best_rows else units[1:]
         tilings = [tiling for _, tiling in self._candidates(self._computed_width(stored))]
 
         def cost(rows: int, unit: Shape, tiling: Tiling) -> int:

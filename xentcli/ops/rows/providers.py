@@ -1,9 +1,9 @@
 """Where tiles come from. A stored tensor is one provider; hidden states times a head is another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from xentcli.ops.rows.band import Band, Span, spans
 from xentcli.placement import on_device
 from xentcli.stores.boxes import Box, Shape, extent, replaced
 from xentcli.stores.protocol import Sink, Source
+
+# As `Statistic.see_gradient`.
+GradientViewers: TypeAlias = Sequence[Callable[[Band, Span, Any], None]]
 
 
 class Tiling(NamedTuple):
@@ -44,8 +47,12 @@ class Tiles(ABC):
     def get(self, span: Span, first_time: bool) -> Array:
         """The tile is good until the next is asked for. Some jobs ask for each tile a second time."""
 
-    def gradient_tiles(self, sink: Sink) -> Iterator[tuple[Span, Array]]:
-        """Tiles for the caller to fill with the gradient of the logits, from which `sink` is written."""
+    def gradient_tiles(self, sink: Sink | None, viewers: GradientViewers) -> Iterator[tuple[Span, Array]]:
+        """Tiles for the caller to fill with the gradient of the logits, from which `sink` is written.
+
+        Only a head has products to show to `viewers`.
+        """
+        assert sink is not None and not viewers
         return output_tiles(self.band, self.tiling, sink)
 
 

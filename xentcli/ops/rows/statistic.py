@@ -1,16 +1,19 @@
 """What a statistic is: something that is gathered band by band, merged, and reported."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from xentcli.backends.protocol import RowMath, Totals
+from xentcli.backends.protocol import RowMath, TiledRows, Totals
 from xentcli.dtypes import Array
 from xentcli.engine.job import Summary
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
-from xentcli.ops.rows.band import Band
+from xentcli.ops.rows.band import Band, Span
 from xentcli.ops.rows.piece import Piece
 from xentcli.stores.boxes import Box, Shape
+
+if TYPE_CHECKING:
+    from xentcli.backends.products.protocol import BandProducts
 
 V = TypeVar("V")
 
@@ -48,9 +51,17 @@ class Statistic(Generic[V]):
     columns: tuple[str, ...] = ()
     # The memory that `of` takes for each row of a band, and that its values hold for each row of a block.
     row_bytes = block_row_bytes = 0
+    # Whether it has the methods of these names.
+    sees_gradient = sees_state = False
 
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
         """Is shown each tile, by role, as it passes. It may leave notes for `of` in `band.notes`."""
+
+    def see_gradient(self, band: Band, span: Span, products: "BandProducts") -> None:
+        """Is shown each tile of a head's products in order, once its gradient buffer is filled."""
+
+    def see_state(self, band: Band, state: TiledRows) -> None:
+        """Is shown the rows once all their tiles have been through the kernels."""
 
     def of(self, band: Band) -> V | None:
         return None
