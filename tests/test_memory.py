@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import model_folders
 import numpy as np
 import oracle
 import pytest
@@ -38,6 +39,7 @@ def data(tmp_path_factory):
     np.save(folder / "short_labels.npy", random.integers(0, 4, logits.size // 4, np.uint8))
     zarr.create_array(folder / "columns.zarr", data=logits, chunks=(SHAPE[0], 500), compressors=None)
     zarr.create_array(folder / "one_chunk.zarr", data=logits, chunks=SHAPE, compressors=None)
+    model_folders.save_model(folder / "model", model_folders.llama(4, SHAPE[1]), model_type="llama")
     yield folder
     shutil.rmtree(folder)
 
@@ -53,6 +55,7 @@ def data(tmp_path_factory):
         "softmax one_chunk.zarr --top-k 5 -o OUT.npy",
         "compare wide.npy columns.zarr",
         "softmax hidden.npy --head wide.npy -o OUT.npy",
+        "softmax wide.npy --head model --final-norm -o OUT.npy",
         "update wide.npy columns.zarr --op lerp --scale 0.5 -o OUT.npy",
     ],
 )

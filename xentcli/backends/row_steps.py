@@ -10,7 +10,6 @@ from xentcli.dtypes import FLOAT64, Array, widen
 
 # So many values at a time stay in the cache, with the few arrays of that size that a formula makes.
 VALUES_AT_ONCE = 1 << 14
-SCRATCH_BYTES = 8 * VALUES_AT_ONCE * FLOAT64.itemsize
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu")
 
 

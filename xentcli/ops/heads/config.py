@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 from xentcli.errors import BadInputError
 from xentcli.stores.formats.model_folder import files
-from xentcli.stores.formats.model_folder.source import ModelFolder, read_index
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.protocol import Container, Source, Unreadable
 
@@ -67,7 +66,7 @@ def checkpoint_of(given: Container) -> Checkpoint:
     selected = next(iter(given.chosen)) if len(given.chosen) == 1 else None
     if os.path.isfile(path) and (whole := _with_other_files(given, path)):
         name, path, members = os.path.dirname(name) or ".", os.path.dirname(path), whole
-    elif not isinstance(given, ModelFolder):
+    elif not (path and files.is_model_folder(path)):
         return Checkpoint(name, members, selected, ModelConfig(name, "", {}))
     config = _read_config(os.path.join(name, files.CONFIG), os.path.join(path, files.CONFIG))
     is_adapter = os.path.exists(os.path.join(path, "adapter_config.json")) or any(
@@ -81,6 +80,8 @@ def _with_other_files(given: Container, path: str) -> Mapping[str, Source] | Non
     name, (folder, file) = os.path.dirname(given.name) or ".", os.path.split(path)
     if not (file.endswith(".safetensors") and os.access(folder, os.R_OK)):
         return None
+    from xentcli.stores.formats.model_folder.source import ModelFolder, read_index
+
     leading = files.leading_file(folder)
     listed = {}
     if leading and leading.is_index:

@@ -11,14 +11,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from xentcli.backends.products.protocol import HiddenRows
-from xentcli.backends.row_steps import SCRATCH_BYTES, Norm, RowStep
+from xentcli.backends.row_steps import VALUES_AT_ONCE, Norm, RowStep
 from xentcli.dtypes import FLOAT64, Array, DType, widen
 from xentcli.errors import doubt
 from xentcli.ops.heads.provider import states_buffer
 from xentcli.ops.rows.band import Band
 from xentcli.placement import to_host
 
-# Of each band, so many rows are checked, evenly spread, and no more values than this.
+# The arrays that a formula has at one time, each the size of its input in float64.
+TEMPORARIES = 8
+# Of each band, so many rows are checked, evenly spread. Of wide rows, about so many values.
 SAMPLED_ROWS, SAMPLED_VALUES = 64, 1 << 16
 # The model may have run in bfloat16, whatever the states are stored in: this allows for four roundings.
 ROUNDING, LEAST_FLOAT16 = 2**-6, 2**-24
@@ -38,7 +40,8 @@ class ComputedStep:
 
     def host_bytes(self, rows: int) -> int:
         # Twice, because a device that shares the host's memory has a copy of what it is given.
-        return 2 * rows * self.features * self.dtype.itemsize + SCRATCH_BYTES
+        states = 2 * rows * self.features * self.dtype.itemsize
+        return states + TEMPORARIES * max(VALUES_AT_ONCE, self.features) * FLOAT64.itemsize
 
     def apply(self, hidden: HiddenRows, band: Band, slot: str) -> Array:
         states = states_buffer(band, slot, self.features, self.dtype)
@@ -56,13 +59,15 @@ class StatesCheck(ABC):
     @abstractmethod
     def refuses(self, states: Array) -> bool: ...
 
+    @property
+    def sampled_rows(self) -> int:
+        return max(2 * ENOUGH_ROWS, min(SAMPLED_ROWS, SAMPLED_VALUES // len(self.norm.weight)))
+
     def host_bytes(self, rows: int) -> int:
-        return 8 * min(rows * len(self.norm.weight), SAMPLED_VALUES) * FLOAT64.itemsize
+        return TEMPORARIES * min(rows, self.sampled_rows) * self.norm.weight.nbytes
 
     def apply(self, hidden: HiddenRows, band: Band, slot: str) -> Array:
-        live = hidden.live
-        count = max(2 * ENOUGH_ROWS, min(SAMPLED_ROWS, SAMPLED_VALUES // len(self.norm.weight)))
-        chosen = live[:: -(-len(live) // count)]
+        chosen = hidden.live[:: -(-len(hidden.live) // self.sampled_rows)]
         states = widen(np.stack([to_host(hidden.values[int(row)]) for row in chosen]), FLOAT64)
         states = states[np.isfinite(states).all(axis=1) & states.any(axis=1)]
         with np.errstate(all="ignore"):
