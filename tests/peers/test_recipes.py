@@ -1,0 +1,17 @@
+"""The recipes that start from published models run as written, and print what they show."""
+
+import shutil
+
+import pytest
+import torch
+from pages import pages, run_page
+
+
+@pytest.mark.parametrize("page", pages(with_models=True), ids=lambda page: page.stem)
+def test_recipe_runs(page, tmp_path, monkeypatch, capsys):
+    # A model that runs in bfloat16 gives other states on each kind of processor.
+    tolerance = 2e-2 if page.stem == "bfloat16-model" else 2e-3
+    # Recipes turn gradients off, and leave hundreds of megabytes.
+    with torch.enable_grad():
+        run_page(page, tmp_path, monkeypatch, capsys, tolerance)
+    shutil.rmtree(tmp_path)
