@@ -45,7 +45,7 @@ function(add_object name source definitions options)
 endfunction()
 
 function(add_kernels set)
-  set(product XENT_PRODUCT=multiply_${set})
+  set(product XENT_PRODUCT=product_${set})
   add_object(${set} kernels.cpp
     "XENT_KERNELS=kernels_${set};XENT_FLOAT_ROWS=rows_${set}_float;XENT_DOUBLE_ROWS=rows_${set}_double;${product}" "${ARGN}")
   add_object(${set}_product product/product.cpp ${product} "${ARGN}")

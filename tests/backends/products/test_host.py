@@ -9,7 +9,7 @@ import oracle
 import pytest
 
 from xentcli.backends import open_backend
-from xentcli.backends.products.core import CoreMultiplier, Multiplication
+from xentcli.backends.cpu.products import CoreMultiplier, Multiplication
 from xentcli.backends.products.onednn import open_onednn
 from xentcli.backends.products.protocol import Factors, HiddenRows
 from xentcli.dtypes import BFLOAT16, FLOAT32, FLOAT64
@@ -51,8 +51,10 @@ def products(way, monkeypatch):
     def multiply(hidden, head, of_logits, bias=None, live=None, transposed=False, real=FLOAT32, **steps):
         dtypes = hidden.dtype, head.dtype
         factors = Factors(100, *head.shape[::-1], *dtypes, transposed, real, True, False, **steps)
-        multiplier = CoreMultiplier(backend, factors, narrow or None) if name != "numpy" else None
-        multiplier = multiplier or backend.multiplier(factors)
+        if name == "numpy":
+            multiplier = backend.multiplier(factors)
+        else:
+            multiplier = CoreMultiplier(backend.core, backend.build, factors, narrow or None)
         live, tiles = np.arange(len(hidden)) if live is None else live, []
         rows = HiddenRows(hidden, live)
         with multiplier.band(rows, Head(head, bias, transposed), Buffers().take) as band:

@@ -46,9 +46,9 @@ class CpuBackend(Backend):
         return scratch_bytes(self.core, self.build, math, rows, width, tiled)
 
     def multiplier(self, factors: Factors) -> Multiplier:
-        from xentcli.backends.products.core import core_multiplier
+        from xentcli.backends.cpu.products import core_multiplier
 
-        return core_multiplier(self, factors)
+        return core_multiplier(self.core, self.build, self.device, factors)
 
     def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
         return CpuRows(self.core, self.build, math, rows)

@@ -64,8 +64,12 @@ class HostBand(BandProducts):
         """Its live rows, from a tile of the head as it is stored."""
 
     @abstractmethod
-    def add_gradient(self, of_logits: Array, capped: Array | None, weights: Array) -> None:
-        """To the live rows of `gradient`. Under a cap, the slope comes from the `capped` logits."""
+    def apply_slope(self, gradient: Array, capped: Array | None) -> None:
+        """Takes it back through the cap and the scale, in place. Under a cap it is given the logits."""
+
+    @abstractmethod
+    def add_gradient(self, of_sums: Array, weights: Array) -> None:
+        """To the live rows of `gradient`."""
 
     def buffer(self, slot: str, shape: tuple[int, ...], dtype: DType) -> Array:
         return self.take(slot, shape, dtype)
@@ -82,8 +86,10 @@ class HostBand(BandProducts):
     def multiply_back(self, span: Span) -> None:
         if span[0] == 0:
             self.gradient()[...] = 0
-        capped = self._logits_again(span) if self.factors.cap else None
-        self.add_gradient(self.gradient_buffer(span), capped, self.head.weights(span))
+        buffer, cap = self.gradient_buffer(span), self.factors.cap
+        if cap or self.factors.scale != 1:
+            self.apply_slope(buffer, self._logits_again(span) if cap else None)
+        self.add_gradient(buffer, self.head.weights(span))
 
     def gradient(self) -> Array:
         return self.take("gradient", self.hidden.shape, self.dtype)
@@ -134,11 +140,14 @@ class _NumpyBand(HostBand):
         tile[self.live] = self.finished((self._wide_hidden[:, None] @ self._by_class(weights).T)[:, 0], bias)
 
     @np.errstate(all="ignore")
-    def add_gradient(self, of_logits: Array, capped: Array | None, weights: Array) -> None:
-        of_sums = of_logits[self.live] * self.factors.scale
+    def apply_slope(self, gradient: Array, capped: Array | None) -> None:
+        gradient *= self.factors.scale
         if capped is not None:
-            of_sums *= np.maximum(0, 1 - (capped[self.live] / self.factors.cap) ** 2)
-        self.gradient()[self.live] += (of_sums[:, None] @ self._by_class(weights))[:, 0]
+            gradient *= np.maximum(0, 1 - (capped / self.factors.cap) ** 2)
+
+    @np.errstate(all="ignore")
+    def add_gradient(self, of_sums: Array, weights: Array) -> None:
+        self.gradient()[self.live] += (of_sums[self.live, None] @ self._by_class(weights))[:, 0]
 
     def _by_class(self, weights: Array) -> Array:
         """`(width, features)`"""

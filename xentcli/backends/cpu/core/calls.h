@@ -23,7 +23,7 @@ struct Array {
   Type type;
 };
 
-struct ProductCall;
+struct ProductKernels;
 struct RowKernels;
 struct UpdateCall;
 struct UpdateCounts;
@@ -32,7 +32,7 @@ struct UpdateCounts;
 struct Kernels {
   const RowKernels *float_rows, *double_rows;
   UpdateCounts (*update)(const UpdateCall&);
-  void (*multiply)(const ProductCall&);
+  const ProductKernels* product;
 };
 
 extern const Kernels kernels_avx512, kernels_avx2, kernels_baseline;

@@ -1,4 +1,4 @@
-// Turns the arguments that products/core.py passes into a ProductCall, and runs it without the GIL.
+// Turns the arguments that cpu/products.py passes into a ProductCall, and runs it without the GIL.
 #pragma once
 #if defined(XENT_X86)
 #include <cpuid.h>
@@ -31,28 +31,43 @@ inline bool shapes_fit(const ProductCall& call) {
   auto is = [](const Matrix& matrix, size_t rows, size_t columns) { return matrix.rows() == rows && matrix.columns() == columns; };
   return columns && terms && is(call.left, rows, terms) && is(call.right, terms, columns) &&
          size_of(call.out.array.type) >= 4 && !call.out.transposed &&
-         (!call.bias.array.data || is(call.bias, 1, columns)) && (!call.is_gradient || !call.cap || is(call.capped, rows, terms));
+         (!call.bias.array.data || is(call.bias, 1, columns));
 }
 
 inline PyObject* run_product(const Kernels& kernels, PyObject* arguments) {
   ProductCall call{};
-  PyObject *left, *right, *out, *bias, *capped, *scratch;
+  PyObject *left, *right, *out, *bias, *scratch;
   int multiplication, is_gradient;
-  if (!PyArg_ParseTuple(arguments, "ipddOOOOOO", &multiplication, &is_gradient, &call.scale, &call.cap, &left, &right, &out,
-                        &bias, &capped, &scratch))
+  if (!PyArg_ParseTuple(arguments, "ipddOOOOO", &multiplication, &is_gradient, &call.scale, &call.cap, &left, &right, &out,
+                        &bias, &scratch))
     return nullptr;
   call.multiplication = Multiplication(multiplication), call.is_gradient = is_gradient;
 
   Buffers buffers;
   call.scratch = buffers.get(scratch, kProductScratchBytes, true);
   if (buffers.failed || !read_matrix(left, buffers, false, call.left) || !read_matrix(right, buffers, false, call.right) ||
-      !read_matrix(out, buffers, true, call.out) || !read_matrix(bias, buffers, false, call.bias) ||
-      !read_matrix(capped, buffers, false, call.capped))
+      !read_matrix(out, buffers, true, call.out) || !read_matrix(bias, buffers, false, call.bias))
     return nullptr;
   if (!shapes_fit(call)) return PyErr_Format(PyExc_ValueError, "the matrices of a product do not fit together");
 
   PyThreadState* thread = PyEval_SaveThread();
-  kernels.multiply(call);
+  kernels.product->multiply(call);
+  PyEval_RestoreThread(thread);
+  Py_RETURN_NONE;
+}
+
+inline PyObject* run_slope(const Kernels& kernels, PyObject* arguments) {
+  SlopeCall call{};
+  PyObject *gradient, *logits;
+  int is_double;
+  if (!PyArg_ParseTuple(arguments, "ddnpOO", &call.scale, &call.cap, &call.count, &is_double, &gradient, &logits)) return nullptr;
+  Buffers buffers;
+  const int type = int(is_double ? Type::float64 : Type::float32);
+  call.gradient = buffers.floats(gradient, type, call.count, true), call.logits = buffers.floats(logits, type, call.count, false);
+  if (buffers.failed) return nullptr;
+
+  PyThreadState* thread = PyEval_SaveThread();
+  kernels.product->apply_slope(call);
   PyEval_RestoreThread(thread);
   Py_RETURN_NONE;
 }

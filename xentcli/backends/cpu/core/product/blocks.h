@@ -81,7 +81,7 @@ class Fetcher {
     Range rows;
     size_t offset, bytes;  // within each stored row
   };
-  Lines blocks[3];
+  Lines blocks[2];
   size_t waiting = 0, lines = 0, pace = 0;
   const char *next = nullptr, *end = nullptr;
 
@@ -101,7 +101,7 @@ class Fetcher {
  public:
   // The last that is added comes first.
   void add(const Matrix& matrix, Range rows, Range columns) {
-    if (!matrix.array.data || !rows.count || !columns.count) return;
+    if (!rows.count || !columns.count) return;
     if (matrix.transposed) std::swap(rows, columns);
     const size_t size = size_of(matrix.array.type);
     blocks[waiting++] = {&matrix, rows, columns.first * size, columns.count * size};

@@ -25,7 +25,7 @@ enum class Multiplication {
 };
 
 // Logits:     out = cap * tanh((bias + left . right) * scale / cap)
-// A gradient: out += (left * the slope of that function) . right
+// A gradient: out += left . right
 struct ProductCall {
   Multiplication multiplication;
   bool is_gradient;
@@ -34,9 +34,19 @@ struct ProductCall {
   Matrix left, right, out;
   // One row, or absent.
   Matrix bias;
-  // For a gradient through a cap: the logits, in the shape of `left`.
-  Matrix capped;
   void* scratch;
+};
+
+// Turns a gradient by those logits into one by `left . right`, in place. Both arrays have one type.
+struct SlopeCall {
+  double scale, cap;
+  size_t count;
+  Array gradient, logits;  // the logits only under a cap
+};
+
+struct ProductKernels {
+  void (*multiply)(const ProductCall&);
+  void (*apply_slope)(const SlopeCall&);
 };
 
 // Terms are summed in runs of this many. Each may add an error of 6e-8 of the sum, and the bound is 1e-5.

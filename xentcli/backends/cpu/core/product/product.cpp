@@ -62,7 +62,7 @@ class BlockedProduct {
 
   struct Scratch {
     R panels[kBlockBytes / sizeof(R)];
-    R strip[kStripRows][kRun], capped[kStripRows][kRun];
+    R strip[kStripRows][kRun];
     R sums[kStripRows][kMostBlockColumns + W];
     R bias[kMostBlockColumns];
   };
@@ -135,19 +135,6 @@ class BlockedProduct {
     else memset(scratch.bias, 0, sizeof scratch.bias);
   }
 
-  void stage(Range rows, Range run) {
-    copy_block(call.left, rows, run, scratch.strip[0], kRun);
-    if (!call.is_gradient || (call.scale == 1 && !call.cap)) return;
-    if (call.cap) copy_block(call.capped, rows, run, scratch.capped[0], kRun);
-    const R scale = call.scale, inverse_cap = call.cap ? 1 / call.cap : 0;
-    for (size_t row = 0; row < rows.count; row++)
-      for (size_t k = 0; k < run.count; k += W) {
-        const V tanh = inverse_cap ? load<V>(&scratch.capped[row][k]) * inverse_cap : V{};
-        const V slope = scale * greater(V{}, mul_add(-tanh, tanh, splat<V>(1)));
-        store(&scratch.strip[row][k], load<V>(&scratch.strip[row][k]) * slope);
-      }
-  }
-
   template <class Finish>
   XENT_INLINE void write_sums(Range rows, Range columns, Finish finish) {
     for (size_t row = 0; row < rows.count; row++) {
@@ -169,14 +156,13 @@ class BlockedProduct {
     const bool adds = call.is_gradient || terms.first;
     Fetcher fetcher;
     fetcher.add(call.out, adds ? next_rows : rows, columns);
-    fetcher.add(call.capped, next_rows, terms);
     fetcher.add(call.left, next_rows, terms);
     fetcher.spread_over(terms.count / kStepsPerFetch * ((columns.count + kPanel - 1) / kPanel) * 3 / 4);
 
     if (adds) copy_block(call.out, rows, columns, scratch.sums[0], kSumsStride);
     for (size_t k = 0; k < terms.count; k += kRun) {
       const Range run = Range::from(terms.first + k, kRun, terms.end());
-      stage(rows, run);
+      copy_block(call.left, rows, run, scratch.strip[0], kRun);
       const R* const start = adds || k ? scratch.sums[0] : scratch.bias;
       for (size_t j = 0, lanes; j < columns.count; j += lanes) {
         lanes = panel_lanes(columns, j);
@@ -225,14 +211,34 @@ class BlockedProduct {
   }
 };
 
-}  // namespace
-
-void XENT_PRODUCT(const ProductCall& call) {
+void multiply(const ProductCall& call) {
   [[maybe_unused]] FlushSubnormals flush;
   if (call.out.array.type == Type::float64) BlockedProduct<Widened<double>>(call).run();
   else if (call.multiplication == Multiplication::kWidened) BlockedProduct<Widened<float>>(call).run();
   else if (call.multiplication == Multiplication::kPairs) BlockedProduct<Pairs>(call).run();
   else BlockedProduct<PairsInSoftware>(call).run();
 }
+
+template <class R>
+void apply_slope_in(const SlopeCall& call) {
+  using V = Reals<R>;
+  R* const gradient = static_cast<R*>(call.gradient.data);
+  const R* const logits = static_cast<const R*>(call.logits.data);
+  const R scale = call.scale, inverse_cap = logits ? 1 / call.cap : 0;
+  for (size_t i = 0, count = call.count; i < count; i += kLanes<R>) {
+    const V tanh = logits ? read_first<R>(logits + i, count - i) * inverse_cap : V{};
+    const V slope = scale * greater(V{}, mul_add(-tanh, tanh, splat<V>(1)));
+    write_first(gradient + i, read_first<R>(gradient + i, count - i) * slope, count - i);
+  }
+}
+
+void apply_slope(const SlopeCall& call) {
+  [[maybe_unused]] FlushSubnormals flush;
+  call.gradient.type == Type::float64 ? apply_slope_in<double>(call) : apply_slope_in<float>(call);
+}
+
+}  // namespace
+
+extern const ProductKernels XENT_PRODUCT = {multiply, apply_slope};
 
 }  // namespace xent

@@ -1,15 +1,15 @@
-"""Products in the compiled core, whose cpu/core/product/binding.h receives them, or in oneDNN with AMX."""
+"""Products in the compiled core, whose core/product/binding.h receives them, or in oneDNN with AMX."""
 
 from enum import IntEnum
+from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from xentcli.backends.cpu import CpuBackend
 from xentcli.backends.cpu.rows import TYPES
 from xentcli.backends.products.host import HostBand, HostMultiplier
 from xentcli.backends.products.protocol import BandProducts, Factors, HeadReader, HiddenRows, Take
-from xentcli.dtypes import BFLOAT16, BYTE, FLOAT32, Array
+from xentcli.dtypes import BFLOAT16, BYTE, FLOAT32, FLOAT64, Array
 
 if TYPE_CHECKING:
     from xentcli.backends.products.onednn import OneDnn
@@ -26,7 +26,7 @@ HUGE = (127 + 60) << 7
 
 
 class Multiplication(IntEnum):
-    """As in cpu/core/product/call.h."""
+    """As in core/product/call.h."""
 
     WIDENED, PAIRS, PAIRS_IN_SOFTWARE = range(3)
 
@@ -43,14 +43,14 @@ class Matrix(NamedTuple):
 
 class CoreMultiplier(HostMultiplier):
     def __init__(
-        self, backend: CpuBackend, factors: Factors, narrow: "Multiplication | OneDnn | None" = None
+        self, core: ModuleType, build: int, factors: Factors, narrow: "Multiplication | OneDnn | None" = None
     ) -> None:
         """`narrow` takes the logits of bfloat16 factors without widening them."""
         fitting = max(WIDTH_STEP, TILE_ELEMENTS // factors.features // WIDTH_STEP * WIDTH_STEP)
         is_whole = factors.classes <= min(MOST_WHOLE, fitting)
         super().__init__(factors, factors.real, MOST_WHOLE if is_whole else min(MOST_WIDTH, fitting))
-        self.backend, self.narrow = backend, narrow
-        self.scratch_bytes: int = backend.core.product_scratch_bytes()
+        self.core, self.build, self.narrow = core, build, narrow
+        self.scratch_bytes: int = core.product_scratch_bytes()
 
     def host_bytes(self, rows: int) -> int:
         features, cost = self.factors.features, super().host_bytes(rows) + self.scratch_bytes
@@ -64,18 +64,20 @@ class CoreMultiplier(HostMultiplier):
         return _CoreBand(self, hidden, head, take)
 
 
-def core_multiplier(backend: CpuBackend, factors: Factors) -> CoreMultiplier:
+def core_multiplier(core: ModuleType, build: int, instruction_set: str, factors: Factors) -> CoreMultiplier:
     """With the fastest instructions for those factors."""
     is_bfloat16 = factors.hidden_dtype == factors.head_dtype == BFLOAT16 and factors.real == FLOAT32
-    may_gain = is_bfloat16 and backend.device == "avx512" and factors.classes >= LEAST_BFLOAT16_CLASSES
-    instructions = backend.core.bfloat16_instructions() if may_gain else None
+    may_gain = is_bfloat16 and instruction_set == "avx512" and factors.classes >= LEAST_BFLOAT16_CLASSES
+    instructions = core.bfloat16_instructions() if may_gain else None
     if instructions == "amx":
         # Such processors have AVX-512 BF16 too, but are reported to run it slower than float32.
         from xentcli.backends.products.onednn import open_onednn
 
-        return CoreMultiplier(backend, factors, open_onednn())
+        return CoreMultiplier(core, build, factors, open_onednn())
     lie_in_pairs = not factors.transposed and factors.features % 2 == 0
-    return CoreMultiplier(backend, factors, Multiplication.PAIRS if instructions and lie_in_pairs else None)
+    return CoreMultiplier(
+        core, build, factors, Multiplication.PAIRS if instructions and lie_in_pairs else None
+    )
 
 
 class _CoreBand(HostBand):
@@ -102,14 +104,13 @@ class _CoreBand(HostBand):
         else:
             self._fill_by_onednn(narrow, weights.T if by_class else weights, bias, tile)
 
-    def add_gradient(self, of_logits: Array, capped: Array | None, weights: Array) -> None:
-        self._multiply(
-            Matrix(of_logits, self.live),
-            Matrix(weights, None, self.factors.transposed),
-            Matrix(self.gradient(), self.live),
-            is_gradient=True,
-            capped=None if capped is None else Matrix(capped, self.live),
-        )
+    def apply_slope(self, gradient: Array, capped: Array | None) -> None:
+        call = self.factors.scale, self.factors.cap, gradient.size, self.dtype == FLOAT64, gradient, capped
+        self._multiplier.core.apply_slope(self._multiplier.build, call)
+
+    def add_gradient(self, of_sums: Array, weights: Array) -> None:
+        right, out = Matrix(weights, None, self.factors.transposed), Matrix(self.gradient(), self.live)
+        self._multiply(Matrix(of_sums, self.live), right, out, is_gradient=True)
 
     def _fill_by_onednn(self, onednn: "OneDnn", right: Array, bias: Array | None, tile: Array) -> None:
         """All products have one shape, since oneDNN chooses the order of its sums by that."""
@@ -130,15 +131,11 @@ class _CoreBand(HostBand):
         bias: Matrix | None = None,
         multiplication: Multiplication = Multiplication.WIDENED,
         is_gradient: bool = False,
-        capped: Matrix | None = None,
     ) -> None:
-        backend, scratch = (
-            self._multiplier.backend,
-            self.take("packed", (self._multiplier.scratch_bytes,), BYTE),
-        )
-        matrices = [each and each.argument() for each in (left, right, out, bias, capped)]
-        steps = self.factors.scale, self.factors.cap
-        backend.core.multiply(backend.build, (multiplication, is_gradient, *steps, *matrices, scratch))
+        multiplier, steps = self._multiplier, (self.factors.scale, self.factors.cap)
+        scratch = self.take("packed", (multiplier.scratch_bytes,), BYTE)
+        matrices = [each and each.argument() for each in (left, right, out, bias)]
+        multiplier.core.multiply(multiplier.build, (multiplication, is_gradient, *steps, *matrices, scratch))
 
 
 def _are_extreme(hidden: Array) -> Array:
