@@ -35,14 +35,15 @@ def test_unsigned_probabilities_are_taken_over_their_sum(kernels, dtype):
         np.testing.assert_array_equal(
             found.predicted, np.where(counts.any(axis=1), counts.argmax(axis=1), -1)
         )
-        assert (found.totals.nonfinite, found.totals.improper) == (1, 0)
+        assert (found.totals.nonfinite, found.totals.improper) == (1, (counts.sum(axis=1) > 1).sum())
 
 
 def test_stored_probabilities_that_miss_a_sum_of_one_are_counted(kernels):
     for cut in CUTS:
         p = np.random.default_rng(cut).dirichlet(np.ones(cut.classes), (2, ROWS)).astype("float32")
-        p[0, :3] *= 1.01
-        p[1, 2:7] *= 0.99
+        p[0, :3] *= 1.06
+        p[1, 2:7] *= 0.94
+        p[:, 8] *= 1.04  # within the tolerance
         totals = run(kernels, cut, "reference", *p, from_probs=True, temperature=2.0).totals
         assert (totals.improper, totals.reference_improper) == (3, 5)
 
