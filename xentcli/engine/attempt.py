@@ -9,7 +9,7 @@ from typing import cast
 from xentcli.engine.checkpoints import Checkpoints
 from xentcli.engine.executors import open_executor
 from xentcli.engine.executors.protocol import Executor
-from xentcli.engine.job import Job, Observer, Settings, Summary
+from xentcli.engine.job import Job, Milestone, Observer, Settings, Summary
 from xentcli.engine.recovery import Recovery, takes_cut
 from xentcli.engine.watch import InputChangedError, InputWatch
 from xentcli.engine.work import Ledger
@@ -119,7 +119,10 @@ class Attempt:
             except StopIteration as end:
                 write_ends(job.space.ends)
                 return job.summary(counts, resumed) | cast(Summary, end.value)
-            entry = self.checkpoints.entries.get(work.name)
+            if isinstance(work, Milestone):
+                result = self.checkpoints.reach(work)
+                continue
+            entry = self.checkpoints.entry(work.name)
             if entry and not takes_cut(work, entry):
                 del self.checkpoints.entries[work.name]
                 entry = None

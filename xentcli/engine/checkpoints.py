@@ -3,9 +3,10 @@
 import os
 import time
 from contextlib import suppress
+from typing import Any
 
-from xentcli.engine.job import Job, Summary
-from xentcli.engine.journal import Record
+from xentcli.engine.job import Job, Milestone, Summary
+from xentcli.engine.journal import Record, packed, unpacked
 from xentcli.engine.watch import InputWatch
 from xentcli.engine.work import Ledger
 from xentcli.errors import XentError
@@ -17,6 +18,8 @@ FIRST_SECONDS, USUAL_SECONDS = 0.25, 1.0
 # Slow checkpoints come less often, to take this share of the time: a long journal, as of a large --worst,
 # takes a core, and a slow sync stalls the disk's other writes.
 SHARE_OF_TIME, MOST_SECONDS = 0.025, 60.0
+# Its name among the journal's passes.
+MILESTONE = "milestone"
 
 
 class Checkpoints:
@@ -31,6 +34,9 @@ class Checkpoints:
         self.entries: dict[str, Record] = {}
         # Passes that have begun since the journal was written, or that have gone on. The last may be running.
         self._unsaved: list[Ledger] = []
+        # The latest, which is packed only when it is written, and the names of the passes since.
+        self._milestone: Milestone | None = None
+        self._round: set[str] = set()
         self._unsynced: set[str] = set()
         self._has_synced_all = False
         self._interval = FIRST_SECONDS
@@ -45,8 +51,10 @@ class Checkpoints:
         self.owns_scratch = True
 
     def _write_passes(self, synced: bool) -> None:
-        done = sum(entry["done"] for entry in self.entries.values())
-        self._write({"done": done, "passes": self.entries}, synced)
+        passes = self.entries
+        if self._milestone:
+            passes = passes | {MILESTONE: {"done": 1, "result": packed(self._milestone.state)}}
+        self._write({"done": sum(entry["done"] for entry in passes.values()), "passes": passes}, synced)
 
     def begin(self) -> None:
         """Gives up whatever an earlier job's journal counts, but for the passes in `entries`."""
@@ -59,6 +67,21 @@ class Checkpoints:
 
     def take_over(self, job_id: str) -> None:
         self.job_id, self.owns_scratch = job_id, True
+
+    def entry(self, name: str) -> Record | None:
+        """What the journal has of the pass that comes next."""
+        if self._milestone:
+            self._round.add(name)
+        return self.entries.get(name)
+
+    def reach(self, milestone: Milestone) -> Any:
+        """Forgets the passes since the last one, and returns the state that the job goes on from."""
+        if stored := self.entries.pop(MILESTONE, None):
+            milestone = milestone._replace(state=milestone.restore(unpacked(stored["result"])))
+        self.entries = {name: entry for name, entry in self.entries.items() if name not in self._round}
+        self._unsaved = [each for each in self._unsaved if each.work.name not in self._round]
+        self._milestone, self._round = milestone, set()
+        return milestone.state
 
     def watch(self, ledger: Ledger) -> None:
         """That pass begins. Those before it are finished."""
@@ -76,7 +99,7 @@ class Checkpoints:
     def save(self) -> None:
         job, entries = self.job, self.entries
         ahead = [each for each in self._unsaved if each.done > entries.get(each.work.name, {}).get("done", 0)]
-        if job.identity is None or not self._may_count_more or not ahead:
+        if job.identity is None or not self._may_count_more or not (ahead or self._milestone):
             return
         states = {each.work.name: state for each in ahead if (state := each.snapshot(self._unsynced))}
         self.inputs.take_samples()

@@ -15,9 +15,23 @@ from xentcli.stores.publish.staging import Staging
 
 T = TypeVar("T")
 Summary: TypeAlias = dict[str, Any]
+
+
+class Milestone(NamedTuple):
+    """Yielded at each round of a loop of passes, so that the journal need not keep those of earlier rounds.
+
+    The answer is the state to go on from: on `--resume` the first one gets the journal's, and else its own.
+    """
+
+    # All that the rounds so far have found, made of what a result may be. It must not change afterwards.
+    state: Any
+    # As `Pass.restore`.
+    restore: Callable[[Any], Any]
+
+
 # A generator that yields passes one at a time, is sent the merged result of each, and returns a T.
 # On `--resume` it runs again from its start, and is sent the journal's results of the finished passes.
-Passes: TypeAlias = Generator[Pass, Any, T]
+Passes: TypeAlias = Generator[Pass | Milestone, Any, T]
 
 
 @dataclass

@@ -116,7 +116,9 @@ def changed_option(earlier: Record, now: Record) -> tuple[str, str] | None:
 def packed(result: Any) -> Any:
     """A pass's result as JSON can hold it. It shares nothing with the result, which may go on changing."""
     if isinstance(result, np.ndarray):
-        data = base64.b64encode(zlib.compress(result.ravel().data, level=1)).decode()
+        # Floats that are mostly not 0 would take long to shrink by a tenth.
+        is_dense = result.dtype.kind == "f" and 2 * np.count_nonzero(result) > result.size
+        data = base64.b64encode(zlib.compress(result.ravel().data, level=0 if is_dense else 1)).decode()
         return {"dtype": result.dtype.str, "shape": result.shape, "zlib": data}
     if isinstance(result, tuple) and hasattr(result, "_asdict"):
         result = result._asdict()

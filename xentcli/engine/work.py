@@ -88,6 +88,8 @@ class Pass(ABC):
     progress_rows = 0
     # Blocks wait for a disk or a network, so more of them than cores should be under way.
     waits = False
+    # How far each thread may run ahead of the oldest unfinished block, which bounds waiting outcomes.
+    lead = 8
 
     @property
     def blocks(self) -> int:

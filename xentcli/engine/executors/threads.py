@@ -9,9 +9,6 @@ from xentcli.engine.executors.protocol import TICK_SECONDS
 from xentcli.engine.work import Ledger, Pass, Workspace
 from xentcli.stores.io.faults import job_faults
 
-# How far each thread may run ahead of the oldest unfinished block, which bounds waiting outcomes.
-LEAD_PER_THREAD = 8
-
 
 class Threads:
     def __init__(self, cores: int, inline: bool) -> None:
@@ -72,7 +69,7 @@ def _run_on_threads(work: Pass, ledger: Ledger, workers: int, cores: int, tick: 
             space.waiting = waiting
             while True:
                 with ledger.changed:
-                    while ledger.done + workers * LEAD_PER_THREAD <= next_block < end:
+                    while ledger.done + workers * work.lead <= next_block < end:
                         ledger.changed.wait()
                     if next_block >= end:
                         return
