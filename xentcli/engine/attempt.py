@@ -45,11 +45,19 @@ class Attempt:
         return summary
 
     def _lock(self, locks: ExitStack) -> None:
-        for staging in self.job.stagings:
-            locks.callback(staging.remove_empty_parents)
         shared: SharedLocks = {}
+        locked: list[Staging] = []
+
+        @locks.callback
+        def unlock() -> None:
+            for staging in reversed(locked):
+                with suppress(OSError, XentError):
+                    staging.unlock()
+            for staging in reversed(locked):
+                staging.remove_empty_parents()
+
         for staging in self.job.stagings:
-            locks.callback(staging.unlock)
+            locked.append(staging)
             with named_failure(staging.output.name):
                 staging.lock(shared)
         if self.job.stagings:

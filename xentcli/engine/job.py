@@ -60,7 +60,7 @@ class Job:
     # Gives a journal of any format that can be read the present one.
     upgrade: Callable[[Record, "Job"], Record]
 
-    @cached_property
+    @property
     def layouts(self) -> list[Any]:
         """Finished blocks are good only for outputs that are laid out as they were."""
         outputs = [staging.output for staging in self.stagings]

@@ -3,10 +3,12 @@
 from xentcli.engine.journal import Record
 from xentcli.errors import BadInputError
 from xentcli.printable import redacted
-from xentcli.stores.io.filesystems import is_dependable
 from xentcli.stores.io.headers import Headers
 from xentcli.stores.io.stamps import UNLISTED, Survey, sample, survey
 from xentcli.stores.paths import ancestors, is_url
+
+# Of the inputs on file systems whose times can be relied on, only so many are sampled, evenly spread.
+MOST_SAMPLED = 256
 
 
 class InputChangedError(BadInputError):
@@ -21,17 +23,21 @@ class InputWatch:
         self.paths = paths
         self._surveys: dict[str, Survey] = {}
         self._samples: dict[str, str] = {}
-        # A group's sample stands for its arrays.
-        known = set(paths)
-        self._sampled = [path for path in paths if not is_url(path) and known.isdisjoint(ancestors(path))]
+        self._sampled: list[str] = []
+        # Those whose samples stand in for inodes and change times, and so are compared within an attempt too.
+        self._undependable: list[str] = []
 
     def begin(self, headers: Headers) -> None:
         self._surveys = {path: survey(path) for path in self.paths}
         if path := headers.first_changed(self.paths):
             raise InputChangedError(path)
-        # Without a listing, the stamp is of the metadata alone.
-        self._sampled += [path for path, found in self._surveys.items() if found.stamp.startswith(UNLISTED)]
-        self._samples = {path: sample(path) for path in self._sampled if not is_dependable(path)}
+        for path, found in self._surveys.items():
+            # A group's sample stands for its arrays. Without a listing, the stamp is of the metadata alone.
+            is_local = not is_url(path) and not any(folder in self._surveys for folder in ancestors(path))
+            if is_local or found.stamp.startswith(UNLISTED):
+                (self._sampled if found.is_dependable else self._undependable).append(path)
+        self._sampled = self._sampled[:: len(self._sampled) // MOST_SAMPLED + 1]
+        self._samples = {path: sample(path) for path in self._undependable}
 
     @property
     def stamps(self) -> dict[str, str]:
@@ -49,8 +55,8 @@ class InputWatch:
         for path, before in self._surveys.items():
             if survey(path).differs_from(before):
                 raise InputChangedError(path)
-        for path, values in self._samples.items():
-            if not is_dependable(path) and sample(path) != values:
+        for path in self._undependable:
+            if sample(path) != self._samples[path]:
                 raise InputChangedError(path)
 
     def check_files(self) -> None:

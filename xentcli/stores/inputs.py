@@ -9,6 +9,7 @@ import numpy as np
 from xentcli.dtypes import dtype_name, is_number
 from xentcli.errors import BadInputError, UsageError
 from xentcli.placement import on_device
+from xentcli.stores.boxes import Shape
 from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.formats.table import ZARR, file_format, folder_format, input_format
 from xentcli.stores.io.failures import named_failure
@@ -26,6 +27,8 @@ class Parts(NamedTuple):
     sources: list[Source]
     # What the stars matched in each part; None if this is no pattern.
     stems: list[tuple[str, ...]] | None = None
+    # The leading axes of length 1 that the files have, but `sources` do not.
+    dropped: Shape = ()
 
     @property
     def ragged(self) -> bool:
@@ -49,7 +52,7 @@ class Parts(NamedTuple):
                     f"{self.name}: {first.name} of shape {first.shape} and {source.name} of shape "
                     f"{source.shape} cannot be joined along axis 0; narrow the pattern"
                 )
-        return Joined(self.name, self.sources)
+        return Joined(self.name, self.sources, self.dropped)
 
 
 def listing(names: list[str], most: int = 8) -> str:

@@ -63,12 +63,14 @@ def plan_output(
 
 def _identities(path: str) -> set[str]:
     """The path, and also its target if it is a symbolic link."""
-    return {path.removeprefix("file://")} if is_url(path) else {path, os.path.realpath(path)}
+    if is_url(path):
+        return {path.removeprefix("file://")}
+    return {path, os.path.realpath(path)} if os.path.islink(path) else {path}
 
 
 def check_distinct(outputs: list[tuple[str, str]], inputs: Iterable[str]) -> None:
     """No output, given as its path and name, may be, hold or lie in an input or another output."""
-    claimed = {identity: "an input" for path in inputs for identity in _identities(path)}
+    claimed = {identity: "an input" for path in (inputs if outputs else ()) for identity in _identities(path)}
     holders = {folder: "an input" for path in claimed for folder in ancestors(path)}
     for path, name in outputs:
         for identity in _identities(path):

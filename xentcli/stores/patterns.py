@@ -6,15 +6,17 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
+from typing import Generic, TypeVar
 
 from xentcli.dtypes import Array
-from xentcli.stores.boxes import Box, moved, replaced
+from xentcli.stores.boxes import Box, Shape, moved, replaced
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes
 from xentcli.stores.io.scratch import restore_members
 from xentcli.stores.paths import natural_order
-from xentcli.stores.protocol import Source
+from xentcli.stores.protocol import Sink, Source, Tensor
 
+T = TypeVar("T", bound=Tensor)
 WILDCARD = re.compile(r"(\*|\?|\[[^\]/]+\])")
 
 
@@ -52,14 +54,33 @@ def filled(pattern: str, stems: tuple[str, ...]) -> str:
     return "".join(text + stem for text, stem in zip(pattern.split("*"), (*stems, ""), strict=True))
 
 
-class Joined(Source):
+class _EndToEnd(Tensor, Generic[T]):
     """Parts of one dtype that differ in their first axis alone."""
 
-    def __init__(self, name: str, parts: list[Source]) -> None:
+    def __init__(self, name: str, parts: list[T]) -> None:
         self.name, self.parts = name, parts
         self.starts = [0, *accumulate(part.shape[0] for part in parts)]
+        self.shape, self.dtype = (self.starts[-1], *parts[0].shape[1:]), parts[0].dtype
+
+    def locate(self, position: int) -> tuple[T, int]:
+        number = bisect_right(self.starts, position) - 1
+        return self.parts[number], self.starts[number]
+
+    def _pieces(self, box: Box) -> Iterator[tuple[T, int, Box]]:
+        position, stop = box[0]
+        while position < stop:
+            part, start = self.locate(position)
+            end = min(stop, start + part.shape[0])
+            yield part, start, replaced(box, 0, (position - start, end - start))
+            position = end
+
+
+class Joined(_EndToEnd[Source], Source):
+    def __init__(self, name: str, parts: list[Source], dropped: Shape = ()) -> None:
+        """`dropped` has the leading axes of length 1 that the parts' files have, but the parts do not."""
+        super().__init__(name, parts)
+        self.dropped = dropped
         longest = max(parts, key=lambda part: part.shape[0])
-        self.shape, self.dtype = (self.starts[-1], *longest.shape[1:]), longest.dtype
         self.chunks, self.zarr, self.compressed = longest.chunks, longest.zarr, longest.compressed
         self.flat, self.fortran = longest.flat, longest.fortran
         self.overhead = max(part.overhead for part in parts)
@@ -83,18 +104,6 @@ class Joined(Source):
         joined.epoch = first.epoch
         return joined
 
-    def locate(self, position: int) -> tuple[Source, int]:
-        number = bisect_right(self.starts, position) - 1
-        return self.parts[number], self.starts[number]
-
-    def _pieces(self, box: Box) -> Iterator[tuple[Source, int, Box]]:
-        position, stop = box[0]
-        while position < stop:
-            part, start = self.locate(position)
-            end = min(stop, start + part.shape[0])
-            yield part, start, replaced(box, 0, (position - start, end - start))
-            position = end
-
     def view(self, box: Box) -> Array | None:
         part, start, piece = next(self._pieces(box))
         return part.view(piece) if moved(piece, start) == box else None
@@ -106,3 +115,13 @@ class Joined(Source):
             offsets = replaced((0,) * len(box), 0, start)
             absent += [holes.moved(offsets) for holes in part.read(piece, rows, buffers, slot)]
         return absent
+
+
+class JoinedSink(_EndToEnd[Sink], Sink):
+    """Small flat files, so that one band can write to many."""
+
+    flat = True
+
+    def write(self, box: Box, data: Array, buffers: Buffers) -> None:
+        for part, start, piece in self._pieces(box):
+            part.write(piece, data[slice(*moved(piece, start - box[0][0])[0])], buffers)

@@ -1,13 +1,24 @@
 """Opening a row job's inputs, and checking that they belong together."""
 
 import re
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from xentcli.backends.protocol import RowMath, least_real
-from xentcli.dtypes import FLOAT32, FLOAT64, DType, dtype_name, is_float
+from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_name, is_float
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
-from xentcli.ops.rows.pairing import Pairing, are_cases, pair, unlike_names
+from xentcli.ops.rows.pairing import (
+    LABELLING,
+    Pairing,
+    are_cases,
+    as_documents,
+    may_share_bands,
+    pair,
+    unlike_names,
+)
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.providers import Provider, Stored
 from xentcli.ops.rows.shapes import NO_SIGMOID
@@ -52,7 +63,13 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
     axis = _class_axis(lead.sources[0], options)
     context.layout = context.layout._replace(ome=options.ome)
     outputs = {name: place for name, place in options.outputs().items() if name not in WHOLE_JOB_OUTPUTS}
-    pairings = pair(parts, outputs, by_file=axis == 0 and are_cases(parts, outputs))
+    shares_bands = may_share_bands(lead, outputs, axis)
+    if shares_bands and lead.ragged and axis == 2 and (documents := as_documents(parts)):
+        parts, lead, axis = documents, next(iter(documents.values())), 1
+    pairings = pair(parts, outputs, axis == 0 and are_cases(parts, outputs), shares_bands)
+    if axis == 1 and len(lead.sources[0].shape) == 2 and isinstance(options, ScoreOptions):
+        starts = _document_starts(parts, options, context)
+        pairings = [pairing._replace(document_starts=starts) for pairing in pairings]
     if axis == 0 and len(lead.sources) > len(pairings):
         context.doubt(
             f"the {len(lead.sources)} files of {lead.name} are joined along the class axis, so each is "
@@ -70,6 +87,25 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
     for message in filter(None, doubts):
         context.doubt(message)
     return Inputs(parts, pairings, axis, {})
+
+
+def _document_starts(parts: dict[str, Parts], options: ScoreOptions, context: Context) -> Array | None:
+    """Where each file begins, if the logits are a pattern of `(positions, classes)` files."""
+    lead = next(iter(parts.values()))
+    starts = {
+        role: [0, *accumulate(source.shape[0] for source in each.sources[:-1])]
+        for role, each in parts.items()
+        if each.stems is not None and each.sources[0].shape
+    }
+    documents = None if lead.stems is None else next(iter(starts.values()))
+    for role, own in starts.items() if options.shift or options.sums_sequences else ():
+        # Labels may be cut in any way, but if the logits are one file, their files look like documents.
+        if own != (documents or [0]) and not (documents and role in LABELLING):
+            context.doubt(
+                f"{parts[role].name} and {lead.name} are not cut into files alike, so it is unclear where a "
+                "sequence ends; give both a file for each document, or both one file"
+            )
+    return None if documents is None else np.array(documents)
 
 
 def _check_logits(source: Source, options: RowOptions) -> None:

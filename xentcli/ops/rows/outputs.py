@@ -15,6 +15,8 @@ from xentcli.ops.rows.providers import Stored
 from xentcli.options.rows import RowOptions
 from xentcli.stores.boxes import Shape, grown, replaced, without
 from xentcli.stores.formats.arrays import ArraySource
+from xentcli.stores.formats.flat import FlatSink
+from xentcli.stores.patterns import Joined, JoinedSink
 from xentcli.stores.protocol import Sink, Wanted
 
 CLASS_NUMBERS = (TOP_CLASSES, *(name for name, column in COLUMNS.items() if column.holds_classes))
@@ -55,6 +57,22 @@ def with_outputs(piece: Piece, outputs: Mapping[str, RowOutput], context: Contex
     )
     _uncross(piece, context)
     return piece
+
+
+def piece_sink(name: str, wanted: Wanted, piece: Piece, context: Context, of_documents: bool = False) -> Sink:
+    """The sink of one of a piece's outputs. `of_documents` says that it has one value for each file."""
+    places, lead = piece.pairing.outputs[name], piece.lead
+    if not isinstance(places, list):
+        return context.sinks_for(name, places, {"": wanted})[""]
+    assert isinstance(lead, Joined)
+    parts: list[Sink] = []
+    for place, part in zip(places, lead.parts, strict=True):
+        shape = replaced(wanted.shape, 0, 1 if of_documents else part.shape[0])
+        own = wanted._replace(shape=lead.dropped + shape[of_documents:], like=part)
+        sink = context.sinks_for(name, place, {"": own})[""]
+        assert isinstance(sink, FlatSink)
+        parts.append(sink if sink.shape == shape else sink.reshaped(shape))
+    return JoinedSink(name, parts)
 
 
 def whole_job_sink(
@@ -106,7 +124,7 @@ def _open_sink(name: str, output: RowOutput, piece: Piece, context: Context) -> 
         occupied=coverage.occupies if coverage else None,
         blank=output.blank if coverage else 0.0,
     )
-    sink = context.sinks_for(name, pairing.outputs[name], {"": wanted})[""]
+    sink = piece_sink(name, wanted, piece, context)
     if coverage and sink.blank != output.blank:
         coverage.visits_all = True
     return sink

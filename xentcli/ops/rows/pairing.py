@@ -1,24 +1,33 @@
 """Which parts of the inputs and outputs belong together when some are patterns."""
 
 import os
+from math import prod
 from typing import Any, NamedTuple
 
+from xentcli.dtypes import Array
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.rows.shapes import is_dense, is_per_row
+from xentcli.stores.boxes import without
+from xentcli.stores.formats.flat import FlatSource
 from xentcli.stores.inputs import Parts
-from xentcli.stores.paths import natural_order
+from xentcli.stores.paths import natural_order, suffix
 from xentcli.stores.patterns import Joined, filled
 from xentcli.stores.protocol import Source
 
 LABELLING = ("labels", "mask", "label_mask", "sample_weights")
+# Files of fewer rows than this share bands, since a band has a cost of its own, above all with a head.
+FEW_ROWS = 2048
 
 
 class Pairing(NamedTuple):
     sources: dict[str, Source]
+    # By option. A list has a path for each file of the leading input.
     outputs: dict[str, Any]
     # What the outputs cover of the leading input, and where along its axis 0 that starts.
     part: Source
     start: int = 0
+    # Where the rows are files of `(positions, classes)` end to end: the row at which each begins.
+    document_starts: Array | None = None
 
     def part_of(self, role: str) -> Source:
         """The file of that input which holds just these rows; or else the leading input's."""
@@ -71,7 +80,34 @@ def are_cases(inputs: dict[str, Parts], outputs: dict[str, Any]) -> bool:
     )
 
 
-def pair(inputs: dict[str, Parts], outputs: dict[str, Any], by_file: bool = False) -> list[Pairing]:
+def may_share_bands(lead: Parts, outputs: dict[str, Any], axis: int) -> bool:
+    """Whether its files are small, and the outputs are flat files, which take any box of rows."""
+    rows = sum(prod(without(source.shape, axis)) for source in lead.sources)
+    are_flat = all(
+        isinstance(name, str) and suffix(name) in (".npy", ".safetensors") for name in outputs.values()
+    )
+    return lead.stems is not None and axis > 0 and are_flat and rows < FEW_ROWS * len(lead.sources)
+
+
+def as_documents(inputs: dict[str, Parts]) -> dict[str, Parts] | None:
+    """Files of `(1, positions, classes)` without that first axis, if all inputs can then be joined."""
+    lead = next(iter(inputs.values()))
+    lengths, documents = [source.shape[:2] for source in lead.sources], {}
+    if len(lead.sources[0].shape) != 3 or any(batch != 1 for batch, _ in lengths):
+        return None
+    for role, parts in inputs.items():
+        flat = [each for each in parts.sources if isinstance(each, FlatSource) and not each.fortran]
+        if [each.shape[:2] for each in flat] != lengths or len({each.shape[2:] for each in flat}) > 1:
+            return None
+        documents[role] = parts._replace(
+            sources=[each.reshaped(each.shape[1:]) for each in flat], dropped=(1,)
+        )
+    return documents
+
+
+def pair(
+    inputs: dict[str, Parts], outputs: dict[str, Any], by_file: bool = False, shares_bands: bool = False
+) -> list[Pairing]:
     """The first input leads. Parts are joined, unless they cannot be or `by_file` says otherwise."""
     lead_role, lead = next(iter(inputs.items()))
     starred = [name for name in outputs.values() if isinstance(name, str) and "*" in name]
@@ -80,12 +116,12 @@ def pair(inputs: dict[str, Parts], outputs: dict[str, Any], by_file: bool = Fals
     by_file = by_file or lead.ragged
     reason = (
         "differ in shape"
-        if lead.ragged
+        if lead.ragged or lead.dropped
         else "have their classes first"
         if by_file
         else "are written one by one"
     )
-    if not by_file and not (starred and lead.stems):
+    if not by_file and not (starred and lead.stems) and not (lead.dropped and outputs):
         joined = {role: parts.joined() for role, parts in inputs.items()}
         return [Pairing(joined, outputs, joined[lead_role])]
 
@@ -99,6 +135,9 @@ def pair(inputs: dict[str, Parts], outputs: dict[str, Any], by_file: bool = Fals
     names = [{option: filled(name, stems) for option, name in outputs.items()} for stems in lead.stems]
     if not by_file:
         joined = {role: parts.joined() for role, parts in inputs.items()}
+        if shares_bands and isinstance(joined[lead_role], Joined):
+            paths = {option: [each[option] for each in names] for option in outputs}
+            return [Pairing(joined, paths, joined[lead_role])]
         starts = getattr(joined[lead_role], "starts", [0])
         return [Pairing(joined, *entry) for entry in zip(names, lead.sources, starts, strict=False)]
     for parts in inputs.values():

@@ -51,5 +51,5 @@ def place_of(source: Source, position: list[int]) -> tuple[str, list[int]]:
     """The file that holds a position, and the position within it."""
     if isinstance(source, Joined):
         part, start = source.locate(position[0])
-        return part.name, [position[0] - start, *position[1:]]
+        return part.name, [*(0 for _ in source.dropped), position[0] - start, *position[1:]]
     return source.name, position

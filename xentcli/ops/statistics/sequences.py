@@ -13,7 +13,7 @@ from xentcli.engine.work import Workspace
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
-from xentcli.ops.rows.outputs import whole_job_sink
+from xentcli.ops.rows.outputs import piece_sink, whole_job_sink
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.statistics.keyed_sums import LINE_BYTES, KeyedSums, Summing
@@ -80,14 +80,19 @@ class Sequences(Statistic[KeyedSums | list[_BandRows]]):
         if len(parts[0].shape) < 2:
             raise BadInputError(f"{parts[0].name} is a single row, so it has no sequences to sum along")
         axes = without(tuple(range(len(parts[0].shape))), axis)[:-1]
-        starts, places = pieces[0].labelling.document_starts, pieces[0].pairing.outputs
-        if starts is not None and places[self.outputs[0]] is context.results[self.outputs[0]]:
-            files = (len(starts),)
-            sinks = {n: whole_job_sink(n, files, DTYPES[n], ("file",), files, context) for n in self.outputs}
-            self.layouts, self.row_bytes = (
-                [_SequenceLayout(files, axis, 0, sinks, None, starts)],
-                Summing.row_bytes,
-            )
+        starts, places = pieces[0].pairing.document_starts, pieces[0].pairing.outputs
+        is_whole = [isinstance(places[n], list) or places[n] is context.results[n] for n in self.outputs]
+        if starts is not None and all(is_whole):
+            files, self.row_bytes = (len(starts),), Summing.row_bytes
+            sinks = {
+                name: piece_sink(
+                    name, Wanted(files, DTYPES[name], parts[0], (), files), pieces[0], context, True
+                )
+                if isinstance(places[name], list)
+                else whole_job_sink(name, files, DTYPES[name], ("file",), files, context)
+                for name in self.outputs
+            }
+            self.layouts = [_SequenceLayout(files, axis, 0, sinks, None, starts)]
             return
         total, first_key = sum(prod(part.shape[a] for a in axes) for part in parts), 0
         for each, part in zip(pieces, parts, strict=True):
@@ -98,7 +103,7 @@ class Sequences(Statistic[KeyedSums | list[_BandRows]]):
             sinks = {}
             for name in self.outputs:
                 wanted = Wanted(shape, DTYPES[name], part, axes, grown(ones, shape, most))
-                sinks[name] = context.sinks_for(name, each.pairing.outputs[name], {"": wanted})[""]
+                sinks[name] = piece_sink(name, wanted, each, context)
             unit = (*common_unit(shape, [sink.chunks for sink in sinks.values()]), length)
             self.layouts.append(_SequenceLayout(shape, axis, first_key, sinks, unit if in_blocks else None))
             if in_blocks:

@@ -93,8 +93,9 @@ class WorstRows(Statistic[Array]):
         positions[:, 0] += piece.pairing.start
         fields: dict[str, list[Any]] = {"index": np.delete(positions, piece.axis, axis=1).tolist()}
         if self.names_files:
+            from_end = len(piece.frame) - piece.axis
             places = [place_of(piece.lead, position) for position in positions.tolist()]
-            fields["index"] = [list(without(tuple(within), piece.axis)) for _, within in places]
+            fields["index"] = [list(without(tuple(within), len(within) - from_end)) for _, within in places]
             fields["file"] = [file for file, _ in places]
         fields[self.value_key] = list(map(finite, table[:, VALUE].tolist()))
         classes = dict(zip(self.classes, table[:, FIRST_CLASS:].astype(INT64).T, strict=True))

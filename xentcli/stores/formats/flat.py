@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Iterable
+from copy import copy
+from functools import lru_cache
 from itertools import product
 from math import prod
+from typing import Self
 
 import numpy as np
 
@@ -24,16 +27,35 @@ GATHER_BYTES = 256 << 10
 LEAST_GATHERED_RUNS = 16
 
 
+@lru_cache(maxsize=1024)
+def _strides(shape: Shape, itemsize: int) -> Shape:
+    """Not kept on each tensor, since a pattern may have very many."""
+    return tuple(prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+
+
 class _Flat(Tensor):
     flat = True
 
     def __init__(self, name: str, offset: int, shape: Shape, stored: DType, fortran: bool = False) -> None:
         self.name, self.offset, self.shape, self.stored = name, offset, shape, stored
-        self.dtype = stored.newbyteorder("=")
+        self.dtype = stored if stored.isnative else stored.newbyteorder("=")
         self.fortran = fortran and sum(size > 1 for size in shape) > 1
-        # From here on, boxes and shapes are in the file's order of axes.
-        self._shape = shape[::-1] if self.fortran else shape
-        self._strides = [prod(self._shape[axis + 1 :]) * stored.itemsize for axis in range(len(shape))]
+
+    def reshaped(self, shape: Shape) -> Self:
+        """The same bytes, which are in C order."""
+        other = copy(self)
+        other.shape = shape
+        return other
+
+    # From here on, boxes and shapes are in the file's order of axes.
+
+    @property
+    def _shape(self) -> Shape:
+        return self.shape[::-1] if self.fortran else self.shape
+
+    @property
+    def _strides(self) -> Shape:
+        return _strides(self._shape, self.stored.itemsize)
 
     def _run(self, box: Box) -> tuple[int, int]:
         """The first axis of the box's contiguous runs, and their length in bytes."""

@@ -4,6 +4,7 @@ import io
 import os
 import warnings
 from collections.abc import Callable
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -31,23 +32,29 @@ class NpyHeader(NamedTuple):
     surplus: int = 0
 
 
+@lru_cache(maxsize=1024)
+def _parsed(version: int, header: bytes) -> tuple[Shape, bool, DType]:
+    """Parsing is most of what opening a file takes, and the files of a pattern share few headers."""
+    # Version 3 differs from 2 only in how the names of fields are encoded.
+    parse = np.lib.format.read_array_header_1_0 if version == 1 else np.lib.format.read_array_header_2_0
+    with warnings.catch_warnings(action="ignore"):
+        return parse(io.BytesIO(header), max_header_size=MAX_HEADER_BYTES)
+
+
 def read_header(read: Callable[[int], bytes], file_bytes: int, name: str) -> NpyHeader:
     """`read` gives the file's next bytes, and is never asked for any beyond the header."""
     start = read(12)
     if len(start) < 12 or start[:6] != MAGIC or start[6] not in (1, 2, 3):
         raise BadInputError(f"{name} is not a .npy file, or is cut short; save it with numpy.save")
-    # Version 3 differs from 2 only in how the names of fields are encoded.
-    parse = np.lib.format.read_array_header_1_0 if start[6] == 1 else np.lib.format.read_array_header_2_0
     # NumPy checks the length only after it has read that much.
     length_end = 10 if start[6] == 1 else 12
     if (size := length_end + int.from_bytes(start[8:length_end], "little")) > MAX_HEADER_BYTES:
         raise BadInputError(
             f"{name} claims a header of {size} bytes, past the limit of 64 KiB; save it again"
         )
-    header = io.BytesIO(start[8:] + read(max(0, size - 12)))
+    header = start[8:] + read(max(0, size - 12))
     try:
-        with warnings.catch_warnings(action="ignore"):
-            shape, fortran, stored = parse(header, max_header_size=MAX_HEADER_BYTES)
+        shape, fortran, stored = _parsed(start[6], header)
     except Exception:  # NumPy passes on whatever Python's parser raises.
         raise BadInputError(f"{name}: its header is damaged or cut short; save it again") from None
     if stored.hasobject:
@@ -83,7 +90,7 @@ class NpySource(FlatSource):
 
 
 def open_npy(name: str, path: str) -> Container:
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=512) as file:
         file_bytes = os.fstat(file.fileno()).st_size
         header = read_header(file.read, file_bytes, name)
         if os.pread(file.fileno(), len(MAGIC), file_bytes - header.surplus) == MAGIC:

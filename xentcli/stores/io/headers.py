@@ -16,8 +16,8 @@ class Headers:
     """The files from which a job's inputs were opened."""
 
     def __init__(self) -> None:
-        # By path or URL: whether it is still as it was when it was first read.
-        self.is_unchanged: dict[str, Callable[[], bool]] = {}
+        # By path: a file's version when it was first read. By URL: whether it is still as it was then.
+        self.noted: dict[str, int | Callable[[], bool]] = {}
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -29,10 +29,12 @@ class Headers:
 
     def first_changed(self, inputs: Iterable[str]) -> str | None:
         """Of the inputs. Other headers, such as those of the groups above an output, may change."""
-        watched = set(inputs)
-        for path, is_unchanged in self.is_unchanged.items():
-            holder = next((each for each in (path, *ancestors(path)) if each in watched), None)
-            if holder and not is_unchanged():
+        watched, noted, self.noted = set(inputs), self.noted, {}
+        for path, before in noted.items():
+            holder = (
+                path if path in watched else next((each for each in ancestors(path) if each in watched), None)
+            )
+            if holder and not (before() if callable(before) else _version(path) == before):
                 return holder
         return None
 
@@ -42,14 +44,13 @@ _noting: ContextVar[Headers | None] = ContextVar("headers", default=None)
 
 def note(path: str, is_unchanged: Callable[[], bool]) -> None:
     if (headers := _noting.get()) is not None:
-        headers.is_unchanged.setdefault(path, is_unchanged)
+        headers.noted.setdefault(path, is_unchanged)
 
 
 def note_file(path: str) -> None:
     """Call this before reading it. It may be absent."""
-    if _noting.get() is not None:
-        before = _version(path)
-        note(path, lambda: _version(path) == before)
+    if (headers := _noting.get()) is not None and path not in headers.noted:
+        headers.noted[path] = _version(path)
 
 
 def note_container(path: str) -> None:
@@ -62,9 +63,9 @@ def note_container(path: str) -> None:
                 note_file(entry.path)
 
 
-def _version(path: str) -> tuple[int, ...]:
+def _version(path: str) -> int:
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return 0
+    return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns))

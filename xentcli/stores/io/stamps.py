@@ -32,6 +32,7 @@ class Survey(NamedTuple):
     # Modes, owners and link counts, a change of which moves the change time too.
     attributes: int = 0
     of_file: bool = False
+    is_dependable: bool = False
 
     def differs_from(self, earlier: "Survey") -> bool:
         rewritten = self.change_times != earlier.change_times and self.attributes == earlier.attributes
@@ -49,7 +50,9 @@ def survey(path: str) -> Survey:
     dependable = is_dependable(path)
     if not stat.S_ISDIR((status := os.stat(path)).st_mode):
         text = f"{status.st_size} bytes at {status.st_mtime_ns}"
-        return Survey(text, dependable and status.st_ino, status.st_ctime_ns, _attributes(status), True)
+        return Survey(
+            text, dependable and status.st_ino, status.st_ctime_ns, _attributes(status), True, dependable
+        )
     # Sums need no order, and so no memory, however many chunks there are.
     files = inodes = change_times = attributes = 0
     for key, entry in LocalFolder(path).entries():
@@ -62,7 +65,7 @@ def survey(path: str) -> Survey:
         inodes += dependable and hash((key, status.st_ino))
         change_times += status.st_ctime_ns
         attributes += _attributes(status)
-    return Survey(f"files {files:x}", inodes, change_times, attributes)
+    return Survey(f"files {files:x}", inodes, change_times, attributes, False, dependable)
 
 
 def _attributes(status: os.stat_result) -> int:
