@@ -1,6 +1,6 @@
 """What the journal costs: jobs with their checkpoints against the same jobs without, in alternation.
 
-The target is under 5 %. A disk's noise can exceed that, so the time spent in checkpoints is given too:
+A disk's noise can exceed that cost, so the time spent in checkpoints is given too:
 blocks go on meanwhile, so not all of it is lost. The last runs are long ones, and need 40 GB of disk.
 """
 
@@ -14,12 +14,11 @@ import numpy as np
 from harness.arguments import argument_parser
 from harness.files import empty, scratch_folder
 from harness.processes import timed
-from harness.tables import describe_machine, print_table, verdict
+from harness.tables import describe_machine, print_table
 
 import xentcli
 from xentcli.engine.checkpoints import Checkpoints
 
-TARGET = 0.05
 CLASSES, PART_ROWS = 1000, 16_384
 
 
@@ -67,13 +66,13 @@ def main() -> None:
             with_it, without = (statistics.median(seconds[key]) for key in (True, False))
             cost, own = with_it / without - 1, sum(spent) / sum(seconds[True])
             times = (f"{without:.2f}", f"{with_it:.2f}", f"{len(spent) / arguments.repeats:.0f}")
-            rows.append([name, *times, f"{cost:+.1%}", f"{own:.1%}", verdict(cost < TARGET)])
+            rows.append([name, *times, f"{cost:+.1%}", f"{own:.1%}"])
         Checkpoints.save = timed_checkpoint
         for suffix in ("npy", "zarr"):
             empty(out)
             spent.clear()
             whole, _ = timed(partial(xentcli.softmax, inputs / "x_*.npy", output=out / f"p.{suffix}"))
             own = sum(spent) / whole
-            cells = ("", f"{whole:.2f}", str(len(spent)), "", f"{own:.1%}", verdict(own < TARGET))
+            cells = ("", f"{whole:.2f}", str(len(spent)), "", f"{own:.1%}")
             rows.append([f"ten times the softmax, to .{suffix}", *cells])
-    print_table(["Job", "without (s)", "with (s)", "checkpoints", "cost", "time in them", "5 %"], rows)
+    print_table(["Job", "without (s)", "with (s)", "checkpoints", "cost", "time in them"], rows)

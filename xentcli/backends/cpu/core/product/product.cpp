@@ -4,16 +4,19 @@
 // time. So its bits depend on its own row and column alone, however the rows are cut up.
 //
 // A block of the right factor is packed into panels, and stays in the second cache. A strip of a few rows
-// of the left factor then meets each panel in registers.
+// of the left factor then meets each panel in registers. few_columns.h takes over for few classes.
 #include "../elementary.h"
 #include "few_columns.h"
 
 namespace xent {
 namespace {
 
-// Rows in a strip and vectors in a panel, whose sums take three quarters of the registers.
-#if defined(__AVX512F__) || defined(__aarch64__)
+// Rows in a strip and vectors in a panel, whose sums take most of the registers.
+#if defined(__AVX512F__)
 constexpr size_t kStripRows = 8, kPanelVectors = 3;
+#elif defined(__aarch64__)
+// GCC gives each row's value a register of its own here.
+constexpr size_t kStripRows = 6, kPanelVectors = 3;
 #else
 constexpr size_t kStripRows = 6, kPanelVectors = 2;
 #endif
