@@ -8,7 +8,7 @@ import numpy as np
 
 from xentcli.backends.cpu.rows import TYPES
 from xentcli.backends.products.host import HostBand, HostMultiplier
-from xentcli.backends.products.protocol import BandProducts, Factors, HeadReader, HiddenRows, Take
+from xentcli.backends.products.protocol import BandProducts, Factors, HeadReader, HiddenRows, Span, Take
 from xentcli.dtypes import BFLOAT16, BYTE, FLOAT32, FLOAT64, Array
 
 if TYPE_CHECKING:
@@ -111,6 +111,14 @@ class _CoreBand(HostBand):
     def add_gradient(self, of_sums: Array, weights: Array) -> None:
         right, out = Matrix(weights, None, self.factors.transposed), Matrix(self.gradient(), self.live)
         self._multiply(Matrix(of_sums, self.live), right, out, is_gradient=True)
+
+    def add_head_gradient(self, span: Span, weight: Array | None, bias: Array | None) -> None:
+        left = Matrix(self.gradient_of_sums(span), self.live, True)
+        if weight is not None:
+            self._multiply(left, Matrix(self.hidden, self.live), Matrix(weight), is_gradient=True)
+        if bias is not None:
+            ones = np.ones((len(self.live), 1), self.dtype)
+            self._multiply(left, Matrix(ones), Matrix(bias[:, None]), is_gradient=True)
 
     def _fill_by_onednn(self, onednn: "OneDnn", right: Array, bias: Array | None, tile: Array) -> None:
         """All products have one shape, since oneDNN chooses the order of its sums by that."""

@@ -57,8 +57,9 @@ def multiply(
     out: DeviceArray,
     scale: float,
     adds: bool,
+    left_transposed: bool = False,
 ) -> None:
-    """`out = scale * left @ right`, or `out +=` that; with `right.T` if it is `transposed`."""
+    """As `kernels.multiply`."""
 
     def matrix(array: DeviceArray) -> tuple[c_void_p, int, int]:
         # The step of a single row is arbitrary, but cuBLAS wants it no shorter than the row.
@@ -66,9 +67,10 @@ def multiply(
         return c_void_p(work.adopt(array)), TYPES[array.dtype], step
 
     scalar, (rows, columns) = c_double if out.dtype == FLOAT64 else c_float, out.shape
+    depth = left.shape[not left_transposed]
     # cuBLAS reads matrices by columns, so to it this is out.T = right.T @ left.T.
     _call(
-        "cublasGemmEx", _handle(work), int(transposed), 0, columns, rows, left.shape[1],
+        "cublasGemmEx", _handle(work), int(transposed), int(left_transposed), columns, rows, depth,
         byref(scalar(scale)), *matrix(right), *matrix(left), byref(scalar(adds)), *matrix(out),
         ARITHMETIC[left.itemsize], ANY_ALGORITHM,
     )  # fmt: skip

@@ -29,7 +29,7 @@ from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType
 
 # As `kernels.multiply`.
 MultiplyFunction: TypeAlias = Callable[
-    [Channel, DeviceArray, DeviceArray, bool, DeviceArray, float, bool], None
+    [Channel, DeviceArray, DeviceArray, bool, DeviceArray, float, bool, bool], None
 ]
 
 # The rows of a band that give full speed, and the most that it has. A GPU needs many waves of its cores.
@@ -45,12 +45,16 @@ HEAD_SHARE, BAND_SHARE = 1 / 3, 1 / 10
 PIECE_BYTES = 4 << 20
 # Tensor cores round each partial sum down and drop what is small beside it, so long sums are cut up.
 FORWARD_DEPTH, BACKWARD_DEPTH = 4096, 2048
+# The same for the head's gradient, whose terms are rows. They may be alike, and then round alike.
+HEAD_DEPTH = 512
 # Against a 16-bit head, wider values go to the tensor cores as sums of 16-bit terms. These many bfloat16
 # terms hold a hidden state exactly, and two terms hold a gradient to 2**-16 or better.
 HIDDEN_TERMS, GRADIENT_TERMS = {FLOAT16: 2, FLOAT32: 3}, 2
 
 
 class DeviceMultiplier(Multiplier):
+    bands_at_once = BANDS_AT_ONCE
+
     def __init__(
         self, channels: Channels, factors: Factors, multiply: MultiplyFunction = kernels.multiply
     ) -> None:
@@ -61,6 +65,7 @@ class DeviceMultiplier(Multiplier):
         most_classes = CPU_CLASSES if self._on_host else GPU_CLASSES
         most_classes = min(most_classes, max(CLASS_STEP, MOST_TILE_ELEMENTS // factors.features))
         self.width = _tile_width(factors.classes, most_classes)
+        self.summed_rows = HEAD_DEPTH if self._on_host else GPU_ROWS[0]
         self.read_classes = min(
             self.width, max(1, PIECE_BYTES // (factors.features * factors.head_dtype.itemsize))
         )
@@ -155,11 +160,13 @@ class _DeviceBand(BandProducts):
         self._head_tile: tuple[Span, DeviceArray] | None = None
         # The classes whose logits each slot has now.
         self._spans: dict[str, Span] = {}
-        self._hidden = self._gathered(self._placed(hidden.values, "hidden"), *multiplier.forward, "states")
+        self._stored_hidden: DeviceArray | None = self._placed(hidden.values, "hidden")
+        self._hidden = self._gathered(self._stored_hidden, *multiplier.forward, "states")
 
     def release(self) -> None:
         """Frees the device's memory for the next band, whoever still refers to this one."""
         self._buffers, self._hidden, self._head_tile = DeviceBuffers(self._channels), [], None
+        self._stored_hidden = None
 
     def logits(self, span: Span, slot: str) -> Array:
         products, bias = self._by_seat(slot, span[1] - span[0]), self._bias(span, slot)
@@ -193,6 +200,23 @@ class _DeviceBand(BandProducts):
         with self._channels.lend() as work:
             kernels.scatter(work, total, part, units=units, adds=adds)
 
+    def add_head_gradient(self, span: Span, weight: Array | None, bias: Array | None) -> None:
+        capped = self._capped(span) if self._factors.cap else None
+        (left,) = self._gathered(self.gradient_buffer(span), self._dtype, 1, "gradient terms", capped)
+        if weight is not None:
+            assert self._stored_hidden is not None
+            (states,) = self._gathered(self._stored_hidden, self._dtype, 1, "wide states")
+            self._add_over_rows(left, states, weight)
+        if bias is not None:
+            ones = self._placed(np.ones((self._live, 1), self._dtype), "ones")
+            self._add_over_rows(left, ones, bias.reshape(-1, 1))
+
+    def _add_over_rows(self, left: DeviceArray, right: DeviceArray, out: DeviceArray) -> None:
+        multiply, scale = self._multiplier.multiply, self._factors.scale
+        with self._channels.lend() as work:
+            for part in (slice(start, start + HEAD_DEPTH) for start in range(0, self._live, HEAD_DEPTH)):
+                multiply(work, left[part], right[part], False, out, scale, True, True)
+
     def gradient(self) -> Array:
         total = self._by_seat("total", self._features)
         if self._seat_of is None:
@@ -217,7 +241,7 @@ class _DeviceBand(BandProducts):
         with self._channels.lend() as work:
             for number, (term, part) in enumerate(product(terms[::-1], parts)):
                 factor = right[:, part] if transposed else right[part]
-                multiply(work, term[:, part], factor, transposed, out, scale, adds or number > 0)
+                multiply(work, term[:, part], factor, transposed, out, scale, adds or number > 0, False)
 
     def _gathered(
         self,

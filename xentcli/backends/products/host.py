@@ -24,6 +24,8 @@ LEAST_BAND_LOGITS = 1 << 20
 
 
 class HostMultiplier(Multiplier):
+    summed_rows = 512
+
     def __init__(self, factors: Factors, dtype: DType, width: int) -> None:
         self.factors, self.dtype = factors, dtype
         self.width = self.read_classes = min(width, factors.classes)
@@ -58,6 +60,7 @@ class HostBand(BandProducts):
         self.hidden, self.live = hidden.values, hidden.live
         # By slot: which classes it has now, and their logits.
         self._tiles: dict[str, tuple[Span, Array]] = {}
+        self._has_slope = False
 
     @abstractmethod
     def fill_logits(self, weights: Array, bias: Array | None, tile: Array) -> None:
@@ -81,15 +84,21 @@ class HostBand(BandProducts):
         return tile
 
     def gradient_buffer(self, span: Span) -> Array:
+        self._has_slope = False
         return self.take("logit gradient", (len(self.hidden), span[1] - span[0]), self.dtype)
+
+    def gradient_of_sums(self, span: Span) -> Array:
+        """The gradient buffer, taken back through the cap and the scale: once, for all its products."""
+        has_slope, buffer, cap = self._has_slope, self.gradient_buffer(span), self.factors.cap
+        if not has_slope and (cap or self.factors.scale != 1):
+            self.apply_slope(buffer, self._logits_again(span) if cap else None)
+        self._has_slope = True
+        return buffer
 
     def multiply_back(self, span: Span) -> None:
         if span[0] == 0:
             self.gradient()[...] = 0
-        buffer, cap = self.gradient_buffer(span), self.factors.cap
-        if cap or self.factors.scale != 1:
-            self.apply_slope(buffer, self._logits_again(span) if cap else None)
-        self.add_gradient(buffer, self.head.weights(span))
+        self.add_gradient(self.gradient_of_sums(span), self.head.weights(span))
 
     def gradient(self) -> Array:
         return self.take("gradient", self.hidden.shape, self.dtype)
@@ -148,6 +157,15 @@ class _NumpyBand(HostBand):
     @np.errstate(all="ignore")
     def add_gradient(self, of_sums: Array, weights: Array) -> None:
         self.gradient()[self.live] += (of_sums[self.live, None] @ self._by_class(weights))[:, 0]
+
+    @np.errstate(all="ignore")
+    def add_head_gradient(self, span: Span, weight: Array | None, bias: Array | None) -> None:
+        of_sums = self.gradient_of_sums(span)[self.live]
+        if weight is not None:
+            # Not by a BLAS, whose order of sums may depend on its threads.
+            weight += np.einsum("rc,rd->cd", of_sums, self._wide_hidden)
+        if bias is not None:
+            bias += of_sums.sum(axis=0)
 
     def _by_class(self, weights: Array) -> Array:
         """`(width, features)`"""

@@ -41,6 +41,7 @@ class Multiply:
     columns: Long
     depth: Long
     left_step: Long
+    term_step: Long  # of the left factor
     right_step: Long
     column_step: Long  # of the right factor
     out_step: Long
@@ -117,13 +118,15 @@ def multiply(
     out: DeviceArray,
     scale: float,
     adds: bool,
+    left_transposed: bool = False,
 ) -> None:
     """`out = scale * left @ right`, or `out +=` that; with `right.T` if it is `transposed`."""
     (rows, columns), square = out.shape, SIDE * PATCH
-    right_step, column_step = right.strides[::-1] if transposed else right.strides
+    left_steps = left.strides[::-1] if left_transposed else left.strides
+    right_steps = right.strides[::-1] if transposed else right.strides
     call = Multiply(
-        work.adopt(left), work.adopt(right), work.adopt(out), rows, columns, left.shape[1], left.strides[0],
-        right_step, column_step, out.strides[0], scale, left.itemsize, ord(left.dtype.kind), adds,
+        work.adopt(left), work.adopt(right), work.adopt(out), rows, columns, left.shape[not left_transposed],
+        *left_steps, *right_steps, out.strides[0], scale, left.itemsize, ord(left.dtype.kind), adds,
     )  # fmt: skip
     grid = Launch(-(-rows // square) * -(-columns // square), SIDE * SIDE, 2 * square * DEPTH * out.itemsize)
     work.run(program(Multiply, out.dtype), grid, call)

@@ -92,11 +92,19 @@ class BandProducts(ABC):
 
     @abstractmethod
     def gradient_buffer(self, span: Span) -> Array:
-        """To be filled with the gradient of these logits, before `multiply_back`."""
+        """To be filled with the gradient of these logits, before either of the next two."""
 
     @abstractmethod
     def multiply_back(self, span: Span) -> None:
         """Take the buffer back through the cap, the scale and the head, and add it. Spans come in order."""
+
+    @abstractmethod
+    def add_head_gradient(self, span: Span, weight: Array | None, bias: Array | None) -> None:
+        """Take the buffer back through the cap and the scale, and add its sums over the live rows.
+
+        `weight` is `(width, features)` and `bias` is `(width,)`. Both have the multiplier's dtype, and lie
+        where the backend computes. The bits depend on which rows share the band.
+        """
 
     @abstractmethod
     def gradient(self) -> Array:
@@ -112,6 +120,10 @@ class Multiplier(ABC):
     width: int
     # Classes of the head that it reads at a time.
     read_classes: int
+    # The rows of a band at which `add_head_gradient` is quick. It is a constant, since it fixes the bits.
+    summed_rows: int
+    # How many bands may be open, if there is a limit. A further one waits.
+    bands_at_once: int | None = None
 
     @abstractmethod
     def band_rows(self, shown_twice: bool) -> tuple[int, int]:

@@ -21,7 +21,7 @@ KERNEL(multiply) {
     int down = thread_index() / SIDE * PATCH, across = thread_index() % SIDE * PATCH;
     real sums[PATCH][PATCH] = {{0}};
     for (i64 done = 0; done < call.depth; done += DEPTH) {
-        stage(call, left, call.left + top * call.left_step + done * call.size, call.left_step, call.size,
+        stage(call, left, call.left + top * call.left_step + done * call.term_step, call.left_step, call.term_step,
               call.rows - top, call.depth - done);
         stage(call, right, call.right + first * call.column_step + done * call.right_step, call.column_step,
               call.right_step, call.columns - first, call.depth - done);
