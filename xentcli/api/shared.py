@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from xentcli.tensors import Path, Tensor
+from xentcli.tensors import Destination, Path, Tensor
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -93,7 +93,9 @@ class ScoreKeywords(RowKeywords, total=False):
         mask: rows with a 0 here are ignored (...).
         label_mask: rows whose label has a 0 here are ignored (...); it moves with the labels.
         ignore_index: rows with this label are ignored.
-        reduction: the total that `backprop` differentiates.
+        head_backprop: the gradient with respect to the head's matrix, in its stored shape.
+        head_bias_backprop: the gradient with respect to the head's bias (C,), whether or not it has one.
+        reduction: the total whose gradients are written.
         worst: list so many of the highest rows.
         plot: draw the rows' values, as PNG, SVG or PDF.
     """
@@ -102,6 +104,8 @@ class ScoreKeywords(RowKeywords, total=False):
     mask: Tensor | None
     label_mask: Tensor | None
     ignore_index: int
+    head_backprop: Destination | None
+    head_bias_backprop: Destination | None
     reduction: Literal["sum", "mean"]
     worst: int
     plot: Path | None

@@ -11,7 +11,7 @@ of a row's sums may depend on `RowMath` and on the tile's width and dtype alone.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -174,6 +174,14 @@ class TiledRows(ABC):
     @abstractmethod
     def finish(self) -> Totals:
         """Fill the columns."""
+
+    @abstractmethod
+    def kept(self) -> dict[str, Array]:
+        """All that `emit` needs of the tiles before it, by name: host arrays with a line for each row."""
+
+    @abstractmethod
+    def restore(self, kept: Mapping[str, Array]) -> None:
+        """Takes the place of those tiles. The rows may have been in other bands, with more columns."""
 
 
 class Backend(ABC):

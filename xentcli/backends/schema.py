@@ -261,6 +261,10 @@ def state() -> list[Kept]:
     return flattened("Row", "row->", NOTHING) + flattened("Carry", "carry->", NOTHING)
 
 
+def state_paths(has: Has) -> list[str]:
+    """Of the numbers that a tiled row keeps. With a top k, its listed classes' logits come on top."""
+    return [field.path for field in state() if field.needs in has]
+
+
 def state_length(has: Has) -> int:
-    """How many numbers a tiled row keeps. With a top k, its listed classes' logits come on top."""
-    return sum(field.needs in has for field in state())
+    return len(state_paths(has))

@@ -1,5 +1,6 @@
 """What an interrupted attempt has left, and how much of it the next may keep."""
 
+from itertools import takewhile
 from typing import NamedTuple
 
 from xentcli.engine.job import Job, Settings, Summary
@@ -89,13 +90,15 @@ class Recovery:
         """The journal's entries that still hold, and whether the staged outputs were taken over with them."""
         job, earlier = self.job, self.earlier if self.settings.resume else {}
         entries: dict[str, Record] = dict(earlier.get("passes", {}))
-        main = entries.pop(job.main.name, None)
+        main = entries.get(job.main.name)
+        # Passes after the main one may have written to its outputs, so they hold only if it does.
+        before = dict(takewhile(lambda entry: entry[0] != job.main.name, entries.items()))
         if main is not None and earlier["layouts"] == job.layouts_checksum and takes_cut(job.main, main):
             is_adopted = all(staging.adopt(earlier["job"]) for staging in job.stagings)
-            return (entries | {job.main.name: main}, True) if is_adopted else (entries, False)
+            return (entries, True) if is_adopted else (before, False)
         if main is not None or earlier.get("outdated"):
             job.heading["warnings"].append(DONE_AGAIN)
-        return entries, False
+        return before, False
 
 
 def takes_cut(work: Pass, entry: Record) -> bool:

@@ -6,7 +6,6 @@ from xentcli.dtypes import dtype_name
 from xentcli.engine.job import Passes, Summary
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context, Plan
-from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.opening import Inputs, open_inputs, open_logits, row_math, value_dtype
 from xentcli.ops.rows.outputs import RowOutput, column_outputs
 from xentcli.ops.rows.pairing import Pairing
@@ -16,7 +15,7 @@ from xentcli.ops.rows.shapes import is_per_row, mismatch, require_real
 from xentcli.ops.rows.statistic import Statistic
 from xentcli.ops.rows.targets import Reference, Target
 from xentcli.ops.rows.top_k_reference import TopKReference
-from xentcli.ops.scoring import open_labelling, passes_before_scoring, score_statistics
+from xentcli.ops.scoring import main_pass, open_labelling, passes_before_scoring, score_statistics
 from xentcli.ops.statistics.checks import SortedRows, logit_checks
 from xentcli.ops.statistics.divergence import CandidatePerplexity, CoveredMass, Divergence, LabelDrift
 from xentcli.ops.statistics.totals import Faults
@@ -49,7 +48,7 @@ def plan(options: CompareOptions, context: Context) -> Plan:
         "output": RowOutput("value", value_dtype(context, *providers)),
         "backprop": RowOutput(GRADIENT, context.output_dtype(candidate.dtype), candidate.read_width),
     }
-    rows = RowPass(context, pieces, math, outputs, _statistics(options, inputs, providers))
+    rows = main_pass(options)(context, pieces, math, outputs, _statistics(options, inputs, providers))
 
     def passes() -> Passes[Summary]:
         yield from passes_before_scoring(options, rows, context)

@@ -10,7 +10,6 @@ from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.engine.job import Passes, Summary
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.context import Context, Plan
-from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.opening import Inputs, open_inputs, open_logits, require_top_k, row_math, value_dtype
 from xentcli.ops.rows.outputs import RowOutput, column_outputs
 from xentcli.ops.rows.pairing import Pairing
@@ -19,7 +18,7 @@ from xentcli.ops.rows.providers import Provider, Stored
 from xentcli.ops.rows.shapes import is_dense, is_per_row, mismatch, require_real
 from xentcli.ops.rows.statistic import Statistic
 from xentcli.ops.rows.targets import DenseLabels, SparseLabels
-from xentcli.ops.scoring import open_labelling, passes_before_scoring, score_statistics
+from xentcli.ops.scoring import main_pass, open_labelling, passes_before_scoring, score_statistics
 from xentcli.ops.statistics.checks import LabelDistributions, logit_checks
 from xentcli.ops.statistics.totals import Accuracy, Faults, MeanLoss, TopKAccuracy
 from xentcli.options.rows import LossOptions
@@ -57,7 +56,9 @@ def plan(options: LossOptions, context: Context) -> Plan:
         "output": RowOutput("value", value_dtype(context, logits)),
         "backprop": RowOutput(GRADIENT, context.output_dtype(logits.dtype), logits.read_width),
     }
-    rows = RowPass(context, pieces, math, outputs, _statistics(options, inputs, logits, dense, class_weights))
+    rows = main_pass(options)(
+        context, pieces, math, outputs, _statistics(options, inputs, logits, dense, class_weights)
+    )
 
     def passes() -> Passes[Summary]:
         yield from passes_before_scoring(options, rows, context, class_weights)

@@ -80,6 +80,14 @@ def score_statistics(
     return statistics
 
 
+def main_pass(options: ScoreOptions) -> type[RowPass]:
+    if not options.head_gradients:
+        return RowPass
+    from xentcli.ops.passes.head_gradient import HeadGradientPass
+
+    return HeadGradientPass
+
+
 def passes_before_scoring(
     options: ScoreOptions, rows: RowPass, context: Context, class_weights: Array | None = None
 ) -> Passes[None]:
@@ -90,7 +98,7 @@ def passes_before_scoring(
         from xentcli.ops.passes.alignment import check_alignment
 
         yield from check_alignment(rows.pieces, context)
-    if options.reduction == "mean" and options.backprop is not None:
+    if options.reduction == "mean" and (options.backprop is not None or options.head_gradients):
         from xentcli.ops.passes.total_weight import TotalWeight
 
         total = yield TotalWeight(rows, class_weights)

@@ -25,6 +25,7 @@ MAX_WORST = 100_000
 POSITIVE = values.number(1e-30, 1e30)
 COUNT = values.integer(1, MAX_CLASSES)
 SEQUENCE_OUTPUTS = ("sequence_sum", "sequence_rows", "sequence_matches")
+HEAD_GRADIENTS = ("head_backprop", "head_bias_backprop")
 
 
 def _write(targets: tuple[Target, ...], *others: str) -> Option[Mapping[str, Destination]]:
@@ -87,6 +88,10 @@ class ScoreOptions(RowOptions):
 
     backprop: Option[Destination | None]
 
+    _heads = Heading.HEADS
+    head_backprop = tensor_output("Write the gradient with respect to the head's matrix.")
+    head_bias_backprop = tensor_output("Write the gradient with respect to the head's bias.")
+
     _rows = Heading.ROWS
     shift = flag("Score position i against label i + 1.")
     mask = tensor_input("Ignore rows where this is 0.")
@@ -94,7 +99,7 @@ class ScoreOptions(RowOptions):
     ignore_index = value(values.integer(), "I", "Ignore rows with this label.", -100)
 
     _score = Heading.SCORE
-    reduction = choice(("sum", "mean"), "The total that --backprop differentiates.", "sum")
+    reduction = choice(("sum", "mean"), "The total whose gradients are written.", "sum")
 
     _reports = Heading.REPORTS
     worst = value(values.integer(0, MAX_WORST), "N", "List the N highest rows.", 0)
@@ -106,8 +111,16 @@ class ScoreOptions(RowOptions):
     def sums_sequences(self) -> bool:
         return any(name in SEQUENCE_OUTPUTS for name in self.outputs())
 
+    @property
+    def head_gradients(self) -> list[str]:
+        """The outputs of that kind that are asked for."""
+        return [name for name in HEAD_GRADIENTS if getattr(self, name) is not None]
+
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
+        for name in () if self.head_option("candidate") else self.head_gradients:
+            needed = "--head or --candidate-head" if self.command == "compare" else "--head"
+            yield f"--{name.replace('_', '-')} needs {needed}"
         if self.from_probs and self.backprop is not None:
             yield "--from-probs excludes --backprop, which is a gradient with respect to logits"
 

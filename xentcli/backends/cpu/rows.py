@@ -1,6 +1,8 @@
 """Hands a band's rows to the compiled core, by the schema's names; core/rows/binding.h receives them."""
 
+from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from xentcli.dtypes import BYTE, FLOATS, Array
 
 TYPES = {FLOATS.get(name) or np.dtype(name): code for code, name in enumerate(schema.TYPES)}
 REDUCE, EMIT, FINISH = 1, 2, 4
+# As in core/calls.h. The state's array is longer by this much, so that the core can align it.
+ALIGNMENT = 64
 TILE_ARRAYS = [name for name in schema.OPERANDS if name in Tile._fields]
 ROW_ARRAYS = [name for name in schema.OPERANDS if name not in Tile._fields]
 
@@ -77,3 +81,28 @@ class CpuRows(TiledRows):
 
     def finish(self) -> Totals:
         return self.emitted.plus(Totals(*self.core.rows(self.build, self.call | {"steps": FINISH})))
+
+    def _fields(self) -> dict[str, Array]:
+        """Views of the core's state, which has for each vector of rows one vector of each field."""
+        call: dict[str, Any] = self.call
+        paths, size = schema.state_paths(Has(call["has"])), FLOATS[schema.TYPES[call["real"]]].itemsize
+        one_row = {name: call[name] for name in (*schema.CONSTANTS, "real")} | {"outer": 1, "inner": 1}
+        lanes = (self.core.row_sizes(self.build, one_row)[0] - ALIGNMENT) // len(paths) // size
+        padded = call["state"][0]
+        aligned = padded[-padded.ctypes.data % ALIGNMENT :][: len(padded) - ALIGNMENT]
+        state = aligned.view(f"u{size}").reshape(-1, len(paths), lanes)
+        return dict(zip(paths, state.swapaxes(0, 1), strict=True))
+
+    def kept(self) -> dict[str, Array]:
+        call: dict[str, Any] = self.call
+        kept = {
+            path: field.ravel()[: call["outer"] * call["inner"]] for path, field in self._fields().items()
+        }
+        return kept | ({"listed": call["listed_values"][0]} if call["listed"] else {})
+
+    def restore(self, kept: Mapping[str, Array]) -> None:
+        self.call |= _typed({"state": np.zeros(self.core.row_sizes(self.build, self.call)[0], BYTE)})
+        for path, field in self._fields().items():
+            field.flat[: len(kept[path])] = kept[path]
+        if self.call["listed"]:
+            self.call |= _typed({"listed_values": kept["listed"].copy()})

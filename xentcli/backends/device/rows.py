@@ -1,5 +1,7 @@
 """A band of rows on a device: which arrays go there, and which steps of the row kernel run."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from xentcli.backends import schema
@@ -13,7 +15,8 @@ from xentcli.backends.device.variants import variant_for
 from xentcli.backends.products.kernels import ProductTile
 from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, constants, features
 from xentcli.backends.schema import Has
-from xentcli.dtypes import FLOAT32, FLOAT64, Array
+from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, Array
+from xentcli.placement import to_host
 
 # The fields of Rows that the kernel reads.
 ROW_INPUTS = tuple(
@@ -83,9 +86,7 @@ class DeviceRows(TiledRows):
         tile = self._fitted_tile(tile._replace(output=None))
         with self._channels.lend() as work:
             if not self._has_state:
-                self._send_rows(work, self._kept)
-                self._reserve_state(self._kept)
-                self._totals = PendingTotals(work, self._kept, self._call, self._math.real)
+                self._begin_tiles(work)
             self._send_tile(work, tile)
             self._run(work, tile, Step.REDUCE | Step.SAVE_STATE)
             if self._call.top_k:
@@ -189,3 +190,26 @@ class DeviceRows(TiledRows):
         self._has_state |= Step.SAVE_STATE in steps
         grid = deal_rows(self._device, call, real, traffic)
         work.launch_packed(variant_for(self._device, call, real), grid, pack(call, real))
+
+    def _state_bytes(self) -> Array:
+        reals = (schema.state_length(self._has) + self._call.listed) * self._call.rows
+        return self._kept.get("state", size := reals * self._math.real.itemsize)[:size]
+
+    def kept(self) -> dict[str, Array]:
+        state = to_host(self._state_bytes()).view(f"u{self._math.real.itemsize}")
+        paths = schema.state_paths(self._has)
+        *fields, listed = np.split(state, np.arange(1, len(paths) + 1) * self._call.rows)
+        kept = dict(zip(paths, fields, strict=True))
+        return kept | ({"listed": listed.reshape(self._call.rows, -1)} if self._call.listed else {})
+
+    def restore(self, kept: Mapping[str, Array]) -> None:
+        paths = schema.state_paths(self._has) + ["listed"] * bool(self._call.listed)
+        self._state_bytes()[...] = np.concatenate([kept[path].ravel() for path in paths]).view(BYTE)
+        with self._channels.lend() as work:
+            self._begin_tiles(work)
+        self._has_state = True
+
+    def _begin_tiles(self, work: Channel) -> None:
+        self._send_rows(work, self._kept)
+        self._reserve_state(self._kept)
+        self._totals = PendingTotals(work, self._kept, self._call, self._math.real)

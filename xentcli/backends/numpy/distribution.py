@@ -33,7 +33,7 @@ def gap(math: RowMath, high: Array, low: Array) -> Array:
     return half_gap(high, low) / math.temperature * 2
 
 
-@dataclass(slots=True)
+@dataclass
 class Distribution:
     """The top class is kept out of the sums, so that small losses do not round away."""
 

@@ -1,5 +1,8 @@
 """A band's rows through their steps: reduce each tile, emit the wide output, finish the columns."""
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
 import numpy as np
 
 from xentcli.backends import schema
@@ -115,3 +118,25 @@ class NumpyRows(TiledRows):
             if schema.totals()[name].needs in self.has
         }
         return self.totals._replace(ignored=int((~self.live).sum()), **sums)
+
+    def kept(self) -> dict[str, Array]:
+        # Only the value needs the long doubles.
+        arrays = {path: owner[name] for path, owner, name in self._arrays()}
+        return {path: a.astype(FLOAT64) if a.dtype.kind == "f" else a for path, a in arrays.items()}
+
+    def restore(self, kept: Mapping[str, Array]) -> None:
+        # A first tile makes all the arrays, whatever its values.
+        ones = np.ones((self.rows.outer, 1, self.rows.inner))
+        self.reduce(Tile(0, ones, ones))
+        for path, owner, name in list(self._arrays()):
+            owner[name] = kept[path].astype(owner[name].dtype)
+
+    def _arrays(self) -> Iterator[tuple[str, dict[str, Any], str]]:
+        """Those that the model and the target hold: the path of each, its dict, and its name in that."""
+        owners = [("model", vars(self.model)), ("target", vars(self.target))]
+        for path, owner in owners:
+            for name, value in owner.items():
+                if isinstance(value, np.ndarray):
+                    yield f"{path}.{name}", owner, name
+                elif isinstance(value, Distribution | dict):
+                    owners.append((f"{path}.{name}", value if isinstance(value, dict) else vars(value)))

@@ -122,11 +122,12 @@ def multiply(
 ) -> None:
     """`out = scale * left @ right`, or `out +=` that; with `right.T` if it is `transposed`."""
     (rows, columns), square = out.shape, SIDE * PATCH
-    left_steps = left.strides[::-1] if left_transposed else left.strides
-    right_steps = right.strides[::-1] if transposed else right.strides
+    left_step, term_step = left.strides[::-1] if left_transposed else left.strides
+    right_step, column_step = right.strides[::-1] if transposed else right.strides
     call = Multiply(
         work.adopt(left), work.adopt(right), work.adopt(out), rows, columns, left.shape[not left_transposed],
-        *left_steps, *right_steps, out.strides[0], scale, left.itemsize, ord(left.dtype.kind), adds,
+        left_step, term_step, right_step, column_step, out.strides[0], scale,
+        left.itemsize, ord(left.dtype.kind), adds,
     )  # fmt: skip
     grid = Launch(-(-rows // square) * -(-columns // square), SIDE * SIDE, 2 * square * DEPTH * out.itemsize)
     work.run(program(Multiply, out.dtype), grid, call)

@@ -13,7 +13,7 @@ from xentcli.ops.heads.finding import Head, may_be_head, plain_head, require_wid
 from xentcli.ops.heads.provider import Projected, Projection, StateStep, array_head
 from xentcli.ops.heads.reading import SharedHead
 from xentcli.ops.rows.providers import Provider
-from xentcli.options.rows import RowOptions
+from xentcli.options.rows import HEAD_GRADIENTS, RowOptions
 from xentcli.stores.inputs import is_pattern, open_container, open_parts
 from xentcli.stores.protocol import Container, Source
 
@@ -63,8 +63,8 @@ def project(
     head, classes = steps.head, steps.cut or steps.head.classes
     if options.classes and options.classes > classes:
         raise BadInputError(f"--classes is {options.classes}, but {head.weight.name} has {classes}; lower it")
-    backward = role != "reference" and "backprop" in options.outputs()
-    if backward and steps.layers:
+    gradients = {"backprop", *HEAD_GRADIENTS}.intersection(options.outputs() if role != "reference" else ())
+    if "backprop" in gradients and steps.layers:
         obstacle = "final norm" if options.final_norm else "dense layer"
         raise BadInputError(
             f"--backprop does not go through the {obstacle} before {head.weight.name}; drop it, or give the "
@@ -105,10 +105,11 @@ def project(
 
             before.append(ComputedStep(layer, features, dtype := real))
     last = factors(head, dtype)._replace(
-        classes=options.classes or classes, backward=backward, scale=steps.scale, cap=steps.cap
+        classes=options.classes or classes, backward=bool(gradients), scale=steps.scale, cap=steps.cap
     )
     shared = opened.setdefault((option, head.transposed), SharedHead(option, head, context.budget.memory))
     projection = Projection(shared, last, *backend, before)
+    projection.bias_factor = 1 / steps.scale if steps.scales_states else 1.0
     return [Projected(role, source, projection) for source in hidden]
 
 

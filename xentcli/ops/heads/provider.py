@@ -49,6 +49,9 @@ class Projection:
     A dense layer is a projection too, which serves as a step of another.
     """
 
+    # Where a model scales its states and not its bias, the products are given the bias times this.
+    bias_factor = 1.0
+
     def __init__(
         self, shared: SharedHead, factors: Factors, backend: str, device: int, steps: Sequence[StateStep] = ()
     ) -> None:
@@ -134,6 +137,11 @@ class Projected(Provider):
         for number, step in enumerate(self.projection.steps):
             states = states._replace(values=step.apply(states, band, f"{self.role} step {number}"))
         return ProjectedTiles(self, band, tiling, states, reader)
+
+
+def projection_of(logits: Provider) -> Projection:
+    assert isinstance(logits, Projected)
+    return logits.projection
 
 
 class ProjectedTiles(Tiles):

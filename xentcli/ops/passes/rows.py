@@ -72,14 +72,12 @@ class RowPass(Pass):
             for each in piece.providers
         )
 
-    def fix_bands(
-        self, bands: list[Shape], statistics: Sequence[Statistic[Any]], own_bytes: int, shared_bytes: int
-    ) -> bool:
-        """Makes each block one band of its piece's shape, if the outputs allow that, for these statistics.
+    def fix_bands(self, bands: list[Shape], added: Statistic[Any], own_bytes: int, shared_bytes: int) -> bool:
+        """Makes each block one band of its piece's shape, if the outputs allow that, and adds the statistic.
 
-        They take `own_bytes` for each thread, and `shared_bytes` once.
+        That takes `own_bytes` for each thread, and `shared_bytes` once.
         """
-        memory, threads = self.planner.budget
+        (memory, threads), statistics = self.planner.budget, [*self.statistics, added]
         budget = Budget(max(1, memory - shared_bytes - threads * own_bytes), threads)
         planner = RowPlanner(self.pieces, self.math, statistics, self.top_k, self.backend, budget)
         cuts = [planner.cut_into(number, band) for number, band in enumerate(bands)]

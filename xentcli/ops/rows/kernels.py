@@ -72,11 +72,11 @@ def _run_passes(
     state = backend.tiled(math, rows)
     for span in all_spans:
         state.reduce(tile(span, True))
+    for statistic in statistics:
+        statistic.see_state(band, state)
     if top_values is not None:
         state.emit(Tile(0, rows.top_logits, output=top_values))
     if second_passes(math, rows.columns, sink is not None or bool(viewers)):
         for span, output in outputs:
             state.emit(tile(span, False, output))
-    for statistic in statistics:
-        statistic.see_state(band, state)
     return state.finish()

@@ -22,7 +22,7 @@ from xentcli.ops.rows.pairing import (
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.providers import Provider, Stored
 from xentcli.ops.rows.shapes import NO_SIGMOID
-from xentcli.options.rows import MAX_CLASSES, RowOptions, ScoreOptions
+from xentcli.options.rows import HEAD_GRADIENTS, MAX_CLASSES, RowOptions, ScoreOptions
 from xentcli.stores.axes import axis_named, named_class_axis, unlike_axes, unlike_parts
 from xentcli.stores.boxes import replaced
 from xentcli.stores.inputs import Parts, open_parts
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from xentcli.ops.heads.reading import SharedHead
 
 # Outputs that describe all rows together, and so stay one file when the inputs are patterns.
-WHOLE_JOB_OUTPUTS = ("plot", "confusion")
+WHOLE_JOB_OUTPUTS = ("plot", "confusion", *HEAD_GRADIENTS)
 NAMED_HIDDEN = r"(.*/)?(last_)?hidden(_states?)?[\d_*-]*(\.\w+)?"
 
 

@@ -61,7 +61,7 @@ class Statistic(Generic[V]):
         """Is shown each tile of a head's products in order, once its gradient buffer is filled."""
 
     def see_state(self, band: Band, state: TiledRows) -> None:
-        """Is shown the rows once all their tiles have been through the kernels."""
+        """Is shown the rows once all their tiles are reduced, and before any is emitted."""
 
     def of(self, band: Band) -> V | None:
         return None

@@ -5,8 +5,10 @@ from math import inf
 
 import numpy as np
 
+from xentcli.backends.protocol import RowMath, Totals
 from xentcli.dtypes import Array
 from xentcli.engine.job import Summary
+from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.wording import counted, finite
@@ -28,16 +30,20 @@ class Faults(Statistic[None]):
             read = [*self.logits.values(), *findings.context.heads.values()]
             cause = self.why_infinite if is_infinite else f"look for NaN or infinities in {' or '.join(read)}"
             warn(f"{counted(totals.nonfinite, 'row')} gave a non-finite result; {cause}")
-        if findings.math.gradient_scale != 1 and totals.rounded_away * 2 > totals.nonzero:
-            warn(
-                f"{totals.rounded_away / totals.nonzero:.0%} of the mean's gradient rounds to 0 in float16; "
-                "use --dtype float32 or bfloat16, or --reduction sum"
-            )
-        if totals.overflowed:
-            values = counted(totals.overflowed, "finite value")
-            warn(f"{values} overflowed the output's dtype; use a wider --dtype")
+        warn_of_rounding(totals, findings.math, findings.context)
         ignored = {} if findings.math.target == "none" else {"ignored": int(totals.ignored)}
         return {"nonfinite": int(totals.nonfinite), **ignored}
+
+
+def warn_of_rounding(totals: Totals, math: RowMath, context: Context) -> None:
+    if math.gradient_scale != 1 and totals.rounded_away * 2 > totals.nonzero:
+        context.warn(
+            f"{totals.rounded_away / totals.nonzero:.0%} of the mean's gradient rounds to 0 in float16; "
+            "use --dtype float32 or bfloat16, or --reduction sum"
+        )
+    if totals.overflowed:
+        values = counted(totals.overflowed, "finite value")
+        context.warn(f"{values} overflowed the output's dtype; use a wider --dtype")
 
 
 @np.errstate(all="ignore")

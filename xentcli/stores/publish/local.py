@@ -66,6 +66,9 @@ class LocalStaging(Staging):
         self._lock.remove_empty_parents()
 
     def _place(self, job_id: str) -> str:
+        if self.spare:
+            self.spare.root = os.path.join(self.scratch, f"spare-{job_id}")
+            os.makedirs(self.spare.root, exist_ok=True)
         self.output.place.root = os.path.join(self.scratch, new_attempt(job_id))
         return self.output.place.root
 

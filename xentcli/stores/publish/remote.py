@@ -46,7 +46,7 @@ class RemoteStaging(Staging):
         super().__init__(path, output)
         self.folder, self.sibling = RemoteFolder(path), RemoteFolder(beside(path, "xent"))
         self.scratch = output.place.root = path
-        self._lease = Lease(path)
+        self._lease, self._spares = Lease(path), RemoteFolder(beside(path, "xent-spare"))
 
     def _occupied(self) -> bool:
         # What an unfinished job has left is ours to replace, whatever it looks like.
@@ -66,6 +66,8 @@ class RemoteStaging(Staging):
         folder.replace(CLAIM, attempt.encode())
         self.scratch = self.output.place.root = folder.root
         self.output.place.attempt = attempt
+        if self.spare:
+            self.spare.root = self._spares.path(job_id)
 
     def _clear_path(self) -> None:
         """Chunks go last, since a reader with metadata would take a missing one for the fill value."""
@@ -146,3 +148,5 @@ class RemoteStaging(Staging):
             if (claim := _claimed_by(self.sibling.root)) and attempt in (None, claim):
                 self._discard_sibling()
             self.folder.remove([CLAIM])
+            if self.spare:
+                self._spares.clear()

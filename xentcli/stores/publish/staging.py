@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from xentcli.errors import XentError
 from xentcli.stores.io.locks import SharedLocks
-from xentcli.stores.protocol import Output
+from xentcli.stores.protocol import Output, Place
 
 
 def new_attempt(job_id: str) -> str:
@@ -22,9 +22,16 @@ class Staging(ABC):
 
     # Where an unfinished job's data lies.
     scratch: str
+    # The folder of `spare_place`, if that was asked for.
+    spare: Place | None = None
 
     def __init__(self, path: str, output: Output, in_place: bool = False) -> None:
         self.path, self.output, self.in_place = path, output, in_place
+
+    def spare_place(self) -> Place:
+        """A folder for other files of the job, from `begin` or `adopt` until `discard`."""
+        self.spare = self.spare or Place()
+        return self.spare
 
     def check(self, overwrite: bool) -> None:
         """Refuse to replace what may not be replaced."""
