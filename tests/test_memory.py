@@ -1,4 +1,4 @@
-"""Peak resident memory stays within --memory plus 150 MiB, on inputs larger than that."""
+"""Peak resident memory is near what the plan projects, and so within --memory plus 150 MiB."""
 
 import json
 import re
@@ -16,11 +16,16 @@ import xentcli
 
 BUDGET, ALLOWANCE = 32 << 20, 150 << 20
 SHAPE = (1600, 40_000)
-# A process inherits its parent's peak, so a small one starts the job and reports on it.
+# What a job's own imports, threads and allocator take beside its buffers.
+SLACK = 12 << 20
+# The peak of a dry run is that of a process which has done all but the blocks.
 MEASURE = """
-import resource, subprocess, sys
-subprocess.run([sys.executable, "-m", "xentcli", *sys.argv[1:]], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+import json, re, sys, xentcli
+command, inputs, options = json.loads(sys.argv[1])
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+projected, before = getattr(xentcli, command)(*inputs, **options, dry_run=True).plan["memory"], peak()
+bytes_read = getattr(xentcli, command)(*inputs, **options).bytes_read
+print(json.dumps([projected, before, peak(), bytes_read]))
 """
 
 
@@ -44,36 +49,36 @@ def data(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "loss wide.npy labels.npy --backprop OUT.npy --reduction mean",
-        "loss fortran.npy labels.npy -o OUT.zarr",
-        "loss short.npy short_labels.npy -o OUT.npy --worst 100",
-        "loss pairs.npy pairs_labels.npy --write sequence_sum=OUT.zarr",
-        "softmax columns.zarr -o OUT.zarr",
-        "softmax one_chunk.zarr --top-k 5 -o OUT.npy",
-        "compare wide.npy columns.zarr",
-        "softmax hidden.npy --head wide.npy -o OUT.npy",
-        "softmax wide.npy --head model --final-norm -o OUT.npy",
-        "update wide.npy columns.zarr --op lerp --scale 0.5 -o OUT.npy",
-    ],
-)
-def test_peak(data, tmp_path, line):
-    arguments = [
-        *line.replace("OUT", str(tmp_path / "out")).split(),
-        "--memory",
-        str(BUDGET),
-        "--threads",
-        "8",
-    ]
-    done = subprocess.run(
-        [sys.executable, "-c", MEASURE, *arguments, "--json"], cwd=data, capture_output=True
-    )
-    assert done.returncode == 0, done.stderr
-    summary, peak = done.stdout.splitlines()
-    assert json.loads(summary)["bytes_read"] >= SHAPE[0] * SHAPE[1] * 4
-    assert int(peak) <= BUDGET + ALLOWANCE
+JOBS = {
+    "gradient": (
+        "loss",
+        ["wide.npy", "labels.npy"],
+        {"backprop": "OUT.npy", "reduction": "mean", "threads": 8},
+    ),
+    "Fortran order": ("loss", ["fortran.npy", "labels.npy"], {"output": "OUT.zarr"}),
+    "short rows": ("loss", ["short.npy", "short_labels.npy"], {"output": "OUT.npy", "worst": 100}),
+    "short sequences": ("loss", ["pairs.npy", "pairs_labels.npy"], {"write": {"sequence_sum": "OUT.zarr"}}),
+    "columns": ("softmax", ["columns.zarr"], {"output": "OUT.zarr"}),
+    "one chunk": ("softmax", ["one_chunk.zarr"], {"top_k": 5, "output": "OUT.npy"}),
+    "compare": ("compare", ["wide.npy", "columns.zarr"], {}),
+    "head": ("softmax", ["hidden.npy"], {"head": "wide.npy", "output": "OUT.npy"}),
+    "a head's steps": ("softmax", ["wide.npy"], {"head": "model", "final_norm": True, "output": "OUT.npy"}),
+    "update": ("update", ["wide.npy", "columns.zarr"], {"op": "lerp", "scale": 0.5, "output": "OUT.npy"}),
+    "merge": ("merge", [["wide.npy", "wide.npy", "one_chunk.zarr"]], {"output": "OUT.npy"}),
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.parametrize("name", JOBS)
+def test_the_peak_is_near_the_projection(data, tmp_path, name):
+    command, inputs, options = JOBS[name]
+    job = json.dumps([command, inputs, {"memory": BUDGET, "threads": 2} | options])
+    arguments = [sys.executable, "-c", MEASURE, job.replace("OUT", str(tmp_path / "out"))]
+    projected, before, peak, bytes_read = json.loads(subprocess.check_output(arguments, cwd=data))
+    assert bytes_read >= SHAPE[0] * SHAPE[1] * 4
+    assert projected <= BUDGET
+    assert projected / 2 - SLACK / 2 <= peak - before <= projected + SLACK
+    assert peak <= BUDGET + ALLOWANCE
     shutil.rmtree(tmp_path)
 
 

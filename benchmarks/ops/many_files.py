@@ -19,14 +19,14 @@ PARTS, PART_ROWS, PARTS_IN_LARGE = 600, 16_384, 30
 
 
 def write_ragged(folder: Path, values: np.ndarray, labels: np.ndarray, count: int) -> None:
-    """The rows as x.npy and y.npy, and again as so many files, the longest about thrice the shortest."""
+    """The rows as x.npy and y.npy, and again as so many batches of one, of lengths from 1 to 3."""
     lengths = np.random.default_rng(0).uniform(1, 3, count).cumsum()
     cuts = (lengths[:-1] / lengths[-1] * len(labels)).astype(int)
     folder.mkdir()
     for name, array in {"x": values, "y": labels}.items():
         np.save(folder / f"{name}.npy", array)
         for number, part in enumerate(np.split(array, cuts)):
-            np.save(folder / f"{name}_{number}.npy", part)
+            np.save(folder / f"{name}_{number}.npy", part[None])
 
 
 @stored("documents")
