@@ -51,8 +51,8 @@ class Flags(NamedTuple):
 _FLAGS = {(a, b): Flags(a, b) for a in (False, True) for b in (False, True)}
 
 
-@lru_cache(maxsize=256)
-def _packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+@lru_cache(maxsize=1024)
+def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     """In bytes, of a C-contiguous array."""
     return tuple(itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -72,7 +72,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         """The bytes last as long as `owner`. Work that its caller has queued on `stream` comes first."""
         self.memory, self.address, self.owner, self.stream = memory, address, owner, stream
         self.shape, self.dtype, self.size, self.itemsize = shape, dtype, prod(shape), dtype.itemsize
-        packed = _packed_strides(shape, self.itemsize)
+        packed = packed_strides(shape, self.itemsize)
         self.strides = packed if strides is None else strides
         contiguous = (
             self.strides == packed

@@ -6,7 +6,8 @@ import numpy as np
 
 from xentcli.device_array import DeviceArray
 
-# A NumPy array or a DeviceArray.
+# A NumPy array or a DeviceArray, which has only a part of its methods. Code that takes both would need a
+# cast at each use if this were their union, so mypy is told nothing.
 Array: TypeAlias = Any
 DType: TypeAlias = "np.dtype[Any]"
 

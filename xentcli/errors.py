@@ -2,6 +2,9 @@
 
 from xentcli.printable import printable, redacted
 
+# What parsing and then using JSON raises if it is not what was expected.
+JSON_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
 
 class XentError(Exception):
     """A job failed. The message names the file, the cause and the remedy."""

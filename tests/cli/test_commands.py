@@ -151,7 +151,7 @@ def test_progress_bar_on_a_terminal(folder, quiet):
     main, terminal = pty.openpty()
     # The bar comes at once, however quick this machine is.
     script = "from xentcli.cli import terminal as t; t.BAR_AFTER_SECONDS = -1; "
-    script += "from xentcli.engine.executors import threads as t; t.TICK_SECONDS = 0.005; "
+    script += "from xentcli.engine import threads as t; t.TICK_SECONDS = 0.005; "
     script += "from xentcli.__main__ import main; main()"
     arguments = ["softmax", "large.npy", "-o", "p.npy", "--backend", "numpy", *["-q"] * quiet]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}

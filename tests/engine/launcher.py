@@ -19,16 +19,15 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import places
 
 from xentcli import __main__ as command
-from xentcli.engine import checkpoints, journal, plan, work
-from xentcli.engine.executors import cluster, threads
+from xentcli.engine import checkpoints, cluster, journal, plan, threads, work
 from xentcli.stores.io import durable
 from xentcli.stores.publish import local as staging
 
 PRELOADED = (
     "xentcli.backends.cpu xentcli.cli.commands xentcli.ops.run.sequence xentcli.ops.compare xentcli.ops.loss "
     "xentcli.ops.softmax xentcli.ops.update xentcli.stores.formats.npy "
-    "xentcli.stores.formats.zarr.writing.output "
-    "xentcli.stores.publish.remote xentcli.engine.executors.cluster xentcli.engine.rechunk numpy.ma"
+    "xentcli.stores.formats.zarr.output "
+    "xentcli.stores.publish.remote xentcli.engine.cluster xentcli.engine.rechunk numpy.ma"
 )
 CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.link")
 CAPABILITY_HEADER = 0x20080522, 0

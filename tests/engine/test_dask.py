@@ -15,7 +15,7 @@ from engine.harness import KILLED, facts, free_port, large_update
 from engine.idle import Idle
 
 import xentcli
-from xentcli.engine.executors.cluster import IN_FLIGHT_PER_THREAD, Cluster
+from xentcli.engine.cluster import IN_FLIGHT_PER_THREAD, Cluster
 from xentcli.engine.work import Ledger
 from xentcli.errors import XentError
 
@@ -148,7 +148,7 @@ def test_a_worker_that_sees_another_array_is_refused(xent, dask, name, file):
 
 
 def test_a_worker_of_another_version_is_refused(xent, dask, monkeypatch):
-    monkeypatch.setattr("xentcli.engine.executors.cluster.VERSION", 1)
+    monkeypatch.setattr("xentcli.engine.cluster.VERSION", 1)
     with pytest.raises(XentError, match="another version of xent"):
         xentcli.loss(xent / "x.npy", xent / "y.npy", scheduler=dask.address)
 

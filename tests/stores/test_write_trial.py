@@ -39,7 +39,7 @@ def write(tmp_path, monkeypatch):
         monkeypatch.setattr(writing, name, value)
 
     def write(count, direct, cached, pause=0):
-        path, buffers, ends = tmp_path / "out", Buffers(), []
+        path, buffers, partial_pages = tmp_path / "out", Buffers(), []
         expected = np.random.default_rng(count).integers(256, size=(count, RUN), dtype=BYTE)
         costs.update(d=direct, c=cached)
         ways.clear()
@@ -48,8 +48,10 @@ def write(tmp_path, monkeypatch):
             for number, run in enumerate(expected):
                 data = buffers.take("run", (RUN,), BYTE, number * RUN)
                 data[:] = run
-                ends += writing.write_runs(str(path), file.fileno(), [(number * RUN, data)], True, buffers)
-        writing.write_ends(ends)
+                partial_pages += writing.write_runs(
+                    str(path), file.fileno(), [(number * RUN, data)], True, buffers
+                )
+        writing.write_partial_pages(partial_pages)
         assert path.read_bytes() == expected.tobytes()
         return "".join(ways)
 

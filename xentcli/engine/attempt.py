@@ -4,21 +4,23 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from xentcli.engine.checkpoints import Checkpoints
-from xentcli.engine.executors import open_executor
-from xentcli.engine.executors.protocol import Executor
 from xentcli.engine.job import Job, Milestone, Observer, Settings, Summary
 from xentcli.engine.recovery import Recovery, takes_cut
+from xentcli.engine.threads import Threads
 from xentcli.engine.watch import InputChangedError, InputWatch
 from xentcli.engine.work import Ledger
 from xentcli.errors import BadInputError, XentError
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.faults import failing_on_faults
 from xentcli.stores.io.locks import SharedLocks
-from xentcli.stores.io.writing import write_ends
+from xentcli.stores.io.writing import write_partial_pages
 from xentcli.stores.publish.staging import Staging
+
+if TYPE_CHECKING:
+    from xentcli.engine.cluster import Cluster
 
 
 class Attempt:
@@ -86,7 +88,7 @@ class Attempt:
         job = self.job
         self._each(job.stagings, lambda staging: staging.check(self.settings.overwrite))
         self._each(job.stagings, lambda staging: staging.rehearse())
-        with closing(open_executor(job, self.settings)) as executor:
+        with closing(self._open_executor()) as executor:
             try:
                 with failing_on_faults(new_job=True):
                     self._begin_or_resume(recovery)
@@ -99,6 +101,13 @@ class Attempt:
                 raise
         self.inputs.check()
         return summary
+
+    def _open_executor(self) -> "Threads | Cluster":
+        if not self.settings.scheduler:
+            return Threads(self.settings.budget.threads, self.job.inline)
+        from xentcli.engine.cluster import Cluster
+
+        return Cluster(self.settings.scheduler, self.job.input_paths)
 
     def _blame_changed_input(self) -> None:
         try:
@@ -117,7 +126,7 @@ class Attempt:
             self.checkpoints.begin()
             self._each(self.job.stagings, lambda staging: staging.begin(self.checkpoints.job_id))
 
-    def _run_passes(self, executor: Executor) -> Summary:
+    def _run_passes(self, executor: "Threads | Cluster") -> Summary:
         """Runs each pass that the job yields, from where the journal left it, and sends back its result."""
         job, result = self.job, None
         counts, resumed = Counter[str](), 0
@@ -125,7 +134,7 @@ class Attempt:
             try:
                 work = job.passes.send(result)
             except StopIteration as end:
-                write_ends(job.space.ends)
+                write_partial_pages(job.space.partial_pages)
                 return job.summary(counts, resumed) | cast(Summary, end.value)
             if isinstance(work, Milestone):
                 result = self.checkpoints.reach(work)
@@ -140,7 +149,7 @@ class Attempt:
             self._run_pass(executor, ledger)
             result = ledger.result
 
-    def _run_pass(self, executor: Executor, ledger: Ledger) -> None:
+    def _run_pass(self, executor: "Threads | Cluster", ledger: Ledger) -> None:
         work, budget = ledger.work, self.settings.budget
         if ledger.done == work.blocks:
             return

@@ -71,7 +71,7 @@ class _Copy:
                 os.ftruncate(self.descriptor, 0)
 
 
-# The latest last. Not on the sources: each Dask task brings its own copy of those.
+# In the order of their last use. They are not kept on the sources, since each Dask task unpickles its own.
 _copies: dict[bytes, _Copy] = {}
 _copies_lock = threading.Lock()
 

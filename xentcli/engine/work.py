@@ -13,14 +13,14 @@ from xentcli.engine.journal import Record, packed, unpacked
 from xentcli.engine.plan import Grids
 from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, extent
-from xentcli.stores.buffers import Buffers, End
+from xentcli.stores.buffers import Buffers, PartialPage
 from xentcli.stores.chunks import Holes
 from xentcli.stores.io.faults import failing_on_faults
-from xentcli.stores.io.writing import write_ends
+from xentcli.stores.io.writing import write_partial_pages
 from xentcli.stores.protocol import Sink, Source
 
-# Ends of direct writes that may wait to be written together.
-MOST_ENDS = 512
+# So many may wait to be written together.
+MOST_PARTIAL_PAGES = 512
 
 
 class Workspace(Buffers):
@@ -68,7 +68,7 @@ class Outcome(NamedTuple):
     # The files and folders that the block wrote, which are not yet synced.
     dirty: set[str]
     # The parts of pages that its direct writes left out, which are not yet written.
-    ends: list[End]
+    partial_pages: list[PartialPage]
 
 
 class Pass(ABC):
@@ -116,10 +116,10 @@ class Pass(ABC):
         return stored
 
     def run(self, number: int, space: Workspace) -> Outcome:
-        space.counts, space.dirty, space.ends, space.absent = Counter(), set(), [], []
+        space.counts, space.dirty, space.partial_pages, space.absent = Counter(), set(), [], []
         with failing_on_faults():
             result = self.compute(number, space)
-        return Outcome(result, space.counts, space.dirty, space.ends)
+        return Outcome(result, space.counts, space.dirty, space.partial_pages)
 
 
 class Ledger:
@@ -136,28 +136,28 @@ class Ledger:
         self.is_torn = False
         self._early: dict[int, Outcome] = {}
         self._dirty: set[str] = set()
-        self._ends: list[End] = []
+        self._partial_pages: list[PartialPage] = []
 
     def record(self, number: int, outcome: Outcome) -> None:
         with self.changed:
             self._early[number] = outcome
             while not self.is_torn and (ready := self._early.pop(self.done, None)) is not None:
                 self._dirty |= ready.dirty
-                self._ends += ready.ends
+                self._partial_pages += ready.partial_pages
                 self.is_torn = True
                 self.result = self.work.merge(self.result, ready.result) if self.done else ready.result
                 self.counts.update(ready.counts)
                 self.done += 1
                 self.is_torn = False
             self.changed.notify_all()
-            if len(self._ends) >= MOST_ENDS:
+            if len(self._partial_pages) >= MOST_PARTIAL_PAGES:
                 self.flush()
 
     def flush(self) -> None:
-        """Write the ends that the recorded blocks have left."""
+        """Writes the partial pages that the recorded blocks have left."""
         with self.changed:
-            write_ends(self._ends)
-            self._ends = []
+            write_partial_pages(self._partial_pages)
+            self._partial_pages = []
 
     def snapshot(self, dirty: set[str]) -> Record | None:
         """What a journal may say of the finished blocks, once `dirty` is synced. This adds to that set."""

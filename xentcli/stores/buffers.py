@@ -15,8 +15,8 @@ PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
 LEAST_ON_HUGE_PAGES = 1 << 20
 
 
-class End(NamedTuple):
-    """The part of a page at either end of a direct write."""
+class PartialPage(NamedTuple):
+    """The bytes at either end of a run that fill no whole page, which a direct write must leave out."""
 
     path: str
     offset: int
@@ -36,7 +36,7 @@ class Buffers:
         # Files and folders that were written and are not yet synced.
         self.dirty: set[str] = set()
         # To be written before those are synced.
-        self.ends: list[End] = []
+        self.partial_pages: list[PartialPage] = []
 
     def take(self, slot: str, shape: Shape, dtype: DType, offset: int | None = None) -> Array:
         """With the offset in a file that it is bound for, the array is placed for a direct write."""

@@ -91,14 +91,3 @@ class Inventory:
         if stored := [self.holds(some) for some in positions_in(grid_span(box, self.step), 1 << 14)]:
             holes.absent[...] = ~np.concatenate(stored).reshape(holes.absent.shape)
         return holes
-
-
-def in_rows(positions: Iterable[Shape], rank: int, most: int = 1 << 12) -> Iterator[Array]:
-    """Positions that come one by one, as the arrays that `Inventory` takes."""
-    some: list[Shape] = []
-    for position in positions:
-        some.append(position)
-        if len(some) == most:
-            yield np.array(some, np.int64).reshape(most, rank)
-            some = []
-    yield np.array(some, np.int64).reshape(len(some), rank)

@@ -4,11 +4,8 @@ import os
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from xentcli.dtypes import dtype_name, is_number
-from xentcli.errors import BadInputError, UsageError
-from xentcli.placement import on_device
+from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Shape
 from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.formats.table import ZARR, file_format, folder_format, input_format
@@ -109,14 +106,9 @@ def is_pattern(given: Any) -> bool:
 
 
 def open_container(given: Any, role: str) -> Container:
+    """`given` is a name, or an array as `ops.arrays.as_array` gives it."""
     if not isinstance(given, str):
-        try:
-            array = given if on_device(given) else np.asarray(given)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise UsageError(f"{role} must be a path or an array: {error}") from None
-        if array.dtype.hasobject:
-            raise UsageError(f"{role} must be a path or an array of numbers, not {type(given).__name__}")
-        return Container(role, {"": ArraySource(role, array)})
+        return Container(role, {"": ArraySource(role, given)})
     name = given.rstrip("/") or given
     with named_failure(name):
         if _exists(name):

@@ -8,6 +8,14 @@ from collections.abc import Iterator
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 # File systems allow 255 bytes, of which `.NAME.xent-journal.draft` needs 20 for itself.
 LONGEST_WHOLE_NAME, SHORTENED_NAME = 235, 200
+# Of files that hold a model's weights, or an optimiser's state.
+WEIGHT_SUFFIXES = (
+    ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".distcp", ".gguf", ".onnx", ".onnx_data", ".h5",
+    ".hdf5", ".keras", ".msgpack", ".ot", ".pb", ".tflite", ".mlmodel", ".pdparams", ".nemo", ".flashpack",
+    ".npy", ".npz",
+)  # fmt: skip
+# Trainers and tokenisers save these with the same endings.
+OTHER_STATE = r"training_args|scheduler|scaler|rng_state|random_states|sampler|dl_state|tokeni[sz]er|vocab"
 
 
 def is_url(name: str) -> bool:
@@ -55,3 +63,7 @@ def beside(path: str, ending: str) -> str:
     if len(encoded := os.fsencode(name)) > LONGEST_WHOLE_NAME:
         name = f"{encoded[:SHORTENED_NAME].decode(errors='ignore')}~{zlib.crc32(encoded):08x}"
     return f"{folder}/.{name}.{ending}"
+
+
+def holds_weights(path: str) -> bool:
+    return suffix(path) in WEIGHT_SUFFIXES and not re.match(OTHER_STATE, os.path.basename(path))

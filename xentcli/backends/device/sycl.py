@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -77,19 +78,6 @@ def _as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(BYTE)
 
 
-class _Bytes:
-    """Device memory by its address, in the form that dpctl copies to and from."""
-
-    def __init__(self, queue: Any, address: int, nbytes: int) -> None:
-        self.__sycl_usm_array_interface__ = {
-            "version": 1,
-            "data": (address, False),
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "syclobj": queue,
-        }
-
-
 class SyclMark:
     def __init__(self, event: Any) -> None:
         self._event = event
@@ -107,7 +95,15 @@ class SyclQueue(Queue):
         self._queue, self._submitting = queue, submitting
 
     def _memory(self, address: int, nbytes: int) -> Any:
-        return _dpctl().memory.MemoryUSMDevice(_Bytes(self._queue, address, nbytes))
+        """Device memory by its address, in the form that dpctl copies to and from."""
+        interface = {
+            "version": 1,
+            "data": (address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "syclobj": self._queue,
+        }
+        return _dpctl().memory.MemoryUSMDevice(SimpleNamespace(__sycl_usm_array_interface__=interface))
 
     def upload(self, address: int, source: Array) -> None:
         self._queue.memcpy_async(self._memory(address, source.nbytes), _as_bytes(source), source.nbytes)

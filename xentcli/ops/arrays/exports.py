@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,22 +37,19 @@ class Export(NamedTuple):
     stream: int | None = None
 
 
-class _HostView:
-    """Shows NumPy the exported bytes. The array that it makes keeps this, and so their owner, alive."""
-
-    def __init__(self, export: Export) -> None:
-        self.owner = export.owner
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (export.address, not export.writeable),
-            "shape": export.shape,
-            "strides": export.strides,
-            "typestr": export.dtype.str,
-        }
-
-
 def host_view(export: Export) -> Array:
-    return np.empty(export.shape, export.dtype) if 0 in export.shape else np.asarray(_HostView(export))
+    """NumPy's array keeps the object that describes the bytes alive, and so their owner."""
+    if 0 in export.shape:
+        return np.empty(export.shape, export.dtype)
+    data = export.address, not export.writeable
+    interface = {
+        "version": 3,
+        "data": data,
+        "shape": export.shape,
+        "strides": export.strides,
+        "typestr": export.dtype.str,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=export.owner))
 
 
 class DLTensor(ctypes.Structure):

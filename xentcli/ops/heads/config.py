@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-from xentcli.errors import BadInputError
+from xentcli.errors import JSON_ERRORS, BadInputError
 from xentcli.stores.formats.model_folder import files
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.protocol import Container, Source, Unreadable
@@ -108,5 +108,5 @@ def _read_config(name: str, path: str) -> ModelConfig:
         return ModelConfig(name, path, {**json.loads(files.read_json_text(name, path))})
     except OSError as error:
         raise BadInputError(f"{name} cannot be read ({error.strerror}); check the file") from None
-    except files.JSON_ERRORS:
+    except JSON_ERRORS:
         raise BadInputError(f"{name} is damaged; download or save the model again") from None

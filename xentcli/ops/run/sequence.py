@@ -1,15 +1,177 @@
-"""Performing a config's steps in order, until one fails or its condition holds."""
+"""Performing a config's steps in order, until one fails or its condition holds.
 
+A run has a journal of the steps that have finished, so that `--resume` repeats none.
+"""
+
+import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 from xentcli.engine.job import Observer, Summary
-from xentcli.engine.journal import Record
+from xentcli.engine.journal import FORMAT, Journal, Record, changed_option, digest
 from xentcli.engine.work import Pass
 from xentcli.errors import ChangedError, ThresholdError, XentError
-from xentcli.ops.perform import check_thresholds, perform
+from xentcli.ops.perform import check_thresholds, identity, perform
 from xentcli.ops.run.config import Config, ConfigStep, touches
-from xentcli.ops.run.finished import FinishedSteps, pattern_matches
+from xentcli.printable import redacted
+from xentcli.stores.inputs import is_pattern
 from xentcli.stores.io.failures import named_failure
+from xentcli.stores.io.locks import Lock
+from xentcli.stores.io.stamps import stamp
+from xentcli.stores.paths import absolute, ancestors, contains, is_url
+from xentcli.stores.patterns import expand
+
+
+class FinishedSteps:
+    def __init__(self, config: Config) -> None:
+        self.steps, self.config_path = config.steps, absolute(config.path)
+        # One for each finished step: its job's receipt, with its options and summary.
+        self.entries: list[Record] = []
+        # Params that are updated in place come first, so the journal is found even if other outputs move.
+        self.written = [
+            path for step in sorted(self.steps, key=lambda s: not s.in_place) for path in step.writes
+        ]
+        self.journal = self._find_journal()
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def _find_journal(self) -> Journal:
+        """Beside the first local output, but outside anything that a step replaces."""
+        local = next((path for path in self.written if not is_url(path)), None)
+        if local is None:
+            return Journal.of_user([self.config_path, self.written])
+        chain = (local, *ancestors(local))
+        *_, outermost = (p for p in chain if p in self.written or "*" in p or os.path.isfile(p))
+        name = f".{os.path.basename(self.config_path)}.{digest(self.config_path)}.xent-run"
+        return Journal(os.path.join(os.path.dirname(outermost), name))
+
+    def lock(self, held: ExitStack) -> None:
+        """Between two steps no output is locked, and a second run would repeat the next."""
+        if all(map(is_url, self.written)):
+            return
+        lock = Lock(self.journal.path)
+        held.callback(lock.remove_empty_parents)
+        held.callback(lock.release)
+        if not lock.acquire():
+            raise XentError(f"{self.config_path} is being run by another job; wait for it")
+        self.journal.wait()
+
+    def add(self, summary: Summary, receipt: Record, matches: Record) -> None:
+        """`matches` is what `pattern_matches` gave before the step began."""
+        step = self.steps[len(self)]
+        entry = receipt | {"options": identity(step.options), "matches": matches, "summary": summary}
+        entry["condition_held"] = bool(step.options.held_conditions(summary))
+        try:
+            self.journal.write({"steps": [*self.entries, entry]})
+        except XentError:
+            # A run that writes nothing loses nothing by being repeated.
+            if self.written:
+                raise
+        self.entries.append(entry)
+
+    def recall(self, resume: bool) -> None:
+        """Takes up the steps that an earlier run finished, or forgets them if that repeats no update."""
+        afresh = f"to start afresh, and apply its updates again, remove {self.journal.path}"
+        try:
+            entries = self._read()
+        except XentError:
+            if any(step.in_place for step in self.steps):
+                raise XentError(
+                    f"the journal of an unfinished run cannot be read; restore it, or {afresh}"
+                ) from None
+            if resume:
+                raise
+            entries = []
+        has_updated = self._has_updated(entries)
+        if has_updated and not resume:
+            raise XentError(
+                f"an unfinished run of {self.config_path} has updated params in place; "
+                f"add --resume to finish it, or {afresh}"
+            )
+        if resume and (change := next(self._changes(entries), None)):
+            # A run that a condition stopped has given its answer, and new inputs make a new run of it.
+            if has_updated or not entries[-1]["condition_held"]:
+                remedy = afresh if has_updated else "drop --resume to start again"
+                raise XentError(
+                    f"cannot resume: {change} has changed since the interrupted run; restore it, or {remedy}"
+                )
+            resume = False
+        for entry in entries:
+            _remove_leftovers(entry)
+        if resume:
+            self.entries = entries
+            for entry in entries:
+                entry["summary"]["blocks_resumed"] = entry["summary"]["blocks"]
+        elif entries:
+            self.journal.remove()
+
+    def _has_updated(self, entries: list[Record]) -> bool:
+        """Whether going back to the first step could apply an update a second time."""
+        if any(entry["options"].get("--in-place") for entry in entries):
+            return True
+        # A kill can fall between a step's update and its entry here. A first step sees to that itself.
+        following = self.steps[len(entries)] if 0 < len(entries) < len(self.steps) else None
+        if following is None or not following.in_place:
+            return False
+        return "marks" in (Journal.of_output(following.writes[0]).read(strictly=False) or {})
+
+    def _read(self) -> list[Record]:
+        if (record := self.journal.read()) is None:
+            return []
+        if record["format"] != FORMAT:
+            from xentcli.ops.upgrade import upgrade_run
+
+            record = upgrade_run(record, [(identity(step.options), step.options) for step in self.steps])
+        return list(record["steps"])
+
+    def _changes(self, entries: list[Record]) -> Iterator[str]:
+        if len(entries) > len(self.steps):
+            yield "the number of steps"
+        # What the run itself has written is expected to differ. The step after the finished ones may
+        # have published its outputs too, unless a condition kept it from starting.
+        begun = len(entries) if entries and entries[-1]["condition_held"] else len(entries) + 1
+        own = [path for step in self.steps[:begun] for path in step.writes]
+        for step, entry in zip(self.steps, entries, strict=False):
+            if change := changed_option(entry["options"], identity(step.options)):
+                yield f"{change[0]} of {step.label}"
+            for path, before in entry["inputs"].items():
+                if not touches(path, own) and _has_changed(_with_credentials(path, step), before):
+                    yield path
+            for pattern, before in entry["matches"].items():
+                if not touches(pattern, own) and _matches(pattern) != before:
+                    yield f"what {pattern} matches"
+
+
+def pattern_matches(step: ConfigStep) -> Record:
+    """A new file that a pattern matches changes the input, though no file that was read has changed."""
+    return {path: _matches(path) for path in step.reads if is_pattern(path)}
+
+
+def _matches(pattern: str) -> str:
+    return digest(sorted(expand(pattern)))
+
+
+def _with_credentials(path: str, step: ConfigStep) -> str:
+    """A journal's URLs are redacted, so the step's own supply what is needed to reach them."""
+    for url in (each for read in filter(is_url, step.reads) for each in (read, *ancestors(read))):
+        if contains(redacted(url), path):
+            return url + path.removeprefix(redacted(url))
+    return path
+
+
+def _has_changed(path: str, before: str) -> bool:
+    return not (is_url(path) or os.path.exists(path)) or stamp(path) != before
+
+
+def _remove_leftovers(entry: Record) -> None:
+    """A kill can fall between a step's entry here and the removal of its own locks and journal."""
+    for path in entry["outputs"]:
+        if os.path.lexists((stale := Lock(path)).path) and stale.acquire():
+            stale.release()
+    own = Journal(entry["journal"])
+    if (own.read(strictly=False) or {}).get("job") == entry["job"]:
+        own.remove()
 
 
 class StepObserver(Observer):

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterable
 from copy import copy
-from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import Self
 
 import numpy as np
 
+from xentcli.device_array import packed_strides
 from xentcli.dtypes import Array, DType
 from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap, replaced
 from xentcli.stores.buffers import Buffers
@@ -25,12 +25,6 @@ SHORT_RUN, SHORT_STRIDE = 4 << 10, 32 << 10
 GATHER_BYTES = 256 << 10
 # Fewer neighbouring runs than this are quicker to read one by one.
 LEAST_GATHERED_RUNS = 16
-
-
-@lru_cache(maxsize=1024)
-def _strides(shape: Shape, itemsize: int) -> Shape:
-    """Not kept on each tensor, since a pattern may have very many."""
-    return tuple(prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 
 
 class _Flat(Tensor):
@@ -55,7 +49,7 @@ class _Flat(Tensor):
 
     @property
     def _strides(self) -> Shape:
-        return _strides(self._shape, self.stored.itemsize)
+        return packed_strides(self._shape, self.stored.itemsize)
 
     def _run(self, box: Box) -> tuple[int, int]:
         """The first axis of the box's contiguous runs, and their length in bytes."""
@@ -161,5 +155,5 @@ class FlatSink(_Flat, Sink):
         with named_failure(self.name), opened(path, os.O_WRONLY) as descriptor:
             runs = zip(self._offsets(box, axis), as_bytes(data).reshape(-1, run), strict=True)
             large = os.fstat(descriptor).st_size >= LEAST_DIRECT_TENSOR
-            buffers.ends += write_runs(path, descriptor, runs, large, buffers)
+            buffers.partial_pages += write_runs(path, descriptor, runs, large, buffers)
         buffers.dirty.add(path)

@@ -52,7 +52,7 @@ ZARR = Format(
     "Zarr",
     (),
     "formats.zarr.tree:open_zarr",
-    "formats.zarr.writing.output:ZarrOutput",
+    "formats.zarr.output:ZarrOutput",
     "paths:is_zarr_folder",
 )
 MODEL_FOLDER = Format(
@@ -65,16 +65,16 @@ MODEL_FOLDER = Format(
 HDF5 = Format("HDF5", (".h5", ".hdf5"), "formats.hdf5:open_hdf5")
 FORMATS = (
     Format(".npy", (".npy",), "formats.npy:open_npy", "formats.npy:NpyOutput"),
-    Format(".npz", (".npz",), "formats.zip.npz:open_npz"),
+    Format(".npz", (".npz",), "formats.npz:open_npz"),
     Format(
         ".safetensors",
         (".safetensors",),
-        "formats.safetensors.source:SafetensorsFile",
-        "formats.safetensors.output:SafetensorsOutput",
+        "formats.safetensors:SafetensorsFile",
+        "formats.safetensors:SafetensorsOutput",
     ),
     HDF5,
     ZARR,
-    Format("zipped Zarr", (".zip",), "formats.zip.zarr:open_zipped_zarr"),
+    Format("zipped Zarr", (".zip",), "formats.zarr.zipped:open_zipped_zarr"),
     MODEL_FOLDER,
 )
 PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")

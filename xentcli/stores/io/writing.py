@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from time import monotonic
 
 from xentcli.dtypes import Array
-from xentcli.stores.buffers import PAGE, Buffers, End
+from xentcli.stores.buffers import PAGE, Buffers, PartialPage
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.faults import map_file
@@ -119,24 +119,26 @@ def _write_direct(path: str, data: Array, offset: int, buffers: Buffers) -> bool
     return False
 
 
-def _write_long_run(path: str, descriptor: int, data: Array, offset: int, buffers: Buffers) -> list[End]:
+def _write_long_run(
+    path: str, descriptor: int, data: Array, offset: int, buffers: Buffers
+) -> list[PartialPage]:
     device = os.fstat(descriptor).st_dev
     if device not in _trials or _trials[device].is_stale:
         _trials[device] = WriteTrial()
-    trial, ends = _trials[device], []
+    trial, partial_pages = _trials[device], []
     uses_cache, mark = trial.begin(len(data))
     head = -offset % PAGE
     tail = len(data) - (len(data) - head) % PAGE
     if not uses_cache and _write_direct(path, data[head:tail], offset + head, buffers):
         pieces = ((offset, data[:head]), (offset + tail, data[tail:]))
-        ends = [End(path, start, piece.tobytes()) for start, piece in pieces if len(piece)]
+        partial_pages = [PartialPage(path, start, piece.tobytes()) for start, piece in pieces if len(piece)]
     else:
         _write_cached(descriptor, data, offset)
     if mark:
         with buffers.waiting():
             _write_back(descriptor, offset, len(data), WRITE_AND_WAIT)
         trial.reach(mark)
-    return ends
+    return partial_pages
 
 
 def _require_room(descriptor: int, size: int) -> None:
@@ -180,26 +182,26 @@ def _write_to_tmpfs(path: str, descriptor: int, data: Array, offset: int) -> Non
 
 def write_runs(
     path: str, descriptor: int, runs: Iterable[tuple[int, Array]], large: bool, buffers: Buffers
-) -> list[End]:
+) -> list[PartialPage]:
     """Each run is an offset and its bytes; `large` is true of the tensor. Returns what is left to write."""
-    ends = []
+    partial_pages = []
     # Only a large flat file has several writers. A chunk's file is still empty here.
     shares_tmpfs = large and kind(path) == "tmpfs" and os.fstat(descriptor).st_size >= LEAST_DIRECT_TENSOR
     for offset, data in runs:
         if shares_tmpfs and len(data) >= LEAST_DIRECT_RUN:
             _write_to_tmpfs(path, descriptor, data, offset)
         elif large and len(data) >= LEAST_DIRECT_RUN and (data.ctypes.data - offset) % PAGE == 0:
-            ends += _write_long_run(path, descriptor, data, offset, buffers)
+            partial_pages += _write_long_run(path, descriptor, data, offset, buffers)
         else:
             _write_cached(descriptor, data, offset)
-    return ends
+    return partial_pages
 
 
-def write_ends(ends: Iterable[End]) -> None:
+def write_partial_pages(partial_pages: Iterable[PartialPage]) -> None:
     """Best done for many blocks at once: a cached write stalls all direct writes to its file."""
-    for end in ends:
-        with named_failure(end.path), opened(end.path, os.O_WRONLY) as descriptor:
-            write_all(descriptor, end.data, end.offset)
+    for page in partial_pages:
+        with named_failure(page.path), opened(page.path, os.O_WRONLY) as descriptor:
+            write_all(descriptor, page.data, page.offset)
 
 
 def copy_with_mode(old: str, new: str) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from xentcli.errors import BadInputError
+from xentcli.errors import JSON_ERRORS, BadInputError
 
 # What transformers, diffusers, PEFT and Mistral call their weights. Of several, the first counts.
 STEMS = ("model", "diffusion_pytorch_model", "adapter_model", "consolidated")
@@ -17,8 +17,6 @@ _LEADING_FILE = rf"({'|'.join(STEMS)}){_VARIANT}\.safetensors(?:{_VARIANT}(\.ind
 PIPELINE, MODULES = "model_index.json", "modules.json"
 CONFIG = "config.json"
 MAX_JSON_BYTES = 32 << 20
-# What parsing and then using JSON raises if it is not what was expected.
-JSON_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 class LeadingFile(NamedTuple):

@@ -16,7 +16,7 @@ from xentcli.stores.formats.model_folder.files import (
     walk,
 )
 from xentcli.stores.formats.model_folder.source import Component, ModelFolder, read_index
-from xentcli.stores.formats.safetensors.output import FileLayout
+from xentcli.stores.formats.safetensors import FileLayout
 from xentcli.stores.io.durable import remove_file
 from xentcli.stores.io.writing import copy_mode, copy_with_mode
 from xentcli.stores.protocol import Output, OutputSpec, Wanted

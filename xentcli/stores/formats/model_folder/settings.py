@@ -10,8 +10,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from xentcli.errors import BadInputError
-from xentcli.stores.formats.model_folder.files import CONFIG, JSON_ERRORS, part_folders
+from xentcli.errors import JSON_ERRORS, BadInputError
+from xentcli.stores.formats.model_folder.files import CONFIG, part_folders
 from xentcli.stores.protocol import Source
 
 # Keys that say how a model was saved, is trained or is run, and not what it computes.

@@ -7,24 +7,22 @@ from collections.abc import Iterator
 from copy import copy
 from typing import NamedTuple
 
-from xentcli.errors import BadInputError
+from xentcli.errors import JSON_ERRORS, BadInputError
 from xentcli.stores.formats.model_folder.files import (
-    JSON_ERRORS,
     LeadingFile,
     components,
     part_folders,
     read_json_text,
     walk,
 )
-from xentcli.stores.formats.safetensors.source import (
+from xentcli.stores.formats.safetensors import (
     MAX_TENSORS,
     SafetensorsFile,
     ShardMembers,
     has_too_many_values,
     too_many_tensors,
 )
-from xentcli.stores.formats.weight_files import holds_weights
-from xentcli.stores.paths import is_zarr_folder
+from xentcli.stores.paths import holds_weights, is_zarr_folder
 from xentcli.stores.protocol import Container
 
 # What makes the name of a file of weights the name of an index of such files.

@@ -12,11 +12,10 @@ import numpy as np
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError, XentError
 from xentcli.stores.boxes import Box, cells, extent, overlap, relative, whole
-from xentcli.stores.chunks import Holes, Inventory, cell_at, grid_span, in_rows, positions_in
+from xentcli.stores.chunks import Holes, Inventory, cell_at, grid_span, positions_in
 from xentcli.stores.formats.table import refuse_pointer
-from xentcli.stores.formats.zarr.codecs.chain import Chain
-from xentcli.stores.formats.zarr.codecs.names import MissingCodecError
-from xentcli.stores.formats.zarr.codecs.shards import Sharding, stored_entries
+from xentcli.stores.formats.zarr.chains import Chain, ShardChain, stored_entries
+from xentcli.stores.formats.zarr.codecs import MissingCodecError
 from xentcli.stores.formats.zarr.metadata import ArrayMetadata
 from xentcli.stores.formats.zarr.nodes import CHUNK_KEY
 from xentcli.stores.io.folders import Folder, Request
@@ -76,7 +75,8 @@ class ChunkFiles:
                     yield position
 
         try:
-            found = Inventory(metadata.shape, metadata.file_shape, in_rows(positions(), len(metadata.shape)))
+            rows = (np.array(batch, np.int64) for batch in batches(positions()))
+            found = Inventory(metadata.shape, metadata.file_shape, rows)
         except (XentError, OSError):
             return None
         # A listing without the metadata that was just read proves nothing about the chunks.
@@ -115,7 +115,7 @@ class ChunkFiles:
             yield from (cell_at(position, step) for position in positions.tolist())
 
     def _indexes(
-        self, sharding: Sharding, shards: Iterable[Box], known: dict[str, Array | None]
+        self, sharding: ShardChain, shards: Iterable[Box], known: dict[str, Array | None]
     ) -> Iterator[tuple[Box, str, Array]]:
         """Each shard that exists, with its key and its index. `known` keeps the latest indexes."""
         for batch in batches(shards, 32):

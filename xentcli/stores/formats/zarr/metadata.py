@@ -1,4 +1,7 @@
-"""What an array's document says: its type, its grid, the keys of its chunks and their codecs."""
+"""What an array's document says: its type, its grid, the keys of its chunks and their codecs.
+
+Metadata that makes no sense raises ValueError or the like, and a codec that is not here MissingCodecError.
+"""
 
 import base64
 import re
@@ -10,10 +13,16 @@ import numpy as np
 from xentcli.dtypes import BFLOAT16, BYTE, Array, DType, is_bfloat16, is_float, is_number, narrow
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape, checked_shape
-from xentcli.stores.formats.zarr.codecs import v2_chain, v3_chain
-from xentcli.stores.formats.zarr.codecs.chain import Chain
-from xentcli.stores.formats.zarr.codecs.names import MissingCodecError, name_and_settings
-from xentcli.stores.formats.zarr.codecs.shards import ShardChain, Sharding
+from xentcli.stores.formats.zarr.chains import INDEX_DTYPE, Chain, DirectChain, Endian, ShardChain
+from xentcli.stores.formats.zarr.codecs import (
+    BLOSC_SHUFFLES,
+    CHECKSUMS,
+    COMPRESSORS,
+    Codec,
+    MissingCodecError,
+    name_and_settings,
+    v2_steps,
+)
 from xentcli.stores.formats.zarr.nodes import Document, Node, parsing
 from xentcli.stores.formats.zarr.ome import Level
 
@@ -21,13 +30,14 @@ MAX_CHUNK_BYTES = 1 << 40
 V2_DIMENSIONS = "_ARRAY_DIMENSIONS"
 NUMBER_NAME = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 POSITION = re.compile(r"0|[1-9][0-9]{0,17}")
+ENDIANS: dict[str, Endian] = {"little": "<", "big": ">"}
 
 
 class ArrayMetadata(Node):
     # With shards, these two are of the chunks inside them.
     chunks: Shape
     chain: Chain
-    sharding: Sharding | None = None
+    sharding: ShardChain | None = None
     # What the group above says of the array, if that is an OME-Zarr image.
     level: Level | None = None
     # As for a source. An opaque array has no chain, fill value or keys.
@@ -58,7 +68,7 @@ class ArrayMetadata(Node):
         self.prefix: list[str]
         if self.format == 2:
             self.prefix, self.separator = [], document.get("dimension_separator") or "."
-            self.chain = v2_chain(document, self._grid(document["chunks"], name), stored)
+            self.chain = _v2_chain(document, self._grid(document["chunks"], name), stored)
         else:
             grid, (encoding, keys) = document["chunk_grid"], name_and_settings(document["chunk_key_encoding"])
             if grid["name"] != "regular" or document.get("storage_transformers"):
@@ -66,9 +76,9 @@ class ArrayMetadata(Node):
             self.prefix, separator = {"default": (["c"], "/"), "v2": ([], ".")}[encoding]
             self.separator = keys.get("separator", separator)
             step = self._grid(grid["configuration"]["chunk_shape"], name)
-            self.chain = v3_chain(document["codecs"], step, self.fill)
+            self.chain = _v3_chain(document["codecs"], step, self.fill)
         if isinstance(self.chain, ShardChain) and not self.chain.steps.codecs:
-            self.sharding, self.chain = self.chain.sharding, self.chain.sharding.chain
+            self.sharding, self.chain = self.chain, self.chain.chain
         self.chunks = self.chain.shape
         if self.separator not in (".", "/"):
             raise ValueError("the key separator")
@@ -138,3 +148,69 @@ def parse_array(name: str, node: Node) -> ArrayMetadata:
     node.require_understood(name)
     with parsing(f"{name}/{node.marker}"):
         return ArrayMetadata(name, node.document, node.attributes)
+
+
+def _v2_chain(document: dict[str, Any], shape: Shape, stored: DType) -> Chain:
+    order = tuple(range(len(shape)))[:: {"C": 1, "F": -1}[document.get("order", "C")]]
+    return DirectChain(
+        shape, stored.newbyteorder("="), ">" if stored.str[0] == ">" else "<", order, v2_steps(document)
+    )
+
+
+def byte_step(kind: str, settings: dict[str, Any]) -> Codec | None:
+    """A v3 codec from bytes to bytes as a step; None for any other."""
+    kind = kind.removeprefix("numcodecs.")
+    if kind == "blosc" and isinstance(shuffle := settings.get("shuffle"), str):
+        settings = settings | {"shuffle": BLOSC_SHUFFLES.index(shuffle)}
+        settings.pop("typesize", None)
+    return settings | {"id": kind} if kind in (*COMPRESSORS, *CHECKSUMS, "shuffle") else None
+
+
+def _axis_order(transposes: list[dict[str, Any]], rank: int) -> Shape:
+    """What these transposes come to, one after another."""
+    order = tuple(range(rank))
+    for settings in transposes:
+        if sorted(settings["order"]) != list(range(rank)):
+            raise ValueError("the transpose order")
+        order = tuple(order[axis] for axis in settings["order"])
+    return order
+
+
+def _transposes(order: Shape) -> list[Any]:
+    return [] if order == tuple(sorted(order)) else [{"name": "transpose", "configuration": {"order": order}}]
+
+
+def _shard_chain(
+    settings: dict[str, Any], order: Shape, shape: Shape, fill: Array, steps: list[Codec]
+) -> ShardChain:
+    """To transpose a shard is to transpose its chunks and its index."""
+    chunks = tuple(size for _, size in sorted(zip(order, settings["chunk_shape"], strict=True)))
+    if any(type(n) is not int or n < 1 or size % n for size, n in zip(shape, chunks, strict=True)):
+        raise ValueError("the shard shape")
+    counts = tuple(size // n for size, n in zip(shape, chunks, strict=True))
+    index_codecs = [*_transposes((*order, len(order))), *settings["index_codecs"]]
+    return ShardChain(
+        shape,
+        _v3_chain([*_transposes(order), *settings["codecs"]], chunks, fill),
+        _v3_chain(index_codecs, (*counts, 2), np.zeros((), INDEX_DTYPE)),
+        {"start": False, "end": True}[settings.get("index_location", "end")],
+        fill,
+        steps,
+    )
+
+
+def _v3_chain(codecs: list[Any], shape: Shape, fill: Array) -> Chain:
+    named = [name_and_settings(codec) for codec in codecs]
+    steps: list[Codec] = []
+    while step := byte_step(*named[-1]):
+        steps.insert(0, step)
+        named.pop()
+    *before, (last, settings) = named
+    if last not in ("bytes", "sharding_indexed") or any(kind != "transpose" for kind, _ in before):
+        from xentcli.stores.formats.zarr.general_chain import GeneralChain
+
+        return GeneralChain(codecs[: len(named)], shape, fill, steps)
+    order = _axis_order([settings for _, settings in before], len(shape))
+    if last == "sharding_indexed":
+        return _shard_chain(settings, order, shape, fill, steps)
+    return DirectChain(shape, fill.dtype, ENDIANS[settings.get("endian") or "little"], order, steps)

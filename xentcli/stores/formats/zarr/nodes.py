@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from xentcli.errors import BadInputError
+from xentcli.errors import JSON_ERRORS, BadInputError
 from xentcli.stores.io.folders import Folder, Request
 from xentcli.stores.paths import natural_order
 
@@ -68,7 +68,7 @@ def new_group(zarr_format: int, attributes: Document) -> Node:
 def parsing(file: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+    except JSON_ERRORS as error:
         cause = f"{'no ' if isinstance(error, KeyError) else ''}{error}".partition("\n")[0]
         raise BadInputError(f"{file} is not valid Zarr metadata ({cause:.200}); save it again") from None
 
@@ -117,7 +117,7 @@ def consolidated_paths(folder: Folder, group: Node) -> list[str]:
         if group.format == 3:
             return list(map(str, group.document["consolidated_metadata"]["metadata"]))
         return [file.rpartition("/")[0] for file in json.loads(folder.get(".zmetadata") or "")["metadata"]]
-    except (ValueError, TypeError, LookupError, AttributeError):
+    except JSON_ERRORS:
         return []
 
 

@@ -15,7 +15,7 @@ from xentcli.stores.chunks import Holes, Inventory, cell_at, grid_span
 from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.formats.attributes import epoch, read_packing, unpacked
 from xentcli.stores.formats.flat import FlatSource
-from xentcli.stores.formats.zarr.codecs.shards import ShardChain
+from xentcli.stores.formats.zarr.chains import ShardChain
 from xentcli.stores.formats.zarr.files import BATCH, ChunkFiles, batches, damaged
 from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata, parse_array
 from xentcli.stores.formats.zarr.nodes import read_node
@@ -89,7 +89,7 @@ class ZarrSource(Source):
             stored = self.files.stored_chunks()
         chain = self.zarr.chain
         while isinstance(chain, ShardChain):
-            chain = chain.sharding.chain
+            chain = chain.chain
         if chain is self.zarr.chain:
             return stored
         shards = (cell_at(position, stored.step) for some in stored.positions() for position in some.tolist())

@@ -4,9 +4,8 @@ import numpy as np
 from numcodecs import VLenUTF8
 
 from xentcli.dtypes import Array, DType
-from xentcli.stores.formats.zarr.codecs import byte_step
-from xentcli.stores.formats.zarr.codecs.names import MissingCodecError, name_and_settings
-from xentcli.stores.formats.zarr.codecs.steps import Steps
+from xentcli.stores.formats.zarr.codecs import MissingCodecError, Steps, name_and_settings
+from xentcli.stores.formats.zarr.metadata import byte_step
 from xentcli.stores.formats.zarr.nodes import Node
 from xentcli.stores.io.folders import Folder
 

@@ -2,12 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate, islice
 
 from xentcli.errors import BadInputError, XentError
-from xentcli.stores.formats.weight_files import holds_weights
 from xentcli.stores.formats.zarr import ome
 from xentcli.stores.formats.zarr.metadata import ArrayMetadata, parse_array
 from xentcli.stores.formats.zarr.nodes import (
@@ -21,7 +20,7 @@ from xentcli.stores.formats.zarr.nodes import (
 from xentcli.stores.formats.zarr.source import open_array
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
 from xentcli.stores.io.folders.protocol import NoListingError
-from xentcli.stores.paths import ZARR_MARKERS, ancestors, natural_order, suffix
+from xentcli.stores.paths import ZARR_MARKERS, ancestors, holds_weights, natural_order, suffix
 from xentcli.stores.protocol import Container, Source, Unreadable
 
 # ngff-zarr keeps a level at `scale0/image`, and other writers at `0`.
@@ -31,7 +30,7 @@ DEEPEST_LEVEL = 2
 class ZarrTree(Container):
     members: dict[str, Source]
 
-    def __init__(self, name: str, folder: Folder, root: Node, above: dict[str, Folder]) -> None:
+    def __init__(self, name: str, folder: Folder, root: Node, above: Mapping[str, Folder]) -> None:
         """`above` has the nearest folders above, nearest first, each under the root's path from there."""
         super().__init__(name, {}, folder.holder)
         self.folder, self.above = folder, above

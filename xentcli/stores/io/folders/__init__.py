@@ -1,13 +1,94 @@
-"""Trees of files under string keys, on a local disk or an object store."""
+"""Trees of files under string keys: on a local disk, or through `remote` on an object store."""
 
-from xentcli.stores.io.folders.local import LocalFolder
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from xentcli.dtypes import BYTE
+from xentcli.stores.buffers import Buffers
+from xentcli.stores.io.durable import opened, remove_file, replace_file
 from xentcli.stores.io.folders.protocol import Folder, NoListingError, Request
-from xentcli.stores.paths import is_url
+from xentcli.stores.io.headers import note_file
+from xentcli.stores.io.reading import LEAST_MAPPED, mapped, read_bytes
+from xentcli.stores.io.scratch import restore_members
+from xentcli.stores.io.writing import write_partial_pages, write_runs
+from xentcli.stores.paths import is_scratch, is_url
 
-__all__ = ["Folder", "LocalFolder", "NoListingError", "Request", "open_folder"]
+if TYPE_CHECKING:
+    from xentcli.stores.io.folders.remote import RemoteFolder
+
+__all__ = ["Folder", "LocalFolder", "NoListingError", "Request", "WritableFolder", "open_folder"]
+WritableFolder: TypeAlias = "LocalFolder | RemoteFolder"
 
 
-def open_folder(root: str) -> Folder:
+class LocalFolder(Folder):
+    def fetch(self, requests: list[Request]) -> Iterator[Any]:
+        return map(self._read, requests)
+
+    def _read(self, request: Request) -> Any:
+        note_file(path := self.path(request.key))
+        with suppress(FileNotFoundError, NotADirectoryError), opened(path) as descriptor:
+            length = os.fstat(descriptor).st_size
+            start = max(0, length + request.start) if request.start < 0 else min(length, request.start)
+            size = length - start if request.size is None else min(request.size, length - start)
+            pages = mapped(descriptor, start, (size,), BYTE, path) if size >= LEAST_MAPPED else None
+            return read_bytes(descriptor, size, start) if pages is None else pages
+        return None
+
+    def make_folder(self, key: str, dirty: set[str]) -> None:
+        """Never the root: a task of an abandoned attempt must fail, not bring its folder back."""
+        if key and not os.path.isdir(self.path(key)):
+            self.make_folder(os.path.dirname(key), dirty)
+            with suppress(FileExistsError):
+                os.mkdir(self.path(key))
+            dirty.add(self.path(os.path.dirname(key)))
+
+    def put(self, files: Iterable[tuple[str, Any]], buffers: Buffers, large: bool = False) -> None:
+        """Writes each buffer before asking for the next. `large` is true of the tensor."""
+        for key, data in files:
+            self.make_folder(os.path.dirname(key), buffers.dirty)
+            # No O_TRUNC: a repeated task must not empty a file that is already counted as done.
+            with opened(self.path(key), os.O_WRONLY | os.O_CREAT) as descriptor:
+                runs = [(0, np.frombuffer(data, BYTE))]
+                write_partial_pages(write_runs(self.path(key), descriptor, runs, large, buffers))
+                if os.fstat(descriptor).st_size != len(data):
+                    os.ftruncate(descriptor, len(data))
+            buffers.dirty.update((self.path(key), self.path(os.path.dirname(key))))
+
+    def replace(self, key: str, data: bytes, synced: bool = True) -> None:
+        """Writes a small file whole or not at all."""
+        replace_file(self.path(key), data, synced)
+
+    def remove(self, keys: list[str]) -> None:
+        for key in keys:
+            remove_file(self.path(key))
+
+    def subfolders(self) -> list[str]:
+        restore_members(self.root)
+        with os.scandir(self.root) as entries:
+            return [entry.name for entry in entries if entry.is_dir() and not is_scratch(entry.name)]
+
+    def entries(self, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
+        """Every file and folder below, with its key, but for scratch files."""
+        with os.scandir(self.path(prefix)) as entries:
+            for entry in entries:
+                if not is_scratch(entry.name):
+                    yield prefix + entry.name, entry
+                    if entry.is_dir():
+                        yield from self.entries(f"{prefix}{entry.name}/")
+
+    def keys(self) -> Iterator[str]:
+        return (key for key, entry in self.entries() if not entry.is_dir())
+
+    def files(self) -> Iterator[tuple[str, int, str]]:
+        statuses = ((key, entry.stat()) for key, entry in self.entries() if not entry.is_dir())
+        return ((key, status.st_size, str(status.st_mtime_ns)) for key, status in statuses)
+
+
+def open_folder(root: str) -> WritableFolder:
     if is_url(root):
         from xentcli.stores.io.folders.remote import RemoteFolder
 

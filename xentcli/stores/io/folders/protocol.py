@@ -2,14 +2,13 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from xentcli.dtypes import Array
 from xentcli.errors import XentError
-from xentcli.stores.buffers import Buffers
 
 
 class Request(NamedTuple):
@@ -39,6 +38,8 @@ def _hashed(key: str) -> int:
 
 
 class Folder(ABC):
+    """Local and remote folders can also `put`, `replace` and `remove` files. One in a zip archive cannot."""
+
     def __init__(self, root: str) -> None:
         self.root = root
         # Sorted hashes of the keys, which take 8 bytes each. Made when a chunk is first found absent.
@@ -98,18 +99,6 @@ class Folder(ABC):
     def keys(self) -> Iterator[str]:
         """Those of `files`."""
         return (key for key, _, _ in self.files())
-
-    @abstractmethod
-    def put(self, files: Iterable[tuple[str, Any]], buffers: Buffers, large: bool = False) -> None:
-        """Write each buffer, before asking for the next. `large` is true of the tensor."""
-
-    @abstractmethod
-    def replace(self, key: str, data: bytes, synced: bool = True) -> None:
-        """Write a small file whole or not at all."""
-
-    @abstractmethod
-    def remove(self, keys: list[str]) -> None:
-        """Raises if any of them is left. Absent ones are no error."""
 
     @abstractmethod
     def subfolders(self) -> list[str]: ...

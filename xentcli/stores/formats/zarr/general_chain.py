@@ -12,9 +12,8 @@ from zarr.storage import MemoryStore
 from xentcli.dtypes import Array
 from xentcli.stores.boxes import Shape
 from xentcli.stores.chunks import Holes
-from xentcli.stores.formats.zarr.codecs.chain import Chain, carrier
-from xentcli.stores.formats.zarr.codecs.names import Codec, name_and_settings, require_codec
-from xentcli.stores.formats.zarr.codecs.steps import MOST_WIDENING, Steps
+from xentcli.stores.formats.zarr.chains import Chain, carrier
+from xentcli.stores.formats.zarr.codecs import MOST_WIDENING, Codec, Steps, name_and_settings, require_codec
 
 # zarr-python warns, for every chunk, that numcodecs' codecs are not in the specification.
 warnings.filterwarnings("ignore", category=zarr.errors.ZarrUserWarning, message="(Numcodecs|Combining)")

@@ -1,7 +1,7 @@
-"""The codecs from bytes to bytes that end every chain: compressors, checksums, and v2's filters.
+"""The codecs that xent knows, and the steps from bytes to bytes that end every chain.
 
-No chunk is let grow much past the size that is expected. Damage raises ValueError, or whatever the
-codec's library raises.
+Steps are compressors, checksums, and v2's filters. None may make a chunk much larger than is expected.
+Damage raises ValueError, or whatever the codec's library raises.
 """
 
 import bz2
@@ -9,22 +9,25 @@ import inspect
 import json
 import lzma
 import zlib
+from collections.abc import Iterator
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from xentcli.dtypes import BYTE, Array
-from xentcli.stores.formats.zarr.codecs.names import (
-    CHECKSUMS,
-    COMPRESSORS,
-    FILTERS,
-    Codec,
-    MissingCodecError,
-    require_codec,
-)
+from xentcli.errors import BadInputError
 from xentcli.stores.io.reading import as_bytes
 
+# A codec's configuration as numcodecs and Zarr v2 write it.
+Codec: TypeAlias = dict[str, Any]
+
+COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "lz4", "bz2", "lzma")
+CHECKSUMS = ("crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3")
+# These work on values, and may change their type.
+FILTERS = ("delta", "fixedscaleoffset", "quantize", "bitround", "astype", "packbits", "zfpy", "pcodec")
+BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
+EXACT = (*COMPRESSORS, *CHECKSUMS, "bytes", "transpose", "shuffle", "pcodec")
 CHECKSUM_BYTES = 4
 # A filter can widen each byte to a float64.
 MOST_WIDENING = 8
@@ -33,6 +36,72 @@ BLOSC_LIBRARIES = ("blosclz", "lz4", "snappy", "zlib", "zstd")
 BLOSC_STORED_AS_IS = 2
 ZSTD_MAGIC, ZSTD_SKIPPABLE, ZSTD_BLOCK_BYTES = 0xFD2FB528, 0x184D2A50, 128 << 10
 ZSTD_RUN, ZSTD_COMPRESSED = 1, 2
+
+
+class MissingCodecError(Exception):
+    """The data may be sound, but nothing here decodes it. The argument is the codec's name."""
+
+    def refusal(self, name: str) -> BadInputError:
+        return BadInputError(
+            f"{name} needs the codec {self!s:.100}, which is not available here; "
+            "save it with zstd or Blosc-lz4"
+        )
+
+
+def require_codec(kind: Any) -> None:
+    from numcodecs.registry import codec_registry
+
+    # By name, because numcodecs would also unpickle.
+    if kind not in (*COMPRESSORS, *CHECKSUMS, *FILTERS, "shuffle") or kind not in codec_registry:
+        raise MissingCodecError(kind)
+
+
+def name_and_settings(codec: Any) -> tuple[str, dict[str, Any]]:
+    """Of a v3 codec, or of any other extension point of v3."""
+    return (codec, {}) if isinstance(codec, str) else (codec["name"], codec.get("configuration") or {})
+
+
+def v2_steps(document: dict[str, Any]) -> list[Codec]:
+    return [*(document.get("filters") or []), *filter(None, [document.get("compressor")])]
+
+
+def _flattened(codecs: list[Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for kind, settings in map(name_and_settings, codecs):
+        if kind == "sharding_indexed":
+            yield from _flattened(settings["codecs"])
+        else:
+            yield kind.removeprefix("numcodecs."), settings
+
+
+def _is_exact(kind: str, settings: dict[str, Any], declared: str) -> bool:
+    if kind == "packbits":
+        return declared in ("bool", "|b1")
+    if kind == "delta":
+        # Differences of integers wrap around and back; those of floats are rounded.
+        given = np.dtype(settings.get("dtype") or declared)
+        stored = np.dtype(settings.get("astype") or given)
+        return given.kind in "iu" and stored.kind == given.kind and stored.itemsize >= given.itemsize
+    if kind == "astype":
+        given, stored = np.dtype(settings.get("decode_dtype") or declared), np.dtype(settings["encode_dtype"])
+        same_kind = np.dtype(declared).kind == given.kind == stored.kind
+        return same_kind and stored.itemsize >= given.itemsize
+    return kind in EXACT
+
+
+def lossy_codec(document: dict[str, Any]) -> str | None:
+    """The name of an array's first codec that is not known to keep every value."""
+    codecs: list[tuple[str, dict[str, Any]]]
+    if document["zarr_format"] == 2:
+        codecs, declared = [(step["id"], step) for step in v2_steps(document)], document["dtype"]
+    else:
+        codecs, declared = list(_flattened(document["codecs"])), name_and_settings(document["data_type"])[0]
+    for kind, settings in codecs:
+        try:
+            if not _is_exact(kind, settings, declared):
+                return kind
+        except (TypeError, KeyError):
+            return kind
+    return None
 
 
 def _number(data: memoryview, start: int, length: int) -> int:

@@ -1,4 +1,7 @@
-"""Reading safetensors files. A header is kept as a compact table, and a source is made when it is needed."""
+"""safetensors files: a JSON header, then each tensor's bytes with no gaps.
+
+A header is kept as a compact table, and a source is made when it is needed.
+"""
 
 import json
 import os
@@ -11,20 +14,19 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from xentcli.dtypes import BFLOAT16, BYTE, DType
-from xentcli.errors import BadInputError
+from xentcli.dtypes import BFLOAT16, BYTE, DType, dtype_name
+from xentcli.errors import JSON_ERRORS, BadInputError
 from xentcli.stores.boxes import Shape, checked_shape
-from xentcli.stores.formats.flat import FlatSource
+from xentcli.stores.formats.flat import FlatSink, FlatSource
 from xentcli.stores.formats.table import refuse_pointer
 from xentcli.stores.io.headers import note_file
-from xentcli.stores.protocol import Container, Source
+from xentcli.stores.io.writing import create_file
+from xentcli.stores.protocol import Container, Output, OutputSpec, Place, Sink, Source, Wanted
 
 # Parsed, each value of JSON takes up to 100 bytes, however short its text. A tensor has about eight.
 MAX_HEADER_BYTES, MAX_HEADER_VALUES = 16 << 20, 1_000_000
 # In all the files of a model folder.
 MAX_TENSORS = 250_000
-# What parsing raises if the text is not the JSON that was expected.
-JSON_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 CODES = {
     "BOOL": "?", "U8": "u1", "I8": "i1", "U16": "<u2", "I16": "<i2", "U32": "<u4", "I32": "<i4",
     "U64": "<u8", "I64": "<i8", "F16": "<f2", "BF16": BFLOAT16, "F32": "<f4", "F64": "<f8", "C64": "<c8",
@@ -184,3 +186,49 @@ class SafetensorsFile(Container):
         table, data_start, self.metadata = _read_header(name, path)
         self.shard = Shard(name, path, data_start, table, prefix)
         super().__init__(name, ShardMembers([self.shard]), path)
+
+
+class FileLayout:
+    """The header and the sinks of one file to be written."""
+
+    def __init__(self, name: str, place: Place, file: str, wanted: dict[str, Wanted], metadata: Any) -> None:
+        codes = {dtype: code for code, dtype in DTYPES.items()}
+        entries: dict[str, Any] = {} if metadata is None else {"__metadata__": metadata}
+        self.data_bytes = 0
+        # The widest types come first, so that every tensor is aligned.
+        for key, tensor in sorted(wanted.items(), key=lambda item: -item[1].dtype.itemsize):
+            if isinstance(tensor.like, OpaqueMember):
+                code, shape = tensor.like.opaque, tensor.like.declared_shape
+            elif tensor.dtype in codes and not tensor.like.opaque:
+                code, shape = codes[tensor.dtype], tensor.shape
+            else:
+                kind = tensor.like.opaque or dtype_name(tensor.dtype)
+                raise BadInputError(
+                    f"{name}: safetensors cannot hold the {kind} of {tensor.like.name}; use Zarr"
+                )
+            start, self.data_bytes = (
+                self.data_bytes,
+                self.data_bytes + prod(tensor.shape) * tensor.dtype.itemsize,
+            )
+            entries[key] = {"dtype": code, "shape": shape, "data_offsets": [start, self.data_bytes]}
+        text = json.dumps(entries, separators=(",", ":")).encode()
+        text += b" " * (-(len(text) + 8) % 64)
+        self.header = len(text).to_bytes(8, "little") + text
+        self.sinks: dict[str, Sink] = {}
+        for key, tensor in wanted.items():
+            offset = len(self.header) + entries[key]["data_offsets"][0]
+            self.sinks[key] = FlatSink(f"{name}/{key}", place, file, offset, tensor.shape, tensor.dtype)
+
+    def create(self, path: str) -> None:
+        create_file(path, self.header, self.data_bytes)
+
+
+class SafetensorsOutput(Output):
+    def __init__(self, spec: OutputSpec) -> None:
+        super().__init__(spec.name)
+        named = {key or spec.role: tensor for key, tensor in spec.wanted.items()}
+        self.layout = FileLayout(spec.name, self.place, "", named, getattr(spec.origin, "metadata", None))
+        self.sinks = {key: self.layout.sinks[key or spec.role] for key in spec.wanted}
+
+    def create(self) -> None:
+        self.layout.create(self.place.root)

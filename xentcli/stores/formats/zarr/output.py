@@ -10,7 +10,8 @@ from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap, relative
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.zarr import ome
-from xentcli.stores.formats.zarr.codecs.names import lossy_codec
+from xentcli.stores.formats.zarr.codecs import lossy_codec
+from xentcli.stores.formats.zarr.layout import image_level, new_metadata, retyped
 from xentcli.stores.formats.zarr.metadata import ArrayMetadata
 from xentcli.stores.formats.zarr.nodes import (
     CHUNK_KEY,
@@ -23,10 +24,14 @@ from xentcli.stores.formats.zarr.nodes import (
     read_node,
     walk,
 )
+from xentcli.stores.formats.zarr.parents import (
+    Coordinates,
+    groups_above,
+    kept_coordinates,
+    parent_doubts,
+    update_groups_above,
+)
 from xentcli.stores.formats.zarr.tree import ZarrTree
-from xentcli.stores.formats.zarr.writing.coordinates import Coordinates, kept_coordinates
-from xentcli.stores.formats.zarr.writing.layout import image_level, new_metadata, retyped
-from xentcli.stores.formats.zarr.writing.parents import groups_above, parent_doubts, update_groups_above
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR, copy_with_mode

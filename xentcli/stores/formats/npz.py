@@ -9,7 +9,7 @@ from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.npy import MAGIC, NpyHeader, NpySource, read_header
-from xentcli.stores.formats.zip.archive import Cursor, Entry, open_archive, read_part, verify
+from xentcli.stores.formats.zip_archive import Cursor, Entry, open_archive, read_part, verify
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.protocol import Container, Source, Unreadable

@@ -8,7 +8,7 @@ from xentcli.dtypes import DType, dtype_name, is_bfloat16
 from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.boxes import Shape
 from xentcli.stores.formats.attributes import for_another_quantity
-from xentcli.stores.formats.zarr.codecs.names import BLOSC_SHUFFLES, COMPRESSORS, Codec
+from xentcli.stores.formats.zarr.codecs import BLOSC_SHUFFLES, COMPRESSORS, Codec
 from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata
 from xentcli.stores.formats.zarr.nodes import Document
 from xentcli.stores.formats.zarr.ome import Level, unit_level

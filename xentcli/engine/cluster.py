@@ -15,13 +15,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xentcli.engine.executors.protocol import TICK_SECONDS
+from xentcli.engine.threads import TICK_SECONDS
 from xentcli.engine.work import Ledger, Outcome, Pass, Workspace
 from xentcli.errors import XentError
 from xentcli.stores.io.durable import sync
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.stamps import sample, stamp
-from xentcli.stores.io.writing import write_ends
+from xentcli.stores.io.writing import write_partial_pages
 from xentcli.stores.paths import is_url
 
 # A task is a run of blocks: long enough to hide the scheduler, short enough to share out evenly.
@@ -34,7 +34,7 @@ POLL_SECONDS = 1.0
 MOST_LOADED = 2
 MOST_SAMPLED_INPUTS = 16
 # A checksum of the package's source, since two builds may share a version number.
-VERSION = sum(zlib.crc32(file.read_bytes()) for file in Path(__file__).parents[2].rglob("*.py"))
+VERSION = sum(zlib.crc32(file.read_bytes()) for file in Path(__file__).parents[1].rglob("*.py"))
 
 
 class Assignment(NamedTuple):
@@ -93,9 +93,9 @@ def run_task(version: int, name: str, pickled: bytes, start: int, stop: int) -> 
         finally:
             spaces.put(space)
         # Only this machine can flush what it wrote.
-        write_ends(end for outcome in outcomes for end in outcome.ends)
+        write_partial_pages(page for outcome in outcomes for page in outcome.partial_pages)
         sync(set().union(*(outcome.dirty for outcome in outcomes)))
-    return [outcome._replace(dirty=set(), ends=[]) for outcome in outcomes]
+    return [outcome._replace(dirty=set(), partial_pages=[]) for outcome in outcomes]
 
 
 def _drop(record: logging.LogRecord) -> bool:

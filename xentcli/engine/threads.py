@@ -5,9 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from xentcli.engine.executors.protocol import TICK_SECONDS
 from xentcli.engine.work import Ledger, Pass, Workspace
 from xentcli.stores.io.faults import job_faults
+
+TICK_SECONDS = 0.1
 
 
 class Threads:
@@ -15,6 +16,11 @@ class Threads:
         self.cores, self.inline = cores, inline
 
     def run(self, work: Pass, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
+        """Runs the blocks from `ledger.done` on, and records each outcome there. `Cluster.run` does the same.
+
+        One process has at most `workers` blocks under way. `tick` is called on this thread, about
+        every TICK_SECONDS. Of several failures the earliest block's is raised, whatever the timing.
+        """
         if self.inline or work.blocks - ledger.done <= 1:
             run_here(work, ledger, tick)
         else:

@@ -1,18 +1,17 @@
 """A Zarr store in a zip archive, which is only read."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from xentcli.dtypes import BYTE
-from xentcli.errors import BadInputError, UsageError
-from xentcli.stores.buffers import Buffers
+from xentcli.errors import BadInputError
 from xentcli.stores.formats.zarr.nodes import read_node
 from xentcli.stores.formats.zarr.tree import ZarrTree
-from xentcli.stores.formats.zip.archive import Archive, open_archive, read_part, read_whole
+from xentcli.stores.formats.zip_archive import Archive, open_archive, read_part, read_whole
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import Folder, Request
@@ -65,18 +64,6 @@ class ZipFolder(Folder):
             if not (key := keys[number]).startswith(self.prefix):
                 break
             yield key.removeprefix(self.prefix), entries[key].size, str(entries[key].crc)
-
-    def _refuse_writing(self) -> NoReturn:
-        raise UsageError(f"{self.archive.name} is a zip archive, which is only read; write a Zarr folder")
-
-    def put(self, files: Iterable[tuple[str, Any]], buffers: Buffers, large: bool = False) -> None:
-        self._refuse_writing()
-
-    def replace(self, key: str, data: bytes, synced: bool = True) -> None:
-        self._refuse_writing()
-
-    def remove(self, keys: list[str]) -> None:
-        self._refuse_writing()
 
 
 class _ZippedFolder(ZarrTree):

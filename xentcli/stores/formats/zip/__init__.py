@@ -1,1 +1,0 @@
-"""Zip archives, and the two formats that are stored in them."""
