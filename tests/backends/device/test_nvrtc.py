@@ -8,12 +8,11 @@ import pytest
 
 from xentcli.backends import schema
 from xentcli.backends.device import nvrtc
+from xentcli.backends.device.backend import ROW_STEPS
 from xentcli.backends.device.call import Call, Step, pack
-from xentcli.backends.device.elementwise import ELEMENTWISE
 from xentcli.backends.device.exact_sums import SUM_BY_KEY
 from xentcli.backends.device.geometry import Traffic, deal_rows
-from xentcli.backends.device.memory import COPY
-from xentcli.backends.device.row_steps import ROW_STEPS
+from xentcli.backends.device.memory import COPY, ELEMENTWISE
 from xentcli.backends.device.top_k import top_k_program
 from xentcli.backends.device.totals import SUM_TERMS
 from xentcli.backends.device.variants import Variant, variant_for

@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from xentcli.dtypes import Array
+from xentcli.dtypes import Array, DType
 from xentcli.errors import XentError
 from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap, relative, whole
 from xentcli.stores.buffers import Buffers
@@ -16,15 +16,18 @@ from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.formats.attributes import epoch, read_packing, unpacked
 from xentcli.stores.formats.flat import FlatSource
 from xentcli.stores.formats.zarr.chains import ShardChain
+from xentcli.stores.formats.zarr.codecs import MissingCodecError, Steps, name_and_settings
 from xentcli.stores.formats.zarr.files import BATCH, ChunkFiles, batches, damaged
-from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata, parse_array
-from xentcli.stores.formats.zarr.nodes import read_node
+from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata, byte_step, parse_array
+from xentcli.stores.formats.zarr.nodes import Node, read_node
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import Folder, LocalFolder, Request
 from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Source
 
 LARGE_CHUNK_BYTES = 8 << 20
+# Of a coordinate of strings or dates.
+MOST_TEXTS, MOST_TEXT_CHUNK_BYTES = 1 << 18, 32 << 20
 
 
 @dataclass
@@ -78,9 +81,10 @@ class ZarrSource(Source):
         """Its values, even if they are names or dates, which cannot be computed with."""
         if not self.opaque:
             return unpacked(self)
-        from xentcli.stores.formats.zarr.texts import read_texts
-
-        texts = read_texts(self.folder, self.zarr)
+        try:
+            texts = _read_texts(self.folder, self.zarr)
+        except (ValueError, TypeError, LookupError, RuntimeError, MissingCodecError):
+            return None
         return None if texts is None else ArraySource(self.name, texts)
 
     def stored_chunks(self) -> Inventory:
@@ -230,3 +234,33 @@ def open_in_group(group: Folder, key: str) -> ZarrSource | None:
             if (node := read_node(folder.root, folder)) and node.is_array:
                 return open_array(folder.root, folder, parse_array(folder.root, node), group)
     return None
+
+
+def _read_texts(folder: Folder, node: Node) -> Array | None:
+    """None, or an error, for strings or dates that are too many, have several axes, or are stored oddly."""
+    from numcodecs import VLenUTF8
+
+    document = node.document
+    (length,) = document["shape"]
+    dtype: DType
+    if node.format == 2:
+        (step,), dtype, prefix = document["chunks"], np.dtype(document["dtype"]), ""
+        codecs = [document.get("compressor")]
+    else:
+        (step,) = document["chunk_grid"]["configuration"]["chunk_shape"]
+        kind, settings = name_and_settings(document["data_type"])
+        dtype = np.dtype(object if kind == "string" else f"<U{settings['length_bytes'] // 4}")
+        prefix = "c" + name_and_settings(document["chunk_key_encoding"])[1].get("separator", "/")
+        codecs = [byte_step(*name_and_settings(codec)) for codec in document["codecs"]]
+    if max(length, step) > MOST_TEXTS:
+        return None
+    steps, values = Steps(list(filter(None, codecs)), MOST_TEXT_CHUNK_BYTES, exact=False), []
+    for number in range(-(-length // step)):
+        if (stored := folder.get(f"{prefix}{number}")) is None:
+            return None
+        data = bytes(steps.decode(stored))
+        if dtype.hasobject and int.from_bytes(data[:4], "little") != step:
+            return None
+        chunk = VLenUTF8().decode(data) if dtype.hasobject else np.frombuffer(data, dtype)
+        values += chunk.astype(str).tolist() if dtype.kind in "SM" else chunk.tolist()
+    return np.array(values[:length], object)
