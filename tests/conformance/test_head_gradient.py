@@ -4,7 +4,7 @@ import numpy as np
 import oracle
 import pytest
 from conformance import samples
-from conformance.test_heads import CLASSES, FEATURES, eighths, product
+from conformance.test_heads import CLASSES, FEATURES, assert_gradient, eighths, product
 
 from xentcli.backends.products.device import DeviceMultiplier
 from xentcli.backends.products.host import HostMultiplier
@@ -33,7 +33,13 @@ def take(monkeypatch):
         if way != "small":
             monkeypatch.setattr(head_gradient, "MOST_SMALL_ELEMENTS", 0)
         if way == "by classes":
-            monkeypatch.setattr(head_gradient.HeadGradientPass, "_share_sums", lambda *_: None)
+            planned = head_classes.ClassPass.__init__
+
+            def too_large(self, *arguments):
+                planned(self, *arguments)
+                self.class_bytes = 1 << 30
+
+            monkeypatch.setattr(head_classes.ClassPass, "__init__", too_large)
 
     return take
 
@@ -72,7 +78,7 @@ def test_loss(xent, take, kind):
         assert result.head_backprop.dtype == ("float64" if kind == "float64" else "float32")
         assert_sums(result, hidden, expected.backprop, expected.backprop_scale, transposed)
         assert result.loss_mean == pytest.approx(float(expected.loss_mean), rel=1e-5)
-        oracle.assert_same_bits(result.backprop, xent.loss(hidden, labels, **given, **options).backprop)
+        assert_gradient(result.backprop, hidden, head, expected.backprop, expected.backprop_scale)
 
 
 @pytest.mark.parametrize("reference", ["stored", "through the same head", "top k"])

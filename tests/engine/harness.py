@@ -158,6 +158,15 @@ def large_update(xent):
     return "update large.npy large.npy --op add -o out.npy --threads 2", 2 * values
 
 
+def large_head(xent):
+    """A job of three runs of rows, whose head has three tiles and is too large to travel in a result."""
+    random = np.random.default_rng(7)
+    np.save(xent / "h.npy", random.standard_normal((1100, 530), np.float32))
+    np.save(xent / "w.npy", random.standard_normal((2000, 530), np.float32) / 8)
+    np.save(xent / "t.npy", random.integers(2000, size=1100))
+    return "loss h.npy t.npy --head w.npy --reduction mean --head-bias-backprop b.npy --head-backprop"
+
+
 def step_of(xent, line, kind, ending, **mishap):
     """The number of the last such step of an unbroken job."""
     steps = xent(line, at_step=-1, **mishap).steps

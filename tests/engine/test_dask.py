@@ -11,7 +11,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import zarr
-from engine.harness import KILLED, facts, free_port, large_update
+from engine.harness import KILLED, facts, free_port, large_head, large_update
 from engine.idle import Idle
 
 import xentcli
@@ -90,6 +90,18 @@ def test_same_bits_and_summary_as_a_local_job(xent, dask, line, outputs):
     assert (facts(ended.summary), [xent.contents(name) for name in outputs]) == expected
     assert (ended.stderr, xent.scratch()) == ("", [])
     assert not [step for step in ended.steps if step[0] == "write" and not step[1].endswith("zarr.json")]
+
+
+@pytest.mark.parametrize("classes", [2000, 1000])
+def test_workers_sum_a_heads_gradient_to_the_same_bits(xent, dask, classes):
+    line = f"{large_head(xent)} g.npy --classes {classes} --overwrite"
+    np.save(xent / "t.npy", np.load(xent / "t.npy") % classes)
+    written = []
+    for option in ("", dask.option):
+        assert xent(f"{line} {option}").status == 0
+        written.append((xent.contents("g.npy"), xent.contents("b.npy")))
+    assert written[0] == written[1]
+    assert xent.scratch() == []
 
 
 def test_workers_write_a_large_output_whole(xent, dask):

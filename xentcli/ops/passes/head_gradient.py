@@ -14,7 +14,6 @@ from typing import Any
 from xentcli.backends.products.protocol import BandProducts
 from xentcli.backends.protocol import RowMath
 from xentcli.engine.job import Passes, Summary
-from xentcli.engine.plan import Budget
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
 from xentcli.ops.heads.gradient_outputs import HeadOutputs
@@ -98,19 +97,21 @@ class HeadGradientPass(RowPass):
         self.later: RowPass | ClassPass | None = None
         if states:
             self.later = ClassPass(self, self.outputs, states, context.budget)
-            if not context.options.scheduler:
-                self._share_sums(self.later, context.budget)
+            self._share_sums(self.later, context)
         elif not sum_head_gradient(self, self.outputs.wanted):
             self.later = self.without_outputs(ClassPass.name, [])
             sum_head_gradient(self.later, self.outputs.wanted)
         self.block_memory = max(self.block_memory, self.later.block_memory if self.later else 0)
 
-    def _share_sums(self, later: ClassPass, budget: Budget) -> None:
+    def _share_sums(self, later: ClassPass, context: Context) -> None:
         """Only if no thread is lost to them, and the outputs let each block be one run."""
-        size = later.class_bytes * self.math.classes
-        each = later.block_memory
-        if size + each * min(budget.workers(each), later.runs.size) <= budget.memory:
+        budget, size = context.budget, later.class_bytes * self.math.classes
+        workers = min(budget.workers(later.block_memory), later.runs.size)
+        if size + workers * later.block_memory <= budget.memory and not context.options.scheduler:
             self.fix_bands(later.run_shapes, _SharedSums(later), 0, size)
+        elif self.backend.memory:
+            # For the same logits either way, since cuBLAS orders its sums by the shape of a band.
+            self.fix_bands(later.run_shapes, Statistic(), 0, 0)
 
     @property
     def _shared_sums(self) -> _SharedSums | None:
@@ -122,7 +123,7 @@ class HeadGradientPass(RowPass):
         """Shared sums were lost with the interrupted attempt, so the later pass must make them."""
         if shared := self._shared_sums:
             shared.sees_gradient = False
-            self._use([self.planner.cut(number, block) for number, block in enumerate(cut)])
+            self._use([self.planner.cut_into(number, run) for number, run in enumerate(self.cut)])
         return super().recut(cut)
 
     def compute(self, number: int, space: Workspace) -> Tally:

@@ -99,4 +99,6 @@ def sum_head_gradient(rows: RowPass, wanted: Sequence[bool] = (True, True)) -> b
     size = projection.factors.classes * (projection.factors.features * weight + bias) * FLOAT64.itemsize
     sums = HeadSums(projection, (weight, bias))
     # Beside the merged sums, a checkpoint takes a compressed and an encoded copy of them.
-    return rows.fix_bands(list(map(_run, rows.pieces)), sums, (LEAD + 1) * size, 4 * size)
+    is_fixed = rows.fix_bands(list(map(_run, rows.pieces)), sums, (LEAD + 1) * size, 4 * size)
+    rows.lead = LEAD if is_fixed else rows.lead
+    return is_fixed
