@@ -62,6 +62,7 @@ JOBS = {
     "one chunk": ("softmax", ["one_chunk.zarr"], {"top_k": 5, "output": "OUT.npy"}),
     "compare": ("compare", ["wide.npy", "columns.zarr"], {}),
     "head": ("softmax", ["hidden.npy"], {"head": "wide.npy", "output": "OUT.npy"}),
+    "a head's gradient": ("compare", ["hidden.npy"] * 2, {"head": "wide.npy", "head_backprop": "OUT.npy"}),
     "a head's steps": ("softmax", ["wide.npy"], {"head": "model", "final_norm": True, "output": "OUT.npy"}),
     "update": ("update", ["wide.npy", "columns.zarr"], {"op": "lerp", "scale": 0.5, "output": "OUT.npy"}),
     "merge": ("merge", [["wide.npy", "wide.npy", "one_chunk.zarr"]], {"output": "OUT.npy"}),
