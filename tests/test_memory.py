@@ -40,6 +40,7 @@ def data(tmp_path_factory):
     np.save(folder / "pairs.npy", logits.reshape(-1, 2, 4))
     np.save(folder / "pairs_labels.npy", random.integers(0, 4, (logits.size // 8, 2), np.uint8))
     np.save(folder / "hidden.npy", logits[:20, : SHAPE[0]])
+    np.save(folder / "ids.npy", np.arange(20))
     np.save(folder / "labels.npy", random.integers(0, SHAPE[1], SHAPE[0]))
     np.save(folder / "short_labels.npy", random.integers(0, 4, logits.size // 4, np.uint8))
     zarr.create_array(folder / "columns.zarr", data=logits, chunks=(SHAPE[0], 500), compressors=None)
@@ -62,7 +63,11 @@ JOBS = {
     "one chunk": ("softmax", ["one_chunk.zarr"], {"top_k": 5, "output": "OUT.npy"}),
     "compare": ("compare", ["wide.npy", "columns.zarr"], {}),
     "head": ("softmax", ["hidden.npy"], {"head": "wide.npy", "output": "OUT.npy"}),
-    "a head's gradient": ("compare", ["hidden.npy"] * 2, {"head": "wide.npy", "head_backprop": "OUT.npy"}),
+    "a head's gradient": (
+        "loss",
+        ["hidden.npy", "ids.npy"],
+        {"head": "wide.npy", "head_backprop": "OUT.npy"},
+    ),
     "a head's steps": ("softmax", ["wide.npy"], {"head": "model", "final_norm": True, "output": "OUT.npy"}),
     "update": ("update", ["wide.npy", "columns.zarr"], {"op": "lerp", "scale": 0.5, "output": "OUT.npy"}),
     "merge": ("merge", [["wide.npy", "wide.npy", "one_chunk.zarr"]], {"output": "OUT.npy"}),
