@@ -13,7 +13,7 @@ from xentcli.ops.heads.families import FAMILIES
 # These need timm, inputs of their own kind, or sizes that depend on each other.
 UNSHRINKABLE = {
     *("apertus1p5", "dia", "dots3_note", "fun_asr_nano", "gemma3n", "granite4_vision", "idefics"),
-    *("inkling_mm_model", "instructblipvideo", "molmo3", "moonshine_streaming", "muse_spark", "musicgen"),
+    *("inkling_mm_model", "instructblipvideo", "moonshine_streaming", "muse_spark", "musicgen"),
     *("musicgen_melody", "perception_lm", "qwen4_exp"),
 }
 OFFERED = model_classes()

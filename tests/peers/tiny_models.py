@@ -211,8 +211,8 @@ def config_class_of(model_type, model_class):
 def save_tiny(model_type, name, folder, varied, inner=None):
     """Writes `model/`, and the arrays of `computed` for the model that transformers loads from there."""
     failures = []
-    # Some types need more layers, to have one of each kind.
-    for layers in (2, 6):
+    # Some types need more layers, to have one of each kind, and some need all that they have.
+    for layers in (2, 6, None):
         shutil.rmtree(folder, ignore_errors=True)
         torch.manual_seed(0)
         try:
