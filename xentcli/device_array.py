@@ -53,7 +53,7 @@ _FLAGS = {(a, b): Flags(a, b) for a in (False, True) for b in (False, True)}
 
 @lru_cache(maxsize=1024)
 def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """In bytes, of a C-contiguous array."""
+    """The strides of a C-contiguous array, in bytes."""
     return tuple(itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

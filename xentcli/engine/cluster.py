@@ -146,7 +146,7 @@ class Cluster:
             handler.removeFilter(_drop)
 
     def _thread_count(self) -> int:
-        """Of the workers that have not paused. Without any, Dask would let tasks wait for ever."""
+        """The threads of the workers that have not paused. With none, Dask would let tasks wait for ever."""
         now = time.monotonic()
         if now - self._polled >= (POLL_SECONDS if self._threads else TICK_SECONDS):
             workers = self._ask("identity")["workers"]
@@ -186,7 +186,7 @@ class Cluster:
         )
 
     def _gather(self, futures: list[Any]) -> list[list[Outcome]] | None:
-        """In one round trip. None if a worker died holding a result, which Dask then computes again."""
+        """Fetches all the results at once. None if a worker died holding one, which Dask computes again."""
         try:
             gathered: list[list[Outcome]] = self.client.sync(
                 lambda: self.client.gather(futures, asynchronous=True), callback_timeout=self.patience

@@ -16,7 +16,7 @@ QUOTA_FILES = {
 
 
 def usable_cores(root: str = "") -> int:
-    """Those that the scheduler allows, within the quota of a container, a Slurm job or a systemd unit.
+    """The cores that the scheduler allows, within the quota of a container, a Slurm job or a systemd unit.
 
     `root` is the folder that holds `proc` and `sys`, if it is not the system's.
     """
@@ -26,7 +26,7 @@ def usable_cores(root: str = "") -> int:
 
 @lru_cache(maxsize=1)
 def _quotas(root: str, second: int) -> list[int]:
-    """In cores, of our group and all above it. Read once a second, as it takes as long as a small job."""
+    """The quotas of our group and all above it, in cores. `second` caches them: reading them is slow."""
     quotas = []
     for line in _words(f"{root}/proc/self/cgroup"):
         controllers, _, group = line.partition(":")[2].partition(":")

@@ -47,7 +47,7 @@ class InputWatch:
         return {"inputs": self.stamps, "samples": self._samples}
 
     def take_samples(self) -> None:
-        """For the next attempt, which cannot trust inodes. A job too short for a checkpoint saves this."""
+        """The next attempt needs samples, as it cannot trust inodes. A job with no checkpoint takes none."""
         self._samples |= {path: sample(path) for path in self._sampled if path not in self._samples}
 
     def check(self) -> None:

@@ -18,7 +18,7 @@ COMPARED_AT_ONCE = 1 << 16
 
 
 def axis_named(source: Source, name: str) -> int:
-    """By the source's own dimension names, or else by those of the OME-Zarr image that it is a level of."""
+    """Looks among the dimension names of the source, then among those of its OME-Zarr image."""
     level = source.zarr.level if source.zarr else None
     namings = [names for names in (source.dimension_names, level and level.names) if names and any(names)]
     for names in namings:

@@ -27,7 +27,7 @@ class Buffers:
     """One thread's memory, reused from block to block under slot names."""
 
     def __init__(self) -> None:
-        # Each with its address.
+        # Each slot's memory, and the address of that.
         self._slots: dict[str, tuple[Array, int]] = {}
         # Entered while this thread only waits for storage, so that another may use its core.
         self.waiting: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -35,11 +35,11 @@ class Buffers:
         self.memo: dict[str, Any] = {}
         # Files and folders that were written and are not yet synced.
         self.dirty: set[str] = set()
-        # To be written before those are synced.
+        # What direct writes have left out. It must be written before the files are synced.
         self.partial_pages: list[PartialPage] = []
 
     def take(self, slot: str, shape: Shape, dtype: DType, offset: int | None = None) -> Array:
-        """With the offset in a file that it is bound for, the array is placed for a direct write."""
+        """An array in that slot. Given its offset in a file, it is aligned for a direct write there."""
         size = prod(shape) * dtype.itemsize
         # A disk takes huge pages three times as fast. NumPy asks for them when it allocates 4 MiB.
         boundary = HUGE_PAGE if offset is not None and size >= LEAST_ON_HUGE_PAGES else PAGE

@@ -60,7 +60,7 @@ class Holes(NamedTuple):
         return self._replace(corner=tuple(a + b for a, b in zip(self.corner, offsets, strict=True)))
 
     def starting_in(self, box: Box) -> int:
-        """So counted, each chunk belongs to just one of the boxes that cover a tensor."""
+        """How many absent chunks start in the box. Boxes that cover a tensor so count each chunk once."""
         spans = zip(box, self.corner, self.step, strict=True)
         part = [slice(*(max(0, -((origin - end) // n)) for end in ends)) for ends, origin, n in spans]
         return int(np.count_nonzero(self.absent[tuple(part)]))

@@ -44,6 +44,12 @@ def ancestors(path: str) -> Iterator[str]:
         yield path
 
 
+def splits(key: str) -> Iterator[tuple[str, str]]:
+    """Each folder that holds a key, from the root, which is "", down; and the key from that folder."""
+    parts = key.split("/") if key else []
+    return (("/".join(parts[:depth]), "/".join(parts[depth:])) for depth in range(len(parts)))
+
+
 def contains(outer: str, inner: str) -> bool:
     return (inner + "/").startswith(outer + "/")
 

@@ -57,7 +57,7 @@ class Packing(NamedTuple):
     missing: tuple[float, ...]
     # Signed integers hold the bits of unsigned ones.
     unsigned: bool
-    # Of the values.
+    # The dtype of the values.
     dtype: DType
 
     @property
@@ -250,7 +250,7 @@ class Output(ABC):
     """One file or folder in some format."""
 
     is_folder = False
-    # Its version, where it has several.
+    # The version of its format, which only Zarr has.
     format = 0
     # Signs that writing it is a mistake.
     doubts: tuple[str, ...] = ()

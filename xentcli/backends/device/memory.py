@@ -67,7 +67,7 @@ def _can_convert(device: Device, source: DType, target: DType) -> bool:
 
 
 def _merged_axes(target: DeviceArray, source: DeviceArray) -> list[Axis]:
-    """In the order of the target's memory, with neighbours that are packed in both arrays as one."""
+    """The axes in the order of the target's memory. Neighbours that are packed in both arrays become one."""
     axes: list[Axis] = []
     given = map(Axis, target.shape, target.strides, source.strides)
     for axis in sorted((axis for axis in given if axis.length > 1), key=lambda axis: -abs(axis.target_step)):

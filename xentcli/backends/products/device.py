@@ -118,7 +118,7 @@ class DeviceMultiplier(Multiplier):
                 band.release()
 
     def head_tile(self, head: HeadReader, span: Span) -> DeviceArray:
-        """As stored."""
+        """The head's weights for those classes on the device, in their stored dtype and order."""
         upload = partial(self._uploaded, head, span)
         tile: DeviceArray = head.placed.get(span, upload) if self._keeps_head else upload()
         return tile
@@ -270,7 +270,7 @@ class _DeviceBand(BandProducts):
         return self._by_seat(slot, span[1] - span[0])
 
     def _bias(self, span: Span, slot: str) -> DeviceArray | None:
-        """Scaled, and kept as long as the slot's logits."""
+        """The bias times the scale, in a buffer that lasts as long as the slot's logits."""
         if (stored := self._head.bias(span)) is None:
             return None
         stored = self._placed(stored, "stored bias").reshape(1, -1)

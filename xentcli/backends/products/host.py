@@ -64,7 +64,7 @@ class HostBand(BandProducts):
 
     @abstractmethod
     def fill_logits(self, weights: Array, bias: Array | None, tile: Array) -> None:
-        """Its live rows, from a tile of the head as it is stored."""
+        """Fills the tile's live rows. `weights` is the head's part for those classes, as it is stored."""
 
     @abstractmethod
     def apply_slope(self, gradient: Array, capped: Array | None) -> None:

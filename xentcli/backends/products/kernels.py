@@ -189,7 +189,7 @@ class ProductTile:
         return replace(self, shape=(outer, self.shape[1], inner))
 
     def made(self) -> DeviceArray:
-        """For any other reader."""
+        """The logits as a plain array, for any reader but the row kernel."""
         logits = self.channels.empty(self.shape[:2], self.dtype)
         with self.channels.lend() as work:
             scatter(work, logits, self.products, self.seats, bias=self.bias)

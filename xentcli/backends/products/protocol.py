@@ -41,7 +41,7 @@ class Factors(NamedTuple):
 
 
 class KeptTiles:
-    """Tiles of one head that stay at hand, for all threads of a process. A pickle holds none of them."""
+    """Tiles of one head that are loaded once for all threads of a process. A pickle holds none of them."""
 
     def __init__(self) -> None:
         self._tiles: dict[Span, Array] = {}

@@ -50,7 +50,7 @@ def as_array(value: Any, keyword: str = "the array") -> Array:
 
 
 def new_array(shape: Shape, dtype: DType, like: Array | None = None) -> Any:
-    """For the caller: a NumPy array, or beside `like` on a GPU a PyTorch tensor if that is one, else CuPy's.
+    """A NumPy array for the caller. If `like` is on a GPU, so is this: PyTorch's if `like` is, else CuPy's.
 
     bfloat16 comes as ml_dtypes' type for callers who have imported that, else as void.
     """
@@ -69,13 +69,13 @@ def new_array(shape: Shape, dtype: DType, like: Array | None = None) -> Any:
 
 
 def empty_like(array: Array) -> Array:
-    """In C order, and in the same memory."""
+    """A new array in C order, on the same device or on the host."""
     memory = array.memory if isinstance(array, DeviceArray) else np
     return memory.empty(array.shape, array.dtype)
 
 
 def is_writeable(array: Array) -> bool:
-    """Not so a broadcast view either, whose elements share their bytes."""
+    """A broadcast view counts as read-only, since its elements share their bytes."""
     repeats = not array.flags.c_contiguous and any(
         step == 0 and length > 1 for step, length in zip(array.strides, array.shape, strict=True)
     )

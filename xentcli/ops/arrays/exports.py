@@ -135,7 +135,7 @@ def _from_cuda_interface(value: Any) -> Export:
 
 
 def _from_torch(tensor: Any) -> Export:
-    """Its DLPack refuses a tensor that requires a gradient or is not on the current GPU, and is slow."""
+    """PyTorch's DLPack is slow, and refuses a tensor that requires a gradient or is on another GPU."""
     torch, device, name = sys.modules["torch"], tensor.device, str(tensor.dtype).removeprefix("torch.")
     if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
         raise TypeError(f"it is on {device}, which xent cannot reach; pass tensor.cpu()")

@@ -20,7 +20,7 @@ HEAD = r"(?:lm_head|decoder|embed_out|proj_out|output)\.weight$"
 
 
 def is_coded(source: Source) -> bool:
-    """Its values may be codes for a weight, which mean something only with a scale."""
+    """Whether its values may be quantised weights, which mean something only with a scale."""
     if source.opaque:
         return re.match(r"(?i)f(loat)?[468]", source.opaque) is not None
     return source.dtype.kind in "iu" and (source.dtype.itemsize == 1 or len(source.shape) > 1)
@@ -61,7 +61,7 @@ def refuse_quantised(
 
 
 def may_be_weight(key: str, integers: Source) -> bool:
-    """As against a counter, a mask or a table of positions."""
+    """Whether these integers look like a weight, and not like a counter, a mask or a table of positions."""
     is_narrow = integers.dtype.kind in "iu" and integers.dtype.itemsize <= 2
     return is_narrow and len(integers.shape) > 1 and not re.search(MASK, key)
 

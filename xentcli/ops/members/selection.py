@@ -42,7 +42,7 @@ def _is_excluded(patterns: Sequence[str], *names: str) -> bool:
 
 
 def _shortened(name: str, prefixes: Sequence[str]) -> str:
-    """Without the longest prefix that it has."""
+    """The name without the longest of the prefixes that it has."""
     return min(map(name.removeprefix, prefixes), key=len) if prefixes else name
 
 

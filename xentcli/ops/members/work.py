@@ -37,7 +37,7 @@ def _as_reals(array: Array) -> Array:
 
 
 def _as_term(array: Array, output: DType, real: DType) -> Array:
-    """Flat, and of a dtype that the backend can add to such an output."""
+    """The array made flat, in a dtype that the backend can add to such an output."""
     if output.kind == "c" and array.dtype.kind != "c":
         array = widen(array, real).astype(np.result_type(real, np.complex64))
     elif output.kind != "c" and not is_float(array.dtype):
@@ -46,7 +46,7 @@ def _as_term(array: Array, output: DType, real: DType) -> Array:
 
 
 def _strips(values: Array) -> Iterator[Array]:
-    """In order, on the host, and of a dtype that NumPy can compute with."""
+    """The values in short runs, on the host, in a dtype that NumPy can compute with."""
     flat = values.reshape(-1)
     for start in range(0, len(flat), STRIP):
         strip = to_host(flat[start : start + STRIP])
@@ -54,7 +54,7 @@ def _strips(values: Array) -> Iterator[Array]:
 
 
 def _count_nans(values: Array) -> int:
-    """In a flat array on the host. Its maximum shows quickly that it has none."""
+    """`values` is flat and on the host. Most have no NaN, which their maximum shows quickly."""
     if not is_float(values.dtype):
         return 0
     if values.itemsize > 2:

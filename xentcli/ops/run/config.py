@@ -63,7 +63,7 @@ class Config(NamedTuple):
 
     @property
     def options(self) -> RunOptions:
-        """Those that hold for the whole run if any step has them."""
+        """The options that hold for the whole run if any step has them."""
         flags = ("json", "quiet", "dry_run", "resume")
         given: Table = {flag: any(getattr(step.options, flag) for step in self.steps) for flag in flags}
         intervals = (s.options.progress_every for s in self.steps if s.options.is_given("progress_every"))
@@ -192,7 +192,7 @@ def _located(option: Option[Any], value: object, folder: str) -> object:
 
 
 def as_table(value: object, what: str) -> dict[str, Any]:
-    """With `-` in its keys turned into `_`."""
+    """The value, which must be a table, with `-` in its keys turned into `_`."""
     if not isinstance(value, dict):
         raise UsageError(f"{what} must be a table of keys and values")
     table = {key.replace("-", "_"): entry for key, entry in value.items()}

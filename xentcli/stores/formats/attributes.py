@@ -115,7 +115,7 @@ def unpacked(source: Source, stand_in: int | None = None) -> Source:
 
 
 def for_another_quantity(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that stay true of an array that is computed from this one."""
+    """The attributes that stay true of an array that is computed from this one."""
     return {
         key: value
         for key, value in attributes.items()

@@ -25,7 +25,7 @@ from xentcli.stores.protocol import Container, Output, OutputSpec, Place, Sink, 
 
 # Parsed, each value of JSON takes up to 100 bytes, however short its text. A tensor has about eight.
 MAX_HEADER_BYTES, MAX_HEADER_VALUES = 16 << 20, 1_000_000
-# In all the files of a model folder.
+# The limit for all the files of a model folder together.
 MAX_TENSORS = 250_000
 CODES = {
     "BOOL": "?", "U8": "u1", "I8": "i1", "U16": "<u2", "I16": "<i2", "U32": "<u4", "I32": "<i4",

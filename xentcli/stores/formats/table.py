@@ -104,7 +104,7 @@ def refuse_pointer(name: str, start: bytes) -> None:
 
 
 def input_format(name: str, path: str) -> Format:
-    """That of a file or folder which exists. Raises, with a way to convert it, if it has none."""
+    """The format of a file or folder that exists. Raises, with a way to convert it, if it has none."""
     if os.path.isdir(path):
         if (found := folder_format(path)) is None:
             raise BadInputError(_unread_folder(name, path))

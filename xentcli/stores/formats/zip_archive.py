@@ -32,7 +32,7 @@ class Archive(NamedTuple):
 
     @property
     def entries(self) -> dict[str, "Entry"]:
-        """By key. A key may come several times, and then the last counts."""
+        """An archive may hold a key several times, and then the last counts."""
         return _read_directory(self)
 
     def damaged(self) -> BadInputError:
@@ -42,7 +42,7 @@ class Archive(NamedTuple):
 class Entry(NamedTuple):
     archive: Archive
     key: str
-    # Of its stored bytes in the archive's file.
+    # Where its stored bytes start in the archive's file.
     start: int
     stored_size: int
     size: int
@@ -130,7 +130,7 @@ class Cursor:
         return b""
 
     def advance(self, descriptor: int, most: int = 4 * STEP) -> bytes:
-        """At least one byte."""
+        """Reads the next bytes: at least one, and at most `most`."""
         read = self._stored if self.entry.is_stored else self._inflated
         try:
             data = read(descriptor, min(most, 4 * STEP))

@@ -62,7 +62,7 @@ def if_supported(*also: int) -> Iterator[None]:
 
 
 def _mount_points() -> list[str]:
-    """With bind mounts, which `os.path.ismount` misses."""
+    """These include bind mounts, which `os.path.ismount` misses."""
     try:
         with open("/proc/self/mountinfo", "rb") as file:
             escaped = [line.split()[4] for line in file]

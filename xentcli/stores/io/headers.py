@@ -28,7 +28,7 @@ class Headers:
             _noting.reset(token)
 
     def first_changed(self, inputs: Iterable[str]) -> str | None:
-        """Of the inputs. Other headers, such as those of the groups above an output, may change."""
+        """The first input whose header has changed. Other headers, as of an output's groups, may change."""
         watched, noted, self.noted = set(inputs), self.noted, {}
         for path, before in noted.items():
             holder = (

@@ -29,7 +29,7 @@ class Lock:
         self.held = False
         # None if it is held through another lock's descriptor.
         self.descriptor: int | None = None
-        # Nearest first.
+        # The folders that `acquire` made for the lock, nearest first.
         self.made_parents: list[str] = []
 
     def acquire(self, shared: SharedLocks | None = None) -> bool:

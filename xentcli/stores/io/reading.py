@@ -34,7 +34,7 @@ def read_all(descriptor: int, out: Array, offset: int, name: str) -> None:
 
 
 def read_bytes(descriptor: int, size: int, offset: int) -> bytes:
-    """Short only if the file is. One call may give less than there is, as on FUSE."""
+    """Gives fewer bytes only if the file ends. On FUSE a single read may give fewer for no reason."""
     data = os.pread(descriptor, size, offset)
     while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
         data += more

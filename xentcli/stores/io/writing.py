@@ -72,7 +72,7 @@ class WriteTrial:
                 self._uses_cache = cached * LEAST_GAIN_BY_CACHE < direct
 
 
-# By device.
+# The latest trial on each file system, by its device number.
 _trials: dict[int, WriteTrial] = {}
 _writing_to_tmpfs = threading.Lock()
 
@@ -142,7 +142,7 @@ def _write_long_run(
 
 
 def _require_room(descriptor: int, size: int) -> None:
-    """On tmpfs, where `fallocate` would fill every page on one core. One without a limit has no blocks."""
+    """For tmpfs, where `fallocate` would fill every page on one core. An unlimited one reports no blocks."""
     space = os.fstatvfs(descriptor)
     if space.f_blocks and space.f_bavail * space.f_frsize < size:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

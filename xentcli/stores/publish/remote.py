@@ -36,7 +36,7 @@ def _is_metadata(key: str) -> bool:
 
 
 def _checksum(root: str) -> str:
-    """Of the chunks' keys, sizes and versions."""
+    """Sums the checksums of the chunks' keys, sizes and versions."""
     chunks = (file for file in RemoteFolder(root).files() if not _is_metadata(file[0]))
     return f"{sum(zlib.crc32(ascii(file).encode()) for file in chunks):x}"
 

@@ -26,7 +26,7 @@ CONFIG_DTYPE = rf'("(?:torch_)?dtype"\s*:\s*)"(?:{"|".join(FLOATS)})"'.encode()
 
 
 def _new_dtype(tensors: list[Wanted]) -> str | None:
-    """That of most floats, if any tensor was converted to it."""
+    """The dtype that most floats have, if any tensor was converted to it."""
     counts: Counter[str] = Counter()
     for tensor in tensors:
         counts[dtype_name(tensor.dtype)] += prod(tensor.shape) * is_float(tensor.dtype)

@@ -46,7 +46,7 @@ VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "added_tokens.json"
 def first_conflict(
     folders: Sequence[tuple[str, str]], members: Mapping[str, Source], combined: Collection[str]
 ) -> str | None:
-    """In words. `folders` has a name and a path for each input; `members` are those of the first."""
+    """Describes it. `folders` has a name and a path for each input; `members` are the first input's."""
     parts = {key.rpartition("/")[0] for key in combined}
     untouched = {key.rpartition("/")[0] for key in members} - parts - {""}
     for part in (each for each in part_folders(folders[0][1]) if each not in untouched):
@@ -108,7 +108,7 @@ def _read(name: str, path: str) -> dict[str, Any]:
 
 
 def _flattened(settings: dict[str, Any]) -> dict[str, Any]:
-    """With dotted keys and no nulls, and with what transformers has moved back where it once was."""
+    """The settings under dotted keys, without nulls. Keys that transformers moved get their old places."""
     settings = dict(settings)
     text = settings.pop("text_config", None) or {}
     rope = dict(settings.pop("rope_parameters", None) or settings.pop("rope_scaling", None) or {})

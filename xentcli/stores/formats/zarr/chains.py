@@ -17,7 +17,7 @@ from xentcli.stores.formats.zarr.codecs import Codec, Steps
 
 Endian: TypeAlias = Literal["<", ">"]
 INDEX_DTYPE: DType = np.dtype("uint64")
-# As both the offset and the size of a chunk.
+# A shard's index has this as both the offset and the size of a chunk that is not stored.
 ABSENT = 2**64 - 1
 
 

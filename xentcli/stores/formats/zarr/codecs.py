@@ -57,7 +57,7 @@ def require_codec(kind: Any) -> None:
 
 
 def name_and_settings(codec: Any) -> tuple[str, dict[str, Any]]:
-    """Of a v3 codec, or of any other extension point of v3."""
+    """Splits a v3 codec, data type or key encoding, each of which may also be a bare name."""
     return (codec, {}) if isinstance(codec, str) else (codec["name"], codec.get("configuration") or {})
 
 
@@ -236,7 +236,7 @@ def _with_room(size: int) -> int:
 
 class Steps:
     def __init__(self, codecs: list[Codec], most: int, exact: bool) -> None:
-        """In the order of encoding. The first takes `most` bytes or, unless `exact`, fewer."""
+        """`codecs` are in the order of encoding. The first takes `most` bytes or, unless `exact`, fewer."""
         self.codecs = codecs
         self._keys = [json.dumps(step) for step in codecs]
         # What goes into each: its size where that is fixed, and a bound.

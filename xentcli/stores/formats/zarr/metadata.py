@@ -108,12 +108,12 @@ class ArrayMetadata(Node):
         return tuple(name if isinstance(name, str) and name else None for name in names)
 
     def key(self, cell: Box) -> str:
-        """Of the file that holds this cell of the grid of files."""
+        """The key of the file that holds this cell of the grid of files."""
         numbers = [str(start // (stop - start)) for start, stop in cell]
         return str(self.separator.join(self.prefix + numbers) or "0")
 
     def position(self, key: str) -> Shape | None:
-        """Of a file in the grid of files; None if no chunk or shard has that key."""
+        """Where a file lies in the grid of files; None if no chunk or shard has that key."""
         if not self.shape:
             return () if key == self.key(()) else None
         parts = key.split(self.separator)

@@ -13,7 +13,7 @@ from xentcli.stores.paths import natural_order
 Document: TypeAlias = dict[str, Any]
 METADATA_KEYS = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
 MAX_METADATA_BYTES = 32 << 20
-# Under any of the encodings.
+# Matches a chunk's key under any of Zarr's key encodings.
 CHUNK_KEY = re.compile(r"c([./][0-9]+)*|[0-9]+([./][0-9]+)*")
 GROUP_FIELDS = ("zarr_format", "node_type", "attributes", "consolidated_metadata")
 ARRAY_FIELDS = (
@@ -38,7 +38,7 @@ class Node:
         self.is_array = "shape" in document if self.format == 2 else document["node_type"] != "group"
 
     def documents(self) -> dict[str, Document]:
-        """By file name, with the one that makes the node exist last."""
+        """Its documents by file name. The one that makes the node exist comes last."""
         if self.format == 3:
             return {"zarr.json": self.document}
         return ({".zattrs": self.attributes} if self.attributes else {}) | {self.marker: self.document}

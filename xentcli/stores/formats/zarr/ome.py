@@ -38,7 +38,7 @@ class Level(NamedTuple):
 
 
 def unit_level(names: tuple[str | None, ...]) -> Level | None:
-    """For an array outside any image, if its axes are named and ordered as an image's usually are."""
+    """A level of scale 1 for an array outside any image, if its axes are named and ordered as an image's."""
     if list(names) != [name for name in AXIS_TYPES if name in names]:
         return None
     axes = [{"name": name, "type": AXIS_TYPES[str(name)]} for name in names]

@@ -35,7 +35,7 @@ from xentcli.stores.formats.zarr.tree import ZarrTree
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR, copy_with_mode
-from xentcli.stores.paths import is_url
+from xentcli.stores.paths import is_url, splits
 from xentcli.stores.protocol import Layout, Output, OutputSpec, Place, Sink, Wanted
 
 
@@ -170,8 +170,8 @@ class ZarrOutput(Output):
             parts = key.split("/") if key else []
             if any(part in ("", ".", "..", *METADATA_KEYS) or "\0" in part for part in parts):
                 raise BadInputError(f"{key} cannot be the name of a Zarr array; write safetensors")
-            for depth in range(len(parts)):
-                if (parent := "/".join(parts[:depth])) in wanted:
+            for parent, _ in splits(key):
+                if parent in wanted:
                     raise BadInputError(
                         f"{parent} would be both an array and a group in Zarr; write safetensors"
                     )
@@ -180,9 +180,7 @@ class ZarrOutput(Output):
 
     def _is_ours(self, key: str) -> bool:
         """True for a file that the sinks or `seal` write."""
-        parts = key.split("/")
-        for depth in range(len(parts)):
-            node, rest = "/".join(parts[:depth]), "/".join(parts[depth:])
+        for node, rest in splits(key):
             if node in self.nodes and rest in (*METADATA_KEYS, ".zmetadata"):
                 return True
             if node in self.sinks:
@@ -250,9 +248,8 @@ def _strays(folder: Folder, nodes: dict[str, Node]) -> Iterator[str]:
         arrays = {""}
     known = {*nodes, ""}
     for key, _, _ in folder.files():
-        parts = key.split("/")
-        splits = (("/".join(parts[:depth]), "/".join(parts[depth:])) for depth in range(len(parts)))
-        is_chunk = any(node in arrays and CHUNK_KEY.fullmatch(rest) for node, rest in splits)
-        is_metadata = parts[-1] in (*METADATA_KEYS, ".zmetadata") and "/".join(parts[:-1]) in known
-        if not (is_chunk or is_metadata or parts[-1] == ".DS_Store"):
+        parent, _, name = key.rpartition("/")
+        is_chunk = any(node in arrays and CHUNK_KEY.fullmatch(rest) for node, rest in splits(key))
+        is_metadata = name in (*METADATA_KEYS, ".zmetadata") and parent in known
+        if not (is_chunk or is_metadata or name == ".DS_Store"):
             yield key

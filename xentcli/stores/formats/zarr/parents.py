@@ -38,7 +38,7 @@ class Coordinates(NamedTuple):
     along_axes: Mapping[str, Source | None] = {}
 
     def differing(self, group: Folder) -> list[str]:
-        """Those of which the group has another version."""
+        """The names of the coordinates for which the group already has other values."""
         ours = {**self.along_axes, **{key: self.arrays[key].comparable() for key in self.listed}}
         return [
             key
@@ -63,7 +63,7 @@ class Coordinates(NamedTuple):
 
 
 def kept_coordinates(wanted: Wanted, zarr_format: int) -> Coordinates:
-    """Those of the input that lie along axes which the output has too, at the same length."""
+    """The input's coordinates that lie along axes which the output has too, at the same length."""
     like = wanted.like.stored if isinstance(wanted.like, Unpacked) else wanted.like
     names = like.dimension_names or (None,) * len(like.shape)
     axes = [each for each in zip(wanted.axes, wanted.shape, strict=True) if each[0] != wanted.ranked_axis]
@@ -83,7 +83,7 @@ def kept_coordinates(wanted: Wanted, zarr_format: int) -> Coordinates:
 
 
 def groups_above(name: str, path: str) -> dict[str, Node | None]:
-    """From the parent up to the hierarchy's root; None for those that are yet to be made."""
+    """The groups by path, from the parent up to the hierarchy's root. One that is yet to be made is None."""
     chain: dict[str, Node | None] = {}
     for folder in ancestors(path):
         try:

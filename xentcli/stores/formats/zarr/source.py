@@ -26,7 +26,7 @@ from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Source
 
 LARGE_CHUNK_BYTES = 8 << 20
-# Of a coordinate of strings or dates.
+# A larger coordinate of strings or dates is not compared.
 MOST_TEXTS, MOST_TEXT_CHUNK_BYTES = 1 << 18, 32 << 20
 
 

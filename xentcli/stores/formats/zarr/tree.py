@@ -20,7 +20,7 @@ from xentcli.stores.formats.zarr.nodes import (
 from xentcli.stores.formats.zarr.source import open_array
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
 from xentcli.stores.io.folders.protocol import NoListingError
-from xentcli.stores.paths import ZARR_MARKERS, ancestors, holds_weights, natural_order, suffix
+from xentcli.stores.paths import ZARR_MARKERS, ancestors, holds_weights, natural_order, splits, suffix
 from xentcli.stores.protocol import Container, Source, Unreadable
 
 # ngff-zarr keeps a level at `scale0/image`, and other writers at `0`.
@@ -100,10 +100,8 @@ class ZarrTree(Container):
 
     def _find_level(self, key: str, metadata: ArrayMetadata) -> None:
         """An array can be used whatever is wrong above it, so only `sole` raises for a faulty image."""
-        parts = key.split("/") if key else []
         with suppress(XentError, OSError):
-            splits = (("/".join(parts[:depth]), "/".join(parts[depth:])) for depth in range(len(parts)))
-            groups = {path: self.groups[holder] for holder, path in splits if holder in self.groups}
+            groups = {path: self.groups[holder] for holder, path in splits(key) if holder in self.groups}
             for path, folder in self.above.items() if not key and len(metadata.shape) in ome.RANKS else ():
                 # Consolidated metadata can take long to parse, and is seldom an image's.
                 if b"multiscales" in (folder.get("zarr.json" if metadata.format == 3 else ".zattrs") or b""):

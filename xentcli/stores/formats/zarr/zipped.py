@@ -66,7 +66,7 @@ class ZipFolder(Folder):
             yield key.removeprefix(self.prefix), entries[key].size, str(entries[key].crc)
 
 
-class _ZippedFolder(ZarrTree):
+class _TreeInTopFolder(ZarrTree):
     """`zip -r` puts the store's own folder at the top, which the name of a member may leave out."""
 
     def select(self, member: str) -> Container | None:
@@ -82,5 +82,5 @@ def open_zipped_zarr(name: str, path: str) -> Container:
         return ZarrTree(name, folder, root, {})
     tops = [top for top in folder.subfolders() if read_node(name, folder.below(top))]
     if len(tops) == 1 and (root := read_node(name, folder := folder.below(tops[0]))) is not None:
-        return _ZippedFolder(name, folder, root, {})
+        return _TreeInTopFolder(name, folder, root, {})
     raise BadInputError(f"{name} has no Zarr array or group at its top; zip the contents of one Zarr folder")

@@ -39,7 +39,7 @@ class LocalFolder(Folder):
         return None
 
     def make_folder(self, key: str, dirty: set[str]) -> None:
-        """Never the root: a task of an abandoned attempt must fail, not bring its folder back."""
+        """It never makes the root: a task of an abandoned attempt must fail, not bring its folder back."""
         if key and not os.path.isdir(self.path(key)):
             self.make_folder(os.path.dirname(key), dirty)
             with suppress(FileExistsError):

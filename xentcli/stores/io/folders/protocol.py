@@ -90,14 +90,14 @@ class Folder(ABC):
             hashes = np.fromiter(map(_hashed, self.keys()), np.int64)
         except NoListingError:
             return np.empty(0, np.int64)
-        # Its metadata, at least, was there.
+        # Its metadata was read earlier, so an empty listing means that the folder has gone.
         if not len(hashes):
             raise XentError(f"{self.root} can no longer be found; check its storage")
         hashes.sort()
         return hashes
 
     def keys(self) -> Iterator[str]:
-        """Those of `files`."""
+        """The keys that `files` gives."""
         return (key for key, _, _ in self.files())
 
     @abstractmethod

@@ -142,7 +142,7 @@ class RemoteFolder(Folder):
         return True
 
     def copy_to(self, other: "RemoteFolder") -> None:
-        """All the files, within the store."""
+        """Copies all the files on the server, without downloading them."""
         with self._store() as store, ThreadPoolExecutor(CONCURRENT_COPIES) as pool:
             list(pool.map(lambda key: store.cp_file(self.path(key), other.path(key)), self.keys()))
 
