@@ -119,6 +119,17 @@ def _mean(values):
     return values.mean() if values.size else EXACT("nan")
 
 
+@quietly
+def standard_error(values, live):
+    """Of the mean of the live values: over the sequences along the last axis, if at least 10 count."""
+    values, live = np.where(live, np.asarray(values, EXACT), 0), np.atleast_1d(live)
+    counts, sums = live.sum(-1).reshape(-1), np.atleast_1d(values).sum(-1).reshape(-1)
+    if (groups := np.count_nonzero(counts)) < 10:
+        return np.atleast_1d(values)[live].std(ddof=1) / np.sqrt(live.sum()) if live.sum() > 1 else np.nan
+    apart = sums - counts * sums.sum() / counts.sum()
+    return np.sqrt(groups / (groups - 1) * (apart**2).sum()) / counts.sum()
+
+
 def _perplexity(d, labels, live):
     return np.exp(_mean(-np.take_along_axis(d.log_p, labels[..., None], axis=-1)[..., 0][live]))
 
@@ -227,7 +238,7 @@ def compare(
         "ignored": int((~live).sum()),
         "nonfinite": int((~np.isfinite(output)).sum()),
         "kl_mean": _mean(scored),
-        "kl_stderr": scored.std(ddof=1) / np.sqrt(scored.size) if scored.size > 1 else np.nan,
+        "kl_stderr": standard_error(output, live),
         "kl_max": scored.max() if scored.size else np.nan,
         "top1_agreement": _mean((whole & (a.top == b.top))[live]),
     }

@@ -40,7 +40,7 @@ def test_signatures_and_docstrings_follow_the_options(command):
     function = getattr(xentcli, command)
     parameters = inspect.signature(function).parameters
     declared = JOBS.get(command, RunOptions).declared()
-    assert parameters.keys() - {"config"} == declared.keys() - TERMINAL_OPTIONS
+    assert parameters.keys() - {"config", "candidates"} == declared.keys() - TERMINAL_OPTIONS
     for name in declared.keys() & parameters.keys() if command in JOBS else ():
         option, default = declared[name], parameters[name].default
         assert re.search(rf"^ +(\w+, )*{name}(, \w+)*: ", function.__doc__, re.MULTILINE), name

@@ -39,12 +39,12 @@ def scored(classes, rows=400, **options):
         ({}, []),
         ({"top_k": 2}, ["top-k accuracy"]),
         ({"fit_temperature": True}, ["fitted temperature"]),
-        ({"per_class": True}, ["mean recall", "mean Dice", "mean IoU"]),
+        ({"per_class": True}, ["mean recall", "mean Dice, pooled", "mean IoU"]),
         ({"calibration": True}, ["calibration error", "Brier score", "mean entropy"]),
     ],
 )
 def test_a_figure_appears_when_it_is_asked_for(options, added):
-    usual = ["rows", "classes", "mean loss", "total loss", "perplexity", "accuracy", "time"]
+    usual = ["rows", "classes", "mean loss", "standard error", "total loss", "perplexity", "accuracy", "time"]
     assert sorted(labels_of(scored(4, **options))) == sorted(usual + added)
 
 

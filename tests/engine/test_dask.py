@@ -82,6 +82,7 @@ def dask(started, xent):
         ("update long.zarr long.npy --op lerp --scale 0.3 --in-place --threads 4", ["long.zarr"]),
         ("loss long.zarr ids.npy --head head.npy -o loss.npy --backprop grad.zarr --threads 4", OUTPUTS),
         ("compare x.zarr p.zarr --labels y.npy --worst 3 -o kl.npy --backend numpy", ["kl.npy"]),
+        ("compare x.zarr p.zarr u.zarr --labels y.npy --per-file", []),
     ],
 )
 def test_same_bits_and_summary_as_a_local_job(xent, dask, line, outputs):

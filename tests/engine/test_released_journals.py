@@ -103,8 +103,13 @@ def test_it_resumes_with_its_finished_blocks_to_the_same_result(xent, name):
     summary = xent(f"{line} --resume").summary
     steps = summary.get("steps", [summary])
     assert [ALL if s["blocks_resumed"] == s["blocks"] else s["blocks_resumed"] for s in steps] == KEPT[name]
-    assert ["done again" in text for text in steps[0]["warnings"]] == [True] * (KEPT[name] == [0])
+    warnings = [text for text in steps[0]["warnings"] if "no standard error" not in text]
+    assert ["done again" in text for text in warnings] == [True] * (KEPT[name] == [0])
     assert_holds(summary, expected)
+    if summary.get("command") == "loss" and KEPT[name] not in ([0], [ALL]):
+        # The older blocks have no sums for it.
+        assert summary["loss_stderr"] is None
+        assert "no standard error" in summary["warnings"][0]
     for output in xent.folder.parent.glob("finished/*"):
         np.testing.assert_allclose(load(xent / output.name), load(output), rtol=1e-5)
     assert not xent.scratch()

@@ -43,6 +43,17 @@ def test_a_job_with_a_head_resumes_unless_the_head_has_changed(xent):
     xent(f"{line} --overwrite --resume").refused("head.npy")
 
 
+def test_candidates_files_and_unfinished_sequences_are_in_the_journal(xent):
+    values = np.load(xent / "long.npy").reshape(10, -1, 16)
+    for name, logits in {"a": values, "b": values.round(), "c": values / 2}.items():
+        zarr.create_array(xent / f"{name}.zarr", data=logits, chunks=(10, 1024, 16), compressors=None)
+    line = f"compare a.zarr b.zarr c.zarr --per-file --worst 2 {BUDGET}"
+    summary, _ = xent.unbroken(line)
+    interrupt(xent, line, 1)
+    resumed = xent(f"{line} --resume").summary
+    assert (facts(resumed), resumed["blocks_resumed"], resumed["stderr_unit"]) == (summary, 1, "sequence")
+
+
 def test_finished_blocks_are_not_run_again(xent):
     line = f"compare long.zarr long.npy --labels ids.npy --temperature 2 --worst 2 -o kl.npy {BUDGET}"
     summary, _ = xent.unbroken(line)

@@ -13,6 +13,7 @@ from xentcli.api.shared import JobKeywords, RowKeywords, ScoreKeywords
 from xentcli.errors import XentError
 from xentcli.options.common import RunOptions
 from xentcli.options.jobs import JOBS
+from xentcli.options.values import Tensors
 
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -163,7 +164,11 @@ def job(declaration: Callable[P, None]) -> Callable[P, Result]:
         declaration(*arguments, **{k: v for k, v in keywords.items() if k in by_position})  # type: ignore[arg-type]
         given = (*arguments, *keywords.values())
         with failures_with_keywords(given):
-            options = parse_options(call.__name__, dict(zip(by_position, arguments, strict=False)) | keywords)
+            named: dict[str, Any] = dict(zip(by_position, arguments, strict=False))
+            if len(arguments) > len(by_position):
+                several: Any = arguments[len(by_position) - 1 :]
+                named[by_position[-1]] = Tensors(several)
+            options = parse_options(call.__name__, named | keywords)
             with logged_if_asked(options) as progress:
                 summary, outputs = perform(options, progress)
             log_warnings(summary, given)

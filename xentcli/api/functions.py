@@ -85,8 +85,8 @@ def loss(
             the rows: "sequence_sum", "sequence_rows" and "sequence_matches". And "confusion" (C, C).
 
     Returns:
-        The outputs, and `loss_mean`, `loss_sum`, `weight_sum`, `rows`, `classes`, `ignored`,
-        `nonfinite` and `worst`; with sparse labels also `perplexity` and `accuracy`.
+        The outputs, and `loss_mean`, `loss_sum`, `weight_sum`, `loss_stderr`, `stderr_unit`, `rows`,
+        `classes`, `ignored`, `nonfinite` and `worst`; with sparse labels also `perplexity` and `accuracy`.
 
     >>> result = loss([[20.0, 0.0]], [0], backprop=True)
     >>> f"{result.loss_mean:.7e}", result.backprop.shape
@@ -98,7 +98,7 @@ def loss(
 def compare(
     reference: Tensor,
     candidate: Tensor,
-    *,
+    *candidates: Tensor,
     output: Destination | None = None,
     labels: Tensor | None = None,
     backprop: Destination | None = None,
@@ -106,13 +106,14 @@ def compare(
     tail: Literal["bucket", "renormalise"] = "bucket",
     write: Mapping[str, Destination] | None = None,
     reference_head: Tensor | None = None,
-    candidate_head: Tensor | None = None,
+    candidate_head: Tensor | Sequence[Tensor] | None = None,
     **shared: Unpack[ScoreKeywords],
 ) -> None:
     """KL(reference || candidate) in nats: sum_c p_c * (log p_c - log q_c) for each row.
 
     Args:
         reference, candidate: logits of shape (..., C), whose softmaxes are p and q.
+        candidates: more of them, up to 64 in all. Of the outputs, only `plot` is then written.
         output: each row's KL (...).
         labels: a class for each row (...), to report both perplexities.
         backprop: the gradient with respect to the candidate, in its shape and dtype.
@@ -121,13 +122,16 @@ def compare(
         write: more outputs by name, as in {"sequence_sum": True}: "delta_p" (...), and along the last
             axis of the rows "sequence_sum", "sequence_rows" and "sequence_matches".
         reference_head: as `head`, for the reference alone.
-        candidate_head: as `head`, for the candidate alone.
+        candidate_head: as `head`, for the candidates alone: one for all, or a list with one for each.
 
     Returns:
         The outputs, and `kl_mean`, `kl_stderr`, `kl_median`, `kl_p90`, `kl_p99`, `kl_p999`, `kl_max`,
-        `top1_agreement`, `top1_agreement_stderr`, `rows`, `classes`, `ignored`, `nonfinite` and `worst`.
+        `top1_agreement`, `top1_agreement_stderr`, `stderr_unit`, `rows`, `classes`, `ignored`,
+        `nonfinite` and `worst`.
         With labels also `reference_perplexity`, `candidate_perplexity`, `perplexity_ratio`,
         `perplexity_ratio_stderr`, `delta_p_mean` and `delta_p_rms`; with a top k, `covered_mass`.
+        With several candidates, `candidates` lists these for each, with its `name`, its `difference`
+        from the best one's mean, and `difference_stderr`.
 
     >>> compare([[2.0, 3.0]], [[2.0, 3.0]]).kl_mean
     0.0

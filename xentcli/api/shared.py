@@ -97,6 +97,7 @@ class ScoreKeywords(RowKeywords, total=False):
         head_bias_backprop: the gradient with respect to the head's bias (C,), whether or not it has one.
         reduction: the total whose gradients are written.
         worst: list so many of the highest rows.
+        per_file: report the means of each file of a pattern, in `files`.
         plot: draw the rows' values, as PNG, SVG or PDF.
     """
 
@@ -108,4 +109,5 @@ class ScoreKeywords(RowKeywords, total=False):
     head_bias_backprop: Destination | None
     reduction: Literal["sum", "mean"]
     worst: int
+    per_file: bool
     plot: Path | None

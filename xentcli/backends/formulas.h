@@ -95,10 +95,10 @@ FORMULA reals logsumexp_of(const Constants *k, const Row *row) {
     return row->model.shift * k->inverse_temperature + row->model.log_sum;
 }
 
-FORMULA reals weighted_loss(const Constants *k, const Row *row) {
+FORMULA reals row_loss(const Constants *k, const Row *row) {
     reals loss = target_mass(k, row) * row->model.log_sum + in_nats(k, target_half_gap(k, row));
     if (k->z_loss != 0) loss += k->z_loss * logsumexp_of(k, row) * logsumexp_of(k, row);
-    return row->weight * loss;
+    return loss;
 }
 
 // ---- The KL of the reference's p from the model's q
@@ -210,7 +210,7 @@ FORMULA reals gradient_at_top(const Constants *k, const Row *row, Gradient g, re
 // The columns and totals need this, after `take_logs`.
 FORMULA void take_value(const Constants *k, Row *row) {
     reals value = ZEROS;
-    if (HAS(LOSS)) value = weighted_loss(k, row);
+    if (HAS(LOSS)) value = row->weight * row_loss(k, row);
     if (HAS(REFERENCE)) value = if_valid(&row->other, row->kl);
     if (HAS(LISTED)) value = top_k_kl(k, row);
     row->value = if_valid(&row->model, value);
@@ -221,6 +221,7 @@ FORMULA ints predicted_of(const Constants *k, const Row *row) { return argmax(&r
 FORMULA reals confidence_of(const Constants *k, const Row *row) { return top_probability(&row->model); }
 FORMULA reals entropy_of(const Constants *k, const Row *row) { return row->model.log_sum + mean_gap(row); }
 FORMULA reals nll_of(const Constants *k, const Row *row) { return -log_probability(k, &row->model, row->model.label_logit); }
+FORMULA reals dense_weight_of(const Constants *k, const Row *row) { return row->weight * row->targets.label_weight; }
 FORMULA ints rank_of(const Constants *k, const Row *row) { return is_valid(&row->model) ? row->rank : all_ints(-1); }
 
 FORMULA ints reference_predicted_of(const Constants *k, const Row *row) {
@@ -266,9 +267,7 @@ FORMULA reals value_sum_term(const Constants *k, const Row *row) { return if_liv
 FORMULA reals nll_sum_term(const Constants *k, const Row *row) { return if_live(row, nll_of(k, row)); }
 FORMULA reals reference_nll_sum_term(const Constants *k, const Row *row) { return if_live(row, reference_nll_of(k, row)); }
 
-FORMULA reals dense_weight_sum_term(const Constants *k, const Row *row) {
-    return if_live(row, row->weight * row->targets.label_weight);
-}
+FORMULA reals dense_weight_sum_term(const Constants *k, const Row *row) { return if_live(row, dense_weight_of(k, row)); }
 
 FORMULA flags matches_term(const Constants *k, const Row *row) { return row->live & is_match(k, row); }
 FORMULA flags ignored_term(const Constants *k, const Row *row) { return !row->live; }
@@ -286,3 +285,10 @@ FORMULA flags improper_term(const Constants *k, const Row *row) {
 FORMULA flags reference_improper_term(const Constants *k, const Row *row) {
     return row->live & is_valid(&row->other) & (magnitude(row->other.stored_sum - 1) > k->sum_tolerance);
 }
+
+// ---- One row's part in the sums over its run. An ignored row's is never used.
+
+FORMULA reals unweighted_loss_term(const Constants *k, const Row *row) { return HAS(DENSE) ? row_loss(k, row) : nll_of(k, row); }
+FORMULA reals divergence_term(const Constants *k, const Row *row) { return row->value; }
+FORMULA reals agreement_term(const Constants *k, const Row *row) { return is_match(k, row) ? all_reals(1) : ZEROS; }
+FORMULA reals nll_gap_term(const Constants *k, const Row *row) { return nll_of(k, row) - reference_nll_of(k, row); }

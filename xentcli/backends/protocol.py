@@ -72,6 +72,11 @@ class Rows:
     # in a non-finite one NaN and -1, but `match` is 0. An unsigned array has its largest value for -1.
     columns: dict[str, Array] = field(default_factory=dict)
 
+    # In: the rising int64 ends of runs of rows, the last of which is the number of rows. Out: their table,
+    # as runs.py describes it, of the job's `schema.run_sums`. Both are on the host.
+    run_ends: Array | None = None
+    run_table: Array | None = None
+
     # In, `(rows, K)`, with a top k as the target: int32 classes, ascending, without repeats and padded
     # with `schema.NO_CLASS`; and their float64 probabilities, which are 0 for padding.
     listed_classes: Array | None = None

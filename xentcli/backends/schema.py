@@ -78,6 +78,7 @@ COLUMNS = {
     "nll": Column("real", "minus the log of the label's probability", Has.LABELS),
     "rank": Column("int32", "how many classes come before the label", Has.LABELS, Has.RANK, ("sparse",)),
     "match": Column("int32", "1 if the argmax is the label, or the reference's argmax; else 0", Has.TARGET),
+    "dense_weight": Column("real", "the row's part in the sum of the weights", Has.DENSE),
     "brier": Column("real", "the sum of (p - y)^2", Has.LABELS, Has.CLASS_SUMS),
     "slope": Column("real", "the loss's derivative by 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
     "curvature": Column("real", "the slope's derivative by 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
@@ -136,6 +137,21 @@ class Totals(NamedTuple):
 @cache
 def totals() -> dict[str, Gathered]:
     return {name: get_args(hint)[1] for name, hint in get_type_hints(Totals, include_extras=True).items()}
+
+
+# What the kernels sum over runs of rows, for standard errors, each with what a job needs to have it.
+# `NAME_term` in formulas.h is one row's part.
+RUN_SUMS = {
+    "unweighted_loss": Has.LOSS,
+    "divergence": Has.KL,
+    "agreement": Has.KL,
+    "nll_gap": Has.REFERENCE | Has.LABELS,
+}
+
+
+@cache
+def run_sums(has: int) -> tuple[str, ...]:
+    return tuple(name for name, needs in RUN_SUMS.items() if needs in Has(has))
 
 
 # The struct `Constants`, by C type; `protocol.constants` gives the values.

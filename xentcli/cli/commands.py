@@ -45,6 +45,7 @@ HELP = {
         "Measure KL(REFERENCE || CANDIDATE) for each row of two models' logits.",
         "xent compare full.npy int8.npy --labels ids.npy --fail-if 'kl_mean>0.01'",
         "xent compare big.npy small.npy --reference-head big/ --candidate-head small/",
+        "xent compare full.npy int8.npy int6.npy int4.npy --head model/ --plot ranking.png",
     ),
     "run": (
         "Run the steps of a TOML or YAML file. Options override the file's.",

@@ -20,7 +20,8 @@ def parse_plain_line(words: Sequence[str]) -> dict[str, Any] | None:
     flags = {option.spelling: option for option in declared.values() if option.kind != "argument"}
     flags |= {short: declared[name] for name, short in SHORT.items()}
     values: dict[str, Any] = {}
-    positional, rest = [], iter(words[1:])
+    positional: list[Any] = []
+    rest = iter(words[1:])
     for word in rest:
         if not word.startswith("-"):
             positional.append(word)
@@ -32,8 +33,8 @@ def parse_plain_line(words: Sequence[str]) -> dict[str, Any] | None:
         if value is None:
             return None
         values[option.name] = (*values.get(option.name, ()), value) if option.repeats else value
-    if positional and [argument.takes_several for argument in arguments] == [True]:
-        return values | {arguments[0].name: tuple(positional)}
-    if len(positional) != len(arguments) or any(argument.takes_several for argument in arguments):
+    if arguments[-1].takes_several and len(positional) >= len(arguments):
+        positional[len(arguments) - 1 :] = [tuple(positional[len(arguments) - 1 :])]
+    if len(positional) != len(arguments):
         return None
     return values | {argument.name: word for argument, word in zip(arguments, positional, strict=True)}

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from xentcli.engine.job import Summary
-from xentcli.ops.wording import size
+from xentcli.ops.wording import REAL_DIFFERENCE, ranking, size
 from xentcli.printable import printable
 
 LONGEST_CELL = 500
@@ -31,12 +31,14 @@ FIGURES = {
     "nonfinite": Figure("non-finite", hidden_if_empty=True),
     "temperature": Figure("fitted temperature", ".4g"),
     "loss_mean": Figure("mean loss"),
+    "loss_stderr": Figure("standard error", ".2g", hidden_if_empty=True),
     "loss_sum": Figure("total loss"),
     "perplexity": Figure("perplexity"),
     "accuracy": Figure("accuracy", ".2%"),
     "top_k_accuracy": Figure("top-k accuracy", ".2%"),
     "recall_mean": Figure("mean recall", ".2%"),
-    "dice_mean": Figure("mean Dice", ".2%"),
+    "dice_mean": Figure("mean Dice, pooled", ".2%"),
+    "foreground_dice": Figure("foreground Dice, by file", ".2%"),
     "iou_mean": Figure("mean IoU", ".2%"),
     "ece": Figure("calibration error", ".2%"),
     "brier": Figure("Brier score", ".4g"),
@@ -62,6 +64,7 @@ FIGURES = {
 }
 # More classes than fit on a screen are shown by their two most telling ends.
 MOST_CLASSES, CLASSES_AT_EACH_END = 30, 10
+MOST_DICE_COLUMNS = 8
 PER_CLASS_COLUMNS = {
     "rows": Figure("rows"),
     "predicted": Figure("predicted"),
@@ -107,11 +110,11 @@ def _first_few(words: Sequence[str]) -> str:
 def _figures(summary: Summary) -> Iterator[tuple[str, str]]:
     for key, (label, form, hidden_if_empty) in FIGURES.items():
         if key in summary and ((value := summary[key]) or not hidden_if_empty):
-            is_list = isinstance(value, list)
-            yield (
-                label,
-                _first_few([_number(each, form) for each in value]) if is_list else _number(value, form),
+            text = _first_few(
+                [_number(each, form) for each in (value if isinstance(value, list) else [value])]
             )
+            is_error = key.endswith("_stderr") and value is not None
+            yield label, f"{text} over {summary.get('stderr_unit', 'row')}s" if is_error else text
 
 
 def _classes(entries: list[Summary]) -> str:
@@ -160,9 +163,61 @@ def _worst(entries: list[Summary]) -> str:
     return f"worst rows:\n{_table(chain([header], rows))}"
 
 
+def _files(entries: list[Summary]) -> str:
+    figures = {
+        key: f for key, f in FIGURES.items() if key in entries[0] and key not in ("ignored", "loss_sum")
+    }
+    classes = range(len(dice) if len(dice := entries[0].get("dice", ())) <= MOST_DICE_COLUMNS else 0)
+    labels = (figure.label.removesuffix(", pooled") for figure in figures.values())
+    header = ["file", *labels, *(f"Dice {each}" for each in classes)]
+    rows = (
+        [
+            entry["file"],
+            *(
+                _number(entry[key], figure.form.replace(".7g", ".4g"), BLANK)
+                for key, figure in figures.items()
+            ),
+            *(_number(entry["dice"][each], ".2%", BLANK) for each in classes),
+        ]
+        for entry in entries
+    )
+    return f"per file:\n{_table(chain([header], rows))}"
+
+
+def _candidates(summary: Summary) -> Iterator[str]:
+    ranked = ranking(summary)
+    # The divergence's figures come first.
+    key = next(key for key in ranked[0][2] if key.endswith("_mean")).removesuffix("_mean")
+    figures = {
+        f"{key}_mean": Figure(FIGURES[f"{key}_mean"].label, ".4g"),
+        f"{key}_stderr": Figure("error", ".2g"),
+        "difference": Figure("difference", ".3g"),
+        "difference_stderr": Figure("error", ".2g"),
+        "verdict": Figure("verdict"),
+        **{name: FIGURES[name] for name in (f"{key}_p99", "top1_agreement")},
+        "candidate_perplexity": Figure("perplexity", ".5g"),
+    }
+    rows = (
+        [name, *(_number((entry | {"verdict": verdict}).get(k), f.form, BLANK) for k, f in figures.items())]
+        for name, verdict, entry in ranked
+    )
+    yield (
+        f"{_table([['candidate', *(figure.label for figure in figures.values())], *rows])}\n"
+        f"Errors are standard errors over {summary['stderr_unit']}s. "
+        f"Worse means over {REAL_DIFFERENCE} of them from the best."
+    )
+    for name, _, entry in ranked:
+        yield from (f"{printable(name)}, {table}" for table in _lists(entry))
+
+
+def _lists(summary: Summary) -> Iterator[str]:
+    return (show(summary[key]) for key, show in LISTS.items() if summary.get(key))
+
+
 # Lists that get a table of their own, below the figures.
 LISTS: dict[str, Callable[[list[Summary]], str]] = {
     "per_class": _per_class,
+    "files": _files,
     "calibration": _calibration,
     "worst": _worst,
 }
@@ -209,7 +264,7 @@ def _job(summary: Summary) -> str:
     moved = (f", {size(count)} {way}" for way in ("read", "written") if (count := summary[f"bytes_{way}"]))
     time = f"{summary['seconds']:.2f} s on {summary['backend']} ({summary['device']}){''.join(moved)}"
     overview = _table([*_figures(summary), *_heads(summary), *summary["outputs"].items(), ("time", time)])
-    return "\n\n".join([overview, *(show(summary[key]) for key, show in LISTS.items() if summary.get(key))])
+    return "\n\n".join([overview, *(_candidates if "candidates" in summary else _lists)(summary)])
 
 
 def render(summary: Summary) -> str:

@@ -1,5 +1,7 @@
-"""The KL divergence of a candidate's rows from a reference's, and its gradient."""
+"""The KL divergence of candidates' rows from a reference's, and its gradient."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from xentcli.dtypes import dtype_name
@@ -17,14 +19,28 @@ from xentcli.ops.rows.targets import Reference, Target
 from xentcli.ops.rows.top_k_reference import TopKReference
 from xentcli.ops.scoring import main_pass, open_labelling, passes_before_scoring, score_statistics
 from xentcli.ops.statistics.checks import SortedRows, logit_checks
-from xentcli.ops.statistics.divergence import CandidatePerplexity, CoveredMass, Divergence, LabelDrift
+from xentcli.ops.statistics.divergence import (
+    RATIO_ERROR,
+    CandidatePerplexity,
+    CoveredMass,
+    DivergenceErrors,
+    DivergenceQuantiles,
+    LabelDrift,
+    MeanDivergence,
+)
 from xentcli.ops.statistics.totals import Faults
 from xentcli.options.rows import CompareOptions
 from xentcli.stores.boxes import Shape, replaced, without
 
+KEY, LABEL = "kl", "KL divergence"
 NUMBERS = {
-    **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", *Divergence.keys)),
-    **dict.fromkeys(LabelDrift.keys, "labels"),
+    **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", "difference", "difference_stderr")),
+    **dict.fromkeys(
+        name
+        for each in (MeanDivergence(KEY), DivergenceQuantiles(KEY), DivergenceErrors(KEY, has_ratio=False))
+        for name in each.keys
+    ),
+    **dict.fromkeys((*LabelDrift.keys, RATIO_ERROR), "labels"),
     **dict.fromkeys(CoveredMass.keys, "reference_indices"),
 }
 WHY_INFINITE = (
@@ -33,14 +49,19 @@ WHY_INFINITE = (
 
 
 def plan(options: CompareOptions, context: Context) -> Plan:
-    roles = ("reference", "candidate", "reference_indices", "labels", "mask", "label_mask")
+    roles = (*options.models, "reference_indices", "labels", "mask", "label_mask")
     inputs = open_inputs(options, context, *roles)
-    candidates = open_logits(options, context, inputs, "candidate")
-    targets = _targets(options, context, inputs, candidates)
+    # For each pairing, the logits of every candidate.
+    candidates = list(
+        zip(*(open_logits(options, context, inputs, r) for r in options.candidates), strict=True)
+    )
+    targets = _targets(options, context, inputs, [first for first, *_ in candidates])
     pieces = [_piece(options, *each) for each in zip(inputs.pairings, candidates, targets, strict=True)]
-    candidate, providers = candidates[0], pieces[0].providers
-    if not context.heads and len({provider.dtype for provider in providers}) > 1:
-        both = " and ".join(f"{inputs.parts[p.role].name} is {dtype_name(p.dtype)}" for p in providers[::-1])
+    candidate, providers = pieces[0].logits, pieces[0].providers
+    if not context.heads and (other := next((p for p in providers if p.dtype != providers[-1].dtype), None)):
+        both = " and ".join(
+            f"{inputs.parts[p.role].name} is {dtype_name(p.dtype)}" for p in (providers[-1], other)
+        )
         context.warn(f"{both}, so rounding is part of the KL; store both in one dtype to leave it out")
 
     math = row_math(options, context, pieces[0])._replace(ignore_index=options.ignore_index)
@@ -48,7 +69,7 @@ def plan(options: CompareOptions, context: Context) -> Plan:
         "output": RowOutput("value", value_dtype(context, *providers)),
         "backprop": RowOutput(GRADIENT, context.output_dtype(candidate.dtype), candidate.read_width),
     }
-    rows = main_pass(options)(context, pieces, math, outputs, _statistics(options, inputs, providers))
+    rows = main_pass(options)(context, pieces, math, outputs, _statistics(options, inputs, pieces[0]))
 
     def passes() -> Passes[Summary]:
         yield from passes_before_scoring(options, rows, context)
@@ -57,19 +78,40 @@ def plan(options: CompareOptions, context: Context) -> Plan:
     return rows, passes()
 
 
-def _statistics(options: CompareOptions, inputs: Inputs, logits: list[Provider]) -> list[Statistic[Any]]:
-    is_top_k, names = options.reference_indices is not None, inputs.names("reference", "candidate")
-    statistics = logit_checks(options, logits[::-1], names)
+def _statistics(options: CompareOptions, inputs: Inputs, piece: Piece) -> list[Statistic[Any]]:
+    reference, names = inputs.parts["reference"].name, list(inputs.names(*options.candidates).values())
+    statistics, *others = (_statistics_of(candidate, options, inputs, piece) for candidate in piece.scored)
+    if others:
+        from xentcli.ops.statistics.candidates import Candidates, Differences
+
+        statistics = [Candidates(names, [statistics, *others]), Differences(f"{KEY}_mean", len(names))]
+    if options.plot is not None:
+        from xentcli.ops.statistics.plot import Plot, RankingPlot
+
+        title = f"{f'{len(names)} candidates' if others else names[0]} against {reference}"
+        plot = partial(RankingPlot, key=KEY) if others else Plot
+        statistics.append(plot(options.plot, title, LABEL))
+    return statistics
+
+
+def _statistics_of(
+    candidate: Provider, options: CompareOptions, inputs: Inputs, piece: Piece
+) -> list[Statistic[Any]]:
+    reference, names = piece.target.provider, inputs.names("reference", candidate.role)
+    logits = [candidate] if reference is None else [reference, candidate]
+    checks = logit_checks(options, logits, names)
     if not options.as_given:
-        statistics.append(SortedRows(options.without_head(inputs.names(*(p.role for p in logits[::-1])))))
-    statistics += [Faults(names, WHY_INFINITE), Divergence()]
-    if is_top_k:
-        statistics.append(CoveredMass(names["reference"], is_normalised=options.tail == "renormalise"))
+        checks.append(SortedRows(options.without_head(inputs.names(*(each.role for each in logits)))))
+    means: list[Statistic[Any]] = [MeanDivergence(KEY)]
+    if reference is None:
+        means.append(CoveredMass(names["reference"], is_normalised=options.tail == "renormalise"))
     if options.labels is not None:
-        statistics.append(CandidatePerplexity() if is_top_k else LabelDrift())
-    title = " against ".join(inputs.names("candidate", "reference").values())
+        means.append(CandidatePerplexity() if reference is None else LabelDrift())
+    errors = DivergenceErrors(KEY, has_ratio=reference is not None and options.labels is not None)
     tops = {"reference_top": "reference_predicted", "candidate_top": "predicted"}
-    return statistics + score_statistics(options, inputs, "kl", "KL divergence", title, tops)
+    on_request = score_statistics(options, inputs, means, KEY, tops)
+    why = WHY_INFINITE.replace("the candidate", names[candidate.role]) if piece.rivals else WHY_INFINITE
+    return [*checks, Faults(names, why), *means, errors, DivergenceQuantiles(KEY), *on_request]
 
 
 def _targets(
@@ -93,13 +135,12 @@ def _require_same_shape(options: CompareOptions, reference: Provider, candidate:
     differing = [at for at, sizes in enumerate(zip(one, other, strict=False)) if sizes[0] != sizes[1]]
     if len(one) == len(other) and without(one, axis) == without(other, axis):
         remedy = f"if one vocabulary is padded, add --classes {min(reference.classes, candidate.classes)}"
-        if reference.classes * 2 <= candidate.classes:
+        if reference.role == "reference" and reference.classes * 2 <= candidate.classes:
             remedy += "; if the reference is a top k, give its classes with --reference-indices"
         narrow = min(reference, candidate, key=lambda each: each.classes)
         if narrow.classes * 2 <= max(one[axis], other[axis]) and not options.head_option(narrow.role):
-            remedy += (
-                f"; if {narrow.source.name} holds hidden states, give its model with --{narrow.role}-head"
-            )
+            flag = f"--{narrow.role.partition('[')[0]}-head"
+            remedy += f"; if {narrow.source.name} holds hidden states, give its model with {flag}"
     elif len(one) == len(other) and len(differing) == 1 and options.classes:
         remedy = f"--axis {differing[0]} would fit"
     else:
@@ -115,10 +156,16 @@ def _padded_shape(logits: Provider) -> Shape:
     return replaced(logits.shape, logits.axis, logits.padded_classes)
 
 
-def _piece(options: CompareOptions, pairing: Pairing, candidate: Provider, target: Target) -> Piece:
+def _piece(
+    options: CompareOptions, pairing: Pairing, candidates: Sequence[Provider], target: Target
+) -> Piece:
+    candidate, *rivals = candidates
+    for rival in rivals:
+        _require_same_shape(options, target.provider or candidate, rival)
     shape, axis = candidate.shape, candidate.axis
     if (labels := pairing.sources.get("labels")) is not None:
         require_real(labels)
         if labels.shape != shape and not is_per_row(labels.shape, shape, axis):
             raise mismatch(labels, candidate.source.name, shape, axis, may_be_dense=False)
-    return Piece(pairing, candidate, target, open_labelling(options, pairing, candidate, labels))
+    labelling = open_labelling(options, pairing, candidate, labels)
+    return Piece(pairing, candidate, target, labelling, rivals=tuple(rivals))

@@ -20,6 +20,7 @@ from xentcli.ops.rows.statistic import Statistic
 from xentcli.ops.rows.targets import DenseLabels, SparseLabels
 from xentcli.ops.scoring import main_pass, open_labelling, passes_before_scoring, score_statistics
 from xentcli.ops.statistics.checks import LabelDistributions, logit_checks
+from xentcli.ops.statistics.errors import NoStandardError, StandardErrors
 from xentcli.ops.statistics.totals import Accuracy, Faults, MeanLoss, TopKAccuracy
 from xentcli.options.rows import LossOptions
 from xentcli.placement import to_host
@@ -28,10 +29,12 @@ from xentcli.stores.inputs import open_parts
 
 NUMBERS = {
     **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", *MeanLoss.keys, *Accuracy.keys)),
+    "loss_stderr": None,
     **dict.fromkeys(TopKAccuracy.keys, "top_k"),
     # Spelled out, since their statistics are imported only when they are wanted.
     **dict.fromkeys(("recall_mean", "dice_mean", "iou_mean"), "per_class"),
     **dict.fromkeys(("ece", "brier", "entropy_mean"), "calibration"),
+    "foreground_dice": "per_file",
     "temperature": "fit_temperature",
 }
 WHY_INFINITE = "the label has probability 0, so its loss is infinite; check the labels, or ignore such rows"
@@ -80,13 +83,18 @@ def _statistics(
     names = inputs.names("logits")
     statistics = [*logit_checks(options, [logits], names), Faults(names, WHY_INFINITE)]
     statistics += [LabelDistributions(inputs.names("labels"))] if dense and not options.as_given else []
-    statistics += [MeanLoss(weighted, class_weights)] + ([] if dense else [Accuracy()])
-    statistics += _on_request(options, logits.classes, class_weights)
+    means: list[Statistic[Any]] = [MeanLoss(weighted, class_weights), *([] if dense else [Accuracy()])]
+    means += _means_on_request(options, logits.classes, class_weights)
+    # With dense labels the class weights are inside a row's sum, so no unweighted loss is at hand.
+    errors = NoStandardError() if dense and class_weights is not None else StandardErrors("loss_stderr")
     listed = {"predicted": "predicted", "label": "label"}
-    return statistics + score_statistics(options, inputs, "loss", "loss", inputs.parts["logits"].name, listed)
+    statistics += [*means, errors, *score_statistics(options, inputs, means, "loss", listed)]
+    return [*statistics, *_outputs_on_request(options, names["logits"])]
 
 
-def _on_request(options: LossOptions, classes: int, class_weights: Array | None) -> Iterator[Statistic[Any]]:
+def _means_on_request(
+    options: LossOptions, classes: int, class_weights: Array | None
+) -> Iterator[Statistic[Any]]:
     """Each is imported only if it is wanted, which keeps start-up short."""
     if options.top_k:
         yield TopKAccuracy(options.top_k)
@@ -98,14 +106,18 @@ def _on_request(options: LossOptions, classes: int, class_weights: Array | None)
         from xentcli.ops.statistics.per_class import PerClass
 
         yield PerClass(classes, options.sample_weights is not None, class_weights, options.ignore_index)
+
+
+def _outputs_on_request(options: LossOptions, title: str) -> Iterator[Statistic[Any]]:
     if "confusion" in options.write:
         from xentcli.ops.statistics.confusion import Confusion
 
         yield Confusion()
     if options.plot is not None:
+        from xentcli.ops.statistics.plot import Plot
         from xentcli.ops.statistics.spread import ValueSpread
 
-        yield ValueSpread()
+        yield from (ValueSpread(), Plot(options.plot, title, "loss"))
 
 
 def _takes_dense_labels(options: LossOptions, pairing: Pairing, logits: Provider) -> bool:

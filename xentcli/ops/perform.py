@@ -1,6 +1,7 @@
 """From a job's options to its result."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from xentcli.dtypes import dtype_name
@@ -50,11 +51,13 @@ def perform(options: Options, observer: Observer) -> tuple[Summary, dict[str, An
 
 def check_thresholds(options: Options, summary: Summary) -> None:
     if not options.dry_run and (held := options.held_conditions(summary)):
-        values = (
-            f"{c} ({c.key} is {'null' if summary.get(c.key) is None else f'{summary[c.key]:.8g}'})"
-            for c in held
-        )
+        values = (f"{c} ({', '.join(_found(c.key, each) for each in c.met_in(summary))})" for c in held)
         raise ThresholdError(f"--fail-if {'; '.join(values)}")
+
+
+def _found(key: str, figures: Mapping[str, Any]) -> str:
+    value = "null" if figures.get(key) is None else f"{figures[key]:.8g}"
+    return f"{key} is {value}" + ("" if "command" in figures else f" for {figures['name']}")
 
 
 def identity(options: Options) -> Record:

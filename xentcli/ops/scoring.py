@@ -3,23 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from xentcli.dtypes import Array
 from xentcli.engine.job import Passes
-from xentcli.errors import BadInputError, doubt
+from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
 from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.labels import Labelling
 from xentcli.ops.rows.opening import Inputs
-from xentcli.ops.rows.pairing import LABELLING, Pairing
+from xentcli.ops.rows.pairing import Pairing
 from xentcli.ops.rows.providers import Provider, Stored
 from xentcli.ops.rows.shapes import is_per_row, mismatch, require_real
 from xentcli.ops.rows.statistic import Statistic
 from xentcli.ops.statistics.worst import WorstRows
 from xentcli.options.rows import ScoreOptions
-from xentcli.stores.inputs import is_pattern
-from xentcli.stores.patterns import Joined
 from xentcli.stores.protocol import Source
 
 
@@ -39,44 +35,24 @@ def open_labelling(
     may_be_hidden = isinstance(logits, Stored) and axis == len(shape) - 1 and not options.from_probs
     return Labelling(
         shape, axis, labels, mask, label_mask, weights, options.ignore_index, options.shift, may_be_hidden,
-        _document_starts(options, pairing, axis), options.as_given,
+        pairing.document_starts, options.as_given,
     )  # fmt: skip
 
 
-def _document_starts(options: ScoreOptions, pairing: Pairing, axis: int) -> Array | None:
-    """Where each file begins, if the logits are a pattern of `(positions, classes)` files."""
-    lead = next(iter(pairing.sources.values()))
-    if axis != 1 or len(lead.shape) != 2 or not (options.shift or options.sums_sequences):
-        return None
-    given = options.input_tensors()
-    patterns = {role: source for role, source in pairing.sources.items() if is_pattern(given[role])}
-    starts = {role: s.starts[:-1] if isinstance(s, Joined) else [0] for role, s in patterns.items()}
-    of_logits = [role for role in pairing.sources if role not in LABELLING]
-    documents = starts.get(of_logits[0], [0])
-    # Labels may be cut in any way, but if nothing else is cut, their files look like documents.
-    for role in of_logits if of_logits[0] in starts else starts:
-        if starts.get(role, documents) != documents and not options.as_given:
-            raise doubt(
-                f"{pairing.sources[role].name} and {lead.name} are not cut into files alike, so it is "
-                "unclear where a sequence ends; give both a file for each document, or both one file"
-            )
-    return np.array(documents) if of_logits[0] in starts else None
-
-
 def score_statistics(
-    options: ScoreOptions, inputs: Inputs, key: str, quantity: str, title: str, classes: Mapping[str, str]
+    options: ScoreOptions, inputs: Inputs, means: list[Statistic[Any]], key: str, classes: Mapping[str, str]
 ) -> list[Statistic[Any]]:
-    """`key` and `quantity` name the score in the summary and the picture; `classes` is for `WorstRows`."""
+    """`means` are those that --per-file repeats. `key` and `classes` are for `WorstRows`."""
     names_files = next(iter(inputs.parts.values())).stems is not None
     statistics: list[Statistic[Any]] = [WorstRows(options.worst, key, classes, names_files)]
+    if options.per_file:
+        from xentcli.ops.statistics.per_file import PerFile
+
+        statistics.append(PerFile(means))
     if options.sums_sequences:
         from xentcli.ops.statistics.sequences import Sequences
 
         statistics.append(Sequences(options.outputs()))
-    if options.plot is not None:
-        from xentcli.ops.statistics.plot import Plot
-
-        statistics.append(Plot(options.plot, title, quantity))
     return statistics
 
 

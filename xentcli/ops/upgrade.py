@@ -11,6 +11,9 @@ from xentcli.engine.job import Job
 from xentcli.engine.journal import FORMAT, Journal, Record, digest, packed
 from xentcli.ops.members.work import MembersPass
 from xentcli.ops.passes.rows import RowPass
+from xentcli.ops.statistics.divergence import DivergenceErrors
+from xentcli.ops.statistics.errors import Scatter
+from xentcli.ops.statistics.keyed_sums import KeyedSums
 from xentcli.options.common import Options
 from xentcli.stores.formats.attributes import Unpacked
 from xentcli.stores.patterns import Joined
@@ -115,7 +118,10 @@ def _means_something_else(options: Record, job: Job) -> bool:
         options.get("--per-class") and 0 <= options.get("--ignore-index", -1) < main.math.classes
     )
     has_masks = options.keys() & {"--mask", "--label-mask"}
-    return bool(has_other_axis or ignores_a_class or has_masks) or piece.labelling.document_starts is not None
+    uses_documents = piece.labelling.document_starts is not None and (
+        piece.labelling.shift or any(name.startswith("sequence_") for name in options.get("--write", ()))
+    )
+    return bool(has_other_axis or ignores_a_class or has_masks or uses_documents)
 
 
 def _plan_checksum(job: Job) -> str:
@@ -147,7 +153,23 @@ def _result(record: Record, job: Job) -> Any:
             return None
         if (value := partial.get(statistic.name)) is not None:
             result[statistic.name] = _value(statistic.name, value)
+        # A loss had no standard error, and goes on without one. A comparison had those over rows alone.
+        if isinstance(statistic, DivergenceErrors):
+            if statistic.has_sequences or not partial.get("spread"):
+                return None
+            result[statistic.name] = _errors_over_rows(partial, result)
     return result
+
+
+def _errors_over_rows(partial: Record, result: Record) -> Record:
+    rows, mean, squares = partial["spread"][:3]
+    matches = result["totals"]["matches"]
+    terms = [(rows * mean, squares), (matches, matches * (rows - matches) / rows)]
+    if drift := result.get("label_drift"):
+        gaps, squared_gaps = KeyedSums(**drift["gap"]).total(), KeyedSums(**drift.pop("gap^2")).total()
+        terms.append((gaps, squared_gaps - gaps * gaps / rows))
+    of_rows = [Scatter.of_single_rows(rows, *term)._asdict() for term in terms]
+    return {"of_rows": of_rows, "of_sequences": [], "unfinished": {}}
 
 
 def _value(name: str, stored: Any) -> Any:
@@ -156,8 +178,7 @@ def _value(name: str, stored: Any) -> Any:
     if name == "positions":
         return np.array(stored)
     if name == "spread":
-        values = [*stored[:-1], np.array(stored[-1])]
-        return dict(zip(("rows", "mean", "squares", "peak", "bins"), values, strict=True))
+        return {"rows": stored[0], "peak": stored[3], "bins": np.array(stored[4])}
     if not isinstance(stored, dict):
         return stored
     if "table" not in stored:

@@ -4,6 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+# In standard errors. It is over the usual 2, since the best was picked among many by the same rows.
+REAL_DIFFERENCE = 3
+
 
 def finite(value: float) -> float | None:
     """JSON has no NaN or infinity, so the summary has null for both."""
@@ -38,3 +41,23 @@ def warnings_of(summary: Mapping[str, Any]) -> list[str]:
             labels.setdefault(warning, []).append(step_label(number, step.get("name")))
     everywhere = len(summary["steps"])
     return [text if len(at) == everywhere else f"{', '.join(at)}: {text}" for text, at in labels.items()]
+
+
+def ranking(summary: Mapping[str, Any]) -> list[tuple[str, str, dict[str, Any]]]:
+    """Several candidates, best first: what to call each, the verdict on it, and its figures."""
+    entries, heads = summary["candidates"], summary.get("heads", {})
+    names = [entry["name"] for entry in entries]
+    if len(set(names)) < len(names) and "candidate_head[0]" in heads:
+        names = [f"{name} with {heads[f'candidate_head[{at}]']}" for at, name in enumerate(names)]
+    differences = [math.inf if each["difference"] is None else each["difference"] for each in entries]
+    order = sorted(range(len(entries)), key=differences.__getitem__)
+    return [(names[at], _verdict(entries[at], at == order[0]), entries[at]) for at in order]
+
+
+def _verdict(entry: Mapping[str, Any], is_first: bool) -> str:
+    difference, error = entry["difference"], entry["difference_stderr"]
+    if difference is None:
+        return "no mean"
+    if is_first:
+        return "best"
+    return "worse" if error is not None and difference > REAL_DIFFERENCE * error else "within noise"

@@ -104,7 +104,7 @@ class Options:
         return None
 
     def held_conditions(self, summary: Mapping[str, Any]) -> list[values.Condition]:
-        return [condition for condition in self.fail_if if condition.holds(summary.get(condition.key))]
+        return [condition for condition in self.fail_if if condition.met_in(summary)]
 
     def is_given(self, name: str) -> bool:
         return name in vars(self)

@@ -41,7 +41,7 @@ class Option(Generic[T]):
         self.shapes_result = True
         # The words that it takes, or for a table of outputs its names.
         self.choices = tuple(metavar.split("|")) if "|" in metavar else ()
-        # An argument that is a list of tensors.
+        # An argument or input that may be a list of tensors.
         self.takes_several = False
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -63,7 +63,7 @@ class Option(Generic[T]):
 
     @property
     def repeats(self) -> bool:
-        return self.kind in ("many", "outputs")
+        return self.kind in ("many", "outputs") or (self.kind == "input" and self.takes_several)
 
     @property
     def spelling(self) -> str:
@@ -118,6 +118,11 @@ def many(parse: Callable[[Any], T], metavar: str, help: str) -> Option[tuple[T, 
 def required(option: Option[T | None]) -> Option[T]:
     option.is_required = True
     return option  # type: ignore[return-value]  # It is never left at its default of None.
+
+
+def several(option: Option[T], parse: Callable[[Any], Any]) -> Option[T]:
+    option.parse, option.takes_several = parse, True
+    return option
 
 
 def free_on_resume(option: Option[T]) -> Option[T]:

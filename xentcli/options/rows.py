@@ -14,6 +14,7 @@ from xentcli.options.option import (
     dtype_choice,
     flag,
     named_outputs,
+    several,
     tensor_input,
     tensor_output,
     value,
@@ -22,6 +23,7 @@ from xentcli.tensors import Destination
 
 MAX_CLASSES = 2**31 - 1
 MAX_WORST = 100_000
+MAX_CANDIDATES = 64
 POSITIVE = values.number(1e-30, 1e30)
 COUNT = values.integer(1, MAX_CLASSES)
 SEQUENCE_OUTPUTS = ("sequence_sum", "sequence_rows", "sequence_matches")
@@ -52,6 +54,11 @@ class RowOptions(Options):
 
     _files = Heading.FILES
     ome = flag("Write each Zarr output as an OME-Zarr image.")
+
+    @property
+    def models(self) -> list[str]:
+        """The roles of the inputs that hold a model's answers."""
+        return ["logits"]
 
     @property
     def has_head(self) -> bool:
@@ -103,6 +110,7 @@ class ScoreOptions(RowOptions):
 
     _reports = Heading.REPORTS
     worst = value(values.integer(0, MAX_WORST), "N", "List the N highest rows.", 0)
+    per_file = flag("Report the means of each file of a pattern.")
     plot: Option[str | None] = Option(
         "output", values.picture, None, "FILE", "Draw the rows' values: PNG, SVG or PDF."
     )
@@ -176,6 +184,8 @@ class LossOptions(ScoreOptions):
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
+        if not self.per_class and any(condition.key == "foreground_dice" for condition in self.fail_if):
+            yield "--fail-if on foreground_dice needs --per-class"
         if self.fit_temperature and self.temperature != 1:
             yield "--fit-temperature finds the temperature itself; drop --temperature"
         if self.fit_temperature and self.z_loss:
@@ -186,14 +196,17 @@ class CompareOptions(ScoreOptions):
     command = "compare"
 
     reference = argument(values.tensor)
-    candidate = argument(values.tensor)
+    candidate = several(argument(values.tensor), values.one_or_more())
     output = tensor_output("Write each row's KL divergence.")
     labels = tensor_input("Also report both perplexities on these labels.")
     backprop = tensor_output("Write the gradient with respect to the candidate.")
 
     _heads = Heading.HEADS
     reference_head = tensor_input("As --head, for REFERENCE alone.")
-    candidate_head = tensor_input("As --head, for CANDIDATE alone.")
+    candidate_head = several(
+        tensor_input("As --head, for the candidates alone: once for all, or once for each."),
+        values.one_or_more(rank=2),
+    )
 
     _score = Heading.SCORE
     reference_indices = tensor_input("REFERENCE holds the log-probabilities of these K classes.")
@@ -203,17 +216,32 @@ class CompareOptions(ScoreOptions):
     write = _write(("reference",), *SEQUENCE_OUTPUTS)
 
     @property
+    def candidates(self) -> list[str]:
+        """Their roles: "candidate" for a lone one, and else "candidate[0]" and so on."""
+        if not isinstance(self.candidate, values.Tensors):
+            return ["candidate"]
+        return [f"candidate[{number}]" for number in range(len(self.candidate))]
+
+    @property
+    def models(self) -> list[str]:
+        return ["reference", *self.candidates]
+
+    @property
     def has_head(self) -> bool:
         return bool(self.head_option("reference") or self.head_option("candidate"))
 
     def head_option(self, role: str) -> str | None:
-        if getattr(self, f"{role}_head") is not None:
-            return f"{role}_head"
+        kind = role.partition("[")[0]
+        if isinstance(given := getattr(self, f"{kind}_head"), values.Tensors):
+            return role.replace(kind, f"{kind}_head")
+        if given is not None:
+            return f"{kind}_head"
         is_top_k = role == "reference" and self.reference_indices is not None
         return None if is_top_k else super().head_option(role)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
+        yield from self._conflicts_of_candidates()
         is_top_k = self.reference_indices is not None
         if self.head is not None and not (self.reference_head is None and self.candidate_head is None):
             yield "--head is for both inputs, so it excludes --reference-head and --candidate-head"
@@ -227,3 +255,20 @@ class CompareOptions(ScoreOptions):
             yield "a top k may not list the label, so with --reference-indices there is no delta_p to write"
         if "delta_p" in self.write and self.labels is None:
             yield "writing delta_p needs --labels"
+
+    def _conflicts_of_candidates(self) -> Iterator[str]:
+        count = len(self.candidates)
+        if count > MAX_CANDIDATES:
+            yield f"{count} candidates are more than the limit of {MAX_CANDIDATES}; put a pattern in quotes"
+        if isinstance(heads := self.candidate_head, values.Tensors) and len(heads) != count:
+            yield (
+                f"--candidate-head names {len(heads)} heads for {count} candidate{'s' * (count > 1)}; "
+                "give one for all, or one for each"
+            )
+        for name in self.outputs() if count > 1 else ():
+            if name != "plot":
+                spelling = "--write" if name in self.write else self.declared()[name].spelling
+                yield f"{spelling} is for a lone candidate; drop it, or compare them one at a time"
+        for condition in self.fail_if if count == 1 else ():
+            if condition.key.startswith("difference"):
+                yield f"--fail-if on {condition.key} needs several candidates"

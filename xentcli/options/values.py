@@ -74,6 +74,21 @@ def tensor(value: Any) -> Tensor:
     return path(value) if isinstance(value, str | os.PathLike) else value
 
 
+def one_or_more(rank: int | None = None) -> Callable[[Any], Tensor | Tensors]:
+    """A list is several tensors if it holds paths, or arrays of that rank; else one tensor's numbers."""
+
+    def is_whole(entry: Any) -> bool:
+        return isinstance(entry, str | os.PathLike) or getattr(entry, "ndim", -1) == rank
+
+    def parse(value: Any) -> Tensor | Tensors:
+        is_list = isinstance(value, list | tuple) and value and all(map(is_whole, value))
+        if not (is_list or isinstance(value, Tensors)):
+            return tensor(value)
+        return tensor(value[0]) if len(value) == 1 else Tensors(map(tensor, value))
+
+    return parse
+
+
 def destination(value: Any) -> Destination | None:
     if isinstance(value, bool):
         return True if value else None
@@ -196,6 +211,11 @@ class Condition(NamedTuple):
 
     def holds(self, value: float | None) -> bool:
         return value is None or bool(COMPARISONS[self.comparison](value, self.limit))
+
+    def met_in(self, summary: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        """Where it holds: in those of several candidates that have its key, or else in the summary."""
+        own = [each for each in summary.get("candidates", ()) if self.key in each]
+        return [each for each in own or [summary] if self.holds(each.get(self.key))]
 
     def __str__(self) -> str:
         return f"{self.key}{self.comparison}{self.limit:g}"

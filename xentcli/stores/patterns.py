@@ -63,7 +63,8 @@ class _EndToEnd(Tensor, Generic[T]):
         self.shape, self.dtype = (self.starts[-1], *parts[0].shape[1:]), parts[0].dtype
 
     def locate(self, position: int) -> tuple[T, int]:
-        number = bisect_right(self.starts, position) - 1
+        # An empty last part begins where the whole ends.
+        number = bisect_right(self.starts, position, hi=len(self.parts)) - 1
         return self.parts[number], self.starts[number]
 
     def _pieces(self, box: Box) -> Iterator[tuple[T, int, Box]]:

@@ -96,12 +96,13 @@ def test_every_number_can_be_a_condition():
     top = xentcli.softmax(logits, top_k=2, log=True, output=True, indices=True)
     results = {
         "softmax": top,
-        "loss": xentcli.loss(logits, labels, **FIGURES),
+        "loss": xentcli.loss(logits, labels, per_file=True, **FIGURES),
         "compare": xentcli.compare(top.output, logits, reference_indices=top.indices, labels=labels),
     }
+    of_several = {"difference", "difference_stderr"}
     for command, result in results.items():
         numbers = {key for key, value in vars(result).items() if isinstance(value, int | float)}
-        assert set(COMMON_NUMBERS) < numbers <= numbers_of(command).keys() <= vars(result).keys()
+        assert set(COMMON_NUMBERS) < numbers <= numbers_of(command).keys() <= vars(result).keys() | of_several
     with pytest.raises(xentcli.XentError, match=r"ece>0 \(ece is 0\."):
         xentcli.loss(logits, labels, calibration=True, fail_if="ece>0")
     with pytest.raises(xentcli.XentError, match="on ece needs calibration=True"):

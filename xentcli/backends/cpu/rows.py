@@ -50,6 +50,7 @@ class CpuRows(TiledRows):
         arrays = {name: getattr(rows, name) for name in ROW_ARRAYS}
         arrays |= {f"column {name}": column for name, column in rows.columns.items()}
         arrays["class_weights"] = math.class_weights
+        arrays["run_ends"], arrays["run_table"] = rows.run_ends, rows.run_table
         if math.listed:
             # Padding is never overwritten, and so must hold the value of a class with no probability.
             shape, absent = (rows.outer * rows.inner, math.listed), 0 if math.from_probs else -np.inf
@@ -64,6 +65,8 @@ class CpuRows(TiledRows):
             "listed": math.listed,
             "top_k": 0 if rows.top_logits is None else rows.top_logits.shape[1],
         }
+        if rows.run_ends is not None:
+            self.call["runs"] = len(rows.run_ends)
 
     def run(self, steps: int, tile: Tile) -> Totals:
         arrays = _typed({name: getattr(tile, name) for name in TILE_ARRAYS})

@@ -31,6 +31,7 @@ def row_bytes(math: RowMath, width: int) -> int:
     has = ~schema.NOTHING
     tiles = 3 if math.target in ("dense", "reference") else 2
     reals = tiles * width + schema.state_length(has) + len(sums_of(has.value)) + len(schema.COLUMNS)
+    reals += len(schema.RUN_SUMS)
     return reals * math.real.itemsize + (len(ROW_INPUTS) + 3 * math.listed) * FLOAT64.itemsize
 
 
@@ -68,7 +69,7 @@ class DeviceRows(TiledRows):
         with self._channels.lend() as work:
             self._send_rows(work, work.buffers)
             self._send_tile(work, tile)
-            self._totals = PendingTotals(work, work.buffers, self._call, self._math.real)
+            self._totals = PendingTotals(work, work.buffers, self._call, self._math.real, self._rows)
             self._reserve_columns(work)
             second_steps = self._second_steps(tile)
             if tile.logits.shape[1] <= max_launch_width(self._device, self._strided):
@@ -212,4 +213,4 @@ class DeviceRows(TiledRows):
     def _begin_tiles(self, work: Channel) -> None:
         self._send_rows(work, self._kept)
         self._reserve_state(self._kept)
-        self._totals = PendingTotals(work, self._kept, self._call, self._math.real)
+        self._totals = PendingTotals(work, self._kept, self._call, self._math.real, self._rows)

@@ -62,6 +62,9 @@ class Columns(Finished):
     def match(self) -> Array:
         return self.model.valid & (self.model.top == self.target.top())
 
+    def dense_weight(self) -> Array:
+        return self.weights * self.loss.label_weight.astype(FLOAT64)
+
     def brier(self) -> Array:
         """Where the label is the top class, 1 - p is taken as rest / (1 + rest), which does not cancel."""
         model, squares = self.model, self.model.sum("squares")
@@ -91,10 +94,21 @@ def _misses_one(sums: Array) -> Array:
     return np.abs(sums - 1) > SUM_TOLERANCE
 
 
-# What each row that is not ignored adds to a total.
+def _unweighted_loss(rows: Columns) -> Array:
+    return rows.target.value(rows.model) if rows.model.math.target == "dense" else rows.nll()
+
+
+# What each row that is not ignored adds to the sums over its run.
+RUN_TERMS: dict[str, Callable[[Columns], Array]] = {
+    "unweighted_loss": _unweighted_loss,
+    "divergence": Columns.value,
+    "agreement": Columns.match,
+    "nll_gap": lambda rows: rows.nll() - rows.reference_nll(),
+}
+# What it adds to a total.
 TERMS: dict[str, Callable[[Columns], Array]] = {
     "value_sum": Columns.value,
-    "dense_weight_sum": lambda rows: rows.weights * rows.loss.label_weight.astype(FLOAT64),
+    "dense_weight_sum": Columns.dense_weight,
     "nll_sum": Columns.nll,
     "reference_nll_sum": Columns.reference_nll,
     "matches": Columns.match,

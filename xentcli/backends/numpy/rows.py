@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from xentcli.backends import schema
-from xentcli.backends.numpy.columns import TERMS, Columns
+from xentcli.backends.numpy.columns import RUN_TERMS, TERMS, Columns
 from xentcli.backends.numpy.distribution import Distribution
 from xentcli.backends.numpy.targets import TARGETS, Part
 from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, features
+from xentcli.backends.runs import run_table
 from xentcli.backends.schema import Has
 from xentcli.dtypes import BYTE, FLOAT16, FLOAT64, Array, DType, narrow, widen
 
@@ -112,6 +113,9 @@ class NumpyRows(TiledRows):
             output[...] = _as_block(
                 np.where((self.live & self.model.valid)[:, None], self.top_indices, -1), output
             )
+        if (table := self.rows.run_table) is not None:
+            terms = np.array([RUN_TERMS[name](finished) for name in schema.run_sums(self.has)])
+            table[...] = run_table(terms, self.live, self.rows.run_ends)
         sums = {
             name: float(term(finished)[self.live].sum())
             for name, term in TERMS.items()

@@ -80,6 +80,8 @@ def project(
     dtypes = [first.dtype, context.output_dtype(FLOAT32), *(source.dtype for source in sources)]
     real, rows = FLOAT64 if FLOAT64 in dtypes else FLOAT32, max(prod(each.shape[:-1]) for each in hidden)
     backend = context.backend.name, context.options.device
+    # The heads that are kept in memory take no more of it than two could, however many there are.
+    room = 2 * context.budget.memory // max(2, len(options.models))
 
     def factors(matrix: Head, hidden_dtype: DType) -> Factors:
         return Factors(
@@ -97,7 +99,7 @@ def project(
     before, features, dtype = list(steps.checks), first.shape[-1], first.dtype
     for _, layer in steps.layers:
         if isinstance(layer, Head):
-            shared = SharedHead(option, layer, context.budget.memory)
+            shared = SharedHead(option, layer, room)
             before.append(product := Projection(shared, factors(layer, dtype), *backend))
             features, dtype = layer.classes, product.multiplier.dtype
         else:
@@ -107,7 +109,7 @@ def project(
     last = factors(head, dtype)._replace(
         classes=options.classes or classes, backward=bool(gradients), scale=steps.scale, cap=steps.cap
     )
-    shared = opened.setdefault((option, head.transposed), SharedHead(option, head, context.budget.memory))
+    shared = opened.setdefault((option, head.transposed), SharedHead(option, head, room))
     projection = Projection(shared, last, *backend, before)
     projection.bias_factor = 1 / steps.scale if steps.scales_states else 1.0
     return [Projected(role, source, projection) for source in hidden]
@@ -141,7 +143,7 @@ def _check_widths(hidden: Sequence[Source], axis: int) -> None:
 
 
 def _find_steps(options: RowOptions, context: Context, option: str, hidden: Source) -> HeadSteps:
-    given, flag = getattr(options, option), "--" + option.replace("_", "-")
+    given, flag = options.input_tensors()[option], "--" + option.partition("[")[0].replace("_", "-")
     if is_pattern(given):
         checkpoint = checkpoint_of(Container(given, {"": open_parts(given, option).joined()}))
     else:

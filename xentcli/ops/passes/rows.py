@@ -4,9 +4,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from copy import copy
+from dataclasses import replace
 from itertools import pairwise
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -22,12 +23,9 @@ from xentcli.ops.rows.kernels import run_kernels
 from xentcli.ops.rows.outputs import RowOutput, with_outputs
 from xentcli.ops.rows.piece import TOP_CLASSES, TOP_VALUES, Piece
 from xentcli.ops.rows.plan import Cut, RowPlanner
-from xentcli.ops.rows.statistic import Findings, Statistic
+from xentcli.ops.rows.statistic import Findings, Statistic, Statistics, Tally
 from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap, replaced, whole
-
-# The result of a band, a block or the pass: the kernels' "totals", and each statistic's value by its name.
-Tally: TypeAlias = dict[str, Any]
 
 
 class RowPass(Pass):
@@ -46,9 +44,7 @@ class RowPass(Pass):
         self.pieces = [with_outputs(piece, outputs, context) for piece in pieces]
         for statistic in statistics:
             statistic.plan_outputs(self.pieces, context)
-        self.math, self.top_k, self.reporting = math, top_k, statistics
-        # Those that look at the bands.
-        self.statistics: Sequence[Statistic[Any]] = [statistic for statistic in statistics if statistic.name]
+        self.math, self.top_k, self.statistics = math, top_k, Statistics(statistics)
         self.backend, self.on_device = context.backend, context.has_device_arrays
         self.rows = sum(piece.rows for piece in self.pieces)
         self.has_heads = bool(context.heads)
@@ -77,7 +73,7 @@ class RowPass(Pass):
 
         That takes `own_bytes` for each thread, and `shared_bytes` once.
         """
-        (memory, threads), statistics = self.planner.budget, [*self.statistics, added]
+        (memory, threads), statistics = self.planner.budget, [*self.statistics.reporting, added]
         budget = Budget(max(1, memory - shared_bytes - threads * own_bytes), threads)
         planner = RowPlanner(self.pieces, self.math, statistics, self.top_k, self.backend, budget)
         cuts = [planner.cut_into(number, band) for number, band in enumerate(bands)]
@@ -85,7 +81,7 @@ class RowPass(Pass):
             return False
         each = max(cut.memory for cut in cuts) + own_bytes
         workers = max(1, min(threads, (memory - shared_bytes) // each))
-        self.statistics = statistics
+        self.statistics = Statistics(statistics)
         self._use([cut._replace(memory=each + shared_bytes // workers) for cut in cuts])
         return True
 
@@ -97,7 +93,7 @@ class RowPass(Pass):
     def without_outputs(self, name: str, statistics: Sequence[Statistic[Any]]) -> "RowPass":
         """The same blocks, for the sake of other statistics."""
         other = copy(self)
-        other.name, other.statistics, other.waits = name, statistics, False
+        other.name, other.statistics, other.waits = name, Statistics(statistics), False
         other.pieces = [piece._replace(sinks=()) for piece in self.pieces]
         return other
 
@@ -111,25 +107,15 @@ class RowPass(Pass):
         tally: Tally = (yield self) or {"totals": Totals()}
         totals = tally["totals"].plus(Totals(ignored=self.rows - sum(self.visited)))
         summary: Summary = {"rows": self.rows, "classes": self.math.classes}
-        findings = Findings(self.pieces, self.math, self.rows, totals, tally, summary, context)
-        for statistic in self.reporting:
-            summary |= statistic.report(tally.get(statistic.name), findings)
-        for statistic in self.statistics:
-            statistic.write_outputs(tally.get(statistic.name), findings)
-        return summary
+        return self.statistics.report(
+            Findings(self.pieces, self.math, self.rows, totals, tally, summary, context)
+        )
 
     def merge(self, earlier: Tally, later: Tally) -> Tally:
-        earlier["totals"] = earlier["totals"].plus(later["totals"])
-        for statistic in self.statistics:
-            if (name := statistic.name) in later:
-                earlier[name] = (
-                    statistic.merge(earlier[name], later[name]) if name in earlier else later[name]
-                )
-        return earlier
+        return self.statistics.merge(earlier, later)
 
     def restore(self, stored: Any) -> Tally:
-        values = {s.name: s.restore(stored[s.name]) for s in self.statistics if s.name in stored}
-        return {"totals": Totals(**stored["totals"])} | values
+        return self.statistics.restore(stored)
 
     def compute(self, number: int, space: Workspace) -> Tally:
         which, block = self.grids.locate(number)
@@ -154,11 +140,7 @@ class RowPass(Pass):
         for role in piece.coverage.parts if piece.coverage else ():
             # These are counted once for the whole input, since the chunks of skipped blocks are never met.
             del space.counts[f"missing {role}"]
-        for statistic in self.statistics:
-            if (
-                value := statistic.after_block(tally.pop(statistic.name, None), which, block, space)
-            ) is not None:
-                tally[statistic.name] = value
+        self.statistics.after_block(tally, which, block, space)
         return tally
 
     def _skip_band(self, piece: Piece, box: Box, block: Box, gathered: dict[int, Array]) -> Tally:
@@ -187,22 +169,30 @@ class RowPass(Pass):
             top_values = _place_top_k(self.top_k, band, rows, dict(outputs))
             columns = [(name, array.reshape(band.rows)) for name, array in outputs if name in COLUMNS]
             self._place_columns(band, rows, columns)
-            totals = run_kernels(piece, band, self.cuts[band.piece].tiling, rows, top_values, self.statistics)
-            if totals.stray_labels:
+            each_rows = [rows, *(self._add_rival(band, rows, rival.role) for rival in piece.rivals)]
+            run_kernels(piece, band, self.cuts[band.piece].tiling, each_rows, top_values, self.statistics)
+            if band.totals.stray_labels:
                 piece.labelling.check_labels(band.input_box, space)
             for name, array in columns:
                 if array is not rows.columns[name]:
-                    totals = totals.plus(Totals(overflowed=self._convert(rows.columns[name], array)))
+                    overflowed = self._convert(rows.columns[name], array)
+                    band.totals = band.totals.plus(Totals(overflowed=overflowed))
             if (classes := dict(outputs).get(TOP_CLASSES)) is not None and classes.dtype != INT32:
                 assert rows.top_indices is not None
                 self._convert(rows.top_indices.reshape(classes.shape), classes)
-            band.columns |= rows.columns
-            band.totals = totals
-            found = {s.name: value for s in self.statistics if (value := s.of(band)) is not None}
+            found = self.statistics.of(band)
             for content, array in outputs if piece.coverage else ():
                 assert piece.coverage
                 piece.coverage.blank(band, array, -np.inf if content == TOP_VALUES and band.math.log else 0.0)
-            return found | {"totals": totals}
+            return found
+
+    def _add_rival(self, band: Band, rows: Rows, role: str) -> Rows:
+        """Gives the band a twin for one more input's results. Returns what the kernels need for that."""
+        twin = copy(band)
+        twin.rivals, twin.columns, twin.notes = (), dict(band.columns), {}
+        band.rivals += (twin,)
+        columns = {name: band.take(f"{role} {name}", a.shape, a.dtype) for name, a in rows.columns.items()}
+        return replace(rows, columns=columns)
 
     def _place_columns(self, band: Band, rows: Rows, outputs: list[tuple[str, Array]]) -> None:
         """Kernels write a column straight into an output of its own dtype, and else into a buffer."""

@@ -1,5 +1,6 @@
 """A band: the rows that one thread has in hand at a time."""
 
+from copy import copy
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -40,6 +41,11 @@ class Band:
     totals = Totals()
     # The first of the whole job that is computed.
     is_first = False
+    # As in `Rows`, if a statistic has asked for them.
+    run_ends: Array = None
+    run_table: Array = None
+    # The same rows for each of the piece's rivals, with that one's columns and totals.
+    rivals: tuple["Band", ...] = ()
 
     def __init__(
         self, piece: int, shape: Shape, axis: int, start: int, box: Box, math: RowMath,
@@ -57,6 +63,11 @@ class Band:
         self.columns: dict[str, Array] = {}
         # What statistics have seen of its tiles so far, by their names.
         self.notes: dict[str, Any] = {}
+
+    @property
+    def scored(self) -> list["Band"]:
+        """One for each of `Piece.scored`."""
+        return [self, *self.rivals]
 
     @property
     def row_box(self) -> Box:
@@ -110,6 +121,14 @@ class Band:
         """Ignores the rows at which this host array is true."""
         self.weights = np.where(rows, 0.0, 1.0 if self.weights is None else to_host(self.weights))
         vars(self).pop("live", None)
+
+    def some_rows(self, rows: slice) -> "Band":
+        """With the columns, labels and weights of those rows alone. Its boxes are still the whole band's."""
+        some = copy(self)
+        some.rows, some.columns = rows.stop - rows.start, {name: a[rows] for name, a in self.columns.items()}
+        some.labels, some.weights = (None if a is None else a[rows] for a in (self.labels, self.weights))
+        vars(some).pop("live", None)
+        return some
 
     def column(self, name: str) -> Array:
         """On the host. The sparse labels count as the column "label"."""

@@ -2,35 +2,39 @@
 
 from collections.abc import Iterator, Sequence
 from math import inf
-from typing import Any
 
 from xentcli.backends.protocol import Rows, Tile, Totals, second_passes
 from xentcli.dtypes import Array
 from xentcli.ops.rows.band import Band, Span, spans
 from xentcli.ops.rows.piece import GRADIENT, Piece
 from xentcli.ops.rows.providers import Tiles, Tiling, output_tiles
-from xentcli.ops.rows.statistic import Statistic
+from xentcli.ops.rows.statistic import Statistics
 
 
 def run_kernels(
     piece: Piece,
     band: Band,
     tiling: Tiling,
-    rows: Rows,
+    each_rows: Sequence[Rows],
     top_values: Array | None,
-    statistics: Sequence[Statistic[Any]],
-) -> Totals:
-    """Fills the arrays of `rows`, and `top_values` if it is given, and writes the wide output."""
+    statistics: Statistics,
+) -> None:
+    """For each scored input, fills its `Rows` and gives its band the results. Also writes the wide output."""
     opened: dict[str, Tiles] = {}
+    statistics.prepare(band)
+    for view, rows in zip(band.scored, each_rows, strict=True):
+        view.columns |= rows.columns
+        rows.run_ends, rows.run_table = view.run_ends, view.run_table
     try:
         for provider in piece.providers:
             opened[provider.role] = provider.open(band, tiling)
-        totals = _run_passes(piece, band, tiling, opened, rows, top_values, statistics)
+        found = _run_passes(piece, band, tiling, opened, each_rows, top_values, statistics)
     finally:
         for tiles in opened.values():
             tiles.close()
-    rounding = opened[piece.logits.role].totals
-    return totals if rounding is None else totals.plus(rounding)
+    for view, logits, totals in zip(band.scored, piece.scored, found, strict=True):
+        rounding = opened[logits.role].totals
+        view.totals = totals if rounding is None else totals.plus(rounding)
 
 
 def _run_passes(
@@ -38,19 +42,20 @@ def _run_passes(
     band: Band,
     tiling: Tiling,
     opened: dict[str, Tiles],
-    rows: Rows,
+    each_rows: Sequence[Rows],
     top_values: Array | None,
-    statistics: Sequence[Statistic[Any]],
-) -> Totals:
-    backend, math = band.backend, band.math
+    statistics: Statistics,
+) -> list[Totals]:
+    backend, math, first = band.backend, band.math, each_rows[0]
     all_spans = spans((0, math.classes), tiling.width)
 
-    def tile(span: Span, first_time: bool, output: Array | None = None) -> Tile:
-        arrays = {role: tiles.get(span, first_time) for role, tiles in opened.items()}
-        for statistic in statistics if first_time else ():
-            statistic.see(band, arrays)
+    def tiles(span: Span, first_time: bool, output: Array | None = None) -> list[Tile]:
+        """One for each scored input. They share the target's array, which is read or multiplied once."""
+        arrays = {role: own.get(span, first_time) for role, own in opened.items()}
+        if first_time:
+            statistics.see(band, arrays)
         other = piece.target.provider and arrays[piece.target.provider.role]
-        return Tile(span[0], arrays[piece.logits.role], other, output)
+        return [Tile(span[0], arrays[logits.role], other, output) for logits in piece.scored]
 
     sink = piece.wide_sink
     viewers = [statistic.see_gradient for statistic in statistics if statistic.sees_gradient]
@@ -64,19 +69,24 @@ def _run_passes(
         if piece.coverage and math.log:
             outputs = piece.coverage.blanking(band, outputs, -inf)
 
-    if len(all_spans) == 1 and rows.top_logits is None and not any(each.sees_state for each in statistics):
+    if len(all_spans) == 1 and first.top_logits is None and not any(each.sees_state for each in statistics):
         # Whole rows: the kernel does every step while a row is in the cache.
-        (totals,) = [backend.whole(math, rows, tile(span, True, output)) for span, output in outputs]
-        return totals
+        return [
+            backend.whole(math, rows, tile)
+            for span, output in outputs
+            for rows, tile in zip(each_rows, tiles(span, True, output), strict=True)
+        ]
 
-    state = backend.tiled(math, rows)
+    states = [backend.tiled(math, rows) for rows in each_rows]
     for span in all_spans:
-        state.reduce(tile(span, True))
+        for state, tile in zip(states, tiles(span, True), strict=True):
+            state.reduce(tile)
     for statistic in statistics:
-        statistic.see_state(band, state)
+        statistic.see_state(band, states[0])
     if top_values is not None:
-        state.emit(Tile(0, rows.top_logits, output=top_values))
-    if second_passes(math, rows.columns, sink is not None or bool(viewers)):
+        states[0].emit(Tile(0, first.top_logits, output=top_values))
+    if second_passes(math, first.columns, sink is not None or bool(viewers)):
         for span, output in outputs:
-            state.emit(tile(span, False, output))
-    return state.finish()
+            for state, tile in zip(states, tiles(span, False, output), strict=True):
+                state.emit(tile)
+    return [state.finish() for state in states]

@@ -36,6 +36,8 @@ class Piece(NamedTuple):
     sinks: tuple[tuple[str, Sink], ...] = ()
     # The rows to compute under --missing skip; None for all.
     coverage: "Coverage | None" = None
+    # Further logits that are scored against the same target. With these it has no sinks.
+    rivals: tuple[Provider, ...] = ()
 
     @property
     def axis(self) -> int:
@@ -61,14 +63,18 @@ class Piece(NamedTuple):
         return next(iter(self.pairing.sources.values()))
 
     @property
+    def scored(self) -> list[Provider]:
+        return [self.logits, *self.rivals]
+
+    @property
     def providers(self) -> list[Provider]:
         """All that give tiles."""
-        return [self.logits] if self.target.provider is None else [self.logits, self.target.provider]
+        return self.scored if self.target.provider is None else [*self.scored, self.target.provider]
 
     @property
     def models(self) -> list[Provider]:
         """Those of them that give logits, and not labels."""
-        return self.providers if self.target.kind == "reference" else [self.logits]
+        return self.providers if self.target.kind == "reference" else self.scored
 
     @property
     def wide_content(self) -> str | None:

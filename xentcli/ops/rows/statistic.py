@@ -1,7 +1,7 @@
 """What a statistic is: something that is gathered band by band, merged, and reported."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from xentcli.backends.protocol import RowMath, TiledRows, Totals
 from xentcli.dtypes import Array
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from xentcli.backends.products.protocol import BandProducts
 
 V = TypeVar("V")
+# The result of a band, a block or a pass: the kernels' "totals", and each statistic's value by its name.
+Tally: TypeAlias = dict[str, Any]
 
 
 class Findings(NamedTuple):
@@ -26,7 +28,7 @@ class Findings(NamedTuple):
     rows: int
     totals: Totals
     # The merged values of the statistics that have one, by name.
-    tally: Mapping[str, Any]
+    tally: Tally
     # What the statistics before this one have reported.
     summary: Summary
     context: Context
@@ -54,6 +56,9 @@ class Statistic(Generic[V]):
     # Whether it has the methods of these names.
     sees_gradient = sees_state = False
 
+    def prepare(self, band: Band) -> None:
+        """Before the kernels run, which it may ask for sums over runs of rows."""
+
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
         """Is shown each tile, by role, as it passes. It may leave notes for `of` in `band.notes`."""
 
@@ -78,10 +83,8 @@ class Statistic(Generic[V]):
         """`value` is None if no band gave one."""
         return {}
 
-    # The rest is for a statistic with an output of its own.
-
     def plan_outputs(self, pieces: Sequence[Piece], context: Context) -> None:
-        pass
+        """Before any work. A statistic with an output of its own opens it here."""
 
     def block_unit(self, piece: int) -> Shape | None:
         """Every block of that piece must hold whole boxes of this shape."""
@@ -93,3 +96,50 @@ class Statistic(Generic[V]):
 
     def write_outputs(self, value: V | None, findings: Findings) -> None:
         """Once every statistic has reported."""
+
+
+class Statistics:
+    """Those that share a tally: a pass's, one candidate's or one file's."""
+
+    def __init__(self, reporting: Sequence[Statistic[Any]]) -> None:
+        """They report in this order."""
+        self.reporting, self.named = reporting, [each for each in reporting if each.name]
+
+    def __iter__(self) -> Iterator[Statistic[Any]]:
+        return iter(self.named)
+
+    def prepare(self, band: Band) -> None:
+        for statistic in self.named:
+            statistic.prepare(band)
+
+    def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
+        for statistic in self.named:
+            statistic.see(band, tiles)
+
+    def of(self, band: Band) -> Tally:
+        found = {each.name: value for each in self.named if (value := each.of(band)) is not None}
+        return found | {"totals": band.totals}
+
+    def merge(self, earlier: Tally, later: Tally) -> Tally:
+        earlier["totals"] = earlier["totals"].plus(later["totals"])
+        for each in self.named:
+            if (name := each.name) in later:
+                earlier[name] = each.merge(earlier[name], later[name]) if name in earlier else later[name]
+        return earlier
+
+    def restore(self, stored: Any) -> Tally:
+        values = {each.name: each.restore(stored[each.name]) for each in self.named if each.name in stored}
+        return {"totals": Totals(**stored["totals"])} | values
+
+    def after_block(self, tally: Tally, piece: int, block: Box, space: Workspace) -> None:
+        for each in self.named:
+            if (value := each.after_block(tally.pop(each.name, None), piece, block, space)) is not None:
+                tally[each.name] = value
+
+    def report(self, findings: Findings) -> Summary:
+        """Adds to the findings' summary, and returns it."""
+        for each in self.reporting:
+            findings.summary.update(each.report(findings.tally.get(each.name), findings))
+        for each in self.named:
+            each.write_outputs(findings.tally.get(each.name), findings)
+        return findings.summary

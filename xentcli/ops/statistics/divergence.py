@@ -1,4 +1,4 @@
-"""The figures of a comparison: the KL's mean and quantiles, agreement, and both models' perplexities."""
+"""The figures of a comparison: the divergence's mean and quantiles, agreement and perplexities."""
 
 from math import sqrt
 
@@ -8,33 +8,54 @@ from xentcli.dtypes import FLOAT64
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Findings, Statistic
+from xentcli.ops.statistics.errors import Scatters, StandardErrors
 from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing
 from xentcli.ops.statistics.spread import Spread, ValueSpread
 from xentcli.ops.statistics.totals import perplexity
 from xentcli.ops.wording import finite
 
 PERPLEXITIES = ("reference_perplexity", "candidate_perplexity")
-QUANTILES = {"kl_median": 0.5, "kl_p90": 0.9, "kl_p99": 0.99, "kl_p999": 0.999}
+RATIO_ERROR = "perplexity_ratio_stderr"
+QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999}
 
 
-class Divergence(ValueSpread):
-    keys = ("kl_mean", "kl_stderr", *QUANTILES, "kl_max", "top1_agreement", "top1_agreement_stderr")
+class MeanDivergence(Statistic[None]):
+    def __init__(self, key: str) -> None:
+        """`key` begins the names of the divergence's figures, here and below."""
+        self.keys = (f"{key}_mean", "top1_agreement")
+
+    def report(self, value: None, findings: Findings) -> Summary:
+        rows, totals = findings.live_rows, findings.totals
+        if rows:
+            return dict(zip(self.keys, (finite(totals.value_sum / rows), totals.matches / rows), strict=True))
+        if findings.rows:
+            findings.context.warn("every row is ignored, so there is no mean; check the labels and mask")
+        return dict.fromkeys(self.keys)
+
+
+class DivergenceQuantiles(ValueSpread):
+    def __init__(self, key: str) -> None:
+        self.keys = tuple(f"{key}_{name}" for name in (*QUANTILES, "max"))
 
     def report(self, value: Spread | None, findings: Findings) -> Summary:
-        rows, totals = findings.live_rows, findings.totals
         if value is None:
-            if findings.rows:
-                findings.context.warn("every row is ignored, so there is no mean; check the labels and mask")
             return dict.fromkeys(self.keys)
-        agreement = totals.matches / rows
-        return {
-            "kl_mean": finite(totals.value_sum / rows),
-            "kl_stderr": finite(sqrt(value.squares / (rows - 1) / rows)) if rows > 1 else None,
-            **{key: finite(value.quantile(share)) for key, share in QUANTILES.items()},
-            "kl_max": finite(value.peak),
-            "top1_agreement": agreement,
-            "top1_agreement_stderr": sqrt(agreement * (1 - agreement) / (rows - 1)) if rows > 1 else None,
-        }
+        figures = (*map(value.quantile, QUANTILES.values()), value.peak)
+        return dict(zip(self.keys, map(finite, figures), strict=True))
+
+
+class DivergenceErrors(StandardErrors):
+    def __init__(self, key: str, has_ratio: bool) -> None:
+        """With `has_ratio` it must report after `LabelDrift`."""
+        super().__init__(f"{key}_stderr", "top1_agreement_stderr", *[RATIO_ERROR] * has_ratio)
+
+    def report(self, value: Scatters | None, findings: Findings) -> Summary:
+        errors = super().report(value, findings)
+        if errors.get(RATIO_ERROR) is not None:
+            # So far it is the error of the ratio's logarithm.
+            ratio = findings.summary["perplexity_ratio"]
+            errors[RATIO_ERROR] = ratio and finite(ratio * errors[RATIO_ERROR])
+        return errors
 
 
 class CoveredMass(Summing):
@@ -66,7 +87,7 @@ class LabelDrift(Summing):
     """How much better or worse than the reference the candidate predicts the labels."""
 
     name = "label_drift"
-    keys = (*PERPLEXITIES, "perplexity_ratio", "perplexity_ratio_stderr", "delta_p_mean", "delta_p_rms")
+    keys = (*PERPLEXITIES, "perplexity_ratio", "delta_p_mean", "delta_p_rms")
     columns = ("nll", "reference_nll", "delta_p")
 
     @np.errstate(all="ignore")
@@ -74,7 +95,7 @@ class LabelDrift(Summing):
         # An ignored row's columns are 0, so it adds nothing.
         nll, reference_nll, delta_p = (band.columns[name] for name in self.columns)
         gaps, delta_p = nll.astype(FLOAT64) - reference_nll, delta_p.astype(FLOAT64)
-        terms = {"gap": gaps, "gap^2": gaps * gaps, "delta_p": delta_p, "delta_p^2": delta_p * delta_p}
+        terms = {"gap": gaps, "delta_p": delta_p, "delta_p^2": delta_p * delta_p}
         return {name: KeyedSums.of(band, (), each) for name, each in terms.items()}
 
     def report(self, value: dict[str, KeyedSums] | None, findings: Findings) -> Summary:
@@ -82,15 +103,10 @@ class LabelDrift(Summing):
         if value is None or not rows:
             return dict.fromkeys(self.keys)
         mean = {name: sums.total() / rows for name, sums in value.items()}
-        ratio, variance = perplexity(mean["gap"], 1), max(mean["gap^2"] - mean["gap"] * mean["gap"], 0)
-        has_error = ratio is not None and rows > 1
         return {
             "reference_perplexity": perplexity(totals.reference_nll_sum, rows),
             "candidate_perplexity": perplexity(totals.nll_sum, rows),
-            "perplexity_ratio": ratio,
-            "perplexity_ratio_stderr": finite((ratio or 0) * sqrt(variance / (rows - 1)))
-            if has_error
-            else None,
+            "perplexity_ratio": perplexity(mean["gap"], 1),
             "delta_p_mean": finite(mean["delta_p"]),
             "delta_p_rms": finite(sqrt(mean["delta_p^2"])),
         }
@@ -99,6 +115,8 @@ class LabelDrift(Summing):
 class CandidatePerplexity(Statistic[None]):
     """All that can be said where the reference is a top k, which may not list the label."""
 
+    keys = ("candidate_perplexity",)
+
     def report(self, value: None, findings: Findings) -> Summary:
         own = perplexity(findings.totals.nll_sum, findings.live_rows)
-        return dict.fromkeys(LabelDrift.keys) | {"candidate_perplexity": own}
+        return dict.fromkeys((*LabelDrift.keys, RATIO_ERROR)) | {"candidate_perplexity": own}

@@ -1,6 +1,6 @@
-"""The picture of `--plot`: how the rows' values are spread, their mean by position, and calibration."""
+"""The picture of `--plot`: how the rows' values are spread, their mean by position, and more."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -14,6 +14,7 @@ from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.statistics.spread import Spread, ValueSpread, add_by_key
+from xentcli.ops.wording import REAL_DIFFERENCE, ranking
 from xentcli.stores.boxes import without
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.paths import suffix
@@ -22,13 +23,16 @@ from xentcli.stores.protocol import Output
 BARS = 60
 BLUE = "#4878a8"
 QUANTILES = ((0.5, "median", "#222222", "-"), (0.9, "90 %", "#d08a1d", "--"), (0.99, "99 %", "#c03a2b", ":"))
+# Of several candidates, only the best so many get curves, each in a colour of its own.
+MOST_CURVES, LONGEST_LABEL = 10, 40
+Panel = Callable[[Any], None]
 # In longer sequences, neighbouring positions are averaged together.
 MOST_POSITIONS = 2048
 SPATIAL_NAMES = {"x", "y", "z", "width", "height", "depth", "lat", "lon", "latitude", "longitude"}
 
 
 class Plot(Statistic[Array]):
-    """Its value is lines of (position, sum, count). The job must have a `ValueSpread` too."""
+    """Its value is lines of (position, a sum for each scored input, count). It needs a `ValueSpread`."""
 
     name = "positions"
     columns = ("value",)
@@ -54,20 +58,45 @@ class Plot(Statistic[Array]):
         rows = np.arange(band.rows) if band.live is None else np.flatnonzero(band.live)
         positions = self.labelling.positions(band.input_box)
         steps = positions[rows % len(positions)] // self.step
-        counts, sums = np.bincount(steps), np.bincount(steps, band.live_column("value"))
-        present = np.flatnonzero(counts)
-        return np.column_stack([present, sums[present], counts[present]]) if len(rows) else None
+        counts, sums = np.bincount(steps), [np.bincount(steps, b.live_column("value")) for b in band.scored]
+        return np.column_stack([np.arange(len(counts)), *sums, counts])[counts > 0] if len(rows) else None
 
     def merge(self, earlier: Array, later: Array) -> Array:
         return add_by_key(earlier, later)
 
     def write_outputs(self, value: Array | None, findings: Findings) -> None:
-        by_position = None
-        if value is not None and self.step:
-            steps, sums, counts = value.T
-            by_position = steps * self.step, sums / counts
-        spread, bins = findings.tally.get(ValueSpread.name), findings.summary.get("calibration")
-        self.picture.draw(self.title, self.quantity, spread, by_position, bins)
+        panels: list[Panel] = [partial(_distribution, self.quantity, findings.tally.get(ValueSpread.name))]
+        panels += self._by_position(value, {0: BLUE})
+        if (bins := findings.summary.get("calibration")) is not None:
+            panels.append(partial(_reliability, bins))
+        self.picture.draw(self.title, panels)
+
+    def _by_position(self, value: Array | None, colours: dict[int, str]) -> list[Panel]:
+        """`colours` has the scored inputs to draw, by number."""
+        if value is None or not self.step:
+            return []
+        curves = {colour: value[:, 1 + at] / value[:, -1] for at, colour in colours.items()}
+        return [partial(_by_position, self.quantity, value[:, 0] * self.step, curves)]
+
+
+class RankingPlot(Plot):
+    """Several candidates together. The ranking serves as the other panels' legend."""
+
+    def __init__(self, path: str, title: str, quantity: str, key: str) -> None:
+        super().__init__(path, title, quantity)
+        self.key = key
+
+    def write_outputs(self, value: Array | None, findings: Findings) -> None:
+        entries = [entry | {"number": at} for at, entry in enumerate(findings.summary["candidates"])]
+        ranked = ranking({"candidates": entries, "heads": findings.context.heads})
+        colours = {entry["number"]: f"C{place}" for place, (*_, entry) in enumerate(ranked[:MOST_CURVES])}
+        tallies = findings.tally.get("candidates") or [{}] * len(entries)
+        spreads = {colour: tallies[at].get(ValueSpread.name) for at, colour in colours.items()}
+        panels: list[Panel] = [
+            partial(_ranking, self.quantity, self.key, ranked, colours),
+            partial(_distributions, self.quantity, spreads),
+        ]
+        self.picture.draw(self.title, panels + self._by_position(value, colours), 1.5 + 0.45 * len(ranked))
 
 
 def _are_sequences(piece: Piece) -> bool:
@@ -79,7 +108,7 @@ def _are_sequences(piece: Piece) -> bool:
     return len(logits.shape) == 3 and logits.axis > 0 and not names & SPATIAL_NAMES
 
 
-def _distribution(axes: Any, quantity: str, spread: Spread | None) -> None:
+def _distribution(quantity: str, spread: Spread | None, axes: Any) -> None:
     axes.set(xlabel=f"{quantity} of a row (nats)", ylabel="rows")
     centres, counts = (spread.centres, spread.bins[:, 1]) if spread else (np.zeros(0), np.zeros(0))
     shown = (centres > 0) & np.isfinite(centres)
@@ -100,16 +129,62 @@ def _distribution(axes: Any, quantity: str, spread: Spread | None) -> None:
         axes.legend(loc="best", framealpha=0.9, edgecolor="none")
 
 
-def _by_position(axes: Any, quantity: str, curve: tuple[Array, Array]) -> None:
+def _ranking(
+    quantity: str, key: str, ranked: list[tuple[str, str, dict[str, Any]]], colours: dict[int, str], axes: Any
+) -> None:
+    from matplotlib.transforms import offset_copy
+
+    above_line = offset_copy(axes.get_yaxis_transform(), axes.figure, x=4, y=7, units="points")
+    means = [entry[f"{key}_mean"] for *_, entry in ranked]
+    for place, ((_, verdict, entry), mean) in enumerate(zip(ranked, means, strict=True)):
+        if mean is not None:
+            colour = colours.get(entry["number"], "#888888")
+            axes.errorbar(mean, place, xerr=entry[f"{key}_stderr"], color=colour, marker="o", capsize=3)
+        if place and entry["difference_stderr"] is not None:
+            verdict = f"{entry['difference']:+.3g} ± {entry['difference_stderr']:.2g}: {verdict}"
+        axes.text(0, place, verdict, transform=above_line, fontsize=9)
+    labels = [_shortened(name, LONGEST_LABEL) for name, *_ in ranked]
+    axes.set_yticks(range(len(ranked)), labels, parse_math=False)
+    axes.set(xlabel=f"mean {quantity}, with its standard error", ylim=(len(ranked) - 0.5, -0.7))
+    axes.set_title(f"worse: over {REAL_DIFFERENCE} paired standard errors from the best", fontsize=9)
+    axes.grid(axis="y", color="#e4e4e4")
+    if _spans_decades(np.array(means, float)):
+        axes.set_xscale("log")
+
+
+def _distributions(quantity: str, spreads: dict[str, Spread | None], axes: Any) -> None:
+    """For each colour, the share of the rows that reach a value, on which the tails show."""
+    for colour, spread in spreads.items():
+        if spread is not None and (shown := (spread.centres > 0) & np.isfinite(spread.centres)).any():
+            reaching = spread.bins[::-1, 1].cumsum()[::-1] / spread.rows
+            shown &= spread.centres >= np.nan_to_num(spread.quantile(0.05))
+            axes.loglog(spread.centres[shown], reaching[shown], color=colour, drawstyle="steps-pre")
+    axes.set(xlabel=f"{quantity} of a row", ylabel="share of the rows that reach it")
+
+
+def _spans_decades(values: Array) -> bool:
+    values = values[np.isfinite(values)]
+    return len(values) > 1 and 0 < 20 * values.min() < values.max()
+
+
+def _shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"...{text[3 - length :]}"
+
+
+def _by_position(quantity: str, positions: Array, curves: dict[str, Array], axes: Any) -> None:
     from matplotlib.ticker import MaxNLocator
 
-    axes.plot(*curve, color=BLUE, marker="." if len(curve[0]) < 40 else "")
+    for colour, means in curves.items():
+        axes.plot(positions, means, color=colour, marker="." if len(positions) < 40 else "")
     axes.set(xlabel="position", ylabel=f"mean {quantity} (nats)")
-    axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
+    if _spans_decades(np.array([means.mean() for means in curves.values()])):
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
-def _reliability(axes: Any, bins: list[dict[str, Any]]) -> None:
+def _reliability(bins: list[dict[str, Any]], axes: Any) -> None:
     filled, total = [each for each in bins if each["rows"]], max(1, sum(each["rows"] for each in bins))
     centres, shares = (np.arange(len(bins)) + 0.5) / len(bins), [each["rows"] / total for each in bins]
     axes.bar(centres, shares, 0.95 / len(bins), color="#d5dde6", label="share of the rows")
@@ -129,25 +204,12 @@ class Picture(Output):
     def create(self) -> None:
         open(self.place.root, "wb").close()
 
-    def draw(
-        self,
-        title: str,
-        quantity: str,
-        spread: Spread | None,
-        by_position: tuple[Array, Array] | None,
-        calibration: list[dict[str, Any]] | None,
-    ) -> None:
-        """The last two each add a panel."""
+    def draw(self, title: str, panels: list[Panel], inches_high: float = 0) -> None:
         from matplotlib.figure import Figure
 
-        panels = [partial(_distribution, quantity=quantity, spread=spread)]
-        if by_position is not None:
-            panels.append(partial(_by_position, quantity=quantity, curve=by_position))
-        if calibration is not None:
-            panels.append(partial(_reliability, bins=calibration))
-        figure = Figure(figsize=(2 + 4.5 * len(panels), 4), dpi=120, layout="constrained")
+        figure = Figure(figsize=(2 + 4.5 * len(panels), max(4, inches_high)), dpi=120, layout="constrained")
         axes = figure.subplots(1, len(panels), squeeze=False)[0]
-        figure.suptitle(title if len(title) <= 100 else f"...{title[-97:]}", parse_math=False)
+        figure.suptitle(_shortened(title, 100), parse_math=False)
         for draw_panel, panel in zip(panels, axes, strict=True):
             draw_panel(panel)
             panel.spines[["top", "right"]].set_visible(False)

@@ -1,4 +1,4 @@
-"""How the rows' values are distributed: their variance, and a histogram from which quantiles come."""
+"""How the rows' values are distributed: a histogram from which quantiles come."""
 
 from typing import Any, NamedTuple
 
@@ -22,9 +22,6 @@ def add_by_key(*tables: Array) -> Array:
 
 class Spread(NamedTuple):
     rows: int
-    mean: float
-    # The sum of the squared distances from the mean.
-    squares: float
     peak: float
     # Lines of (bin, count).
     bins: Array
@@ -32,22 +29,15 @@ class Spread(NamedTuple):
     @classmethod
     @np.errstate(all="ignore")
     def of(cls, values: Array) -> "Spread":
-        wide = values.astype(np.float64)
-        mean = wide.sum() / len(wide)
-        wide -= mean
         # Negative values and NaN go to the first bin. The first shift drops the sign of a negative zero.
         counts = np.bincount(np.fmax(values.astype(np.float32), 0).view(np.uint32) << 1 >> BIN_SHIFT + 1)
         present = np.flatnonzero(counts)
         bins = np.column_stack([present, counts[present]]).astype(np.float64)
-        return cls(
-            len(values), float(mean), float(np.square(wide, out=wide).sum()), float(values.max()), bins
-        )
+        return cls(len(values), float(values.max()), bins)
 
     def plus(self, other: "Spread") -> "Spread":
-        rows, gap = self.rows + other.rows, other.mean - self.mean
-        squares = self.squares + other.squares + gap * gap * self.rows * other.rows / rows
         peak, bins = float(np.maximum(self.peak, other.peak)), add_by_key(self.bins, other.bins)
-        return Spread(rows, self.mean + gap * other.rows / rows, squares, peak, bins)
+        return Spread(self.rows + other.rows, peak, bins)
 
     @property
     def centres(self) -> Array:

@@ -217,6 +217,34 @@ double lane_sum(const V& v) {
   return sum;
 }
 
+// A vector's lanes in float64. Where they were that already, `high` is 0.
+struct WidePair {
+  Reals<double> low, high;
+
+  XENT_INLINE double total() const {
+    return fold(low + high, [](Reals<double> a, Reals<double> b) XENT_LAMBDA { return a + b; })[0];
+  }
+};
+
+template <class R>
+XENT_INLINE WidePair widened(Reals<R> v) {
+  if constexpr (sizeof(R) == 8) {
+    return {v, Reals<double>{}};
+  } else {
+    // GCC passes the generic form through the stack in pieces, and reading those back whole stalls.
+#if defined(__AVX512F__)
+    return {_mm512_cvtps_pd(_mm512_castps512_ps256(v)), _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1))};
+#elif defined(__AVX2__)
+    return {_mm256_cvtps_pd(_mm256_castps256_ps128(v)), _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1))};
+#elif defined(__SSE2__)
+    return {_mm_cvtps_pd(v), _mm_cvtps_pd(_mm_movehl_ps(v, v))};
+#else
+    auto wide = cast<Vec<double, kLanes<R>>>(v);
+    return {load<Reals<double>>(&wide), load<Reals<double>>(reinterpret_cast<char*>(&wide) + sizeof(Reals<double>))};
+#endif
+  }
+}
+
 // Sums of vectors in float64, whatever their own precision.
 template <class R>
 class WideSum {
@@ -224,21 +252,9 @@ class WideSum {
 
  public:
   XENT_INLINE void add(Reals<R> v) {
-    if constexpr (sizeof(R) == 8) {
-      low += v;
-    } else {
-      // GCC passes the generic form through the stack in pieces, and reading those back whole stalls.
-#if defined(__AVX512F__)
-      low += _mm512_cvtps_pd(_mm512_castps512_ps256(v)), high += _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1));
-#elif defined(__AVX2__)
-      low += _mm256_cvtps_pd(_mm256_castps256_ps128(v)), high += _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1));
-#elif defined(__SSE2__)
-      low += _mm_cvtps_pd(v), high += _mm_cvtps_pd(_mm_movehl_ps(v, v));
-#else
-      auto wide = cast<Vec<double, kLanes<R>>>(v);
-      low += load<Reals<double>>(&wide), high += load<Reals<double>>(reinterpret_cast<char*>(&wide) + sizeof low);
-#endif
-    }
+    const WidePair wide = widened<R>(v);
+    low += wide.low;
+    if constexpr (sizeof(R) == 4) high += wide.high;
   }
   double total() const { return lane_sum(low + high); }
 };

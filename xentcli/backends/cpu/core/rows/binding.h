@@ -34,7 +34,7 @@ class RowArguments {
   explicit RowArguments(PyObject* dict) : entries(dict) {
 #define READ(name) call.name = decltype(call.name)(integer(#name))
     READ(steps), READ(real), READ(outer), READ(inner), READ(start), READ(width), READ(top_k), READ(listed);
-    READ(ignore_index), call.has_ignore_index = find("ignore_index");
+    READ(runs), READ(ignore_index), call.has_ignore_index = find("ignore_index");
 #undef READ
 #define READ(type, name) call.constants.name = number(#name);
     EACH_CONSTANT(READ)
@@ -50,6 +50,12 @@ class RowArguments {
 #undef READ_INTS
     call.class_weights = array("class_weights", call.constants.classes, 0, false);
     call.listed_values = array("listed_values", rows * call.listed, 0, true);
+    size_t lines = 1;
+#define COUNT_LINES(name, needs) lines += 2 * ((int(call.constants.has) & needs) == needs);
+    EACH_RUN_SUM(COUNT_LINES)
+#undef COUNT_LINES
+    call.run_ends = array("run_ends", call.runs, 1u << int(Type::int64), false);
+    call.run_table = array("run_table", lines * call.runs, 1u << int(Type::float64), true);
   }
 
   void read_state(size_t bytes) {

@@ -9,7 +9,7 @@ enum Step { kReduce = 1, kEmit = 2, kFinish = 4 };
 struct RowCall {
   int steps;
   Type real;
-  size_t outer, inner, start, width, top_k, listed;
+  size_t outer, inner, start, width, top_k, listed, runs;
   bool has_ignore_index;
   int64_t ignore_index;
 
@@ -25,7 +25,7 @@ struct RowCall {
     EACH_REAL_COLUMN(DECLARE) EACH_INT_COLUMN(DECLARE)
   } columns;
 #undef DECLARE
-  Array class_weights;
+  Array class_weights, run_ends, run_table;
 
   // These outlast a call: the stored values of each row's listed classes, and the state of tiled rows.
   Array listed_values;

@@ -1,6 +1,7 @@
 // Finishes vectors of rows: their columns, and their part in the band's totals.
 #pragma once
 #include "listed.h"
+#include "runs.h"
 
 namespace xent {
 namespace {
@@ -19,6 +20,12 @@ class Results {
   } gathered;
 #undef DECLARE_SUM
 #undef DECLARE_COUNT
+
+  size_t terms_before = 0;
+  size_t next_term(int needs) { return (passes.constants.has & needs) == needs ? terms_before++ : 0; }
+#define DECLARE_RUN_SUM(name, needs) RunSum name##_runs{call, next_term(needs)};
+  EACH_RUN_SUM(DECLARE_RUN_SUM)
+#undef DECLARE_RUN_SUM
 
 #define IS_WANTED(name) || call.columns.name.data
   const bool wants_reals = false EACH_REAL_COLUMN(IS_WANTED), wants_ints = false EACH_INT_COLUMN(IS_WANTED);
@@ -82,6 +89,10 @@ class Results {
 #define ADD_COUNT(name, needs) \
   if (HAS_ALL(needs)) add_count(gathered.name, INLINED(name##_term));
     EACH_ROW_SUM(ADD_SUM) EACH_ROW_COUNT(ADD_COUNT)
+#define ADD_TO_RUNS(name, needs) \
+  if (HAS_ALL(needs) && call.runs) name##_runs.add(k, batch, INLINED(name##_term));
+    EACH_RUN_SUM(ADD_TO_RUNS)
+#undef ADD_TO_RUNS
 #undef ADD_SUM
 #undef ADD_COUNT
   }

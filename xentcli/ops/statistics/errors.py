@@ -1,0 +1,212 @@
+"""Standard errors of means, over sequences where enough of them count, and else over rows."""
+
+from collections.abc import Mapping, Sequence
+from math import prod, sqrt
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xentcli.dtypes import INT64, Array
+from xentcli.engine.job import Summary
+from xentcli.engine.work import Workspace
+from xentcli.ops.context import Context
+from xentcli.ops.rows.band import Band
+from xentcli.ops.rows.piece import Piece
+from xentcli.ops.rows.statistic import Findings, Statistic
+from xentcli.ops.wording import finite
+from xentcli.stores.boxes import Box, extent, index, moved, without
+
+# With fewer, the sequences' own scatter is too uncertain to go by.
+LEAST_SEQUENCES = 10
+# For each term and each sequence of a band: its lines of the kernels' table, and NumPy's copies.
+RUN_BYTES = 64
+PARTLY_KNOWN = "an older version of xent began this job, so it has no standard error; run it afresh for one"
+
+
+class Scatter(NamedTuple):
+    """Of groups of rows, where a group of n rows has the sum S. The last three may be arrays."""
+
+    groups: float = 0
+    # The sums of n and of n^2.
+    rows: float = 0
+    squared_rows: float = 0
+    mean: Any = 0.0
+    # The sums of (S - n * mean)^2 and of n * (S - n * mean). The second lets the first move to another mean.
+    squares: Any = 0.0
+    cross: Any = 0.0
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, rows: Array, sums: Array) -> "Scatter":
+        """The groups lie along the last axis. Those without rows do not count."""
+        if not (total := float(rows.sum())):
+            return cls()
+        mean = sums.sum(-1) / total
+        apart = sums - rows * mean[..., None]
+        counts = int(np.count_nonzero(rows)), total, float((rows * rows).sum())
+        return cls(*counts, mean, (apart * apart).sum(-1), (rows * apart).sum(-1))
+
+    @classmethod
+    def of_single_rows(cls, rows: float, total: float, squares: float) -> "Scatter":
+        return cls(rows, rows, rows, total / rows, squares) if rows else cls()
+
+    def plus(self, other: "Scatter") -> "Scatter":
+        if not (self.rows and other.rows):
+            return self if self.rows else other
+        rows, squares, cross = self.rows + other.rows, 0.0, 0.0
+        with np.errstate(all="ignore"):
+            mean = self.mean + (other.mean - self.mean) * (other.rows / rows)
+            for each in (self, other):
+                move = mean - each.mean
+                squares += each.squares + move * (move * each.squared_rows - 2 * each.cross)
+                cross += each.cross - move * each.squared_rows
+        squared_rows = self.squared_rows + other.squared_rows
+        return Scatter(self.groups + other.groups, rows, squared_rows, mean, squares, cross)
+
+    def standard_error(self) -> float | None:
+        if self.groups < 2:
+            return None
+        return finite(sqrt(self.groups / (self.groups - 1) * max(self.squares, 0)) / self.rows)
+
+
+class Scatters(NamedTuple):
+    """A table here has a line for the rows that count, then one for each term's sums."""
+
+    # One for each term, or none. The first lacks the bands that show by themselves that it will not be used.
+    of_rows: list[Scatter]
+    of_sequences: list[Scatter]
+    # Tables of the sequences that a block's bands have only part of, by their box.
+    in_block: dict[Box, Array]
+    # Tables of those that may go on in the next block, by their piece and box. As blocks are merged in C
+    # order, a sequence has ended once a block lacks it. So memory does not grow with their number.
+    unfinished: dict[str, Array]
+
+
+def _added(earlier: list[Scatter], later: list[Scatter]) -> list[Scatter]:
+    return list(map(Scatter.plus, earlier, later)) if earlier and later else earlier or later
+
+
+class StandardErrors(Statistic[Scatters]):
+    name = "standard_errors"
+
+    def __init__(self, *keys: str) -> None:
+        """The summary's key for each of the job's `schema.run_sums`."""
+        self.keys = keys
+
+    def plan_outputs(self, pieces: Sequence[Piece], context: Context) -> None:
+        self.pieces, self.axis, count = pieces, pieces[0].axis, 0
+        # Of the documents that have rows, where the files of a pattern are the sequences.
+        starts = pieces[0].labelling.document_starts
+        self.starts: Array = None if starts is None else starts[np.diff(starts, prepend=-1) > 0]
+        for number, piece in enumerate(pieces):
+            if piece.rows and count < LEAST_SEQUENCES:
+                count += prod(extent(self._sequences(number, tuple([(0, size) for size in piece.frame]))))
+        self.has_sequences = count >= LEAST_SEQUENCES
+        if self.has_sequences and self.starts is None:
+            shortest = min(without(piece.frame, self.axis)[-1] for piece in pieces if piece.rows)
+            self.row_bytes += RUN_BYTES * len(self.keys) // shortest
+
+    def _sequences(self, piece: int, rows: Box) -> Box:
+        """Those that a box of the piece's rows touches."""
+        if (starts := self.starts) is None:
+            return without(rows, self.axis)[:-1]
+        first, last = moved(rows, self.pieces[piece].pairing.start)[0]
+        return ((int(starts.searchsorted(first, "right")) - 1, int(starts.searchsorted(last))),)
+
+    def _holds_whole(self, piece: int, rows: Box) -> bool:
+        """Whether the box is sure to cut no sequence."""
+        own, along = self.pieces[piece], self.pieces[piece].labelling.position_axis
+        return rows[along] == (0, own.frame[along])
+
+    def prepare(self, band: Band) -> None:
+        if not self.has_sequences:
+            ends = np.array([band.rows], INT64)
+        elif self.starts is None:
+            length = extent(band.row_box)[-1]
+            ends = np.arange(length, band.rows + 1, length, dtype=INT64)
+        else:
+            ((first, last),) = self._sequences(band.piece, band.box)
+            ends = np.append(self.starts[first + 1 : last] - band.input_box[0][0], band.rows)
+        band.run_ends, band.run_table = ends, np.empty((1 + 2 * len(self.keys), len(ends)))
+
+    def of(self, band: Band) -> Scatters:
+        if not self.has_sequences:
+            return Scatters(self.scatters_of_rows(band), [], {}, {})
+        table = self.table_of(band)
+        of_rows = self.scatters_of_rows(band) if np.count_nonzero(table[0]) < LEAST_SEQUENCES else []
+        if self._holds_whole(band.piece, band.box):
+            return Scatters(of_rows, self.scatters_of(table), {}, {})
+        return Scatters(of_rows, [], {self._sequences(band.piece, band.box): table}, {})
+
+    def scatters_of_rows(self, band: Band) -> list[Scatter]:
+        table = band.run_table
+        if table.shape[1] > 1:
+            from xentcli.backends.runs import joined_runs
+
+            table = joined_runs(table, np.array([table.shape[1]]))
+        rows, *sums = table.ravel().tolist()
+        return [Scatter.of_single_rows(rows, *sums[at : at + 2]) for at in range(0, len(sums), 2)]
+
+    def table_of(self, band: Band) -> Array:
+        return band.run_table[[0, *range(1, len(band.run_table), 2)]]
+
+    def scatters_of(self, table: Array) -> list[Scatter]:
+        return [Scatter.of(table[0], sums) for sums in table[1:]]
+
+    @np.errstate(all="ignore")
+    def merge(self, earlier: Scatters, later: Scatters) -> Scatters:
+        of_sequences, unfinished = _added(earlier.of_sequences, later.of_sequences), dict(later.unfinished)
+        for box, table in later.in_block.items():
+            earlier.in_block[box] = earlier.in_block.get(box, 0) + table
+        for key, table in earlier.unfinished.items():
+            if key in unfinished:
+                unfinished[key] = table + unfinished[key]
+            else:
+                of_sequences = _added(of_sequences, self.scatters_of(table))
+        return Scatters(_added(earlier.of_rows, later.of_rows), of_sequences, earlier.in_block, unfinished)
+
+    def after_block(
+        self, value: Scatters | None, piece: int, block: Box, space: Workspace
+    ) -> Scatters | None:
+        if value is None or not value.in_block:
+            return value
+        box, lines = self._sequences(piece, block), len(next(iter(value.in_block.values())))
+        table = np.zeros((lines, *extent(box)))
+        with np.errstate(all="ignore"):
+            for own, part in value.in_block.items():
+                table[:, *index(own, box)] += part.reshape(lines, *extent(own))
+        table = table.reshape(lines, -1)
+        if self._holds_whole(piece, block):
+            return Scatters(value.of_rows, self.scatters_of(table), {}, {})
+        if self.starts is None:
+            return Scatters(value.of_rows, [], {}, {f"{piece} {box}": table})
+        ends = {f"{piece} {box[0][0] + at}": table[:, [at]] for at in (0, table.shape[1] - 1)}
+        return Scatters(value.of_rows, self.scatters_of(table[:, 1:-1]), {}, ends)
+
+    def restore(self, stored: Mapping[str, Any]) -> Scatters:
+        of_rows, of_sequences = ([Scatter(**each) for each in stored[key]] for key in Scatters._fields[:2])
+        return Scatters(of_rows, of_sequences, {}, stored["unfinished"])
+
+    def finished(self, value: Scatters | None) -> tuple[str, list[Scatter]]:
+        """The unit of the errors, and the scatters in that unit."""
+        if value is None:
+            return "row", []
+        of_sequences = value.of_sequences
+        for table in value.unfinished.values():
+            of_sequences = _added(of_sequences, self.scatters_of(table))
+        is_enough = of_sequences and of_sequences[0].groups >= LEAST_SEQUENCES
+        return ("sequence", of_sequences) if is_enough else ("row", value.of_rows)
+
+    def report(self, value: Scatters | None, findings: Findings) -> Summary:
+        unit, scatters = self.finished(value)
+        if scatters and scatters[0].rows == findings.live_rows:
+            return dict(zip(self.keys, map(Scatter.standard_error, scatters), strict=True), stderr_unit=unit)
+        if findings.live_rows:
+            # Not through `warn`: this is no fault of the input, so --strict lets it pass.
+            findings.context.warnings.append(PARTLY_KNOWN)
+        return dict.fromkeys(self.keys) | {"stderr_unit": None if findings.live_rows else unit}
+
+
+class NoStandardError(Statistic[None]):
+    def report(self, value: None, findings: Findings) -> Summary:
+        return {"loss_stderr": None, "stderr_unit": None}
