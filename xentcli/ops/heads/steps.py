@@ -64,7 +64,7 @@ class StatesCheck(ABC):
         return max(2 * ENOUGH_ROWS, min(SAMPLED_ROWS, SAMPLED_VALUES // len(self.norm.weight)))
 
     def host_bytes(self, rows: int) -> int:
-        return TEMPORARIES * min(rows, self.sampled_rows) * self.norm.weight.nbytes
+        return TEMPORARIES * min(rows, self.sampled_rows) * len(self.norm.weight) * FLOAT64.itemsize
 
     def apply(self, hidden: HiddenRows, band: Band, slot: str) -> Array:
         chosen = hidden.live[:: -(-len(hidden.live) // self.sampled_rows)]
