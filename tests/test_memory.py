@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tracemalloc
 
 import model_folders
 import numpy as np
@@ -103,3 +104,16 @@ def test_too_little_names_a_size_that_is_enough(data):
         xentcli.loss(*inputs, memory="1MiB")
     needed = re.search(r"use memory='(\w+)'", str(refusal.value))[1]
     assert xentcli.loss(*inputs, memory=needed).rows == SHAPE[0]
+
+
+def test_the_figures_of_many_classes_take_little_memory_each():
+    """Plain dicts would take 250,000 classes past the bound."""
+    classes, random = 8000, np.random.default_rng(0)
+    states = random.normal(size=(classes, 2)).astype(np.float32)
+    xentcli.loss(states[:9], np.arange(9), head=states, per_class=True)
+    tracemalloc.start()
+    try:
+        result = xentcli.loss(states, random.permutation(classes), head=states, per_class=True)
+        assert tracemalloc.get_traced_memory()[0] < 300 * len(result.per_class) == 300 * classes
+    finally:
+        tracemalloc.stop()

@@ -1,7 +1,11 @@
 """Names come from files that anyone may have written, so text is made safe before a person sees it."""
 
 import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
 
+ENTRIES_AT_ONCE = 1000
 # Control codes, line separators, overrides of the writing direction, and the bytes of a name that are
 # not UTF-8. Everything else is some language's ordinary text.
 UNSAFE = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -29,3 +33,23 @@ def printable(text: str, most: int = LONGEST_MESSAGE) -> str:
 def _cut(text: str, most: int) -> str:
     kept = (most - 5) // 2
     return text if len(text) <= most else f"{text[:kept]}[...]{text[-kept:]}"
+
+
+def json_pieces(value: Any) -> Iterator[str]:
+    """The text of json.dumps, redacted and in pieces, so that 250,000 classes are not held again as text."""
+    import json
+
+    if not isinstance(value, dict | list) or not value:
+        yield redacted(json.dumps(value))
+        return
+    is_dict = isinstance(value, dict)
+    entries, opening = iter(value.items() if isinstance(value, dict) else value), "{" if is_dict else "["
+    if len(value) > ENTRIES_AT_ONCE:
+        while some := list(islice(entries, ENTRIES_AT_ONCE)):
+            yield opening + redacted(json.dumps(dict(some) if is_dict else some))[1:-1]
+            opening = ", "
+    for entry in entries:
+        yield opening + (f"{redacted(json.dumps(entry[0]))}: " if is_dict else "")
+        yield from json_pieces(entry[1] if is_dict else entry)
+        opening = ", "
+    yield "}" if is_dict else "]"

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xentcli.errors import XentError
-from xentcli.printable import redacted
+from xentcli.printable import json_pieces, redacted
 from xentcli.stores.io.durable import draft_of, opened, replace_file
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import open_folder
@@ -61,13 +61,13 @@ class Journal:
 
     def write(self, record: Record, synced: bool = True) -> None:
         """It holds no credentials, and is the owner's alone, since its statistics tell of the labels."""
-        data = redacted(json.dumps({"format": FORMAT} | record)).encode()
+        pieces = map(str.encode, json_pieces({"format": FORMAT} | record))
         with named_failure(self.path):
             if is_url(self.path):
-                self.folder.replace(self.key, data)
+                self.folder.replace(self.key, b"".join(pieces))
             else:
                 os.makedirs(self.folder.root, 0o700, exist_ok=True)
-                replace_file(self.path, data, synced, private=True)
+                replace_file(self.path, pieces, synced, private=True)
 
     def remove(self) -> None:
         drafts = [] if is_url(self.path) else [os.path.basename(draft_of(self.path))]

@@ -75,11 +75,15 @@ def _records(columns: Mapping[str, Array]) -> list[dict[str, Any]]:
     The dicts are the attributes of objects of one class, which share one table of keys, and equal numbers
     are one object. That takes a third of the memory of plain dicts.
     """
-    entry_type = type("Entry", (), {})
-    entries = [entry_type() for _ in next(iter(columns.values()))]
-    for key, column in columns.items():
+    entry_type, records, lines = type("Entry", (), {}), [], []
+    for column in columns.values():
         distinct, places = np.unique(column, return_inverse=True)
-        values = [value if isfinite(value) else None for value in distinct.tolist()]
-        for entry, place in zip(entries, places, strict=True):
-            setattr(entry, key, values[place])
-    return [vars(entry) for entry in entries]
+        lines.append(
+            np.array([value if isfinite(value) else None for value in distinct.tolist()], object)[places]
+        )
+    for line in zip(*lines, strict=True):
+        entry = entry_type()
+        for key, value in zip(columns, line, strict=True):
+            setattr(entry, key, value)
+        records.append(vars(entry))
+    return records

@@ -4,7 +4,7 @@ import ctypes
 import fcntl
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from xentcli.stores.io.filesystems import if_supported, is_dependable, libc
@@ -72,13 +72,13 @@ def draft_of(path: str) -> str:
     return beside(os.path.join(folder, name.lstrip(".")), "draft")
 
 
-def replace_file(path: str, data: bytes, synced: bool = True, private: bool = False) -> None:
-    """Write a small file so that it is never seen in part. Unless `private`, it keeps its permissions."""
+def replace_file(path: str, pieces: Iterable[bytes], synced: bool = True, private: bool = False) -> None:
+    """Write a file so that it is never seen in part. Unless `private`, it keeps its permissions."""
     draft, inherits = draft_of(path), not private and os.path.exists(path)
     mode = 0o600 if private or inherits else 0o666
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
+            file.writelines(pieces)
         if inherits:
             copy_permissions(path, draft)
         if synced:

@@ -20,7 +20,7 @@ def displaced(path: str) -> str:
 def displace(path: str) -> None:
     """Moves the folder aside. If the scratch folder's name is shortened, a file in it gives the full one."""
     if not scratch_folder(path).endswith(f"{os.path.basename(path)}.xent"):
-        replace_file(os.path.join(scratch_folder(path), "name"), os.fsencode(os.path.basename(path)))
+        replace_file(os.path.join(scratch_folder(path), "name"), [os.fsencode(os.path.basename(path))])
     os.rename(path, displaced(path))
 
 

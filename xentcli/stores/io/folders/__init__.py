@@ -60,7 +60,7 @@ class LocalFolder(Folder):
 
     def replace(self, key: str, data: bytes, synced: bool = True) -> None:
         """Writes a small file whole or not at all."""
-        replace_file(self.path(key), data, synced)
+        replace_file(self.path(key), [data], synced)
 
     def remove(self, keys: list[str]) -> None:
         for key in keys:
