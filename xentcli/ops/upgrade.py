@@ -16,6 +16,7 @@ from xentcli.ops.statistics.errors import Scatter
 from xentcli.ops.statistics.keyed_sums import KeyedSums
 from xentcli.options.common import Options
 from xentcli.stores.formats.attributes import Unpacked
+from xentcli.stores.io.stamps import stamp
 from xentcli.stores.patterns import Joined
 from xentcli.stores.protocol import Source
 from xentcli.stores.publish.local import LocalStaging
@@ -45,6 +46,9 @@ def upgrade(record: Record, job: Job) -> Record:
     """`job` is planned for the record's budget."""
     new: Record = record | {"format": FORMAT, "options": _options(record["options"], job.identity or {})}
     new["samples"], new["layouts"] = record.get("samples", {}), job.layouts_checksum
+    # Older versions did not watch a model's settings, so that they are among the inputs now is no change.
+    settings = (path for path in job.input_paths if path.endswith(".json") and path not in record["inputs"])
+    new["inputs"] = record["inputs"] | {path: stamp(path) for path in settings}
     is_outdated = _means_something_else(new["options"], job)
     if "marks" in record:
         # An update in place may have been applied, so its record always stays.
