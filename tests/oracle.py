@@ -208,6 +208,40 @@ def loss(
 
 
 @quietly
+def divergence(name, log_p, log_q, beta=0.5):
+    """The `value` of each row; its `gradient` by q's logits; and the `scale` that the latter's bound is of.
+
+    The classes are last. The reference's p need not sum to 1.
+    """
+    p, q, beta = np.exp(log_p), np.exp(log_q), EXACT(beta)
+
+    def kl(log_a, log_b):
+        terms = np.where(log_b == -np.inf, np.inf, np.exp(log_a) * (log_a - log_b))
+        return np.where(log_a == -np.inf, 0, terms).sum(axis=-1)
+
+    # With the value, q times its derivative by q.
+    if name == "kl":
+        value, by_log_q = kl(log_p, log_q), -p
+    elif name == "reverse-kl":
+        value, by_log_q = kl(log_q, log_p), _times(q, log_q - log_p)
+    elif name == "js":
+        log_m = np.logaddexp(np.log(beta) + log_p, np.log1p(-beta) + log_q)
+        value = beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
+        by_log_q = _times((1 - beta) * q, log_q - log_m)
+    else:
+        value, by_log_q = np.abs(p - q).sum(axis=-1) / 2, q * np.sign(q - p) / 2
+    gradient = by_log_q - q * by_log_q.sum(axis=-1, keepdims=True)
+    if name == "reverse-kl":
+        gradient[np.isinf(value)] = np.nan
+    whole = ~np.isnan(p + q).any(axis=-1)
+    return SimpleNamespace(
+        value=np.where(whole, np.maximum(value, 0), np.nan),
+        gradient=np.where(whole[..., None], gradient, np.nan),
+        scale=np.maximum(np.abs(by_log_q), q * np.maximum(1, np.abs(by_log_q).sum(axis=-1, keepdims=True))),
+    )
+
+
+@quietly
 def compare(
     reference,
     candidate,
@@ -228,9 +262,7 @@ def compare(
     ignored_label = None if labels is None else ignore_index
     sparse, weights = _scored_rows(a.top.shape, labels, None, mask, ignored_label, shift)
     live, whole = weights != 0, (a.top >= 0) & (b.top >= 0)
-    terms = np.where(b.log_p == -np.inf, np.inf, np.exp(a.log_p) * (a.log_p - b.log_p))
-    kl = np.maximum(np.where(a.log_p == -np.inf, 0, terms).sum(axis=-1), 0)
-    output = np.where(live, np.where(whole, kl, np.nan), 0)
+    output = np.where(live, divergence("kl", a.log_p, b.log_p).value, 0)
     scored = output[live]
     summary = {
         "rows": live.size,
@@ -303,10 +335,10 @@ def assert_close(actual, expected, scale=None, *, slack=1):
 
 
 @quietly
-def assert_kl_close(actual, expected):
+def assert_kl_close(actual, expected, absolute=1e-9):
     actual, expected = np.asarray(actual), exact(expected)
-    assert not (exact(actual) < 0).any(), "a KL is negative"
-    bound = 1e-3 * expected + 1e-9 + (_last_place(expected, actual.dtype) if actual.itemsize == 2 else 0)
+    assert not (exact(actual) < 0).any(), "a divergence is negative"
+    bound = 1e-3 * expected + absolute + (_last_place(expected, actual.dtype) if actual.itemsize == 2 else 0)
     _assert_within(exact(actual), expected, bound, actual.dtype)
 
 

@@ -102,6 +102,8 @@ def compare(
     output: Destination | None = None,
     labels: Tensor | None = None,
     backprop: Destination | None = None,
+    divergence: Literal["kl", "reverse-kl", "js", "tv"] = "kl",
+    beta: float = 0.5,
     reference_indices: Tensor | None = None,
     tail: Literal["bucket", "renormalise"] = "bucket",
     write: Mapping[str, Destination] | None = None,
@@ -109,14 +111,16 @@ def compare(
     candidate_head: Tensor | Sequence[Tensor] | None = None,
     **shared: Unpack[ScoreKeywords],
 ) -> None:
-    """KL(reference || candidate) in nats: sum_c p_c * (log p_c - log q_c) for each row.
+    """A divergence for each row: by default KL(reference || candidate), sum_c p_c * log(p_c / q_c).
 
     Args:
         reference, candidate: logits of shape (..., C), whose softmaxes are p and q.
         candidates: more of them, up to 64 in all. Of the outputs, only `plot` is then written.
-        output: each row's KL (...).
+        output: each row's divergence (...).
         labels: a class for each row (...), to report both perplexities.
         backprop: the gradient with respect to the candidate, in its shape and dtype.
+        divergence: "reverse-kl" is KL(q || p), "js" Jensen-Shannon's, and "tv" the total variation.
+        beta: with "js", the weight of p in the mixture of p and q.
         reference_indices: classes (..., K), padded with -1, whose log-probabilities `reference` holds.
         tail: with those, "bucket" takes all other classes as one, and "renormalise" leaves them out.
         write: more outputs by name, as in {"sequence_sum": True}: "delta_p" (...), and along the last
@@ -128,6 +132,7 @@ def compare(
         The outputs, and `kl_mean`, `kl_stderr`, `kl_median`, `kl_p90`, `kl_p99`, `kl_p999`, `kl_max`,
         `top1_agreement`, `top1_agreement_stderr`, `stderr_unit`, `rows`, `classes`, `ignored`,
         `nonfinite` and `worst`.
+        Another divergence has `reverse_kl`, `js` or `tv` in place of `kl`.
         With labels also `reference_perplexity`, `candidate_perplexity`, `perplexity_ratio`,
         `perplexity_ratio_stderr`, `delta_p_mean` and `delta_p_rms`; with a top k, `covered_mass`.
         With several candidates, `candidates` lists these for each, with its `name`, its `difference`

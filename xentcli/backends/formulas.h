@@ -9,7 +9,7 @@
 //   real; reals, ints, flags            the arithmetic's type; a real, an integer, a comparison for each row
 //   all_reals(x), all_ints(x)           a constant for each row
 //   exponential(x)                      exp(x) for x < 8: exactly 1 at 0, and 0 at -inf
-//   logarithm(x), log_one_plus(x)       for x >= 0
+//   logarithm(x), log_one_plus(x)       for x >= 0, and for x > -1
 //   magnitude(x), is_finite(x), mul_add(a, b, c)
 
 #define HAS(what) HAS_ALL(HAS_##what)
@@ -41,7 +41,7 @@ FORMULA ints argmax(const Distribution *d) { return is_valid(d) ? d->top : all_i
 // Every formula that reads `log_sum` needs this first.
 FORMULA void take_logs(const Constants *k, Row *row) {
     row->model.log_sum = if_valid(&row->model, log_one_plus(row->model.rest));
-    if (HAS(KL)) row->other.log_sum = if_valid(&row->other, log_one_plus(row->other.rest));
+    if (HAS(DIVERGENCE)) row->other.log_sum = if_valid(&row->other, log_one_plus(row->other.rest));
 }
 
 FORMULA reals log_probability(const Constants *k, const Distribution *d, reals logit) {
@@ -101,118 +101,35 @@ FORMULA reals row_loss(const Constants *k, const Row *row) {
     return loss;
 }
 
-// ---- The KL of the reference's p from the model's q
+// ---- The loss's gradient with respect to the logits
 //
-// It is summed as p * u - p + q with u = log(p / q). No such term is negative, and an error in either
-// normaliser enters only squared.
+// For a class with exponential e and target t it is `gradient_scale(row) * (e * pull - t)`, times the softcap's
+// slope. In an ignored row it is 0.
 
-// (a - b) / 2, and what rounding took from it.
-typedef struct {
-    reals rough, lost;
-} HalfDifference;
-
-FORMULA HalfDifference half_difference(reals a, reals b) {
-    reals half_a = a * HALF, rough = mul_add(b, all_reals(-HALF), half_a), taken = half_a - rough;
-    HalfDifference difference = {rough, (half_a - (rough + taken)) + mul_add(b, all_reals(-HALF), taken)};
-    return difference;
-}
-
-// One term, where u = in_nats(halved) + offset is finite but for overflow.
-FORMULA reals kl_term(const Constants *k, reals p, reals q, reals halved, reals offset) {
-    reals u = mul_add(halved, all_reals(2 * k->inverse_temperature), offset);
-    reals direct = mul_add(p * halved, all_reals(2 * k->inverse_temperature), mul_add(p, offset - 1, q));
-    // That cancels for |u| < 1/8, where the series of (exp(-u) - 1 + u) / u^2 takes over.
-    reals series = all_reals((real)1 / 24);
-    if (sizeof(real) == 8) {
-        series = all_reals(1);
-        for (int n = 11; n > 4; n--) series = mul_add(u * ((real)-1 / n), series, all_reals(1));
-        series *= (real)1 / 24;
-    }
-    series = mul_add(mul_add(series, u, all_reals((real)-1 / 6)), u, all_reals(HALF));
-    return u * u < (real)1 / 64 ? p * (u * u) * series : direct;
-}
-
-// What the terms of a row's classes share.
-typedef struct {
-    HalfDifference shifts;
-    reals offset;
-} LogRatio;
-
-FORMULA LogRatio log_ratio_of(const Row *row) {
-    LogRatio ratio = {half_difference(row->other.shift, row->model.shift), row->model.log_sum - row->other.log_sum};
-    return ratio;
-}
-
-// `halved` for a class that has logit x in the reference and z in the model. Where one model's logits are
-// offset from the other's, u can be smaller than the rounding of their difference.
-FORMULA reals half_ratio(LogRatio ratio, reals x, reals z) {
-    HalfDifference logits = half_difference(x, z);
-    return (logits.rough - ratio.shifts.rough) + (logits.lost - ratio.shifts.lost);
-}
-
-// Where the offset is this small, so is that rounding, and a loop may leave it out.
-FORMULA flags shifts_are_close(const Constants *k, LogRatio ratio) { return magnitude(in_nats(k, ratio.shifts.rough)) < 8; }
-FORMULA reals rough_half_ratio(LogRatio ratio, reals x, reals z) { return half_difference(x, z).rough - ratio.shifts.rough; }
-
-FORMULA reals reference_kl_term(const Constants *k, LogRatio ratio, reals x, reals z, reals p, reals q) {
-    reals term = kl_term(k, p, q, half_ratio(ratio, x, z), ratio.offset);
-    return x == -INFINITY ? q : z == -INFINITY ? all_reals(INFINITY) : term;
-}
-
-// The term of classes to which a top k gives the probability p, and the model exp(log_sum) times that of logit z.
-FORMULA reals listed_kl_term(const Constants *k, const Row *row, reals p, reals z, reals log_sum) {
-    reals halved = half_gap(row->model.shift, z), log_share = log_sum - row->model.log_sum;
-    reals q = exponential(log_share - in_nats(k, halved));
-    return p == 0 ? q : z == -INFINITY ? all_reals(INFINITY) : kl_term(k, p, q, halved, logarithm(p) - log_share);
-}
-
-// A small tail is put down to the reference's rounding if the model has no class left for it.
-FORMULA reals dropped_tail(const Row *row) {
-    return (row->other.shift == -INFINITY) & (row->tail < (real)1 / 100) ? row->tail : ZEROS;
-}
-
-// `row->kl` is the sum of listed_kl_term(p, z, 0) over the listed classes.
-FORMULA reals top_k_kl(const Constants *k, const Row *row) {
-    reals dropped = dropped_tail(row), log_sum = row->other.shift == -INFINITY ? ZEROS : row->other.log_sum;
-    return row->kl + listed_kl_term(k, row, row->tail - dropped, row->other.shift, log_sum) + (row->excess - dropped);
-}
-
-// ---- The gradient with respect to the model's logits
-//
-// For a class with exponential e and target t it is `scale * (e * pull - t)`, times the softcap's slope.
-// With a reference, t is its p. With a top k that holds for the listed classes; the others get
-// `scale * e * unlisted_pull`, with e relative to `other.shift`. In an ignored row it is 0.
+FORMULA reals gradient_scale(const Constants *k, const Row *row) { return row->weight * k->gradient_scale; }
 
 typedef struct {
-    reals scale, pull, unlisted_pull, mass, z_term, top_probability;
+    reals pull, mass, z_term, top_probability;
 } Gradient;
 
 FORMULA Gradient gradient_of(const Constants *k, const Row *row) {
-    Gradient g = {row->weight * k->gradient_scale, ZEROS, ZEROS, all_reals(1), ZEROS, top_probability(&row->model)};
-    if (HAS(LOSS)) g.mass = target_mass(k, row);
-    if (HAS(LISTED)) g.mass += row->excess - dropped_tail(row);
+    Gradient g = {ZEROS, target_mass(k, row), ZEROS, top_probability(&row->model)};
     if (k->z_loss != 0) g.z_term = 2 * k->z_loss * logsumexp_of(k, row);
     g.pull = (g.mass + g.z_term) * g.top_probability;
-    if (HAS(LISTED))
-        g.unlisted_pull = g.pull * exponential(-gap_of(k, row->model.shift, row->other.shift)) - row->tail / (1 + row->other.rest);
     return g;
 }
 
 // Stands for `e * pull - t` at the top class, where that cancels: there q - 1 is -rest / (1 + rest).
-FORMULA reals gradient_at_top(const Constants *k, const Row *row, Gradient g, reals t) {
-    reals at_top = (g.mass - t + g.z_term - t * row->model.rest) * g.top_probability;
-    if (!HAS(REFERENCE)) return at_top;
-    return row->other.top == row->model.top ? (row->other.rest - row->model.rest) * t * g.top_probability : at_top;
+FORMULA reals gradient_at_top(const Row *row, Gradient g, reals t) {
+    return (g.mass - t + g.z_term - t * row->model.rest) * g.top_probability;
 }
 
 // ---- Columns. The kernels put 0 or -1 in an ignored row.
 
 // The columns and totals need this, after `take_logs`.
 FORMULA void take_value(const Constants *k, Row *row) {
-    reals value = ZEROS;
-    if (HAS(LOSS)) value = row->weight * row_loss(k, row);
-    if (HAS(REFERENCE)) value = if_valid(&row->other, row->kl);
-    if (HAS(LISTED)) value = top_k_kl(k, row);
+    reals value = HAS(LOSS) ? row->weight * row_loss(k, row) : HAS(DIVERGENCE) ? row->compared.value : ZEROS;
+    if (HAS(REFERENCE)) value = if_valid(&row->other, value);
     row->value = if_valid(&row->model, value);
 }
 
@@ -233,7 +150,7 @@ FORMULA reals reference_nll_of(const Constants *k, const Row *row) {
 }
 
 FORMULA flags is_match(const Constants *k, const Row *row) {
-    return is_valid(&row->model) & (row->model.top == (HAS(KL) ? reference_predicted_of(k, row) : row->label));
+    return is_valid(&row->model) & (row->model.top == (HAS(DIVERGENCE) ? reference_predicted_of(k, row) : row->label));
 }
 
 FORMULA ints match_of(const Constants *k, const Row *row) { return is_match(k, row) ? all_ints(1) : all_ints(0); }

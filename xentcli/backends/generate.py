@@ -21,9 +21,13 @@ def struct(name: str, members: dict[str, str]) -> str:
 
 def lists() -> str:
     """Macros alone, which need no type to be defined."""
-    totals = schema.totals()
+    totals, divergences = schema.totals(), schema.DIVERGENCES.values()
     parts = [f"#define HAS_{name} {flag.value}\n" for name, flag in schema.Has.__members__.items()]
+    parts += [f"#define DIVERGENCE_{own.key} {number}\n" for number, own in enumerate(divergences)]
     parts += [
+        each("CHAINED_DIVERGENCE", ((own.key, own.chain) for own in divergences if own.chain)),
+        each("PULLED_DIVERGENCE", ([own.key] for own in divergences if not own.chain)),
+        each("COMPARED", ([name] for name in schema.STRUCTS["Compared"])),
         f"#define NO_CLASS {schema.NO_CLASS}\n",
         each("CONSTANT", ((c_type, name) for name, c_type in schema.CONSTANTS.items())),
         each("CLASS_SUM", ([name] for name in schema.CLASS_SUMS)),

@@ -1,9 +1,10 @@
-// How the tiles of a row merge, for the CPU core and the devices. It follows formulas.h, in the same C.
+// How the tiles of a row merge, for the CPU core and the devices. It follows divergences.h, in the same C.
 //
 //   start_merging(first tile)  ->  merge_tile(each later one)  ->  settle  ->  take_logs, and any formula
 //
 // A tile's Row is what a row of those classes alone would have; with a reference, that includes `log_sum`
-// and `kl`. Between tiles only the fields of EACH_KEPT need be kept.
+// and the value of a divergence that has a chain rule. Any other divergence is summed once the row is settled,
+// through `add_compared`. Between tiles only the fields of EACH_KEPT need be kept.
 
 // Scaling the sums whenever the shift rises would compound the rounding along an ascending row. So until
 // `settle` they are relative to a base, which catches up only once it is this many nats behind.
@@ -69,28 +70,28 @@ FORMULA void settle(const Constants *k, Row *row, const Carry *carry) {
     Move move = move_between(k, carry->model_base, row->model.shift);
     if (HAS(CLASS_SUMS)) row->sums = moved_sums(&row->sums, row->model.rest, move);
     row->model.rest *= move.factor;
-    if (HAS(KL)) row->other.rest *= move_between(k, carry->other_base, row->other.shift).factor;
+    if (HAS(DIVERGENCE)) row->other.rest *= move_between(k, carry->other_base, row->other.shift).factor;
 }
 
-// What a part of the row adds to the KL. By the chain rule it adds a term as if it were one class, and its
-// own KL times the reference's probability of it.
-FORMULA reals kl_of_part(const Constants *k, const Row *whole, const Distribution *reference, const Distribution *model, reals kl) {
+// What a part of the row, whose own divergence is `within`, adds to one that has a chain rule.
+FORMULA reals term_of_part(const Constants *k, const Row *whole, const Distribution *reference, const Distribution *model, reals within) {
     reals x = reference->shift, z = model->shift;
     reals log_p = (reference->log_sum - whole->other.log_sum) - gap_of(k, whole->other.shift, x);
     reals log_q = (model->log_sum - whole->model.log_sum) - gap_of(k, whole->model.shift, z);
     reals p = x == -INFINITY ? ZEROS : exponential(log_p), q = z == -INFINITY ? ZEROS : exponential(log_q);
-    LogRatio ratio = log_ratio_of(whole);
-    ratio.offset += reference->log_sum - model->log_sum;
-    reals within = (x == -INFINITY) | (z == -INFINITY) ? ZEROS : kl == INFINITY ? kl : p * kl;
-    return reference_kl_term(k, ratio, x, z, p, q) + within;
+    Pair c = reference_pair(normalisers_of(whole), x, z, p, q);
+    c.offset += reference->log_sum - model->log_sum;
+    return chained_term(k, c, within);
 }
 
 // `row` is the first tile's.
 FORMULA void start_merging(const Constants *k, const Row *row, Carry *carry) {
     Targets none = {ZEROS, ZEROS, ZEROS, ZEROS};
     carry->model_base = row->model.shift, carry->model_lost = ZEROS;
-    if (HAS(KL)) carry->other_base = row->other.shift, carry->other_lost = ZEROS;
+    if (HAS(DIVERGENCE)) carry->other_base = row->other.shift, carry->other_lost = ZEROS;
+    Compared nothing = {ZEROS, ZEROS, ZEROS};
     if (HAS(SOFT)) carry->targets_lost = none;
+    if (HAS(PULLS)) carry->compared_lost = nothing;
 #define CLEAR(name) carry->sums_lost.name = ZEROS;
     if (HAS(CLASS_SUMS)) { EACH_CLASS_SUM(CLEAR) }
 #undef CLEAR
@@ -100,7 +101,7 @@ FORMULA void start_merging(const Constants *k, const Row *row, Carry *carry) {
 FORMULA void merge_tile(const Constants *k, Row *row, Carry *carry, const Row *tile, int start) {
     Distribution model = row->model, other = row->other;
     Moves moves = merge_distribution(k, &row->model, &carry->model_base, &carry->model_lost, &tile->model);
-    if (HAS(KL)) merge_distribution(k, &row->other, &carry->other_base, &carry->other_lost, &tile->other);
+    if (HAS(DIVERGENCE)) merge_distribution(k, &row->other, &carry->other_base, &carry->other_lost, &tile->other);
 
     flags has_label = tile->label >= start;  // or a later tile has, and overwrites this
     if (HAS(LABELS)) row->model.label_logit = has_label ? tile->model.label_logit : model.label_logit;
@@ -125,11 +126,20 @@ FORMULA void merge_tile(const Constants *k, Row *row, Carry *carry, const Row *t
         if (HAS(DENSE)) add_carefully(&all->label_sum, &lost->label_sum, tile->targets.label_sum);
         if (HAS(DENSE)) add_carefully(&all->label_weight, &lost->label_weight, tile->targets.label_weight);
     }
-    if (HAS(REFERENCE)) {
+    if (HAS(REFERENCE) && !HAS(PULLS)) {
         Row whole = *row;
         settle(k, &whole, carry);
         take_logs(k, &whole);
         row->model.log_sum = whole.model.log_sum, row->other.log_sum = whole.other.log_sum;
-        row->kl = kl_of_part(k, &whole, &other, &model, row->kl) + kl_of_part(k, &whole, &tile->other, &tile->model, tile->kl);
+        row->compared.value = term_of_part(k, &whole, &other, &model, row->compared.value) +
+                              term_of_part(k, &whole, &tile->other, &tile->model, tile->compared.value);
     }
+}
+
+// Takes in a tile's sums, or those of a whole top k.
+FORMULA void add_compared(const Constants *k, Row *row, Carry *carry, Compared sums) {
+#define ADD(name) add_carefully(&row->compared.name, &carry->compared_lost.name, sums.name);
+    if (HAS(LISTED)) row->compared = sums;
+    else { EACH_COMPARED(ADD) }
+#undef ADD
 }

@@ -56,6 +56,9 @@ class RowMath(NamedTuple):
     ignore_index: int | None = None
     # With a top k as the target, K.
     listed: int = 0
+    # One of `schema.DIVERGENCES`, and the reference's weight in the mixture of "js".
+    divergence: str = "kl"
+    beta: float = 0.5
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -112,9 +115,14 @@ class Tile(NamedTuple):
 def least_real(math: RowMath, *dtypes: DType) -> DType:
     """The arithmetic that meets the accuracy bounds, given the dtypes of the logits and the outputs."""
     # Too coarse in float32: a logarithm, the difference of two tanh, and a gap over such a temperature.
-    subtracts_tanh = math.softcap and Has.KL in schema.TARGETS[math.target]
+    subtracts_tanh = math.softcap and Has.DIVERGENCE in schema.TARGETS[math.target]
     precise = math.from_probs or subtracts_tanh or not 1e-30 < math.temperature < 1e30
     return FLOAT64 if precise or FLOAT64 in dtypes else FLOAT32
+
+
+def compares_again(math: RowMath) -> bool:
+    """Whether tiled rows must be shown their tiles through `compare`, once both normalisers are known."""
+    return math.target == "reference" and not schema.DIVERGENCES[math.divergence].chain
 
 
 def second_passes(math: RowMath, columns: Iterable[str], has_output: bool) -> int:
@@ -125,14 +133,15 @@ def second_passes(math: RowMath, columns: Iterable[str], has_output: bool) -> in
 
 
 def features(math: RowMath, rows: Rows) -> Has:
-    return _features(
-        math.target, bool(math.smoothing), math.from_probs, rows.labels is not None, *rows.columns
-    )
+    labelled, smoothed = rows.labels is not None, bool(math.smoothing)
+    return _features(math.target, math.divergence, smoothed, math.from_probs, labelled, *rows.columns)
 
 
 @cache
-def _features(target: Target, smoothed: bool, from_probs: bool, labelled: bool, *columns: str) -> Has:
-    has = schema.TARGETS[target]
+def _features(
+    target: Target, divergence: str, smoothed: bool, from_probs: bool, labelled: bool, *columns: str
+) -> Has:
+    has = schema.TARGETS[target] | schema.DIVERGENCES[divergence].has
     for flag, present in ((Has.SOFT, smoothed), (Has.FROM_PROBS, from_probs), (Has.LABELS, labelled)):
         has |= flag if present else schema.NOTHING
     for name in columns:
@@ -151,23 +160,33 @@ def constants(math: RowMath, rows: Rows) -> dict[str, float]:
         "classes": math.classes,
         "strided": math.strided or rows.inner > 1,
         "log": math.log,
+        "divergence": list(schema.DIVERGENCES).index(math.divergence),
         "temperature": min(max(math.temperature, least), most),
         "inverse_temperature": min(max(1 / math.temperature, least), most),
         "softcap": math.softcap and min(max(math.softcap, least), most),
         "label_share": 1 - math.smoothing,
         "smoothing_share": math.smoothing / math.classes,
         "z_loss": math.z_loss,
+        "beta": math.beta,
+        "one_minus_beta": 1 - math.beta,
         "gradient_scale": math.gradient_scale / math.temperature,
         "sum_tolerance": schema.SUM_TOLERANCE,
     }
 
 
 class TiledRows(ABC):
-    """Rows whose classes come in tiles: `reduce` each in order, `emit` each for `second_passes`, `finish`."""
+    """Rows whose classes come in tiles.
+
+    `reduce` each in order, `compare` each if `compares_again`, `emit` each for `second_passes`, and `finish`.
+    """
 
     @abstractmethod
     def reduce(self, tile: Tile) -> None:
         """Merge the tile into the rows' statistics."""
+
+    @abstractmethod
+    def compare(self, tile: Tile) -> None:
+        """Add the tile's terms to the divergence. These tiles are cut as the reduced ones were."""
 
     @abstractmethod
     def emit(self, tile: Tile) -> None:
@@ -245,9 +264,11 @@ class Backend(ABC):
         return sum_by_key(keys, values)
 
     def whole(self, math: RowMath, rows: Rows, tile: Tile) -> Totals:
-        """All three steps on whole rows; backends override this to fuse them."""
+        """All the steps on whole rows; backends override this to fuse them."""
         state = self.tiled(math, rows)
         state.reduce(tile)
+        if compares_again(math):
+            state.compare(tile)
         if second_passes(math, rows.columns, tile.output is not None):
             state.emit(tile)
         return state.finish()

@@ -28,13 +28,15 @@ class Has(IntFlag):
     LOSS = auto()  # the target is sparse or dense labels
     DENSE = auto()
     SOFT = auto()  # more than one class has a target: dense labels, or smoothing
-    KL = auto()  # the target is one of the next two
+    DIVERGENCE = auto()  # the target is one of the next two
     REFERENCE = auto()  # a second tile of logits
     LISTED = auto()  # a reference's top k
     LABELS = auto()  # sparse ones, as the target or beside a reference
     FROM_PROBS = auto()  # the stored values are probabilities
     CLASS_SUMS = auto()
     RANK = auto()
+    PULLS = auto()  # the divergence has no chain rule, and sums what its gradient needs beside its value
+    SUMMED_GRADIENT = auto()  # the divergence's gradient needs the row's sums
 
 
 NOTHING = Has(0)
@@ -42,8 +44,35 @@ TARGETS: dict[Target, Has] = {
     "none": NOTHING,
     "sparse": Has.TARGET | Has.LOSS | Has.LABELS,
     "dense": Has.TARGET | Has.LOSS | Has.DENSE | Has.SOFT,
-    "reference": Has.TARGET | Has.KL | Has.REFERENCE,
-    "top_k": Has.TARGET | Has.KL | Has.LISTED,
+    "reference": Has.TARGET | Has.DIVERGENCE | Has.REFERENCE,
+    "top_k": Has.TARGET | Has.DIVERGENCE | Has.LISTED,
+}
+
+
+class Divergence(NamedTuple):
+    """A sum of one term for each class. Its formulas are in divergences.h and numpy/divergences.py."""
+
+    # Names its formulas, and its figures in the summary.
+    key: str
+    label: str
+    # By its chain rule, a part of the row adds a term as if it were one class, and its own divergence times
+    # this side's probability of it. Without such a rule, tiled rows are shown their tiles once more.
+    chain: Literal["p", "q"] | None = None
+    gradient_needs_sums: bool = True
+    unit: str = "nats"
+
+    @property
+    def has(self) -> Has:
+        pulls = NOTHING if self.chain else Has.PULLS
+        return pulls | Has.SUMMED_GRADIENT if self.gradient_needs_sums else pulls
+
+
+# By the value of --divergence. Kernels know each by its position here.
+DIVERGENCES = {
+    "kl": Divergence("kl", "KL", chain="p", gradient_needs_sums=False),
+    "reverse-kl": Divergence("reverse_kl", "reverse KL", chain="q"),
+    "js": Divergence("js", "JS"),
+    "tv": Divergence("tv", "TV", unit="probability"),
 }
 
 
@@ -66,7 +95,7 @@ class Column(NamedTuple):
 ONE_MODEL: tuple[Target, ...] = ("none", "sparse", "dense")
 
 COLUMNS = {
-    "value": Column("real", "the loss or KL"),
+    "value": Column("real", "the loss or divergence"),
     "predicted": Column(
         "int32", "the argmax; ties go to the lower class", writable=ONE_MODEL, holds_classes=True
     ),
@@ -82,7 +111,7 @@ COLUMNS = {
     "brier": Column("real", "the sum of (p - y)^2", Has.LABELS, Has.CLASS_SUMS),
     "slope": Column("real", "the loss's derivative by 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
     "curvature": Column("real", "the slope's derivative by 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
-    "reference_predicted": Column("int32", "the reference's argmax", Has.KL, holds_classes=True),
+    "reference_predicted": Column("int32", "the reference's argmax", Has.DIVERGENCE, holds_classes=True),
     "reference_nll": Column("real", "the reference's nll", Has.REFERENCE | Has.LABELS),
     "delta_p": Column(
         "real",
@@ -143,8 +172,8 @@ def totals() -> dict[str, Gathered]:
 # `NAME_term` in formulas.h is one row's part.
 RUN_SUMS = {
     "unweighted_loss": Has.LOSS,
-    "divergence": Has.KL,
-    "agreement": Has.KL,
+    "divergence": Has.DIVERGENCE,
+    "agreement": Has.DIVERGENCE,
     "nll_gap": Has.REFERENCE | Has.LABELS,
 }
 
@@ -160,12 +189,15 @@ CONSTANTS = {
     "classes": "int",
     "strided": "int",
     "log": "int",
+    "divergence": "int",
     "temperature": "real",
     "inverse_temperature": "real",
     "softcap": "real",
     "label_share": "real",  # 1 - smoothing
     "smoothing_share": "real",  # smoothing / classes
     "z_loss": "real",
+    "beta": "real",
+    "one_minus_beta": "real",
     "gradient_scale": "real",  # over the temperature
     "sum_tolerance": "real",
 }
@@ -223,6 +255,12 @@ STRUCTS: dict[str, dict[str, Field]] = {
         "label_sum": Field("reals", Has.DENSE),  # abs(y), so that negative labels miss a sum of 1
         "label_weight": Field("reals", Has.DENSE),  # w * y
     },
+    # A divergence's sums over classes. A pull is a term's derivative by the log of the model's probability.
+    "Compared": {
+        "value": Field("reals"),
+        "top_pull": Field("reals", Has.PULLS),  # of the model's top class
+        "other_pulls": Field("reals", Has.PULLS),
+    },
     # What is known of a row, or of the part of it that lies in one tile.
     "Row": {
         "label": Field("ints", None),  # -1 if there is none, or if it is no class
@@ -232,13 +270,14 @@ STRUCTS: dict[str, dict[str, Field]] = {
         "class_weight": Field("reals", None),  # the label's
         "tail": Field("reals", None),  # the probability that a top k leaves for the other classes
         "excess": Field("reals", None),  # how far the top k's probabilities sum past 1, or 0
+        "surplus": Field("reals", None),  # the sum of p - q, which is 0 against a whole reference
         "reference_top": Field("ints", None),
         "model": Field("Distribution"),
         # The reference; with a top k, the model's classes that are not listed.
-        "other": Field("Distribution", Has.KL),
+        "other": Field("Distribution", Has.DIVERGENCE),
         "sums": Field("ClassSums", Has.CLASS_SUMS),
         "targets": Field("Targets", Has.SOFT),
-        "kl": Field("reals", Has.REFERENCE),  # with a top k, the listed classes' terms
+        "compared": Field("Compared", Has.DIVERGENCE),
         "stored_label": Field("reals", Has.RANK),  # the label's value as stored
         "rank": Field("ints", Has.RANK),
         "value": Field("reals", None),
@@ -247,10 +286,11 @@ STRUCTS: dict[str, dict[str, Field]] = {
     "Carry": {
         "model_base": Field("reals"),
         "model_lost": Field("reals"),
-        "other_base": Field("reals", Has.KL),
-        "other_lost": Field("reals", Has.KL),
+        "other_base": Field("reals", Has.DIVERGENCE),
+        "other_lost": Field("reals", Has.DIVERGENCE),
         "sums_lost": Field("ClassSums", Has.CLASS_SUMS),
         "targets_lost": Field("Targets", Has.SOFT),
+        "compared_lost": Field("Compared", Has.PULLS),
     },
 }
 

@@ -42,7 +42,7 @@ HELP = {
         "xent merge maths/ code/ --base pretrained/ --weights 0.6,0.4 -o both/",
     ),
     "compare": (
-        "Measure KL(REFERENCE || CANDIDATE) for each row of two models' logits.",
+        "Measure KL(REFERENCE || CANDIDATE), or another divergence, for each row of two models' logits.",
         "xent compare full.npy int8.npy --labels ids.npy --fail-if 'kl_mean>0.01'",
         "xent compare big.npy small.npy --reference-head big/ --candidate-head small/",
         "xent compare full.npy int8.npy int6.npy int4.npy --head model/ --plot ranking.png",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from xentcli.backends.schema import DIVERGENCES
 from xentcli.engine.job import Summary
 from xentcli.ops.wording import REAL_DIFFERENCE, ranking, size
 from xentcli.printable import printable
@@ -43,11 +44,17 @@ FIGURES = {
     "ece": Figure("calibration error", ".2%"),
     "brier": Figure("Brier score", ".4g"),
     "entropy_mean": Figure("mean entropy", ".4g"),
-    "kl_mean": Figure("mean KL"),
-    "kl_stderr": Figure("standard error", ".2g"),
-    "kl_median": Figure("median KL", ".3g"),
-    "kl_p99": Figure("99th percentile", ".3g"),
-    "kl_max": Figure("maximum KL"),
+    **{
+        f"{own.key}_{name}": figure
+        for own in DIVERGENCES.values()
+        for name, figure in {
+            "mean": Figure(f"mean {own.label}"),
+            "stderr": Figure("standard error", ".2g"),
+            "median": Figure(f"median {own.label}", ".3g"),
+            "p99": Figure("99th percentile", ".3g"),
+            "max": Figure(f"maximum {own.label}"),
+        }.items()
+    },
     "top1_agreement": Figure("top-1 agreement", ".2%"),
     "covered_mass": Figure("mass in the top k", ".2%"),
     # Null against a top k, whose classes may not include the label.

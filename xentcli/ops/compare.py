@@ -1,9 +1,10 @@
-"""The KL divergence of candidates' rows from a reference's, and its gradient."""
+"""The divergence of candidates' rows from a reference's, and its gradient."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from xentcli.backends.schema import DIVERGENCES
 from xentcli.dtypes import dtype_name
 from xentcli.engine.job import Passes, Summary
 from xentcli.errors import BadInputError
@@ -32,20 +33,17 @@ from xentcli.ops.statistics.totals import Faults
 from xentcli.options.rows import CompareOptions
 from xentcli.stores.boxes import Shape, replaced, without
 
-KEY, LABEL = "kl", "KL divergence"
 NUMBERS = {
     **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", "difference", "difference_stderr")),
     **dict.fromkeys(
         name
-        for each in (MeanDivergence(KEY), DivergenceQuantiles(KEY), DivergenceErrors(KEY, has_ratio=False))
+        for key, *_ in DIVERGENCES.values()
+        for each in (MeanDivergence(key), DivergenceQuantiles(key), DivergenceErrors(key, has_ratio=False))
         for name in each.keys
     ),
     **dict.fromkeys((*LabelDrift.keys, RATIO_ERROR), "labels"),
     **dict.fromkeys(CoveredMass.keys, "reference_indices"),
 }
-WHY_INFINITE = (
-    "the candidate gives probability 0 to a class that the reference does not, so the KL is infinite"
-)
 
 
 def plan(options: CompareOptions, context: Context) -> Plan:
@@ -62,9 +60,12 @@ def plan(options: CompareOptions, context: Context) -> Plan:
         both = " and ".join(
             f"{inputs.parts[p.role].name} is {dtype_name(p.dtype)}" for p in (providers[-1], other)
         )
-        context.warn(f"{both}, so rounding is part of the KL; store both in one dtype to leave it out")
+        label = DIVERGENCES[options.divergence].label
+        context.warn(f"{both}, so rounding is part of the {label}; store both in one dtype to leave it out")
 
-    math = row_math(options, context, pieces[0])._replace(ignore_index=options.ignore_index)
+    math = row_math(options, context, pieces[0])._replace(
+        ignore_index=options.ignore_index, divergence=options.divergence, beta=options.beta
+    )
     outputs = column_outputs(options.write, value_dtype(context, *providers)) | {
         "output": RowOutput("value", value_dtype(context, *providers)),
         "backprop": RowOutput(GRADIENT, context.output_dtype(candidate.dtype), candidate.read_width),
@@ -80,17 +81,18 @@ def plan(options: CompareOptions, context: Context) -> Plan:
 
 def _statistics(options: CompareOptions, inputs: Inputs, piece: Piece) -> list[Statistic[Any]]:
     reference, names = inputs.parts["reference"].name, list(inputs.names(*options.candidates).values())
+    own = DIVERGENCES[options.divergence]
     statistics, *others = (_statistics_of(candidate, options, inputs, piece) for candidate in piece.scored)
     if others:
         from xentcli.ops.statistics.candidates import Candidates, Differences
 
-        statistics = [Candidates(names, [statistics, *others]), Differences(f"{KEY}_mean", len(names))]
+        statistics = [Candidates(names, [statistics, *others]), Differences(f"{own.key}_mean", len(names))]
     if options.plot is not None:
         from xentcli.ops.statistics.plot import Plot, RankingPlot
 
         title = f"{f'{len(names)} candidates' if others else names[0]} against {reference}"
-        plot = partial(RankingPlot, key=KEY) if others else Plot
-        statistics.append(plot(options.plot, title, LABEL))
+        plot = partial(RankingPlot, key=own.key) if others else Plot
+        statistics.append(plot(options.plot, title, f"{own.label} divergence", own.unit))
     return statistics
 
 
@@ -99,19 +101,22 @@ def _statistics_of(
 ) -> list[Statistic[Any]]:
     reference, names = piece.target.provider, inputs.names("reference", candidate.role)
     logits = [candidate] if reference is None else [reference, candidate]
+    own = DIVERGENCES[options.divergence]
     checks = logit_checks(options, logits, names)
     if not options.as_given:
         checks.append(SortedRows(options.without_head(inputs.names(*(each.role for each in logits)))))
-    means: list[Statistic[Any]] = [MeanDivergence(KEY)]
+    means: list[Statistic[Any]] = [MeanDivergence(own.key)]
     if reference is None:
         means.append(CoveredMass(names["reference"], is_normalised=options.tail == "renormalise"))
     if options.labels is not None:
         means.append(CandidatePerplexity() if reference is None else LabelDrift())
-    errors = DivergenceErrors(KEY, has_ratio=reference is not None and options.labels is not None)
+    errors = DivergenceErrors(own.key, has_ratio=reference is not None and options.labels is not None)
     tops = {"reference_top": "reference_predicted", "candidate_top": "predicted"}
-    on_request = score_statistics(options, inputs, means, KEY, tops)
-    why = WHY_INFINITE.replace("the candidate", names[candidate.role]) if piece.rivals else WHY_INFINITE
-    return [*checks, Faults(names, why), *means, errors, DivergenceQuantiles(KEY), *on_request]
+    on_request = score_statistics(options, inputs, means, own.key, tops)
+    sides = (names[candidate.role] if piece.rivals else "the candidate", "the reference")
+    lacking, other = sides[::-1] if own.chain == "q" else sides
+    why = f"{lacking} gives probability 0 to a class that {other} does not, so the {own.label} is infinite"
+    return [*checks, Faults(names, why), *means, errors, DivergenceQuantiles(own.key), *on_request]
 
 
 def _targets(

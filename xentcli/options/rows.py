@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from xentcli.backends.schema import COLUMNS, Target
+from xentcli.backends.schema import COLUMNS, DIVERGENCES, Target
 from xentcli.dtypes import FLOATS
 from xentcli.options import values
 from xentcli.options.common import Options
@@ -91,7 +91,7 @@ class RowOptions(Options):
 
 
 class ScoreOptions(RowOptions):
-    """Of the commands that give each row a score: its loss, or its KL."""
+    """Of the commands that give each row a score: its loss, or its divergence."""
 
     backprop: Option[Destination | None]
 
@@ -197,7 +197,7 @@ class CompareOptions(ScoreOptions):
 
     reference = argument(values.tensor)
     candidate = several(argument(values.tensor), values.one_or_more())
-    output = tensor_output("Write each row's KL divergence.")
+    output = tensor_output("Write each row's divergence.")
     labels = tensor_input("Also report both perplexities on these labels.")
     backprop = tensor_output("Write the gradient with respect to the candidate.")
 
@@ -209,6 +209,8 @@ class CompareOptions(ScoreOptions):
     )
 
     _score = Heading.SCORE
+    divergence = choice(DIVERGENCES, "How REFERENCE and CANDIDATE are compared.", "kl")
+    beta = value(values.number(0, 1), "B", "The reference's weight in the mixture of js.", 0.5)
     reference_indices = tensor_input("REFERENCE holds the log-probabilities of these K classes.")
     tail = choice(("bucket", "renormalise"), "What becomes of the classes that are not listed.", "bucket")
 
@@ -249,8 +251,19 @@ class CompareOptions(ScoreOptions):
             yield "with --reference-indices the reference holds log-probabilities; drop --reference-head"
         if self.tail != "bucket" and not is_top_k:
             yield "--tail is for a reference's top k; add --reference-indices"
+        if self.tail != "bucket" and self.divergence != "kl":
+            yield f"--tail renormalise is for --divergence kl alone; drop it for {self.divergence}"
         if is_top_k and self.temperature != 1 and self.tail == "bucket":
-            yield "a top k does not tell what its tail becomes under --temperature; add --tail renormalise"
+            remedy = "add --tail renormalise" if self.divergence == "kl" else "drop --temperature"
+            yield f"a top k does not tell what its tail becomes under --temperature; {remedy}"
+        if self.beta != 0.5 and self.divergence != "js":
+            yield "--beta needs --divergence js"
+        if self.beta in (0, 1):
+            yield f"js is always 0 at --beta {self.beta:g}; give a number between 0 and 1"
+        for name, own in DIVERGENCES.items():
+            for key in (condition.key for condition in self.fail_if if name != self.divergence):
+                if key.rpartition("_")[0] == own.key:
+                    yield f"--fail-if on {key} needs --divergence {name}"
         if "delta_p" in self.write and is_top_k:
             yield "a top k may not list the label, so with --reference-indices there is no delta_p to write"
         if "delta_p" in self.write and self.labels is None:

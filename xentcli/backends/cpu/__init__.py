@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from xentcli.backends.cpu.rows import EMIT, FINISH, REDUCE, CpuRows, scratch_bytes
+from xentcli.backends.cpu.rows import COMPARE, EMIT, FINISH, REDUCE, CpuRows, scratch_bytes
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals
 from xentcli.dtypes import Array
 from xentcli.errors import XentError
@@ -54,7 +54,7 @@ class CpuBackend(Backend):
         return CpuRows(self.core, self.build, math, rows)
 
     def whole(self, math: RowMath, rows: Rows, tile: Tile) -> Totals:
-        return CpuRows(self.core, self.build, math, rows).run(REDUCE | EMIT | FINISH, tile)
+        return CpuRows(self.core, self.build, math, rows).run(REDUCE | COMPARE | EMIT | FINISH, tile)
 
     def sum_by_key(self, keys: Sequence[Key], values: Array | None) -> Array:
         from xentcli.backends.cpu.exact_sums import sum_by_key

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from xentcli.backends import schema
-from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, constants
+from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, constants, features
 from xentcli.backends.schema import Has
 from xentcli.dtypes import BYTE, FLOATS, Array
 
 TYPES = {FLOATS.get(name) or np.dtype(name): code for code, name in enumerate(schema.TYPES)}
-REDUCE, EMIT, FINISH = 1, 2, 4
+REDUCE, EMIT, FINISH, COMPARE = 1, 2, 4, 8
 # As in core/calls.h. The state's array is longer by this much, so that the core can align it.
 ALIGNMENT = 64
 TILE_ARRAYS = [name for name in schema.OPERANDS if name in Tile._fields]
@@ -47,6 +47,7 @@ def scratch_bytes(core: ModuleType, build: int, math: RowMath, rows: int, width:
 class CpuRows(TiledRows):
     def __init__(self, core: ModuleType, build: int, math: RowMath, rows: Rows) -> None:
         self.core, self.build, self.emitted = core, build, Totals()
+        self.has, self.has_listed_sums = features(math, rows), False
         arrays = {name: getattr(rows, name) for name in ROW_ARRAYS}
         arrays |= {f"column {name}": column for name, column in rows.columns.items()}
         arrays["class_weights"] = math.class_weights
@@ -68,7 +69,9 @@ class CpuRows(TiledRows):
         if rows.run_ends is not None:
             self.call["runs"] = len(rows.run_ends)
 
-    def run(self, steps: int, tile: Tile) -> Totals:
+    def run(self, steps: int, tile: Tile | None = None) -> Totals:
+        if tile is None:
+            return Totals(*self.core.rows(self.build, self.call | {"steps": steps}))
         arrays = _typed({name: getattr(tile, name) for name in TILE_ARRAYS})
         place = {"steps": steps, "start": tile.start, "width": tile.logits.shape[1]}
         return Totals(*self.core.rows(self.build, {**self.call, **arrays, **place}))
@@ -77,13 +80,19 @@ class CpuRows(TiledRows):
         if "state" not in self.call:
             state_bytes, _ = self.core.row_sizes(self.build, self.call)
             self.call |= _typed({"state": np.empty(state_bytes, BYTE)})
-        self.run(REDUCE, tile)
+        self.run(REDUCE if self.has & (Has.PULLS | Has.LISTED) else REDUCE | COMPARE, tile)
+
+    def compare(self, tile: Tile) -> None:
+        self.run(COMPARE, tile)
 
     def emit(self, tile: Tile) -> None:
+        if Has.LISTED | Has.SUMMED_GRADIENT in self.has and not self.has_listed_sums:
+            self.has_listed_sums = True
+            self.run(COMPARE)
         self.emitted = self.emitted.plus(self.run(EMIT, tile))
 
     def finish(self) -> Totals:
-        return self.emitted.plus(Totals(*self.core.rows(self.build, self.call | {"steps": FINISH})))
+        return self.emitted.plus(self.run(COMPARE | FINISH))
 
     def _fields(self) -> dict[str, Array]:
         """Views of the core's state, which has for each vector of rows one vector of each field."""

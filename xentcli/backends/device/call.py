@@ -26,9 +26,10 @@ TYPED = (
 
 
 class Step(IntFlag):
-    """What a launch does, in this order; but it loads the state before it merges a reduced tile into it."""
+    """What a launch does, in this order; but to COMPARE without REDUCE it needs the state first."""
 
     REDUCE = auto()
+    COMPARE = auto()
     LOAD_STATE = auto()
     COUNT_RANK = auto()
     SAVE_STATE = auto()

@@ -13,7 +13,16 @@ from xentcli.backends.device.top_k import TopLists
 from xentcli.backends.device.totals import PendingTotals, sums_of
 from xentcli.backends.device.variants import variant_for
 from xentcli.backends.products.kernels import ProductTile
-from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, constants, features
+from xentcli.backends.protocol import (
+    RowMath,
+    Rows,
+    Tile,
+    TiledRows,
+    Totals,
+    compares_again,
+    constants,
+    features,
+)
 from xentcli.backends.schema import Has
 from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, Array
 from xentcli.placement import to_host
@@ -23,7 +32,7 @@ ROW_INPUTS = tuple(
     name for name, operand in schema.OPERANDS.items() if operand.per_row != "width" and not operand.written
 )
 # With any of these, reducing a tile takes a second sweep over it.
-SECOND_SWEEP = Has.CLASS_SUMS | Has.SOFT | Has.KL
+SECOND_SWEEP = Has.CLASS_SUMS | Has.SOFT | Has.DIVERGENCE
 
 
 def row_bytes(math: RowMath, width: int) -> int:
@@ -61,7 +70,7 @@ class DeviceRows(TiledRows):
         self._inputs["class_weights"] = math.class_weights
         # What must outlast a call, which a channel's buffers do not.
         self._kept = DeviceBuffers(channels)
-        self._has_state = False
+        self._has_state = self._has_listed_sums = False
         self._top: TopLists | None = None
 
     def whole(self, tile: Tile) -> Totals:
@@ -73,12 +82,15 @@ class DeviceRows(TiledRows):
             self._reserve_columns(work)
             second_steps = self._second_steps(tile)
             if tile.logits.shape[1] <= max_launch_width(self._device, self._strided):
-                self._run(work, tile, Step.REDUCE | Step.FINISH | second_steps & ~Step.SAVE_STATE)
+                first_steps = Step.REDUCE | Step.COMPARE if Has.DIVERGENCE in self._has else Step.REDUCE
+                self._run(work, tile, first_steps | Step.FINISH | second_steps & ~Step.SAVE_STATE)
             else:
                 self._reserve_state(work.buffers)
-                self._run(work, tile, Step.REDUCE | Step.SAVE_STATE)
+                self._run(work, tile, self._reducing_steps)
+                if compares_again(self._math):
+                    self._run(work, tile, Step.COMPARE | Step.SAVE_STATE)
                 if second_steps:
-                    self._run(work, tile, second_steps)
+                    self._run_second(work, tile, second_steps)
                 self._run_finish(work)
             work.receive("output", tile.output)
             return self._receive_results(work)
@@ -89,11 +101,17 @@ class DeviceRows(TiledRows):
             if not self._has_state:
                 self._begin_tiles(work)
             self._send_tile(work, tile)
-            self._run(work, tile, Step.REDUCE | Step.SAVE_STATE)
+            self._run(work, tile, self._reducing_steps)
             if self._call.top_k:
                 self._top = self._top or TopLists(work, self._kept, self._math, self._rows)
                 self._top.merge(work, tile, self._call.addresses["logits"])
                 self._call.addresses["top_indices"] = self._top.classes_address
+
+    def compare(self, tile: Tile) -> None:
+        tile = tile._replace(output=None)
+        with self._channels.lend() as work:
+            self._send_tile(work, tile)
+            self._run(work, tile, Step.COMPARE | Step.SAVE_STATE)
 
     def emit(self, tile: Tile) -> None:
         if not (steps := self._second_steps(tile)):
@@ -101,7 +119,7 @@ class DeviceRows(TiledRows):
         tile = self._fitted_tile(tile)
         with self._channels.lend() as work:
             self._send_tile(work, tile)
-            self._run(work, tile, steps)
+            self._run_second(work, tile, steps)
             work.receive("output", tile.output)
 
     def finish(self) -> Totals:
@@ -115,6 +133,12 @@ class DeviceRows(TiledRows):
     @property
     def _strided(self) -> bool:
         return bool(self._call.constants["strided"])
+
+    @property
+    def _reducing_steps(self) -> Step:
+        """For one of several tiles. A divergence with a chain rule is summed at once."""
+        is_chained = Has.REFERENCE in self._has and Has.PULLS not in self._has
+        return Step.REDUCE | Step.SAVE_STATE | (Step.COMPARE if is_chained else Step(0))
 
     def _second_steps(self, tile: Tile) -> Step:
         """What a tile needs once all of its rows' classes are reduced."""
@@ -179,11 +203,20 @@ class DeviceRows(TiledRows):
             call.width = min(limit, call.tile_width - offset)
             self._launch(work, steps, traffic)
 
+    def _run_second(self, work: Channel, tile: Tile, steps: Step) -> None:
+        if Has.LISTED | Has.SUMMED_GRADIENT in self._has and not self._has_listed_sums:
+            self._has_listed_sums = True
+            self._run_without_tile(work, Step.COMPARE | Step.SAVE_STATE)
+        self._run(work, tile, steps)
+
     def _run_finish(self, work: Channel) -> None:
+        self._run_without_tile(work, Step.COMPARE | Step.FINISH if Has.LISTED in self._has else Step.FINISH)
+
+    def _run_without_tile(self, work: Channel, steps: Step) -> None:
         call = self._call
         call.tile_offset = call.start = 0
         call.tile_width = call.width = 1
-        self._launch(work, Step.FINISH)
+        self._launch(work, steps)
 
     def _launch(self, work: Channel, steps: Step, traffic: Traffic | None = None) -> None:
         call, real = self._call, self._math.real

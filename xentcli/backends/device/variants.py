@@ -1,7 +1,7 @@
 """The builds of the row kernel.
 
-The *general* build runs any call, and takes every option at run time. A *hot* build has some fields of the
-argument pinned to constants, so the compiler drops all that the call does not use. Both give the same bits.
+A *general* build takes its options at run time. A *hot* build has some fields of the argument pinned to
+constants, so the compiler drops all that the call does not use. Both give the same bits.
 """
 
 from pathlib import Path
@@ -16,10 +16,20 @@ from xentcli.dtypes import FLOAT64, DType
 
 SHARED = Path(schema.__file__).parent
 ROW_FILES = (
-    *(SHARED / name for name in ("formulas.h", "merging.h")),
+    *(SHARED / name for name in ("formulas.h", "divergences.h", "merging.h")),
     *(
         SOURCES / f"{name}.h"
-        for name in ("team", "stage", "inputs", "distribution", "reduce", "results", "emit", "rows")
+        for name in (
+            "team",
+            "stage",
+            "inputs",
+            "distribution",
+            "reduce",
+            "compare",
+            "results",
+            "emit",
+            "rows",
+        )
     ),
 )
 
@@ -28,7 +38,7 @@ HOT_VALUES = 1 << 18
 # What a hot build pins: the fields that choose among its paths...
 CHOICES = frozenset(
     {"steps", "threads", "lanes", "lane_bits", "aligned", "stages_inputs", "stages_output", "ignores_label"}
-    | {"k.has", "k.strided", "k.log", *(f"{name}_type" for name in TYPED)}
+    | {"k.has", "k.strided", "k.log", "k.divergence", *(f"{name}_type" for name in TYPED)}
 )
 # ...and these, where they have the value that switches them off...
 SWITCHED_OFF = dict.fromkeys((*ARRAYS, "tile_offset", "unstaged", "k.softcap", "k.z_loss"), 0) | {"inner": 1}
@@ -41,6 +51,8 @@ class Variant(NamedTuple):
     real: DType
     # Names of the argument's fields, as C spells them, and their values.
     pinned: tuple[tuple[str, int], ...] = ()
+    # Most jobs need none but the first, and their general build is quicker to make without the others.
+    has_all_divergences: bool = False
 
     @property
     def kernel(self) -> str:
@@ -62,7 +74,8 @@ class Variant(NamedTuple):
             "INLINED_IF_HOT": "DEVICE" if self.pinned else "OUTLINED",
             "CHUNK": CHUNK,
         } | {name.upper(): code for code, name in enumerate(schema.TYPES)}
-        pins = "".join(f"    call.{name} = {value};\n" for name, value in self.pinned)
+        fixed = self.pinned if self.has_all_divergences else (*self.pinned, ("k.divergence", 0))
+        pins = "".join(f"    call.{name} = {value};\n" for name, value in fixed)
         return "".join(
             (
                 *(f"#define {name} {value}\n" for name, value in settings.items()),
@@ -91,4 +104,4 @@ def pins_of(call: Call) -> tuple[tuple[str, int], ...]:
 
 def variant_for(device: Device, call: Call, real: DType) -> Variant:
     hot = device.specialises and call.rows * call.width >= HOT_VALUES
-    return Variant(real, pins_of(call) if hot else ())
+    return Variant(real, pins_of(call) if hot else (), bool(call.constants["divergence"]))

@@ -71,6 +71,10 @@ class NumpyRows(TiledRows):
             output[...] = _as_block(self.top_logits, output)
 
     @np.errstate(all="ignore")
+    def compare(self, tile: Tile) -> None:
+        self.target.compare(self.model, _part(tile))
+
+    @np.errstate(all="ignore")
     def emit(self, tile: Tile) -> None:
         part = _part(tile)
         if Has.RANK in self.has:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from xentcli.backends.numpy.distribution import Distribution, half_gap, logits_of, times
+from xentcli.backends.numpy.divergences import FORMULAS, Pairs, RowSums
 from xentcli.backends.protocol import RowMath, Rows
+from xentcli.backends.schema import DIVERGENCES
 from xentcli.dtypes import FLOAT64, Array
 
-# Where the model has no class left for it, a top k's tail below this is put down to rounding.
+# A top k's bucket below this, if it would make the divergence infinite, is put down to rounding.
 SMALL_TAIL = 0.01
 
 
@@ -32,6 +34,10 @@ class NoTarget:
     def add(self, part: Part, before: Distribution, tile: Distribution, after: Distribution) -> None:
         """Take in a tile, given the model on the classes before it, on its own, and on both."""
 
+    def compare(self, model: Distribution, part: Part) -> None:
+        """Take in a tile again, given the model on all classes."""
+        raise NotImplementedError
+
     def value(self, model: Distribution) -> Array:
         """Before the sample weight."""
         return np.zeros(len(self.labels))
@@ -43,13 +49,6 @@ class NoTarget:
     def top(self) -> Array:
         """The class that the model's argmax should be, or -1."""
         return self.labels
-
-
-def _pulled(model: Distribution, part: Part, mass: Array, t: Array, z_term: Array) -> Array:
-    """p * (mass + z_term) - t. At the top class p - 1 is -rest / (1 + rest), which does not cancel."""
-    p, mass, z_term = np.exp(model.log_softmax(part.stored)), mass[:, None], z_term[:, None]
-    at_top = (mass - t + z_term - t * model.rest[:, None]) * p
-    return np.where(part.classes == model.top[:, None], at_top, p * (mass + z_term) - t)
 
 
 class Labels(NoTarget):
@@ -88,59 +87,71 @@ class Labels(NoTarget):
         )
 
     def gradient(self, model: Distribution, part: Part) -> Array:
-        z_term = times(np.float64(2 * self.math.z_loss), model.logsumexp)
-        return _pulled(model, part, self.mass.astype(FLOAT64), self._targets(part)[2], z_term)
-
-
-def kl_terms(log_p: Array, log_q: Array) -> Array:
-    """p * u - p + q with u = log(p / q): these sum to the KL, and none is negative."""
-    p, q, u = np.exp(log_p), np.exp(log_q), log_p - log_q
-    terms = np.where(np.abs(u) < 1, p * (np.expm1(-u) + u), p * u - p + q)
-    return np.where(log_p == -np.inf, q, np.where(log_q == -np.inf, np.inf, terms))
+        """p * (mass + z_term) - t. At the top class p - 1 is -rest / (1 + rest), which does not cancel."""
+        z_term = times(np.float64(2 * self.math.z_loss), model.logsumexp)[:, None]
+        p, t = np.exp(model.log_softmax(part.stored)), self._targets(part)[2]
+        mass = self.mass.astype(FLOAT64)[:, None]
+        at_top = (mass - t + z_term - t * model.rest[:, None]) * p
+        return np.where(part.classes == model.top[:, None], at_top, p * (mass + z_term) - t)
 
 
 class Reference(NoTarget):
-    """sum_c p_c * log(p_c / q_c), where p is the reference's softmax and q the model's."""
+    """A divergence between the reference's softmax and the model's."""
 
     reference: Distribution
-    kl: Array
+
+    def __init__(self, math: RowMath, rows: Rows, labels: Array) -> None:
+        super().__init__(math, rows, labels)
+        self.formulas, self.chain = FORMULAS[math.divergence], DIVERGENCES[math.divergence].chain
+        self.sums = np.zeros((len(labels), 3))
 
     def add(self, part: Part, before: Distribution, tile: Distribution, after: Distribution) -> None:
         assert part.other is not None
         own = Distribution.of(self.math, part.other, part.start, self.labels)
-        kl = kl_terms(own.log_softmax(part.other), tile.log_softmax(part.stored)).sum(axis=1)
-        if not part.start:
-            self.reference, self.kl = own, kl
+        earlier = self.reference if part.start else own
+        self.reference = earlier.merged(own, self.labels >= part.start) if part.start else own
+        if not self.chain:
             return
-        whole = self.reference.merged(own, self.labels >= part.start)
 
-        def chained(reference: Distribution, model: Distribution, kl: Array) -> Array:
-            """Some classes add a term as if they were one, and their own KL times their probability."""
+        def chained(reference: Distribution, model: Distribution, within: Array) -> Array:
+            """Some classes add a term as if they were one, and their own value times their probability."""
             # Without a class, a part has no share; that matters here only until the row has one.
             log_p, log_q = (
                 np.where(side.shift == -np.inf, -np.inf, row.log_share_of(side))
-                for row, side in ((whole, reference), (after, model))
+                for row, side in ((self.reference, reference), (after, model))
             )
-            within = np.where(kl == np.inf, kl, np.exp(log_p) * kl)
-            return kl_terms(log_p, log_q) + np.where(reference.valid & model.valid, within, 0)
+            c = Pairs(log_p, log_q)
+            within = np.where(within == np.inf, within, (c.p if self.chain == "p" else c.q) * within)
+            return self.formulas.terms(c, self.math) + np.where(reference.valid & model.valid, within, 0)
 
-        self.reference, self.kl = whole, chained(self.reference, before, self.kl) + chained(own, tile, kl)
+        value = self.formulas.terms(self._pairs(own, tile, part), self.math).sum(axis=1)
+        self.sums[:, 0] = (
+            chained(earlier, before, self.sums[:, 0]) + chained(own, tile, value) if part.start else value
+        )
+
+    @staticmethod
+    def _pairs(reference: Distribution, model: Distribution, part: Part) -> Pairs:
+        is_top = part.classes == model.top[:, None]
+        return Pairs(reference.log_softmax(part.other), model.log_softmax(part.stored), is_top)
+
+    def compare(self, model: Distribution, part: Part) -> None:
+        self.sums += self.formulas.sums(self._pairs(self.reference, model, part), self.math)
 
     def value(self, model: Distribution) -> Array:
-        return np.where(self.reference.valid, self.kl, np.nan)
+        return np.where(self.reference.valid, self.sums[:, 0], np.nan)
 
     def gradient(self, model: Distribution, part: Part) -> Array:
         reference = self.reference
-        p, q = np.exp(reference.log_softmax(part.other)), np.exp(model.log_softmax(part.stored))
-        both_top = (part.classes == model.top[:, None]) & (reference.top == model.top)[:, None]
-        return np.where(both_top, (reference.rest - model.rest)[:, None] * p * q, q - p)
+        its_rest = np.where(reference.top == model.top, reference.rest, np.nan)
+        row = RowSums(*(each[:, None] for each in (*self.sums.T, np.zeros(1), model.rest, its_rest)))
+        return self.formulas.gradient(self._pairs(reference, model, part), row, self.math)
 
     def top(self) -> Array:
         return self.reference.argmax
 
 
 class Listed(NoTarget):
-    """A reference's top k: sum_k p_k * log(p_k / q_k) + P * log(P / Q), where P and Q are what is left."""
+    """A divergence from a reference's top k, over its listed classes and one bucket of all the others."""
 
     unlisted: Distribution
 
@@ -151,6 +162,7 @@ class Listed(NoTarget):
         self.p: Array = rows.listed_probabilities
         self.absent = 0.0 if math.from_probs else -np.inf  # the stored value of a class with no probability
         self.stored = np.full(self.p.shape, self.absent)
+        self.formulas = FORMULAS[math.divergence]
 
     def _within(self, part: Part) -> tuple[Array, Array, Array]:
         """The row, the place in the list and the place in the tile of each class that both hold."""
@@ -165,25 +177,30 @@ class Listed(NoTarget):
         own = Distribution.of(self.math, others, part.start, self.labels)
         self.unlisted = self.unlisted.merged(own, self.labels >= part.start) if part.start else own
 
-    def _tail(self) -> Array:
-        tail: Array = self.rows.tail
-        return np.where((self.unlisted.shift == -np.inf) & (tail < SMALL_TAIL), 0, tail)
+    def _compared(self, model: Distribution) -> tuple[Pairs, Pairs, RowSums]:
+        """The listed classes, the bucket, and the sums over both."""
+        formulas, math, tail = self.formulas, self.math, np.asarray(self.rows.tail)[:, None]
+        listed = Pairs(np.log(self.p), model.log_softmax(self.stored), self.classes == model.top[:, None])
+        given = Pairs(np.log(tail), model.log_share_of(self.unlisted)[:, None])
+        excused = (formulas.terms(given, math) == np.inf) & (given.p + given.q < SMALL_TAIL)
+        bucket = Pairs(np.where(excused, given.log_q, given.log_p), given.log_q)
+        surplus = np.maximum(self.p.sum(axis=1, keepdims=True) - 1, 0) + np.where(excused, given.q - tail, 0)
+        value, top_pull, other_pulls = np.hsplit(formulas.sums(listed, math) + formulas.sums(bucket, math), 3)
+        row = RowSums(value, top_pull, other_pulls, surplus, model.rest[:, None], np.full((1, 1), np.nan))
+        return listed, bucket, row
 
     def value(self, model: Distribution) -> Array:
-        tail = self._tail()
-        terms = kl_terms(np.log(self.p), model.log_softmax(self.stored)).sum(axis=1)
-        terms += kl_terms(np.log(tail), model.log_share_of(self.unlisted))
-        # The terms hold q - p, whose sum is 0 unless the reference sums past 1 or its tail is dropped.
-        return terms + np.maximum(self.p.sum(axis=1) - 1, 0) - (self.rows.tail - tail)
+        row = self._compared(model)[2]
+        # The KL against a top k is defined without the q - p of its terms, which here need not sum to 0.
+        return (row.value + row.surplus if self.math.divergence == "kl" else row.value)[:, 0]
 
     def gradient(self, model: Distribution, part: Part) -> Array:
-        tail, (row, entry, column) = self._tail(), self._within(part)
-        # Among the unlisted classes, the tail is shared out as the model's probabilities are.
-        t = np.where(
-            self.unlisted.valid[:, None], tail[:, None] * np.exp(self.unlisted.log_softmax(part.stored)), 0
-        )
-        t[row, column] = self.p[row, entry]
-        return _pulled(model, part, self.p.sum(axis=1) + tail, t, np.zeros(len(t)))
+        (listed, bucket, sums), (row, entry, column) = self._compared(model), self._within(part)
+        # Among the unlisted classes, the bucket's is shared out as the model's probabilities are.
+        shares = np.where(self.unlisted.valid[:, None], np.exp(self.unlisted.log_softmax(part.stored)), 0)
+        gradient = shares * self.formulas.gradient(bucket, sums, self.math)
+        gradient[row, column] = self.formulas.gradient(listed, sums, self.math)[row, entry]
+        return gradient
 
     def top(self) -> Array:
         return self.rows.reference_top

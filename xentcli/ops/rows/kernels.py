@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from math import inf
 
-from xentcli.backends.protocol import Rows, Tile, Totals, second_passes
+from xentcli.backends.protocol import Rows, Tile, Totals, compares_again, second_passes
 from xentcli.dtypes import Array
 from xentcli.ops.rows.band import Band, Span, spans
 from xentcli.ops.rows.piece import GRADIENT, Piece
@@ -81,6 +81,9 @@ def _run_passes(
     for span in all_spans:
         for state, tile in zip(states, tiles(span, True), strict=True):
             state.reduce(tile)
+    for span in all_spans if compares_again(math) else ():
+        for state, tile in zip(states, tiles(span, False), strict=True):
+            state.compare(tile)
     for statistic in statistics:
         statistic.see_state(band, states[0])
     if top_values is not None:

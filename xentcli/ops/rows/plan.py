@@ -11,7 +11,7 @@ from itertools import product
 from math import lcm, prod
 from typing import Any, NamedTuple
 
-from xentcli.backends.protocol import Backend, RowMath, second_passes
+from xentcli.backends.protocol import Backend, RowMath, compares_again, second_passes
 from xentcli.backends.schema import COLUMNS
 from xentcli.engine import plan
 from xentcli.engine.plan import Budget
@@ -133,7 +133,7 @@ class _PiecePlanner:
         columns = COLUMNS.keys() & {content for content, _ in piece.narrow}
         columns.update(*(statistic.columns for statistic in statistics))
         is_emitted = self.wide_sink is not None or any(statistic.sees_gradient for statistic in statistics)
-        self.shown_twice = bool(second_passes(self.math, columns, is_emitted))
+        self.shown_twice = compares_again(self.math) or bool(second_passes(self.math, columns, is_emitted))
         self.statistics_units = [statistic.block_unit(number) for statistic in statistics]
         self.row_bytes = _row_bytes(piece, bool(columns), self.math)
         self.row_bytes += self.top_k * TOP_ENTRY_BYTES + piece.target.row_bytes

@@ -37,8 +37,8 @@ class Plot(Statistic[Array]):
     name = "positions"
     columns = ("value",)
 
-    def __init__(self, path: str, title: str, quantity: str) -> None:
-        self.picture, self.title, self.quantity = Picture(path), title, quantity
+    def __init__(self, path: str, title: str, quantity: str, unit: str = "nats") -> None:
+        self.picture, self.title, self.quantity, self.unit = Picture(path), title, quantity, unit
         # How many positions are averaged together; 0 if the rows are no sequences.
         self.step = 0
 
@@ -65,7 +65,9 @@ class Plot(Statistic[Array]):
         return add_by_key(earlier, later)
 
     def write_outputs(self, value: Array | None, findings: Findings) -> None:
-        panels: list[Panel] = [partial(_distribution, self.quantity, findings.tally.get(ValueSpread.name))]
+        panels: list[Panel] = [
+            partial(_distribution, self.quantity, self.unit, findings.tally.get(ValueSpread.name))
+        ]
         panels += self._by_position(value, {0: BLUE})
         if (bins := findings.summary.get("calibration")) is not None:
             panels.append(partial(_reliability, bins))
@@ -76,14 +78,14 @@ class Plot(Statistic[Array]):
         if value is None or not self.step:
             return []
         curves = {colour: value[:, 1 + at] / value[:, -1] for at, colour in colours.items()}
-        return [partial(_by_position, self.quantity, value[:, 0] * self.step, curves)]
+        return [partial(_by_position, self.quantity, self.unit, value[:, 0] * self.step, curves)]
 
 
 class RankingPlot(Plot):
     """Several candidates together. The ranking serves as the other panels' legend."""
 
-    def __init__(self, path: str, title: str, quantity: str, key: str) -> None:
-        super().__init__(path, title, quantity)
+    def __init__(self, path: str, title: str, quantity: str, unit: str, key: str) -> None:
+        super().__init__(path, title, quantity, unit)
         self.key = key
 
     def write_outputs(self, value: Array | None, findings: Findings) -> None:
@@ -108,8 +110,8 @@ def _are_sequences(piece: Piece) -> bool:
     return len(logits.shape) == 3 and logits.axis > 0 and not names & SPATIAL_NAMES
 
 
-def _distribution(quantity: str, spread: Spread | None, axes: Any) -> None:
-    axes.set(xlabel=f"{quantity} of a row (nats)", ylabel="rows")
+def _distribution(quantity: str, unit: str, spread: Spread | None, axes: Any) -> None:
+    axes.set(xlabel=f"{quantity} of a row ({unit})", ylabel="rows")
     centres, counts = (spread.centres, spread.bins[:, 1]) if spread else (np.zeros(0), np.zeros(0))
     shown = (centres > 0) & np.isfinite(centres)
     if hidden := int(counts[~shown].sum()):
@@ -171,12 +173,12 @@ def _shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"...{text[3 - length :]}"
 
 
-def _by_position(quantity: str, positions: Array, curves: dict[str, Array], axes: Any) -> None:
+def _by_position(quantity: str, unit: str, positions: Array, curves: dict[str, Array], axes: Any) -> None:
     from matplotlib.ticker import MaxNLocator
 
     for colour, means in curves.items():
         axes.plot(positions, means, color=colour, marker="." if len(positions) < 40 else "")
-    axes.set(xlabel="position", ylabel=f"mean {quantity} (nats)")
+    axes.set(xlabel="position", ylabel=f"mean {quantity} ({unit})")
     if _spans_decades(np.array([means.mean() for means in curves.values()])):
         axes.set_yscale("log")
     else:

@@ -58,7 +58,7 @@ class Spread(NamedTuple):
 
 
 class ValueSpread(Statistic[Spread]):
-    """Over the rows that count. The KL's figures and the picture are made from it."""
+    """Over the rows that count. A divergence's figures and the picture are made from it."""
 
     name = "spread"
     columns = ("value",)

@@ -119,7 +119,7 @@ XENT_INLINE V log_of_normal(V x, V x_minus_one) {
   return mul_add(s + s, atanh_series<V, sizeof(R) == 4 ? 9 : 21>(s * s), octaves * R(kLn2));
 }
 
-// For finite x >= 0.
+// For finite x > -1.
 template <class V>
 XENT_INLINE V log_one_plus(V x) {
   return log_of_normal(x + 1, x);

@@ -19,27 +19,17 @@ DEVICE void sparse_gradient(const Call *call, const Row *row, Gradient g, int fi
     int label = row->label - call->start - first;
     EACH(j) values[j] *= g.pull;
     if ((u32)label >= CHUNK) return;
-    real at_top = gradient_at_top(&call->k, row, g, g.mass);
+    real at_top = gradient_at_top(row, g, g.mass);
     EACH(j) if (j == label) values[j] = row->label == row->model.top ? at_top : values[j] - g.mass;
 }
 
-DEVICE void general_gradient(const Call *call, const Place *place, const Row *row, Gradient g, int first, const real *z, real *values) {
-    const Constants *k = &call->k;
-    real t[CHUNK], other[CHUNK] = {0}, w[CHUNK];
-    if (has_other(call)) load_stored(call, place->other, first, other);
-    if (HAS(REFERENCE)) {
-        real reference_top = top_probability(&row->other);
-        logits_in(call, &row->other, other, t);
-        EACH(j) t[j] = exp_above(call, row->other.shift, t[j]) * reference_top;
-    } else if (HAS(LISTED)) {
-        load_listed(call, place->listing, first, t);
-    } else {
-        soft_targets(call, place, row, first, other, w, t);
-    }
+DEVICE void soft_gradient(const Call *call, const Place *place, const Row *row, Gradient g, int first, real *values) {
+    real t[CHUNK], y[CHUNK] = {0}, w[CHUNK];
+    if (has_other(call)) load_stored(call, place->other, first, y);
+    soft_targets(call, place, row, first, y, w, t);
     int top = row->model.top - call->start - first;
     EACH(j) values[j] = values[j] * g.pull - t[j];
-    if ((u32)top < CHUNK) EACH(j) if (j == top) values[j] = gradient_at_top(k, row, g, t[j]);
-    if (HAS(LISTED)) EACH(j) if (t[j] == UNLISTED) values[j] = exp_above(call, centre(row->other.shift), z[j]) * g.unlisted_pull;
+    if ((u32)top < CHUNK) EACH(j) if (j == top) values[j] = gradient_at_top(row, g, t[j]);
 }
 
 DEVICE void count_rounding(const Call *call, Span output, int first, const real *z, const real *values, Rounding *rounding) {
@@ -68,7 +58,7 @@ DEVICE void store_levels(Span span, int first, const real *p) {
     else EACH(j) if (holds(span, first + j)) at[j * span.step] = (u8)(levels >> 8 * j);
 }
 
-DEVICE void values_of_chunk(const Call *call, const Place *place, const Row *row, Gradient g, int first, real *values, Rounding *rounding) {
+DEVICE void values_of_chunk(const Call *call, const Place *place, const Row *row, Gradient g, real unlisted, int first, real *values, Rounding *rounding) {
     const Constants *k = &call->k;
     real stored[CHUNK], z[CHUNK];
     load_stored(call, place->logits, first, stored);
@@ -76,10 +66,12 @@ DEVICE void values_of_chunk(const Call *call, const Place *place, const Row *row
     if (k->log) EACH(j) values[j] = log_probability(k, &row->model, z[j]);
     else EACH(j) values[j] = exp_above(call, row->model.shift, z[j]);
     if (HAS(TARGET)) {
-        if (HAS(SOFT) || HAS(KL)) general_gradient(call, place, row, g, first, z, values);
+        if (HAS(REFERENCE)) reference_gradient(call, place, row, first, z, values);
+        else if (HAS(LISTED)) listed_gradient(call, place, row, unlisted, first, z, values);
+        else if (HAS(SOFT)) soft_gradient(call, place, row, g, first, values);
         else sparse_gradient(call, row, g, first, values);
         if (k->softcap != 0) EACH(j) values[j] *= softcap_slope(stored[j], k->softcap);
-        EACH(j) values[j] *= g.scale;
+        EACH(j) values[j] *= gradient_scale(k, row);
     } else if (!k->log) {
         EACH(j) values[j] *= g.top_probability;
         return;  // a probability fits any type
@@ -89,15 +81,17 @@ DEVICE void values_of_chunk(const Call *call, const Place *place, const Row *row
 
 // No sum runs over these values, so the chunks may follow the output's alignment. They come last first,
 // since of the classes that were not staged, those read last are the likeliest to be in the cache still.
-DEVICE void emit_values(const Call *call, const Place *place, const Row *row) {
-    Gradient g = gradient_of(&call->k, row);
+DEVICE void emit_values(const Call *call, const Place *place, Row *row) {
+    const Constants *k = &call->k;
+    Gradient g = gradient_of(k, row);
+    real unlisted = HAS(LISTED) ? take_unlisted_gradient(k, row) : 0;
     Rounding rounding = {0, 0, 0};
     int stride = call->lanes * CHUNK, start = place->team.lane * CHUNK - lead_of(place->output);
     int last = start + ((call->width - 1 - start) & -stride);
     if (place->team.active) for (int first = last; first >= start; first -= stride) {
         if (row->live) prefetch_chunk(call, place->logits, first, -PREFETCHED_CHUNKS);
         real values[CHUNK] = {0};
-        if (row->live) values_of_chunk(call, place, row, g, first, values, &rounding);
+        if (row->live) values_of_chunk(call, place, row, g, unlisted, first, values, &rounding);
         if (place->output.type == UINT8) store_levels(place->output, first, values);
         else store_chunk(place->output, first, values);
     }

@@ -49,6 +49,11 @@ DEVICE real excess_of(const Call *call, Listing listing) {
     return sum > 1 ? (real)(sum - 1) : 0;
 }
 
+OUTLINED real wide_logarithm(widest p) { return (real)log(p); }
+
+// As divergences.h wants a listed probability.
+DEVICE real as_given(widest p) { return sizeof(real) == 4 && p > 0 && p < 1.2e-38f ? wide_logarithm(p) : (real)p; }
+
 DEVICE Row open_row(const Call *call, const Place *place) {
     const Constants *k = &call->k;
     i64 index = place->team.row;
@@ -65,9 +70,9 @@ DEVICE Row open_row(const Call *call, const Place *place) {
         if (call->class_weights && row.live) row.class_weight = POINTER(real, call->class_weights)[row.label];
     }
     if (HAS(LISTED)) {
-        row.tail = (real)POINTER(widest, call->tail)[index];
+        row.tail = as_given(POINTER(widest, call->tail)[index]);
         row.reference_top = POINTER(int, call->reference_top)[index];
-        if (call->steps & (EMIT | FINISH)) row.excess = excess_of(call, place->listing);
+        if (call->steps & (COMPARE | EMIT)) row.excess = excess_of(call, place->listing);
     }
     return row;
 }
@@ -132,9 +137,7 @@ DEVICE real exp_above(const Call *call, real base, real z) { return power_of_two
 
 // ---- Targets
 
-#define UNLISTED ((real)-1)
-
-// The listed probability of each class of a chunk, or UNLISTED.
+// The listed probability of each class of a chunk, `as_given`, or UNLISTED.
 DEVICE void load_listed(const Call *call, Listing listing, int first, real *p) {
     int first_class = call->start + first, low = 0, high = call->listed;
     while (low < high) {
@@ -145,7 +148,7 @@ DEVICE void load_listed(const Call *call, Listing listing, int first, real *p) {
     EACH(j) p[j] = UNLISTED;
     for (int entry = low; entry < call->listed && listing.classes[entry] - CHUNK < first_class; entry++) {
         int position = listing.classes[entry] - first_class;
-        EACH(j) if (j == position) p[j] = (real)listing.probabilities[entry];
+        EACH(j) if (j == position) p[j] = as_given(listing.probabilities[entry]);
     }
 }
 

@@ -29,47 +29,26 @@ DEVICE void add_targets(const Call *call, const Place *place, Row *row, int firs
     row->targets.half_gap += chunk_sum(terms);
 }
 
-// The second sweep's constants for the KL.
-typedef struct {
-    LogRatio ratio;
-    real reference_top, model_top;  // probabilities
-} Comparison;
-
-DEVICE void add_kl(const Call *call, Row *row, Comparison comparison, const real *z, const real *stored_reference) {
-    real x[CHUNK], terms[CHUNK];
-    logits_in(call, &row->other, stored_reference, x);
-    EACH(j) {
-        real p = exp_above(call, row->other.shift, x[j]) * comparison.reference_top;
-        real q = exp_above(call, row->model.shift, z[j]) * comparison.model_top;
-        terms[j] = reference_kl_term(&call->k, comparison.ratio, x[j], z[j], p, q);
-    }
-    row->kl += chunk_sum(terms);
-}
-
 DEVICE void sweep_sums(const Call *call, const Place *place, Row *row) {
     const Constants *k = &call->k;
     Team team = place->team;
-    if (HAS(REFERENCE)) take_logs(k, row);
-    Comparison comparison = {log_ratio_of(row), top_probability(&row->other), top_probability(&row->model)};
     EACH_CHUNK(first, call, team, row->live) {
         real stored[CHUNK], z[CHUNK], other[CHUNK] = {0};
         prefetch_chunk(call, place->logits, first, PREFETCHED_CHUNKS);
         load_stored(call, place->logits, first, stored);
         logits_in(call, &row->model, stored, z);
-        if (has_other(call)) {
+        if (HAS(DENSE)) {
             prefetch_chunk(call, place->other, first, PREFETCHED_CHUNKS);
             load_stored(call, place->other, first, other);
         }
         if (HAS(CLASS_SUMS)) add_class_sums(call, row, first, z);
         if (HAS(SOFT)) add_targets(call, place, row, first, z, other);
-        if (HAS(REFERENCE)) add_kl(call, row, comparison, z, other);
     }
 #define OVER_TEAM(sum) row->sum = team_sum(team, row->sum);
 #define CLASS_SUM_OVER_TEAM(name) OVER_TEAM(sums.name)
     if (HAS(CLASS_SUMS)) { EACH_CLASS_SUM(CLASS_SUM_OVER_TEAM) }
     if (HAS(SOFT)) { OVER_TEAM(targets.mass) OVER_TEAM(targets.half_gap) }
     if (HAS(DENSE)) { OVER_TEAM(targets.label_sum) OVER_TEAM(targets.label_weight) }
-    if (HAS(REFERENCE)) { OVER_TEAM(kl) }
 }
 
 // `row` comes in as `open_row` gave it.
@@ -82,11 +61,11 @@ DEVICE void reduce_tile(const Call *call, const Place *place, Row *row) {
     real reference_label = has_label && HAS(REFERENCE) ? load_class(call, place->other, label) : 0;
 
     row->model = distribution_of(call, place, place->logits, false, row->live);
-    if (HAS(KL)) row->other = distribution_of(call, place, HAS(LISTED) ? place->logits : place->other, HAS(LISTED), row->live);
+    if (HAS(DIVERGENCE)) row->other = distribution_of(call, place, HAS(LISTED) ? place->logits : place->other, HAS(LISTED), row->live);
     row->stored_label = stored_label;
     if (HAS(LABELS)) row->model.label_logit = logit_in(call, &row->model, stored_label);
     if (HAS(LABELS) && HAS(REFERENCE)) row->other.label_logit = logit_in(call, &row->other, reference_label);
-    if (HAS(CLASS_SUMS) || HAS(SOFT) || HAS(REFERENCE)) sweep_sums(call, place, row);
+    if (HAS(CLASS_SUMS) || HAS(SOFT)) sweep_sums(call, place, row);
 }
 
 // How many of the tile's classes come before the label. A launch has few enough to count them in a real.
@@ -98,29 +77,4 @@ DEVICE int classes_before_label(const Call *call, const Place *place, const Row 
         EACH(j) count += stored[j] > row->stored_label || (stored[j] == row->stored_label && first + j < label) ? 1 : 0;
     }
     return (int)team_sum(place->team, count);
-}
-
-// ---- The model's values at the classes that a top k lists. Their terms need the whole row's normaliser.
-
-#define EACH_ENTRY(entry, call, place, row) \
-    if ((row)->live) \
-        for (int entry = (place)->team.lane; entry < (call)->listed && (place)->listing.classes[entry] != NO_CLASS; entry += (call)->lanes)
-
-DEVICE real *kept_listed(const Call *call, const Place *place) { return POINTER(real, call->kept_listed) + place->team.row * call->listed; }
-
-DEVICE void keep_listed(const Call *call, const Place *place, const Row *row) {
-    EACH_ENTRY(entry, call, place, row) {
-        int index = place->listing.classes[entry] - call->start;
-        if (holds(place->logits.span, index)) kept_listed(call, place)[entry] = load_class(call, place->logits, index);
-    }
-}
-
-DEVICE real listed_kl(const Call *call, const Place *place, const Row *row) {
-    real sum = 0, lost = 0;
-    EACH_ENTRY(entry, call, place, row) {
-        real stored = call->steps & LOAD_STATE ? kept_listed(call, place)[entry] : load_class(call, place->logits, place->listing.classes[entry]);
-        real p = (real)place->listing.probabilities[entry];
-        add_carefully(&sum, &lost, listed_kl_term(&call->k, row, p, logit_in(call, &row->model, stored), 0));
-    }
-    return team_sum(place->team, sum);
 }

@@ -9,7 +9,7 @@ DEVICE void stage_inputs(const Call *call, Place *place, bool live, u8 *shared) 
     sync_group();
 }
 
-DEVICE void emit_row(const Call *call, Place *place, const Row *row, u8 *shared) {
+DEVICE void emit_row(const Call *call, Place *place, Row *row, u8 *shared) {
     Stage output = stage_of(call, call->output, call->output_type, shared + call->output_room);
     if (call->stages_output) place->output.start = in_stage(output, place->output.start);
     emit_values(call, place, row);
@@ -28,10 +28,17 @@ DEVICE void run_steps(const Call *call, u8 *shared) {
 
     Carry carry = {0};
     if (call->steps & REDUCE) reduce_tile(call, &place, &row);
+    if (call->steps & COMPARE) {
+        if (!(call->steps & REDUCE)) transfer_state(call, place.team, &row, &carry, false), settle(k, &row, &carry);
+        take_logs(k, &row);
+        if (HAS(LISTED)) compare_listed(call, &place, &row);
+        else compare_tile(call, &place, &row);
+    }
     if (call->steps & LOAD_STATE) {
         Row tile = row;
         transfer_state(call, place.team, &row, &carry, false);
         if (call->steps & REDUCE) merge_tile(k, &row, &carry, &tile, call->start);
+        else if (call->steps & COMPARE) add_compared(k, &row, &carry, tile.compared);
     } else {
         start_merging(k, &row, &carry);
     }
@@ -45,7 +52,6 @@ DEVICE void run_steps(const Call *call, u8 *shared) {
     if (call->steps & LOAD_STATE) settle(k, &row, &carry);
     take_logs(k, &row);
     if (call->steps & FINISH) {
-        if (HAS(LISTED)) row.kl = listed_kl(call, &place, &row);
         take_value(k, &row);
         if (leads) put_results(call, place.team, &row);
     }

@@ -79,9 +79,9 @@ struct Across {
     });
   }
 
-  template <class Term>
-  XENT_INLINE reals sum_pairs(reals* staged, reals* other_staged, Term term) const {
-    return sum_terms(steps, [&](size_t step) XENT_LAMBDA { return term(step, staged[step], other_staged[step]); });
+  template <size_t N, bool, class Add>
+  XENT_INLINE Sums<N> sum_pairs(reals* staged, reals* other_staged, Add add) const {
+    return sum_steps<N>(steps, [&](Sums<N> run, size_t step) XENT_LAMBDA { return add(run, step, staged[step], other_staged[step]); });
   }
 
   XENT_INLINE ints count_before(const Array&, reals* staged, ints label, reals bar) const {

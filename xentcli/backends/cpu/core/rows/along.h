@@ -102,18 +102,24 @@ struct Along {
     });
   }
 
-  // The sum of `term(step, logits, other)` over the tile's two arrays, which are both staged or of one type.
-  template <class Term>
-  XENT_INLINE reals sum_pairs(reals* staged, reals* other_staged, Term term) const {
-    return with_row(call.logits, staged, [&](auto* x) XENT_LAMBDA {
+  // N sums over the tile's two arrays, which are both staged or of one type. `add(run, step, logits, other)`
+  // gives `run` plus that step's terms. The code for arrays that are not staged is left out if they always are.
+  template <size_t N, bool AlwaysStaged, class Add>
+  XENT_INLINE Sums<N> sum_pairs(reals* staged, reals* other_staged, Add add) const {
+    auto sum = [&](auto* x) XENT_LAMBDA {
       auto* y = static_cast<decltype(x)>(staged ? static_cast<void*>(other_staged) : row_of(call.other).data);
       const Ahead later = ahead(call.logits, 1, 3), other_later = ahead(call.other, 1, 3);
-      const reals sum = sum_terms(whole, [&](size_t step) XENT_LAMBDA {
+      Sums<N> sums = sum_steps<N>(whole, [&](Sums<N> run, size_t step) XENT_LAMBDA {
         later.fetch(step), other_later.fetch(step);
-        return term(step, read<real>(x + step * W), read<real>(y + step * W));
+        return add(run, step, read<real>(x + step * W), read<real>(y + step * W));
       });
-      return total(whole < steps ? sum + term(whole, tail(x), tail(y)) : sum);
-    });
+      if (whole < steps) sums = add(sums, whole, tail(x), tail(y));
+#pragma GCC unroll 16
+      for (size_t i = 0; i < N; i++) sums.at[i] = total(sums.at[i]);
+      return sums;
+    };
+    if constexpr (AlwaysStaged) return sum(reinterpret_cast<real*>(staged));
+    else return with_row(call.logits, staged, sum);
   }
 
   // How many classes have a value above `bar`, or have that value and come before `label`.

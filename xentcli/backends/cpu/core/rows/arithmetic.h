@@ -25,6 +25,7 @@ FORMULA reals exponential(reals x) { return Decay<real>(1)(x); }
 #include "schema_structs.h"
 // In this order.
 #include "formulas.h"
+#include "divergences.h"
 #include "merging.h"
 #pragma GCC diagnostic pop
 

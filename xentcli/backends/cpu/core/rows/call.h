@@ -4,7 +4,7 @@
 
 namespace xent {
 
-enum Step { kReduce = 1, kEmit = 2, kFinish = 4 };
+enum Step { kReduce = 1, kEmit = 2, kFinish = 4, kCompare = 8 };
 
 struct RowCall {
   int steps;

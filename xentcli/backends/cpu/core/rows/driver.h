@@ -71,13 +71,15 @@ class Driver {
       const Batch batch{first, lesser(most, (rows - first + W - 1) / W), vectors};
       read_inputs(passes, batch);
       if (!(call.steps & kReduce)) state.recall(batch);
-      if (call.steps != kFinish) {
+      if (call.logits.data) {
         if (along) run_along(first, vectors[0]);
         else run_tile<Across>(passes, batch, rounding);
       }
+      if (call.steps & kCompare && HAS(LISTED))
+        for (size_t i = 0; i < batch.size; i++) compare_listed(passes, first + i * W, false, vectors[i]);
       if (call.steps & kFinish) results.finish(batch);
       else if (call.steps & kReduce) state.add_tile(batch);
-      else if (HAS(RANK)) state.keep_ranks(batch);
+      else if (call.steps & kCompare || HAS(RANK)) state.add_later_sums(batch);
     }
     Totals totals{};
     results.report(totals);

@@ -66,32 +66,7 @@ XENT_APART void emit_log_softmax(const Passes& passes, const Batch& batch, const
   rounding = counts;
 }
 
-// Replaces the model's exponentials by the gradient, where more than one class has a target.
-template <class Layout>
-XENT_APART void stage_gradient(const Passes& passes, const Layout layout, const Row& row, const Gradient g, reals* exps,
-                               reals* targets, const reals* other_exps) {
-  const Constants constants = passes.constants, *const k = &constants;
-  const Row known = row;
-  ints here = layout.first_classes();
-  auto fill = [&](auto value) XENT_LAMBDA {
-    for (size_t step = 0; step < layout.steps; step++, here += Layout::kClassesPerStep) exps[step] = g.scale * value(step);
-  };
-  auto with_target = [&](size_t step, reals t) XENT_LAMBDA {
-    return here == known.model.top ? gradient_at_top(k, &known, g, t) : exps[step] * g.pull - t;
-  };
-  if (HAS(REFERENCE)) {
-    const reals p_top = top_probability(&row.other);
-    return fill([&](size_t step) XENT_LAMBDA { return with_target(step, other_exps[step] * p_top); });
-  }
-  // A negative target marks a class that is not listed.
-  const double* listed = static_cast<const double*>(passes.call.listed_probabilities.data);
-  for (size_t step = 0; step < layout.steps; step++) targets[step] = all_reals(-1);
-  each_listed(layout, targets, [&](real& t, size_t entry) { t = load<double>(listed + entry); });
-  fill([&](size_t step) XENT_LAMBDA {
-    return targets[step] < 0 ? other_exps[step] * g.unlisted_pull : with_target(step, targets[step]);
-  });
-}
-
+// A divergence's gradient has taken the place of the exponentials already.
 template <class Layout>
 XENT_APART void emit_gradient(const Passes& passes, const Batch& batch, const Side& model, Rounding& rounding) {
   const RowCall& call = passes.call;
@@ -99,13 +74,14 @@ XENT_APART void emit_gradient(const Passes& passes, const Batch& batch, const Si
   const bool capped = k->softcap;
   Rounding counts = rounding;
   passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
-    reals *const exps = slot(model.exps), *const targets = slot(kOthers), *const slopes = slot(HAS(REFERENCE) ? kOthers : kSpare);
+    reals *const exps = slot(model.exps), *const targets = slot(kOthers), *const slopes = slot(HAS(DIVERGENCE) ? kOthers : kSpare);
     if (capped) {
       layout.stage(call.logits, slopes, 0);
       for (size_t step = 0; step < layout.steps; step++) slopes[step] = passes.softcap.slope(slopes[step]);
     }
     if (k->z_loss) take_logs(k, &row);
     const Gradient g = gradient_of(k, &row);
+    const reals row_scale = gradient_scale(k, &row);
     const ints live = row.live, top = row.model.top;
     ints here = layout.first_classes() - Layout::kClassesPerStep;
     auto put = [&](auto uncapped) XENT_LAMBDA {
@@ -119,21 +95,18 @@ XENT_APART void emit_gradient(const Passes& passes, const Batch& batch, const Si
     };
     if (HAS(SOFT)) {
       const Row known = row;
-      const Constants loss_only{};
       return put([&](size_t step) XENT_LAMBDA {
         const reals t = targets[step];
-        return g.scale * (here == top ? gradient_at_top(&loss_only, &known, g, t) : exps[step] * g.pull - t);
+        return row_scale * (here == top ? gradient_at_top(&known, g, t) : exps[step] * g.pull - t);
       });
     }
     // With one label, every other class has a multiple of its exponential.
     ints label = all_ints(-1);
     reals at_label{}, scale = all_reals(1);
-    if (HAS(KL)) {
-      stage_gradient(passes, layout, row, g, exps, targets, slot(kOtherExps));
-    } else {
+    if (HAS(LOSS)) {
       const reals e = passes.decay(row.model.label_logit - row.model.shift);
-      label = row.label, scale = g.scale * g.pull;
-      at_label = g.scale * (label == top ? gradient_at_top(k, &row, g, g.mass) : e * g.pull - g.mass);
+      label = row.label, scale = row_scale * g.pull;
+      at_label = row_scale * (label == top ? gradient_at_top(&row, g, g.mass) : e * g.pull - g.mass);
     }
     put([&](size_t step) XENT_LAMBDA { return here == label ? at_label : exps[step] * scale; });
   });

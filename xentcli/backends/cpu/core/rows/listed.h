@@ -19,20 +19,8 @@ XENT_INLINE void each_listed(const Layout& layout, reals* staged, Use use) {
   }
 }
 
-// One entry of each row's list, for the vector of rows from `first`.
-template <class T, class Convert>
-XENT_INLINE reals list_entries(const RowCall& call, const Array& lists, size_t first, size_t entry, Convert convert) {
-  real entries[W] = {};
-  for (size_t lane = 0, count = Across{call, first}.count(); lane < count; lane++)
-    entries[lane] = convert(load<T>(static_cast<const T*>(lists.data) + (first + lane) * call.listed + entry));
-  return load<reals>(entries);
-}
-
-// A probability too small for the arithmetic must stay positive: where the model has none, the KL is infinite.
-XENT_INLINE real kept_positive(double p) {
-  constexpr double least = std::numeric_limits<real>::min();
-  return p > 0 && p < least ? least : p;
-}
+// As divergences.h wants a listed probability.
+XENT_INLINE real as_given(double p) { return p > 0 && p < std::numeric_limits<real>::min() ? std::log(p) : p; }
 
 inline void read_tail(const RowCall& call, size_t first, Row& row) {
   row.tail = row.excess = reals{};
@@ -41,17 +29,34 @@ inline void read_tail(const RowCall& call, size_t first, Row& row) {
     double sum = 0;
     for (size_t entry = 0; entry < call.listed; entry++) sum += load<double>(p + entry);
     row.excess[lane] = greater(sum - 1, 0.0);
-    row.tail[lane] = kept_positive(load<double>(static_cast<const double*>(call.tail.data) + first + lane));
+    row.tail[lane] = as_given(load<double>(static_cast<const double*>(call.tail.data) + first + lane));
   }
 }
 
-XENT_APART reals listed_kl(const Passes& passes, size_t first, const Row& row) {
+// Sums the divergence over the listed classes and the bucket. The lanes are the rows from `first`, or all that row.
+XENT_APART void compare_listed(const Passes& passes, size_t first, bool is_one_row, Row& row) {
   const RowCall& call = passes.call;
-  return sum_terms(call.listed, [&](size_t entry) XENT_LAMBDA {
-    const reals p = list_entries<double>(call, call.listed_probabilities, first, entry, kept_positive);
-    const reals stored = list_entries<real>(call, call.listed_values, first, entry, [](real value) { return value; });
-    return listed_kl_term(passes.k, &row, p, passes.to_logit(stored, row.model.shift), reals{});
+  const Constants constants = passes.constants, *const k = &constants;
+  const size_t lanes = is_one_row ? 1 : Across{call, first}.count();
+  take_logs(k, &row);
+  const auto sums = sum_steps<kCompared>(call.listed, [&](Sums<kCompared> run, size_t entry) XENT_LAMBDA {
+    auto entries = [&](auto* lists, auto convert) XENT_LAMBDA {
+      using Vector = Vec<decltype(convert(*lists)), W>;
+      LaneOf<Vector> some[W] = {};
+      for (size_t lane = 0; lane < lanes; lane++)
+        some[lane] = convert(load<std::decay_t<decltype(*lists)>>(lists + (first + lane) * call.listed + entry));
+      return is_one_row ? splat<Vector>(some[0]) : load<Vector>(some);
+    };
+    const reals given = entries(static_cast<const double*>(call.listed_probabilities.data), [](double p) { return as_given(p); });
+    const reals stored = entries(static_cast<const real*>(call.listed_values.data), [](real value) { return value; });
+    flags is_top{};
+    if (HAS(PULLS))
+      is_top = row.model.top == entries(static_cast<const int32_t*>(call.listed_classes.data), [](IntOf<real> c) { return c; });
+    const Pair c = listed_pair(k, &row, given, passes.to_logit(stored, row.model.shift), reals{});
+    return plus(run, compared_parts(k, c, is_top));
   });
+  memcpy(&row.compared, &sums, sizeof sums);
+  add_bucket(k, &row);
 }
 
 }  // namespace

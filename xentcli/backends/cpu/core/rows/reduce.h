@@ -73,9 +73,9 @@ template <class Layout, bool WithClassSums>
 XENT_APART void exponentiate(const Passes& passes, const Batch& batch, const Side& side) {
   constexpr size_t N = 1 + WithClassSums * kClassSums;
   const Decay<real> decay = passes.decay;
-  // A scan has fetched a quarter of the next row. With a reference, the longer pass of the KL fetches the rest.
+  // A scan has fetched a quarter of the next row. The longer pass of a divergence, if one follows, fetches the rest.
   const bool reducing = passes.call.steps & kReduce;
-  const size_t quarters = !reducing ? 4 : passes.k->has & HAS_REFERENCE ? 0 : 3;
+  const size_t quarters = !reducing ? 4 : passes.call.steps & kCompare && passes.k->has & HAS_REFERENCE ? 0 : 3;
   const reals rate = all_reals(passes.k->inverse_temperature);
   passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
     Distribution& d = row.*side.distribution;
@@ -131,26 +131,6 @@ XENT_APART void stage_targets(const Passes& passes, const Batch& batch) {
     if (!(call.steps & kReduce)) return;
     row.targets.mass = Layout::total(sums.at[0]), row.targets.half_gap = Layout::total(sums.at[1]);
     row.targets.label_sum = Layout::total(sums.at[2]), row.targets.label_weight = Layout::total(sums.at[3]);
-  });
-}
-
-// The KL between the two sides, as if the rows had no classes but this tile's.
-template <class Layout>
-XENT_APART void sum_kl(const Passes& passes, const Batch& batch, const Side& model, const Side& reference) {
-  const Constants constants = passes.constants, *const k = &constants;
-  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
-    take_logs(k, &row);
-    const LogRatio ratio = log_ratio_of(&row);
-    const reals *const ps = slot(reference.exps), *const qs = slot(model.exps);
-    const reals p_top = top_probability(&row.other), q_top = top_probability(&row.model);
-    // A vector of several rows has no such short cut: one row's bits must not depend on the others.
-    const bool close = Layout::kRows == 1 && shifts_are_close(k, ratio)[0];
-    row.kl = layout.sum_pairs(slot(model.staged), slot(reference.staged), [&](size_t step, reals z, reals x) XENT_LAMBDA {
-      const reals p = ps[step] * p_top, q = qs[step] * q_top;
-      const reals term = kl_term(k, p, q, close ? rough_half_ratio(ratio, x, z) : half_ratio(ratio, x, z), ratio.offset);
-      // Only a masked class, or a non-finite row, makes that NaN.
-      return __builtin_expect(lane_bits(term != term), 0) ? reference_kl_term(k, ratio, x, z, p, q) : term;
-    });
   });
 }
 

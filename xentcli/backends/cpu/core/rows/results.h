@@ -1,6 +1,6 @@
 // Finishes vectors of rows: their columns, and their part in the band's totals.
 #pragma once
-#include "listed.h"
+#include "passes.h"
 #include "runs.h"
 
 namespace xent {
@@ -68,8 +68,6 @@ class Results {
     // A plain softmax has no use for the logarithm, which would be a large part of a short row's cost.
     if (HAS(TARGET) || wants_reals)
       for (Row* row = rows; row <= last; row++) take_logs(k, row);
-    if (HAS(LISTED))
-      for (Row* row = rows; row <= last; row++) row->kl = listed_kl(passes, batch.first + (row - rows) * W, *row);
     for (Row* row = rows; row <= last; row++) take_value(k, row);
 
     auto add_sum = [&](WideSum<real>& total, auto term) XENT_LAMBDA {

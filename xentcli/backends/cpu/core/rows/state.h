@@ -72,11 +72,13 @@ class TiledState {
     }
   }
 
-  XENT_APART void keep_ranks(const Batch& batch) {
+  // What a tile adds once its rows are reduced: a divergence's terms, or classes that come before the label.
+  XENT_APART void add_later_sums(const Batch& batch) {
     for (size_t i = 0; i < batch.size; i++) {
       reals* const kept = at(batch.first + i * W);
       restore(&constants, kept, &merged, &carry);
-      merged.rank = batch.rows[i].rank;
+      if (call.steps & kCompare) add_compared(&constants, &merged, &carry, batch.rows[i].compared);
+      else merged.rank = batch.rows[i].rank;
       save(&constants, kept, &merged, &carry);
     }
   }

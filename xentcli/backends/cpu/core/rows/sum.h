@@ -29,6 +29,19 @@ XENT_INLINE Sums<N> sum_steps(size_t steps, Add add) {
   return total;
 }
 
+// A divergence's sums, of which one with a chain rule takes only the first.
+constexpr size_t kCompared = sizeof(Compared) / sizeof(reals);
+
+template <size_t N>
+XENT_INLINE Sums<N> plus(Sums<N> run, Compared parts) {
+  size_t i = 0;
+#define ADD(name) \
+  if (i < N) run.at[i++] += parts.name;
+  EACH_COMPARED(ADD)
+#undef ADD
+  return run;
+}
+
 template <class Term>
 XENT_INLINE reals sum_terms(size_t steps, Term term) {
   return sum_steps<1>(steps, [&](Sums<1> run, size_t step) XENT_LAMBDA { return Sums<1>{run.at[0] + term(step)}; }).at[0];
