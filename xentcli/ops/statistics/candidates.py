@@ -105,6 +105,6 @@ class Differences(StandardErrors):
             best = min(means, key=means.__getitem__)
             paired = self.finished(value)[1][best]
             for at, mean in means.items():
-                error = paired._replace(squares=paired.squares[at]).standard_error()
+                error = paired._replace(mean=paired.mean[at], squares=paired.squares[at]).standard_error()
                 entries[at] |= {"difference": mean - means[best], "difference_stderr": error}
         return {"candidates": entries}

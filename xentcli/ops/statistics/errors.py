@@ -1,7 +1,7 @@
 """Standard errors of means, over sequences where enough of them count, and else over rows."""
 
 from collections.abc import Mapping, Sequence
-from math import prod, sqrt
+from math import isfinite, prod, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +64,7 @@ class Scatter(NamedTuple):
         return Scatter(self.groups + other.groups, rows, squared_rows, mean, squares, cross)
 
     def standard_error(self) -> float | None:
-        if self.groups < 2:
+        if self.groups < 2 or not isfinite(self.mean):
             return None
         return finite(sqrt(self.groups / (self.groups - 1) * max(self.squares, 0)) / self.rows)
 
