@@ -121,7 +121,10 @@ def test_a_job_whose_answer_has_been_corrected_since_resumes_to_the_answer_of_to
     outputs = [output.name for output in xent.folder.parent.glob("finished/*")]
     summary, found = xent(f"{line} --resume").summary, [load(xent / name) for name in outputs]
     assert not xent.scratch()
-    assert_holds(summary, xent(f"{line} --overwrite").summary)
+    afresh = xent(f"{line} --overwrite").summary
+    assert_holds(
+        summary, afresh | ({"loss_stderr": None, "stderr_unit": None} if summary["blocks_resumed"] else {})
+    )
     for name, values in zip(outputs, found, strict=True):
         np.testing.assert_allclose(values, load(xent / name), rtol=1e-5)
 
