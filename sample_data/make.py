@@ -12,6 +12,7 @@ CLASSES = 10
 STEPS = 100
 LEARNING_RATE = 1.0
 ROWS_PER_CHUNK = 512
+HELD_OUT_ROWS = 450
 
 
 def mean_loss_gradient(params: np.ndarray, features: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -43,6 +44,9 @@ def main() -> None:
 
     # Sixteenths are exact in float16.
     np.save(FOLDER / "features.npy", features.astype(np.float16))
+    held_out = np.arange(len(labels)) >= len(labels) - HELD_OUT_ROWS
+    np.save(FOLDER / "training.npy", ~held_out)
+    np.save(FOLDER / "held_out.npy", held_out)
     save_in_both_formats("logits", (features @ params).astype(np.float32), ("image", "digit"))
     save_in_both_formats("labels", labels.astype(np.int64), ("image",))
     save_in_both_formats("params", params, ("feature", "digit"))

@@ -13,7 +13,11 @@ DECIMAL = re.compile(r"-?\d+\.(\d+)(e[-+]\d+)?")
 
 def pages(with_models):
     """Those that need transformers, or those that do not."""
-    found = [ROOT / "docs" / "python.md", *sorted((ROOT / "docs" / "recipes").glob("[!R]*.md"))]
+    found = [
+        ROOT / "docs" / "python.md",
+        ROOT / "docs" / "fit.md",
+        *sorted((ROOT / "docs" / "recipes").glob("[!R]*.md")),
+    ]
     return [page for page in found if ("from transformers" in page.read_text()) == with_models]
 
 

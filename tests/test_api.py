@@ -22,7 +22,8 @@ LABELS = random.integers(0, 11, 300)
 
 
 def test_public_names():
-    assert sorted(xentcli.__all__) == ["XentError", "compare", "loss", "merge", "run", "softmax", "update"]
+    functions = ["compare", "fit", "loss", "merge", "run", "softmax", "update"]
+    assert sorted(xentcli.__all__) == ["XentError", *functions]
     assert all(inspect.getdoc(getattr(xentcli, name)) for name in xentcli.__all__)
 
 

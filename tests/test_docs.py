@@ -14,14 +14,14 @@ from xentcli.options.jobs import JOBS
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MANUAL = (ROOT / "docs" / "commands.md").read_text()
-FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]+")
+FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]+")
 
 
 def help_of(command):
     return CliRunner().invoke(build(), [command, "--help"]).output
 
 
-@pytest.mark.parametrize("command", ["softmax", "loss", "update", "merge", "compare", "run"])
+@pytest.mark.parametrize("command", ["softmax", "loss", "fit", "update", "merge", "compare", "run"])
 def test_manual_lists_exactly_the_options_in_the_help(command):
     documented = set()
     for section in MANUAL.split("\n## "):
@@ -30,7 +30,7 @@ def test_manual_lists_exactly_the_options_in_the_help(command):
             documented |= {
                 flag for line in lines if line[:1] == "|" for flag in FLAG.findall(line.split(" | ")[0])
             }
-    listed = re.findall(r"^  (?:-\w, )?(--[a-z-]+)", help_of(command), re.MULTILINE)
+    listed = re.findall(r"^  (?:-\w, )?(--[a-z0-9-]+)", help_of(command), re.MULTILINE)
     assert documented == set(listed) - {"--help"}
 
 

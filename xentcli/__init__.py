@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from xentcli.errors import XentError
 
-__all__ = ["XentError", "compare", "loss", "merge", "run", "softmax", "update"]
+__all__ = ["XentError", "compare", "fit", "loss", "merge", "run", "softmax", "update"]
 
 if TYPE_CHECKING:
-    from xentcli.api.functions import compare, loss, merge, run, softmax, update
+    from xentcli.api.functions import compare, fit, loss, merge, run, softmax, update
 else:
     # The command needs none of these, so they are imported when one is first used.
     def __getattr__(name: str) -> object:

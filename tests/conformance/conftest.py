@@ -36,7 +36,7 @@ def xent(backend):
         assert (result.backend, result.device) == (backend.name, backend.device)
         return result
 
-    jobs = ("softmax", "loss", "compare", "update", "merge")
+    jobs = ("softmax", "loss", "fit", "compare", "update", "merge")
     return SimpleNamespace(**{name: partial(run, getattr(xentcli, name)) for name in jobs})
 
 

@@ -219,6 +219,12 @@ def test_a_worker_is_killed_in_the_middle_of_a_job(xent, dask):
         time.sleep(0.01)
 
 
+def test_a_fit_has_the_same_bits(xent, dask):
+    line = "fit long.zarr ids.npy --max-passes 4 -o head.safetensors"
+    expected = xent.unbroken(line, "head.safetensors")
+    assert (facts(xent(f"{line} {dask.option}").summary), [xent.contents("head.safetensors")]) == expected
+
+
 def test_no_scheduler(xent):
     xent.environment |= IMPATIENT
     xent.preload, address = ["distributed"], f"tcp://127.0.0.1:{free_port()}"

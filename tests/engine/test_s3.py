@@ -30,6 +30,12 @@ def test_shards_are_read_and_written_and_absent_chunks_counted(xent, s3):
     assert not [key for key in s3.objects() if "xent" in key]
 
 
+def test_a_head_is_fitted_from_a_bucket_into_it(xent, s3):
+    s3.upload("x.zarr")
+    assert xent(f"fit {s3.url}/x.zarr y.npy -o {s3.url}/head.zarr").summary["converged"]
+    assert s3.contents("head.zarr") == local(xent, "fit x.zarr y.npy -o OUT")
+
+
 def test_a_label_image_is_listed_in_its_group(xent, s3):
     zarr.create_array(
         xent / "s.zarr", data=np.load(xent / "x.npy").reshape(3, 32, 32), dimension_names=list("cyx")

@@ -18,7 +18,7 @@ from xentcli.options.values import Tensors
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
 # A flag that stands as a word of its own, and perhaps the word after it.
-FLAG = r"(?<![^\s(])(-o|--[a-z][a-z-]*[a-z])(?![\w/=-]|\.\w)(?: ([\w.-]*\w))?"
+FLAG = r"(?<![^\s(])(-o|--[a-z][a-z-]*[a-z0-9])(?![\w/=-]|\.\w)(?: ([\w.-]*\w))?"
 # Keys of the summary that say how a job ran. A result's repr leaves them out.
 BOOKKEEPING = ("command", "backend", "device", "seconds", "bytes_read", "bytes_written", "blocks", "outputs")
 
@@ -137,7 +137,7 @@ def full_signature(function: F) -> F:
             name, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name), annotation=hint.__forward_arg__
         )
         for name, hint in ScoreKeywords.__annotations__.items()
-        if name in options
+        if name in options and name not in signature.parameters
     ]
     vars(function)["__signature__"] = signature.replace(parameters=[*own, *shared])
     for keywords in (ScoreKeywords, RowKeywords, JobKeywords):

@@ -144,6 +144,56 @@ def compare(
 
 
 @job
+def fit(
+    features: Tensor,
+    labels: Tensor,
+    *,
+    output: Destination | None = None,
+    l2: float | Sequence[float] | str = 1.0,
+    no_bias: bool = False,
+    validation_features: Tensor | None = None,
+    validation_labels: Tensor | None = None,
+    max_passes: int | None = None,
+    classes: int | None = None,
+    shift: bool = False,
+    mask: Tensor | None = None,
+    label_mask: Tensor | None = None,
+    ignore_index: int = -100,
+    class_weights: Tensor | None = None,
+    sample_weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    missing: Literal["fill", "skip"] | None = None,
+    plot: Path | None = None,
+    **shared: Unpack[JobKeywords],
+) -> None:
+    """The linear head that minimises sum(loss) + l2 / 2 * sum(weight^2), to a relative 1e-4.
+
+    Args:
+        features: floats of shape (..., D).
+        labels: a class for each row (...), or a distribution for each (..., C).
+        output: required. The head's `weight` (C, D) and `bias` (C,), in a safetensors file or a Zarr
+            group; or with True, in a dict.
+        l2: scikit-learn's 1 / C. Of several, the one of best validation accuracy is kept.
+        no_bias: keep the bias at 0.
+        validation_features, validation_labels: other rows on which to score the head.
+        max_passes: read the features at most so often for each `l2`, converged or not.
+        classes: C. By default, the largest label plus 1.
+        shift, mask, label_mask, ignore_index, class_weights, sample_weights, label_smoothing: as in `loss`.
+        missing: for absent chunks of features, "fill" or "skip".
+        plot: draw the objective by pass, and a sweep's validation figures, as PNG, SVG or PDF.
+
+    Returns:
+        The output, and `rows`, `classes`, `features`, `l2`, `objective`, `loss_mean`, `accuracy`,
+        `passes`, `converged`, `validation_loss_mean` and `validation_accuracy`. `sweep` lists these for
+        each `l2`.
+
+    >>> result = fit([[0.0], [1.0], [4.0], [5.0]], [0, 0, 1, 1], output=True)
+    >>> result.accuracy, result.output["weight"].shape
+    (1.0, (2, 1))
+    """
+
+
+@job
 def update(
     params: Tensor,
     update: Tensor,

@@ -31,6 +31,11 @@ HELP = {
         "xent loss 'logits_*.npy' 'ids_*.npy' --shift --mask 'mask_*.npy'",
         "xent loss hidden_states.npy ids.npy --head model/ --shift",
     ),
+    "fit": (
+        "Train a linear head on stored features: multinomial logistic regression.",
+        "xent fit embeddings.npy labels.npy -o head.safetensors",
+        "xent fit 'states_*.npy' 'ids_*.npy' --shift --l2 100 -o head.zarr --plot fit.png",
+    ),
     "update": (
         "Assign, add, subtract or interpolate arrays or whole checkpoints.",
         "xent update params.npy gradient.npy --op sub --scale 0.1 --in-place",

@@ -28,6 +28,11 @@ class Figure(NamedTuple):
 FIGURES = {
     "rows": Figure("rows"),
     "classes": Figure("classes"),
+    "features": Figure("features"),
+    "l2": Figure("l2", "g"),
+    "passes": Figure("passes"),
+    "converged": Figure("converged"),
+    "objective": Figure("objective"),
     "ignored": Figure("ignored", hidden_if_empty=True),
     "nonfinite": Figure("non-finite", hidden_if_empty=True),
     "temperature": Figure("fitted temperature", ".4g"),
@@ -36,6 +41,8 @@ FIGURES = {
     "loss_sum": Figure("total loss"),
     "perplexity": Figure("perplexity"),
     "accuracy": Figure("accuracy", ".2%"),
+    "validation_loss_mean": Figure("validation loss", hidden_if_empty=True),
+    "validation_accuracy": Figure("validation accuracy", ".2%", hidden_if_empty=True),
     "top_k_accuracy": Figure("top-k accuracy", ".2%"),
     "recall_mean": Figure("mean recall", ".2%"),
     "dice_mean": Figure("mean Dice, pooled", ".2%"),
@@ -106,6 +113,8 @@ def _number(value: object, form: str = ".7g", absent: str = "undefined") -> str:
     """`form` is for floats."""
     if isinstance(value, float):
         return format(value, form)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     return absent if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
@@ -218,7 +227,14 @@ def _candidates(summary: Summary) -> Iterator[str]:
 
 
 def _lists(summary: Summary) -> Iterator[str]:
-    return (show(summary[key]) for key, show in LISTS.items() if summary.get(key))
+    return filter(None, (show(summary[key]) for key, show in LISTS.items() if summary.get(key)))
+
+
+def _sweep(fits: list[Summary]) -> str:
+    keys = ("l2", "passes", "converged", "objective", "validation_loss_mean", "validation_accuracy")
+    rows = [[_number(fit[key], FIGURES[key].form, BLANK) for key in keys] for fit in fits]
+    header = [FIGURES[key].label for key in keys]
+    return f"sweep:\n{_table([header, *rows], align_right=True)}" if len(fits) > 1 else ""
 
 
 # Lists that get a table of their own, below the figures.
@@ -227,6 +243,7 @@ LISTS: dict[str, Callable[[list[Summary]], str]] = {
     "files": _files,
     "calibration": _calibration,
     "worst": _worst,
+    "sweep": _sweep,
 }
 
 

@@ -80,7 +80,6 @@ class Terminal(Progress):
         super().__init__(command)
         self.console, self.has_bar = console, has_bar
         self.bar: Bar | None = None
-        self.began = time.monotonic()
 
     def started(self, label: str, work: Pass, fraction: float) -> None:
         super().started(label, work, fraction)
@@ -99,7 +98,7 @@ class Terminal(Progress):
         ):
             self.bar = _started_bar()
         if self.bar is not None:
-            label, pace = printable(current.label or self.command, 60), current.pace(fraction)
+            label, pace = printable(current.label or self.command, 60), self.timing(current)
             self.bar.update(
                 self.bar.task_ids[0], completed=fraction, description=label, pace=pace, refresh=True
             )

@@ -43,10 +43,10 @@ WHY_INFINITE = "the label has probability 0, so its loss is infinite; check the 
 def plan(options: LossOptions, context: Context) -> Plan:
     inputs = open_inputs(options, context, "logits", "labels", "mask", "label_mask", "sample_weights")
     all_logits = open_logits(options, context, inputs, "logits")
-    logits, dense = all_logits[0], _takes_dense_labels(options, inputs.pairings[0], all_logits[0])
-    pieces = [_piece(options, *each, dense) for each in zip(inputs.pairings, all_logits, strict=True)]
+    logits, dense = all_logits[0], takes_dense_labels(options, inputs.pairings[0], all_logits[0])
+    pieces = [labelled_piece(options, *each, dense) for each in zip(inputs.pairings, all_logits, strict=True)]
     require_top_k(options.top_k, logits)
-    class_weights = _read_class_weights(options, context, logits)
+    class_weights = read_class_weights(options, context, logits)
 
     math = row_math(options, context, pieces[0])
     math = math._replace(
@@ -120,7 +120,7 @@ def _outputs_on_request(options: LossOptions, title: str) -> Iterator[Statistic[
         yield from (ValueSpread(), Plot(options.plot, title, "loss"))
 
 
-def _takes_dense_labels(options: LossOptions, pairing: Pairing, logits: Provider) -> bool:
+def takes_dense_labels(options: LossOptions, pairing: Pairing, logits: Provider) -> bool:
     """Labels in the logits' shape are dense, unless the job needs classes: then they must be one-hot."""
     labels = pairing.sources["labels"]
     if not any(is_dense(labels.shape, shape, logits.axis) for shape in _dense_shapes(logits)):
@@ -145,7 +145,7 @@ def _dense_shapes(logits: Provider) -> list[tuple[int, ...]]:
     return [logits.shape, replaced(logits.shape, logits.axis, logits.padded_classes)]
 
 
-def _piece(options: LossOptions, pairing: Pairing, logits: Provider, dense: bool) -> Piece:
+def labelled_piece(options: LossOptions, pairing: Pairing, logits: Provider, dense: bool) -> Piece:
     labels, shape, axis = pairing.sources["labels"], logits.shape, logits.axis
     require_real(labels)
     if dense and any(is_dense(labels.shape, each, axis) for each in _dense_shapes(logits)):
@@ -156,7 +156,7 @@ def _piece(options: LossOptions, pairing: Pairing, logits: Provider, dense: bool
     return Piece(pairing, logits, SparseLabels(), open_labelling(options, pairing, logits, labels))
 
 
-def _read_class_weights(options: LossOptions, context: Context, logits: Provider) -> Array | None:
+def read_class_weights(options: LossOptions, context: Context, logits: Provider) -> Array | None:
     """In float64."""
     if options.class_weights is None:
         return None

@@ -39,7 +39,7 @@ class Progress(Observer):
     def __init__(self, command: str) -> None:
         self.command, self.fraction = command, 0.0
         self.current: PassUnderWay | None = None
-        self.ended = threading.Event()
+        self.began, self.ended = time.monotonic(), threading.Event()
 
     def started(self, label: str, work: Pass, fraction: float) -> None:
         total, in_rows = work.progress_rows or work.input_bytes, bool(work.progress_rows)
@@ -51,6 +51,11 @@ class Progress(Observer):
     def advanced(self, fraction: float) -> None:
         self.fraction = fraction
 
+    def timing(self, current: PassUnderWay) -> str:
+        """Of a pass that is one among several, its own pace does not tell how long the job has taken."""
+        so_far = current.label and f"{duration(time.monotonic() - self.began)} so far"
+        return ", ".join(filter(None, [current.pace(self.fraction), so_far]))
+
     def line(self) -> str:
         current, fraction = self.current, self.fraction
         if current is None:
@@ -58,7 +63,7 @@ class Progress(Observer):
         parts = (
             percent(fraction),
             f"{current.amount(fraction)} of {current.amount(1)}",
-            current.pace(fraction),
+            self.timing(current),
         )
         return f"{self.command}{current.label and ', '}{current.label}: {', '.join(filter(None, parts))}"
 

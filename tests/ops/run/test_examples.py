@@ -35,13 +35,24 @@ def read_zarr(path):
 
 
 def check_demo(steps, out):
-    _, before, _, after = steps
+    _, before, _, after, fitted, scored = steps
     gradient = softmax(LOGITS) - ONE_HOT
     assert_allclose(read_zarr(out / "probabilities.zarr"), softmax(LOGITS), rtol=1e-5)
     assert_allclose(np.load(out / "loss.npy"), row_losses(LOGITS), rtol=1e-5)
     assert_allclose(read_zarr(out / "backprop.zarr"), gradient, rtol=1e-5)
     assert_allclose(after["loss_mean"], row_losses(LOGITS - 2 * gradient).mean(), rtol=1e-5)
     assert after["loss_mean"] < 0.6 * before["loss_mean"]
+    head, held_out = safetensors.numpy.load_file(out / "digits.safetensors"), np.load(SAMPLE / "held_out.npy")
+    is_right = (FEATURES @ head["weight"].T + head["bias"]).argmax(axis=1) == LABELS
+    assert_array_equal(np.load(SAMPLE / "training.npy"), ~held_out)
+    assert fitted["converged"]
+    assert (
+        fitted["accuracy"]
+        == is_right[~held_out].mean()
+        > scored["accuracy"]
+        == is_right[held_out].mean()
+        > 0.9
+    )
 
 
 def check_evaluate(steps, out):

@@ -117,6 +117,11 @@ def _check_logits(source: Source, options: RowOptions) -> None:
                 f"{source.name} holds integers, which have no logits of their own; drop --softcap, --z-loss "
                 "and --write logsumexp"
             )
+    elif not is_float(source.dtype) and options.has_head:
+        raise BadInputError(
+            f"{source.name} has dtype {dtype_name(source.dtype)}, but a head needs floats; convert it, or "
+            "check the order of the arguments"
+        )
     elif not is_float(source.dtype):
         remedy = "add --from-probs if it holds probabilities" if is_unsigned else "convert it"
         raise BadInputError(

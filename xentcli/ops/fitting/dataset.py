@@ -1,0 +1,164 @@
+"""Features with their labels, and the passes that score a head on them."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, widen
+from xentcli.engine.job import Passes
+from xentcli.engine.plan import Budget, Grid, common_unit
+from xentcli.errors import BadInputError, XentError
+from xentcli.ops.context import Context
+from xentcli.ops.fitting.moments import FEATURES, VALUES_AT_ONCE, FiniteFeatures, MomentSums
+from xentcli.ops.heads.opening import array_logits
+from xentcli.ops.heads.provider import projection_of
+from xentcli.ops.loss import labelled_piece, read_class_weights, takes_dense_labels
+from xentcli.ops.passes.head_sums import sum_head_gradient
+from xentcli.ops.passes.rows import RowPass
+from xentcli.ops.rows.opening import open_inputs, row_math
+from xentcli.ops.rows.pairing import LABELLING
+from xentcli.ops.rows.shapes import require_real
+from xentcli.ops.rows.statistic import Statistic, Tally
+from xentcli.ops.statistics.checks import AbsentChunks, LabelDistributions
+from xentcli.options.fit import FitOptions
+from xentcli.options.rows import MAX_CLASSES
+from xentcli.placement import to_host
+from xentcli.stores.boxes import grown
+from xentcli.stores.protocol import Source
+
+
+class Layer(NamedTuple):
+    """A head in memory."""
+
+    weight: Array
+    bias: Array
+
+
+class Dataset:
+    def __init__(self, options: FitOptions, context: Context, training: "Dataset | None" = None) -> None:
+        """Validation rows are given the `training` rows, whose head must fit them."""
+        self.options, self.context, self.is_training = options, context, training is None
+        self.inputs = open_inputs(options, context, FEATURES, *LABELLING)
+        first = self.inputs.pairings[0].sources
+        for role, source in first.items():
+            # An array goes by its keyword.
+            source.name = f"validation_{role}" if training and source.name == role else source.name
+        self.name, self.width = first[FEATURES].name, first[FEATURES].shape[-1]
+        self.labels_name = self.inputs.parts["labels"].name
+        self.sources = [pairing.sources[FEATURES] for pairing in self.inputs.pairings]
+        self.rows = sum(prod(source.shape[:-1]) for source in self.sources)
+        if len(first[FEATURES].shape) < 2 or not self.rows * self.width:
+            raise BadInputError(
+                f"{self.name} has shape {first[FEATURES].shape}, but features are (rows, width); check it"
+            )
+        if training and self.width != training.width:
+            raise BadInputError(
+                f"{self.name} has width {self.width} but {training.name} has {training.width}; give "
+                "features of the same model"
+            )
+        labels = [pairing.sources["labels"] for pairing in self.inputs.pairings]
+        widths = [_label_width(*pair) for pair in zip(labels, self.sources, strict=True)]
+        self.is_dense = widths[0] > 1
+        self.classes: int = (training.classes if training else options.classes) or (
+            widths[0] if self.is_dense else self._count_classes(labels)
+        )
+        if self.is_dense and widths[0] != self.classes:
+            raise BadInputError(
+                f"{labels[0].name} holds dense labels of {widths[0]} classes, but the head has "
+                f"{self.classes}; check --classes and the labels"
+            )
+        self._planned: dict[DType, RowPass] = {}
+        self.class_weights: Array | None = None
+
+    def _count_classes(self, labels: list[Source]) -> int:
+        """The largest label plus 1. One that is no class is refused later, by its place."""
+        largest = 1.0
+        for source in labels:
+            unit = common_unit(source.shape, [source.chunks])
+            grid = Grid(source.shape, grown(unit, source.shape, VALUES_AT_ONCE))
+            for box in map(grid.box, range(grid.size)):
+                found = widen(to_host(self.context.read_now(source, box, "labels")), FLOAT64)
+                is_class = (found != self.options.ignore_index) & (found < MAX_CLASSES)
+                largest = found.max(initial=largest, where=is_class)
+        return int(largest) + 1
+
+    def _plan(self, real: DType, memory: int) -> RowPass:
+        """Its blocks follow from the shapes alone, so no budget changes a sum."""
+        options, context, pairings = self.options, self.context, self.inputs.pairings
+        weight = np.broadcast_to(real.type(0), (self.classes, self.width))
+        logits = array_logits(context, FEATURES, self.sources, weight, weight[:, 0])
+        dense = takes_dense_labels(options, pairings[0], logits[0])
+        pieces = [labelled_piece(options, *each, dense) for each in zip(pairings, logits, strict=True)]
+        if self.class_weights is None:
+            self.class_weights = read_class_weights(options, context, logits[0])
+        math = row_math(options, context, pieces[0])._replace(
+            real=real,
+            ignore_index=options.ignore_index,
+            smoothing=options.label_smoothing,
+            class_weights=None if self.class_weights is None else self.class_weights.astype(real),
+        )
+        rows = RowPass(context, pieces, math, {}, [])
+        rows.planner.budget = context.budget._replace(memory=max(1, memory))
+        has_runs = sum_head_gradient(rows)
+        assert has_runs, "only an output can ask for other blocks"
+        return rows
+
+    def first_reading(self, name: str, held: int) -> RowPass:
+        """A pass that checks the rows. Of training rows it also gives the moments and the gradient."""
+        options, names, memory = self.options, self.inputs.names, self.context.budget.memory
+        is_wide = FLOAT64 in (self.sources[0].dtype, self.context.output_dtype(FLOAT32))
+        # With no memory to spare, so that it needs no more once it is given what the error asks for.
+        rows = self._plan(FLOAT64 if is_wide else FLOAT32, memory=1)
+        statistics: list[Statistic[Any]] = [] if options.missing else [AbsentChunks(names(FEATURES))]
+        statistics += [FiniteFeatures(self.sources)]
+        statistics += [LabelDistributions(names("labels"))] if self.is_dense and not options.as_given else []
+        if self.is_training:
+            moments = MomentSums(self.sources, self.rows, self.classes, self.class_weights)
+            statistics += [moments, *rows.statistics]
+            rows.block_memory += moments.thread_bytes(max(prod(cut.band) for cut in rows.cuts))
+            rows.lead = 1
+        if (needed := held + rows.block_memory) > memory:
+            size = f"{-(-needed >> 20)}MiB"
+            raise XentError(
+                f"--memory is too small to fit {self.classes:,} classes to {self.width:,} features, which "
+                f"needs {size}; use --memory {size}, or check that the labels are class numbers from 0"
+            )
+        return _beside(rows.without_outputs(name, statistics), held, self.context.budget)
+
+    def reading(self, name: str, real: DType, held: int) -> RowPass:
+        """A pass for the loss and its gradient in that arithmetic, while the job holds so many bytes."""
+        if real not in self._planned:
+            budget = self.context.budget
+            self._planned[real] = _beside(self._plan(real, budget.memory - held), held, budget)
+        return self._planned[real].without_outputs(name, self._planned[real].statistics.named)
+
+    def scored(self, rows: RowPass, head: Layer) -> Passes[Tally]:
+        """Runs one of its passes under that head."""
+        weight, bias = (part.astype(rows.math.real, copy=False) for part in head)
+        projection_of(rows.pieces[0].logits).replace_head(weight, bias)
+        tally: Tally | None = yield rows
+        if tally is None or tally["totals"].ignored == sum(rows.visited):
+            raise BadInputError(f"no row of {self.name} counts; check the labels, masks and weights")
+        return tally | {"rows": sum(rows.visited) - tally["totals"].ignored}
+
+
+def _beside(rows: RowPass, held: int, budget: Budget) -> RowPass:
+    """Charges each thread a share of what the job holds, so that no more of them run than then fit."""
+    rows.block_memory += held // budget._replace(memory=budget.memory - held).workers(rows.block_memory)
+    return rows
+
+
+def _label_width(labels: Source, features: Source) -> int:
+    """The classes of dense labels, or 1."""
+    require_real(labels)
+    rows = features.shape[:-1]
+    if labels.shape == rows or labels.shape[:-1] == rows:
+        return 1 if labels.shape == rows else labels.shape[-1]
+    remedy = "check that they belong together"
+    if labels.shape == (*rows[:-1], rows[-1] + 1):
+        remedy = "give as many labels as positions, and use --shift"
+    raise BadInputError(
+        f"{labels.name} has shape {labels.shape}, but {features.name} of shape {features.shape} needs a "
+        f"label for each row, {rows}, or ({', '.join(map(str, rows))}, classes) for dense labels; {remedy}"
+    )

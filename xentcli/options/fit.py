@@ -1,0 +1,104 @@
+"""The options of fit."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any, Self
+
+from xentcli.options import values
+from xentcli.options.common import Options
+from xentcli.options.option import (
+    Heading,
+    Option,
+    argument,
+    choice,
+    dtype_choice,
+    flag,
+    tensor_input,
+    tensor_output,
+    value,
+)
+from xentcli.options.rows import COUNT, POSITIVE, LossOptions
+
+# What weighs the training rows, or leaves some out, and so does not apply to the validation rows.
+WEIGHING = ("mask", "label_mask", "sample_weights", "class_weights", "label_smoothing")
+
+
+class Penalties(tuple[float, ...]):
+    """They print as they would be typed."""
+
+    def __str__(self) -> str:
+        return ",".join(f"{each:g}" for each in self)
+
+
+def _penalties(given: Any) -> Penalties:
+    if isinstance(given, Penalties):
+        return given
+    entries = given.tolist() if hasattr(given, "tolist") else given
+    with suppress(ValueError):
+        penalties = values.many(POSITIVE)(entries.split(",") if isinstance(entries, str) else entries)
+        if penalties:
+            return Penalties(dict.fromkeys(penalties))
+    raise ValueError("a number above 0, or several such as 100,10,1")
+
+
+class FitOptions(LossOptions):
+    """A fit minimises a loss. Those of its options that are not declared stay at their defaults."""
+
+    command = "fit"
+
+    features = argument(values.tensor)
+    labels = argument(values.tensor)
+    output = tensor_output("Write the head, as a safetensors file or a Zarr group. Required.")
+    l2 = value(_penalties, "L", "Add L / 2 * sum(weight^2). Of a list, keep the best.", Penalties([1.0]))
+    no_bias = flag("Keep the bias at 0.")
+    validation_features = tensor_input("Score the head on these rows too.")
+    validation_labels = tensor_input("The labels of those rows.")
+    max_passes = value(values.integer(2), "N", "Read FEATURES at most N times for each L.", None)
+
+    classes = value(COUNT, "N", "How many there are.  [default: the largest label + 1]", None)
+    missing = choice(("fill", "skip"), "What becomes of rows whose chunks of features are absent.", None)
+    plot: Option[str | None] = Option(
+        "output", values.picture, None, "FILE", "Draw the objective by pass, and a sweep: PNG, SVG or PDF."
+    )
+    dtype = dtype_choice(("float32", "float64"), "Of the head.", None)
+
+    @classmethod
+    @cache
+    def declared(cls) -> dict[str, Option[Any]]:
+        offered = {*vars(cls), *vars(Options), "shift", "ignore_index", *WEIGHING}
+        return {name: option for name, option in super().declared().items() if name in offered}
+
+    @classmethod
+    def by_heading(cls) -> list[tuple[Heading, Option[Any]]]:
+        inherited = {option.name: heading for heading, option in LossOptions.by_heading()}
+        placed = [(inherited.get(name, Heading.MAIN), option) for name, option in cls.declared().items()]
+        return sorted(placed, key=lambda entry: list(Heading).index(entry[0]))
+
+    @property
+    def has_head(self) -> bool:
+        return True
+
+    def of_training(self) -> Self:
+        """For opening those rows, none of which has an output."""
+        return self._without("output", "plot").replace(axis=-1)
+
+    def of_validation(self) -> Self:
+        given = {"features": self.validation_features, "labels": self.validation_labels}
+        return self.of_training()._without(*WEIGHING).replace(**given)
+
+    def _without(self, *names: str) -> Self:
+        other = self.replace()
+        for name in names:
+            vars(other).pop(name, None)
+        return other
+
+    def conflicts(self) -> Iterator[str]:
+        if self.output is None:
+            yield "fit needs -o, to say where the head goes, as in head.safetensors"
+        if (self.validation_features is None) != (self.validation_labels is None):
+            yield "--validation-features and --validation-labels go together; give both"
+        if len(self.l2) > 1 and self.validation_features is None:
+            yield "to choose among several values of --l2, add --validation-features and --validation-labels"
+        if self.classes == 1:
+            yield "--classes 1 leaves nothing to tell apart; a binary head has 2"
