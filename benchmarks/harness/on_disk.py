@@ -40,7 +40,7 @@ def can_write_direct(job: Job) -> bool:
 def takes_part(peer: str, job: Job) -> bool:
     if peer == "numpy-direct":
         return can_write_direct(job)
-    return peer not in ZARR_PEERS or job.inputs[0].suffix == ".zarr"
+    return job.inputs[0].suffix == ".zarr" if peer in ZARR_PEERS else peer != "scikit-learn"
 
 
 def on_disk(

@@ -32,12 +32,16 @@ class CommandFailed(Exception):
 
 
 def output_of(
-    *command: object, folder: Path = WORKING_FOLDER, may_fail: bool = False, **environment: str
+    *command: object,
+    folder: Path = WORKING_FOLDER,
+    may_fail: bool = False,
+    seconds: float | None = None,
+    **environment: str,
 ) -> str:
     words = [str(word) for word in command]
     # An installed package has its bytecode; without it, every run would be timed compiling Python.
     variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | environment
-    done = subprocess.run(words, env=variables, cwd=folder, capture_output=True, text=True)
+    done = subprocess.run(words, env=variables, cwd=folder, capture_output=True, text=True, timeout=seconds)
     if done.returncode and not may_fail:
         raise CommandFailed(f"{' '.join(words)} failed:\n{done.stderr}")
     return done.stdout
@@ -55,9 +59,9 @@ def xent_with_peak(*arguments: object, **options: Any) -> tuple[Summary, float]:
     return json.loads(summary), int(peak) / MIB
 
 
-def script(*arguments: object, module: str = "peers", **environment: str) -> Any:
-    """Run a module of peers/ as a process, and return the JSON that it prints."""
-    return json.loads(output_of(sys.executable, "-m", module, *arguments, **environment))
+def script(*arguments: object, module: str = "peers", **options: Any) -> Any:
+    """Run a module of peers/ as a process, and return the JSON that it prints. Options are `output_of`'s."""
+    return json.loads(output_of(sys.executable, "-m", module, *arguments, **options))
 
 
 def timed(run: Callable[[], Any]) -> tuple[float, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from statistics import median
+from subprocess import TimeoutExpired
 from typing import Any
 
 from harness.job import Job
@@ -35,6 +36,21 @@ class Contender:
 
 
 @dataclass(frozen=True)
+class SlowPeer:
+    """One that runs once, after xent, and is stopped when it has taken `ratio` times as long."""
+
+    # Given those seconds, it says whether it reached the result, or raises TimeoutExpired.
+    run: Callable[[float], bool]
+    ratio: float
+
+    def timed_run(self, ours: float) -> tuple[float, bool]:
+        try:
+            return timed(lambda: self.run(self.ratio * ours))
+        except TimeoutExpired:
+            return self.ratio * ours, False
+
+
+@dataclass(frozen=True)
 class Race:
     title: str
     contenders: dict[str, Contender]
@@ -45,6 +61,9 @@ class Race:
     job: Job | None = None
     # Floating-point operations, where xent's rate of them is of interest.
     operations: int = 0
+    slow_peers: dict[str, SlowPeer] = field(default_factory=dict)
+    # For work that is too long to repeat as often as other rows.
+    most_runs: int | None = None
 
 
 @dataclass
@@ -55,6 +74,11 @@ class Outcome:
     operations: int
     samples: dict[str, list[float]] = field(default_factory=dict)
     wrong: list[str] = field(default_factory=list)
+    # Slow peers that had not reached the result in their time.
+    unfinished: list[str] = field(default_factory=list)
+
+    def over(self, name: str) -> str:
+        return "over " * (name in self.unfinished)
 
     @property
     def medians(self) -> dict[str, float]:
@@ -81,7 +105,7 @@ def run_race(race: Race, repeats: int) -> Outcome:
     outcome.wrong = [name for name in race.contenders if not is_right(race, name)]
     running = [name for name in race.contenders if name not in outcome.wrong]
     named = {name for names in race.rivals for name in names}
-    for turn in range(repeats * MOST_EXTRA):
+    for turn in range(race.most_runs or repeats * MOST_EXTRA):
         if turn >= repeats and sum(sum(outcome.samples[name]) for name in running) > EXTRA_WITHIN_SECONDS:
             break
         # Reversed every other turn, so that nobody always inherits the same neighbour's leftovers.
@@ -91,4 +115,9 @@ def run_race(race: Race, repeats: int) -> Outcome:
         best = {name: min(outcome.samples[name]) for name in running if name in outcome.peers}
         behind = {name for name in best if best[name] > FAR_BEHIND * min(best.values())}
         running = [name for name in running if name not in behind - named]
+    for name, peer in race.slow_peers.items() if XENT in outcome.samples else ():
+        race.prepare()
+        seconds, has_finished = peer.timed_run(outcome.medians[XENT])
+        outcome.samples[name] = [seconds]
+        outcome.unfinished += [] if has_finished else [name]
     return outcome

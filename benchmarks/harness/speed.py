@@ -34,6 +34,7 @@ PEERS = {
     "tensorflow": "tensorflow",
     "zarr-python": "zarr",
     "dask": "dask",
+    "scikit-learn": "sklearn",
 }
 
 
@@ -48,9 +49,9 @@ def ratio_lines(outcome: Outcome) -> Iterator[tuple[str, ...]]:
     groups = ([name for name in names or outcome.peers if name in medians] for names in outcome.rivals)
     rivals = [min(names, key=medians.__getitem__) for names in groups if names]
     for rival in rivals:
-        theirs = medians[rival]
+        theirs, over = medians[rival], outcome.over(rival)
         ratio = f"{theirs / ours:.2f}x as fast" if ours <= theirs else f"{ours / theirs:.2f}x as long"
-        yield outcome.title, milliseconds(ours), rival, milliseconds(theirs), ratio, share, rate
+        yield outcome.title, milliseconds(ours), rival, over + milliseconds(theirs), over + ratio, share, rate
     if not rivals:
         yield outcome.title, milliseconds(ours), "", "", "", share, rate
 
@@ -60,7 +61,7 @@ def print_medians(outcomes: list[Outcome]) -> None:
         if name not in outcome.samples:
             return "**wrong**" if name in outcome.wrong else ""
         dropped = len(outcome.samples[name]) < max(map(len, outcome.samples.values()))
-        return milliseconds(outcome.medians[name]) + " †" * dropped
+        return outcome.over(name) + milliseconds(outcome.medians[name]) + " †" * dropped
 
     def others(outcome: Outcome) -> str:
         """Contenders that few rows have would each add an almost empty column."""
@@ -134,7 +135,7 @@ def main() -> int:
             bench = Bench(Scale(options.small), out, tuple(peers))
             race = rows[name](bench)
             if options.alone:
-                race = replace(race, contenders={XENT: race.contenders[XENT]}, rivals=())
+                race = replace(race, contenders={XENT: race.contenders[XENT]}, rivals=(), slow_peers={})
             if other_build:
                 theirs = rows[name](replace(bench, peers=(), build=other_build))
                 race = with_other_build(race, theirs, other_build)
