@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from xentcli.engine.cores import usable_cores
+from xentcli.engine.threads import usable_cores
 
 
 def v1(folder, quota):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from xentcli.errors import XentError
 from xentcli.stores.boxes import Box, Shape, grown
 from xentcli.stores.buffers import HUGE_PAGE, LEAST_ON_HUGE_PAGES
-from xentcli.stores.protocol import Sink, Tensor
+from xentcli.stores.protocol import Sink, TensorInfo
 
 # Runs to aim for in a flat file, best first: each costs a system call.
 RUN_BYTES = (64 << 10, 4 << 10, 0)
@@ -113,12 +113,12 @@ def rounded_up(least: Shape, unit: Shape, shape: Shape) -> Shape:
     return tuple(max(1, min(size, -(-a // u) * u)) for a, u, size in zip(least, unit, shape, strict=True))
 
 
-def run_lengths(tensors: Iterable[Tensor]) -> tuple[int, ...]:
+def run_lengths(tensors: Iterable[TensorInfo]) -> tuple[int, ...]:
     """The runs to aim for in the flat files among these, best first."""
     return OPPOSED_RUN_BYTES if len({tensor.fortran for tensor in tensors if tensor.flat}) > 1 else RUN_BYTES
 
 
-def long_run(tensor: Tensor, run_bytes: int) -> Shape:
+def long_run(tensor: TensorInfo, run_bytes: int) -> Shape:
     """The smallest box that is reached in runs of that length, if the tensor is a flat file."""
     ones = (1,) * len(tensor.shape)
     return (
@@ -168,7 +168,7 @@ def grown_to_fit(
     return step
 
 
-def box_bytes(tensor: Tensor, elements: int) -> int:
+def box_bytes(tensor: TensorInfo, elements: int) -> int:
     """What one thread needs to move a box of that many elements."""
     if tensor.on_device:
         return 0

@@ -21,7 +21,7 @@ from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes
 from xentcli.stores.io.reading import as_bytes, read_all
 from xentcli.stores.io.writing import write_all
-from xentcli.stores.protocol import Sink, Source, Tensor
+from xentcli.stores.protocol import Sink, Source, TensorInfo
 
 # Two layouts cross if a box that spans a chunk of each is this large, and this many times the larger chunk.
 # Neither this nor the window depends on the budget, since the width of a tile follows from them.
@@ -132,13 +132,13 @@ class Rechunked(Source):
         return holes
 
 
-def _layout(tensor: Tensor) -> Shape | None:
+def _layout(tensor: TensorInfo) -> Shape | None:
     """The smallest box that is cheap to reach; None if any is."""
     step = tensor.chunks or (long_run(tensor, RUN_BYTES) if tensor.flat else None)
     return step and tuple(map(min, step, tensor.shape))
 
 
-def _run_length(tensor: Tensor) -> float:
+def _run_length(tensor: TensorInfo) -> float:
     """How far one of its chunks reaches in C order without a gap."""
     if tensor.flat and not tensor.fortran:
         return float("inf")

@@ -6,10 +6,10 @@ from typing import Any
 
 from xentcli.dtypes import dtype_name
 from xentcli.engine.attempt import Attempt
-from xentcli.engine.cores import usable_cores
 from xentcli.engine.job import Job, Observer, Settings, Summary
 from xentcli.engine.journal import FORMAT, Record, as_stored
 from xentcli.engine.plan import Budget
+from xentcli.engine.threads import usable_cores
 from xentcli.errors import ThresholdError, UsageError, XentError
 from xentcli.ops.context import Context
 from xentcli.ops.table import operation

@@ -14,9 +14,9 @@ from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes
 from xentcli.stores.io.scratch import restore_members
 from xentcli.stores.paths import natural_order
-from xentcli.stores.protocol import Sink, Source, Tensor
+from xentcli.stores.protocol import Sink, Source, TensorInfo
 
-T = TypeVar("T", bound=Tensor)
+T = TypeVar("T", bound=TensorInfo)
 WILDCARD = re.compile(r"(\*|\?|\[[^\]/]+\])")
 
 
@@ -54,7 +54,7 @@ def filled(pattern: str, stems: tuple[str, ...]) -> str:
     return "".join(text + stem for text, stem in zip(pattern.split("*"), (*stems, ""), strict=True))
 
 
-class _EndToEnd(Tensor, Generic[T]):
+class _EndToEnd(TensorInfo, Generic[T]):
     """Parts of one dtype that differ in their first axis alone."""
 
     def __init__(self, name: str, parts: list[T]) -> None:

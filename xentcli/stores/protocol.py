@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from xentcli.stores.formats.zarr.metadata import ArrayMetadata
 
 
-class Tensor:
+class TensorInfo:
     """What planning needs to know of a source or a sink."""
 
     # As the user wrote it.
@@ -72,7 +72,7 @@ class Packing(NamedTuple):
         )
 
 
-class Source(Tensor, ABC):
+class Source(TensorInfo, ABC):
     # The absolute paths or URLs that hold the data; none for an array in memory.
     paths: tuple[str, ...] = ()
     zarr: "ArrayMetadata | None" = None
@@ -120,7 +120,7 @@ class Unreadable(Source):
         raise BadInputError(self.refusal)
 
 
-class Sink(Tensor, ABC):
+class Sink(TensorInfo, ABC):
     # What it reads as where nothing is written.
     blank = 0.0
 

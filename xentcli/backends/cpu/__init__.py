@@ -5,17 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from importlib import import_module
+from math import prod
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from xentcli.backends.cpu.rows import COMPARE, EMIT, FINISH, REDUCE, CpuRows, scratch_bytes
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals
-from xentcli.dtypes import Array
+from xentcli.dtypes import BYTE, INT32, INT64, Array
 from xentcli.errors import XentError
 
 if TYPE_CHECKING:
     from xentcli.backends.exact_sums import Key
     from xentcli.backends.products.protocol import Factors, Multiplier
     from xentcli.backends.terms import Terms, UpdateCounts
+
+NO_KEY = (None, 0, 1)
 
 
 class CoreMissingError(XentError):
@@ -57,9 +62,16 @@ class CpuBackend(Backend):
         return CpuRows(self.core, self.build, math, rows).run(REDUCE | COMPARE | EMIT | FINISH, tile)
 
     def sum_by_key(self, keys: Sequence[Key], values: Array | None) -> Array:
-        from xentcli.backends.cpu.exact_sums import sum_by_key
+        from xentcli.backends.exact_sums import table_width
 
-        return sum_by_key(self.core, keys, values)
+        arrays = [a if a.dtype in (BYTE, INT32) else a.astype(INT64, copy=False) for a, _ in keys]
+        described = [(array, array.itemsize, key.size) for array, key in zip(arrays, keys, strict=True)]
+        first, second, *_ = *described, NO_KEY, NO_KEY
+        width = table_width(None if values is None else values.dtype)
+        table = np.zeros((prod(key.size for key in keys), width), INT64)
+        rows, itemsize = (len(arrays[0]), 0) if values is None else (len(values), values.itemsize)
+        self.core.sum_by_key(rows, first, second, (values, itemsize), (table, width))
+        return table
 
     def update(self, terms: Terms, output: Array) -> UpdateCounts:
         from xentcli.backends.cpu.update import sum_terms

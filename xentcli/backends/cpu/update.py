@@ -2,11 +2,9 @@
 
 from typing import Any
 
+from xentcli.backends.cpu.rows import TYPES
 from xentcli.backends.terms import Terms, UpdateCounts
-from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array
-
-# The enumeration Type of core/calls.h.
-TYPES = {FLOAT16: 0, BFLOAT16: 1, FLOAT32: 2, FLOAT64: 3}
+from xentcli.dtypes import Array, is_float
 
 
 def _typed(array: Array | None) -> tuple[Array | None, int]:
@@ -14,7 +12,7 @@ def _typed(array: Array | None) -> tuple[Array | None, int]:
 
 
 def sum_terms(core: Any, build: int, terms: Terms, output: Array) -> UpdateCounts:
-    if output.dtype not in TYPES:
+    if not is_float(output.dtype):
         from xentcli.backends.numpy.update import update_integers
 
         return update_integers(terms, output)

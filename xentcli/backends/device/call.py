@@ -14,9 +14,6 @@ from xentcli.backends import generate, schema
 from xentcli.backends.device.program import Address, Int, Long
 from xentcli.dtypes import Array, DType, dtype_name
 
-# Values that a thread loads at a time: 16 bytes of a 16-bit type.
-CHUNK = 8
-
 ARRAYS = (*schema.OPERANDS, *schema.COLUMNS, "class_weights")
 # Those arrays whose dtype can vary.
 TYPED = (

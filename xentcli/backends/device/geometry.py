@@ -7,7 +7,8 @@ width, dtype and layout may set them.
 from typing import NamedTuple
 
 from xentcli.backends.device.adapter import Device, Launch
-from xentcli.backends.device.call import CHUNK, Call
+from xentcli.backends.device.call import Call
+from xentcli.backends.device.program import CHUNK
 from xentcli.dtypes import DType
 
 MIN_THREADS = 128

@@ -7,7 +7,14 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Protocol, TypeAlias, get_args
 
+from xentcli.backends.schema import TYPES
+from xentcli.dtypes import FLOAT32, FLOAT64, DType
+
 SOURCES = Path(__file__).parent / "kernels"
+# Values that a thread loads at a time: 16 bytes of a 16-bit type.
+CHUNK = 8
+C_REALS = {FLOAT32: "float", FLOAT64: "double"}
+Macros: TypeAlias = dict[str, int | str]
 
 Address: TypeAlias = Annotated[int, "u64"]  # on the device; 0 is none
 Long: TypeAlias = Annotated[int, "i64"]
@@ -28,6 +35,28 @@ class Buildable(Protocol):
     def name(self) -> str: ...
 
     def source(self, prelude: str, warp: int, max_threads: int, has_float64: bool) -> str: ...
+
+
+def element_macros(real: DType) -> Macros:
+    """What elements.h needs, for a kernel that computes in that type."""
+    codes: Macros = {name.upper(): code for code, name in enumerate(TYPES)}
+    return codes | {"real": C_REALS[real], "REAL_TYPE": real.name.upper(), "CHUNK": CHUNK}
+
+
+def defines(own: Macros, warp: int, max_threads: int, has_float64: bool) -> str:
+    """The start of a kernel's source: the macros that describe the device, and the kernel's own."""
+    macros: Macros = {
+        "HAS_FLOAT64": int(has_float64),
+        "widest": "double" if has_float64 else "float",
+        "WARP": warp,
+        "MAX_THREADS": max_threads,
+        "MIN_GROUPS": 1,
+    }
+    return "".join(f"#define {name} {value}\n" for name, value in (macros | own).items())
+
+
+def text_of(path: Path) -> str:
+    return f'#line 1 "{path.name}"\n{path.read_text()}'
 
 
 def _c_types(argument: type) -> dict[str, str]:
@@ -61,18 +90,7 @@ class Program:
         return layout.pack(*values_of(argument))
 
     def source(self, prelude: str, warp: int, max_threads: int, has_float64: bool) -> str:
-        settings: dict[str, int | str] = {
-            "HAS_FLOAT64": int(has_float64),
-            "widest": "double" if has_float64 else "float",
-            "WARP": warp,
-            "MAX_THREADS": max_threads,
-            "MIN_GROUPS": 1,
-        }
-        defines = "".join(
-            f"#define {name} {value}\n" for name, value in (settings | dict(self.settings)).items()
-        )
+        macros = defines(dict(self.settings), warp, max_threads, has_float64)
         members = "".join(f"    {c_type} {name};\n" for name, c_type in _c_types(self.argument).items())
-        first, *rest = (
-            f'#line 1 "{name}"\n{(SOURCES / name).read_text()}' for name in (prelude, *self.files)
-        )
-        return "".join((defines, first, f"typedef struct {{\n{members}}} Call;\n", *rest))
+        first, *rest = (text_of(SOURCES / name) for name in (prelude, *self.files))
+        return "".join((macros, first, f"typedef struct {{\n{members}}} Call;\n", *rest))

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from functools import cache
 
 from xentcli.backends.device.adapter import Launch
-from xentcli.backends.device.call import CHUNK, type_code
+from xentcli.backends.device.call import type_code
 from xentcli.backends.device.channel import Channel, DeviceBuffers
-from xentcli.backends.device.program import Address, Int, Long, Program
+from xentcli.backends.device.program import C_REALS, CHUNK, Address, Int, Long, Program, element_macros
 from xentcli.backends.protocol import RowMath, Rows, Tile
-from xentcli.backends.schema import TYPES
 from xentcli.dtypes import FLOAT64, Array, DType, dtype_name
 from xentcli.placement import on_device
 
@@ -52,17 +51,14 @@ class Selection:
 
 @cache
 def top_k_program(real: DType, by_insertion: bool = False, in_shared: bool = True) -> Program:
-    c_type, key = ("double", "u64") if real == FLOAT64 else ("float", "u32")
-    settings: dict[str, int | str] = {
-        "real": c_type,
-        "Key": key,
+    c_type = C_REALS[real]
+    settings = element_macros(real) | {
+        "Key": "u64" if real == FLOAT64 else "u32",
         "BITS_OF": f"bits_of_{c_type}",
         "FROM_BITS": f"{c_type}_from_bits",
         "BY_INSERTION": int(by_insertion),
         "IN_SHARED": int(in_shared),
-        "CHUNK": CHUNK,
     }
-    settings |= {name.upper(): code for code, name in enumerate(TYPES)}
     return Program("top_k", ("elements.h", "top_k.h"), Selection, tuple(settings.items()))
 
 

@@ -6,10 +6,9 @@ from functools import cache
 import numpy as np
 
 from xentcli.backends.device.adapter import Launch
-from xentcli.backends.device.call import CHUNK, type_code
+from xentcli.backends.device.call import type_code
 from xentcli.backends.device.channel import Channels, require_float64
-from xentcli.backends.device.program import Address, Float, Int, Long, Program
-from xentcli.backends.schema import TYPES
+from xentcli.backends.device.program import Address, Float, Int, Long, Program, element_macros
 from xentcli.backends.terms import LEADING_MASK, MAGNIFIED, SHRUNK, TINY, Terms, UpdateCounts
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_name, is_float
 
@@ -47,12 +46,10 @@ class UpdateCall:
 @cache
 def program(kernel: str, real: DType, hot_type: str = "") -> Program:
     """With `hot_type`, a faster build for one term where all arrays have that dtype."""
-    settings: dict[str, int | str] = {
-        "real": "double" if real == FLOAT64 else "float",
-        "REAL_TYPE": real.name.upper(),
+    settings = element_macros(real)
+    settings |= {
         "GENERAL": int(not hot_type),
         "HOT_TYPE": hot_type.upper(),
-        "CHUNK": CHUNK,
         "VALUES_PER_THREAD": VALUES_PER_THREAD,
         "COUNTER_SETS": COUNTER_SETS,
         "COUNTER_SET_WORDS": COUNTER_SET_WORDS,
@@ -61,7 +58,6 @@ def program(kernel: str, real: DType, hot_type: str = "") -> Program:
         "SHRUNK": SHRUNK.hex(),
         "LEADING_MASK": hex(LEADING_MASK),
     }
-    settings |= {name.upper(): code for code, name in enumerate(TYPES)}
     settings |= {f"{name.upper()}_WORD": word for word, name in enumerate(UpdateCounts._fields)}
     return Program(kernel, ("elements.h", "update.h"), UpdateCall, tuple(settings.items()))
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from xentcli.backends import generate, schema
 from xentcli.backends.device.adapter import Device
-from xentcli.backends.device.call import ARRAYS, CHUNK, FIELD_NAMES, TYPED, Call, call_struct, values_of
-from xentcli.backends.device.program import SOURCES
+from xentcli.backends.device.call import ARRAYS, FIELD_NAMES, TYPED, Call, call_struct, values_of
+from xentcli.backends.device.program import CHUNK, SOURCES, defines, element_macros, text_of
 from xentcli.backends.device.totals import count_macros
 from xentcli.dtypes import FLOAT64, DType
 
@@ -63,35 +63,24 @@ class Variant(NamedTuple):
         return f"{self.kernel}-{self.real.name}-{'hot' if self.pinned else 'general'}"
 
     def source(self, prelude: str, warp: int, max_threads: int, has_float64: bool) -> str:
-        settings = {
-            "real": "double" if self.real == FLOAT64 else "float",
-            "REAL_TYPE": self.real.name.upper(),
-            "HAS_FLOAT64": int(has_float64),
-            "widest": "double" if has_float64 else "float",
-            "WARP": warp,
-            "MAX_THREADS": max_threads,
+        macros = element_macros(self.real) | {
             "MIN_GROUPS": 2 if self.pinned and self.real != FLOAT64 else 1,
             "INLINED_IF_HOT": "DEVICE" if self.pinned else "OUTLINED",
-            "CHUNK": CHUNK,
-        } | {name.upper(): code for code, name in enumerate(schema.TYPES)}
+        }
         fixed = self.pinned if self.has_all_divergences else (*self.pinned, ("k.divergence", 0))
         pins = "".join(f"    call.{name} = {value};\n" for name, value in fixed)
         return "".join(
             (
-                *(f"#define {name} {value}\n" for name, value in settings.items()),
+                defines(macros, warp, max_threads, has_float64),
                 count_macros(),
                 generate.lists(),
-                *map(_text_of, (SOURCES / prelude, SOURCES / "elements.h", SOURCES / "arithmetic.h")),
+                *map(text_of, (SOURCES / prelude, SOURCES / "elements.h", SOURCES / "arithmetic.h")),
                 generate.structs(),
                 call_struct(),
                 f"DEVICE Call pinned(Call call) {{\n{pins}    return call;\n}}\n",
-                *map(_text_of, ROW_FILES),
+                *map(text_of, ROW_FILES),
             )
         )
-
-
-def _text_of(path: Path) -> str:
-    return f'#line 1 "{path.name}"\n{path.read_text()}'
 
 
 def pins_of(call: Call) -> tuple[tuple[str, int], ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from xentcli.backends.numpy.distribution import Distribution
-from xentcli.backends.numpy.targets import Labels, NoTarget, Reference
+from xentcli.backends.numpy.targets import Labels, NoTarget, ReferenceLogits
 from xentcli.backends.schema import SUM_TOLERANCE
 from xentcli.dtypes import FLOAT64, Array
 
@@ -28,7 +28,7 @@ class Finished:
 
     @property
     def reference(self) -> Distribution:
-        assert isinstance(self.target, Reference)
+        assert isinstance(self.target, ReferenceLogits)
         return self.target.reference
 
     def mean(self, class_sum: str) -> Array:

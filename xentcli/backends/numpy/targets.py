@@ -95,7 +95,7 @@ class Labels(NoTarget):
         return np.where(part.classes == model.top[:, None], at_top, p * (mass + z_term) - t)
 
 
-class Reference(NoTarget):
+class ReferenceLogits(NoTarget):
     """A divergence between the reference's softmax and the model's."""
 
     reference: Distribution
@@ -206,4 +206,4 @@ class Listed(NoTarget):
         return self.rows.reference_top
 
 
-TARGETS = {"none": NoTarget, "sparse": Labels, "dense": Labels, "reference": Reference, "top_k": Listed}
+TARGETS = {"none": NoTarget, "sparse": Labels, "dense": Labels, "reference": ReferenceLogits, "top_k": Listed}

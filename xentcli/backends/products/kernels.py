@@ -6,7 +6,7 @@ from typing import Any
 
 from xentcli.backends.device.adapter import Launch
 from xentcli.backends.device.channel import Channel, Channels
-from xentcli.backends.device.program import Address, Int, Long, Program, Real
+from xentcli.backends.device.program import C_REALS, Address, Int, Long, Program, Real
 from xentcli.device_array import DeviceArray
 from xentcli.dtypes import FLOAT32, FLOAT64, DType
 
@@ -15,7 +15,7 @@ SIDE, PATCH, DEPTH = 8, 4, 32
 
 
 @dataclass(slots=True)
-class Gather:
+class GatherCall:
     target: Address
     source: Address
     rows: Address
@@ -33,7 +33,7 @@ class Gather:
 
 
 @dataclass(slots=True)
-class Multiply:
+class MultiplyCall:
     left: Address
     right: Address
     out: Address
@@ -52,7 +52,7 @@ class Multiply:
 
 
 @dataclass(slots=True)
-class Scatter:
+class ScatterCall:
     target: Address
     source: Address
     seats: Address
@@ -69,7 +69,7 @@ class Scatter:
 
 @cache
 def program(argument: type, real: DType) -> Program:
-    kernel, c_type = argument.__name__.lower(), "double" if real == FLOAT64 else "float"
+    kernel, c_type = argument.__name__.removesuffix("Call").lower(), C_REALS[real]
     settings = (("real", c_type), ("SIDE", SIDE), ("PATCH", PATCH), ("DEPTH", DEPTH))
     return Program(kernel, ("numbers.h", f"{kernel}.h"), argument, settings)
 
@@ -90,7 +90,7 @@ def gather(
     With `units`, each row is divided by the power of two that best fits it to float16, which is put there.
     """
     threads = min(THREADS, work.device.max_threads)
-    call = Gather(
+    call = GatherCall(
         target=work.adopt(terms),
         source=work.adopt(source),
         rows=work.adopt(rows),
@@ -107,7 +107,7 @@ def gather(
         terms=len(terms),
     )
     real = FLOAT64 if terms.dtype == FLOAT64 else FLOAT32
-    work.run(program(Gather, real), Launch(terms.shape[1], threads, threads * FLOAT32.itemsize), call)
+    work.run(program(GatherCall, real), Launch(terms.shape[1], threads, threads * FLOAT32.itemsize), call)
 
 
 def multiply(
@@ -124,13 +124,13 @@ def multiply(
     (rows, columns), square = out.shape, SIDE * PATCH
     left_step, term_step = left.strides[::-1] if left_transposed else left.strides
     right_step, column_step = right.strides[::-1] if transposed else right.strides
-    call = Multiply(
+    call = MultiplyCall(
         work.adopt(left), work.adopt(right), work.adopt(out), rows, columns, left.shape[not left_transposed],
         left_step, term_step, right_step, column_step, out.strides[0], scale,
         left.itemsize, ord(left.dtype.kind), adds,
     )  # fmt: skip
     grid = Launch(-(-rows // square) * -(-columns // square), SIDE * SIDE, 2 * square * DEPTH * out.itemsize)
-    work.run(program(Multiply, out.dtype), grid, call)
+    work.run(program(MultiplyCall, out.dtype), grid, call)
 
 
 def scatter(
@@ -150,7 +150,7 @@ def scatter(
     A seat of -1 gives zeros. With a cap, a finite value x becomes `cap * tanh(x / cap)`.
     """
     threads, (count, width) = min(THREADS, work.device.max_threads), target.shape
-    call = Scatter(
+    call = ScatterCall(
         target=work.adopt(target),
         source=work.adopt(source),
         seats=work.adopt(seats),
@@ -164,7 +164,7 @@ def scatter(
         source_kind=ord(source.dtype.kind),
         adds=adds,
     )
-    work.run(program(Scatter, target.dtype), Launch(count * -(-width // call.run_length), threads), call)
+    work.run(program(ScatterCall, target.dtype), Launch(count * -(-width // call.run_length), threads), call)
 
 
 @dataclass(frozen=True)

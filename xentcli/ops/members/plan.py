@@ -14,7 +14,7 @@ from xentcli.engine.plan import Budget, Grid
 from xentcli.ops.members.formula import Formula, Member
 from xentcli.stores.boxes import Shape
 from xentcli.stores.formats.arrays import ArraySink, ArraySource
-from xentcli.stores.protocol import Sink, Source, Tensor
+from xentcli.stores.protocol import Sink, Source, TensorInfo
 
 # For each element of two inputs: room to convert them on the host, and to mirror them on a SYCL device.
 CONVERSION_BYTES, MIRROR_BYTES = 16, 24
@@ -29,7 +29,7 @@ class MemberPlan(NamedTuple):
     compensated: bool
 
 
-def _layout_of(tensor: Tensor) -> tuple[object, ...]:
+def _layout_of(tensor: TensorInfo) -> tuple[object, ...]:
     """All that planning asks of a tensor."""
     traits = (tensor.fortran, tensor.flat, tensor.remote, tensor.on_device, tensor.overhead)
     return (tensor.shape, tensor.dtype, tensor.chunks, *traits)
@@ -87,7 +87,7 @@ class MemberPlanner:
     ) -> tuple[Grid, int]:
         """The blocks and their cost, where the sources take turns in that many buffers, or each has one."""
         shape, budget, pairs = sink.shape, self.budget, -(-(slots or len(sources)) // 2)
-        tensors: list[Tensor] = [*sources, sink]
+        tensors: list[TensorInfo] = [*sources, sink]
         mixed = len({tensor.dtype for tensor in tensors}) > 1
         spare = sum_bytes + pairs * (CONVERSION_BYTES * mixed + MIRROR_BYTES * self.mirrored)
 

@@ -21,7 +21,7 @@ from xentcli.ops.rows.statistic import Statistic
 from xentcli.stores.boxes import Shape, grown, replaced
 from xentcli.stores.io.reading import LEAST_MAPPED
 from xentcli.stores.patterns import Joined
-from xentcli.stores.protocol import Source, Tensor
+from xentcli.stores.protocol import Source, TensorInfo
 
 # Tile widths depend on the inputs' layout alone, which keeps results the same under any budget.
 WIDEST_ROW = 1 << 18
@@ -128,7 +128,7 @@ class _PiecePlanner:
         # The leading input first: its layout decides.
         self.wide = sorted((each.source for each in piece.providers), key=lambda s: s is not piece.lead)
         self.wide_content, self.wide_sink = piece.wide_content, piece.wide_sink
-        self.wide_tensors: list[Tensor] = [*self.wide, *filter(None, [self.wide_sink])]
+        self.wide_tensors: list[TensorInfo] = [*self.wide, *filter(None, [self.wide_sink])]
         self.narrow_sinks = [sink for _, sink in piece.narrow]
         columns = COLUMNS.keys() & {content for content, _ in piece.narrow}
         columns.update(*(statistic.columns for statistic in statistics))
@@ -213,7 +213,7 @@ class _PiecePlanner:
             memory += holding[each.role]
         return Cut(self._block(band, unit), band, tiling._replace(holding=holding), memory)
 
-    def _over_rows(self, tensor: Tensor, step: Shape | None) -> Shape | None:
+    def _over_rows(self, tensor: TensorInfo, step: Shape | None) -> Shape | None:
         """One of the tensor's grids, with 1 on the class axis and on axes that it broadcasts."""
         if step is None:
             return None
@@ -222,7 +222,7 @@ class _PiecePlanner:
             return replaced(step, self.axis, 1)
         return (*step[: self.axis], 1, *step[self.axis :])
 
-    def _unit(self, tensors: Sequence[Tensor | None]) -> Shape:
+    def _unit(self, tensors: Sequence[TensorInfo | None]) -> Shape:
         """The fewest rows that make whole chunks of all these."""
         return plan.common_unit(self.frame, [self._over_rows(t, t.chunks) for t in tensors if t is not None])
 

@@ -7,12 +7,12 @@ from xentcli.placement import on_device
 from xentcli.stores.boxes import Box, cells, extent, grown, index, overlap, whole
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes
-from xentcli.stores.protocol import Sink, Source, Tensor
+from xentcli.stores.protocol import Sink, Source, TensorInfo
 
 CLEARED_AT_ONCE = 1 << 20
 
 
-class _InMemory(Tensor):
+class _InMemory(TensorInfo):
     def __init__(self, name: str, array: Array) -> None:
         self.array = array.view(BFLOAT16) if is_bfloat16(array.dtype) else array
         self.name, self.shape, self.on_device = name, array.shape, on_device(array)

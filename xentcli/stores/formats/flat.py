@@ -18,7 +18,7 @@ from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.reading import LEAST_MAPPED, as_bytes, mapped, read_all
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR, write_runs
-from xentcli.stores.protocol import Place, Sink, Source, Tensor
+from xentcli.stores.protocol import Place, Sink, Source, TensorInfo
 
 # Runs shorter than the first, and closer than the second, are read together with their gaps.
 SHORT_RUN, SHORT_STRIDE = 4 << 10, 32 << 10
@@ -27,7 +27,7 @@ GATHER_BYTES = 256 << 10
 LEAST_GATHERED_RUNS = 16
 
 
-class _Flat(Tensor):
+class _Flat(TensorInfo):
     flat = True
 
     def __init__(self, name: str, offset: int, shape: Shape, stored: DType, fortran: bool = False) -> None:
