@@ -35,7 +35,7 @@ class Head:
 
 @pytest.fixture
 def products(way, monkeypatch):
-    """The logits of those rows, and the gradient of their hidden states."""
+    """The logits of those rows, and the gradient of their hidden states. The head's is added to `sums`."""
     name, _, narrow = way.partition(" ")
     backend = open_backend("numpy" if name == "numpy" else "cpu")
     if name != "numpy":
@@ -48,7 +48,9 @@ def products(way, monkeypatch):
     elif narrow:
         narrow = Multiplication[narrow.upper().replace(" ", "_")]
 
-    def multiply(hidden, head, of_logits, bias=None, live=None, transposed=False, real=FLOAT32, **steps):
+    def multiply(
+        hidden, head, of_logits, bias=None, live=None, transposed=False, real=FLOAT32, sums=None, **steps
+    ):
         dtypes = hidden.dtype, head.dtype
         factors = Factors(100, *head.shape[::-1], *dtypes, transposed, real, True, False, **steps)
         if name == "numpy":
@@ -62,6 +64,10 @@ def products(way, monkeypatch):
                 span = start, min(start + multiplier.width, len(head))
                 tiles.append(band.logits(span, "logits")[live])
                 band.gradient_buffer(span)[...] = of_logits[:, slice(*span)]
+                if sums is not None:
+                    own = [each[slice(*span)].astype(multiplier.dtype) for each in sums]
+                    band.add_head_gradient(span, *own)
+                    sums[0][slice(*span)], sums[1][slice(*span)] = own
                 band.multiply_back(span)
             return np.concatenate(tiles, axis=1), band.gradient().copy()
 
@@ -202,3 +208,19 @@ def test_the_core_finds_the_processor_s_bfloat16_instructions():
 
 def test_onednn_loads_if_it_is_installed():
     assert bool(open_onednn()) == bool(list(distributions(name="onednn-cpu-gomp")))
+
+
+@pytest.mark.parametrize(("real", "bound"), [(FLOAT32, 1e-5), (FLOAT64, 1e-14)])
+@pytest.mark.parametrize("way", WIDENING)
+def test_the_heads_gradient_is_added_over_the_live_rows(products, real, bound):
+    # The last has more rows than one block of terms, and more classes than are packed at once.
+    for rows, features, classes in [*SHAPES, (150, 400, 13), (2600, 2, 430)]:
+        hidden, of_logits = normal((rows, features), "bfloat16"), normal((rows, classes))
+        live, sums = (
+            np.flatnonzero(np.arange(rows) % 5 != 1),
+            (np.ones((classes, features)), np.ones(classes)),
+        )
+        products(hidden, normal((classes, features)), of_logits, live=live, real=real, sums=sums, scale=0.5)
+        left, right = oracle.exact(of_logits[live]).T / 2, oracle.exact(hidden[live])
+        assert (abs(sums[0] - 1 - left @ right) <= bound * (1 + abs(left) @ abs(right))).all()
+        assert (abs(sums[1] - 1 - left.sum(axis=1)) <= bound * (1 + abs(left).sum(axis=1))).all()

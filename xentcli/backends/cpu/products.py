@@ -50,10 +50,12 @@ class CoreMultiplier(HostMultiplier):
         is_whole = factors.classes <= min(MOST_WHOLE, fitting)
         super().__init__(factors, factors.real, MOST_WHOLE if is_whole else min(MOST_WIDTH, fitting))
         self.core, self.build, self.narrow = core, build, narrow
-        self.scratch_bytes: int = core.product_scratch_bytes()
+        sizes: tuple[int, int] = core.product_scratch_bytes()
+        self.scratch_bytes, self.packed_left_bytes = sizes
 
     def host_bytes(self, rows: int) -> int:
         features, cost = self.factors.features, super().host_bytes(rows) + self.scratch_bytes
+        cost += self.packed_left_bytes * self.factors.backward
         if self.narrow is not None:
             cost += rows * features * BFLOAT16.itemsize
         if not isinstance(self.narrow, Multiplication | None):
@@ -141,7 +143,9 @@ class _CoreBand(HostBand):
         is_gradient: bool = False,
     ) -> None:
         multiplier, steps = self._multiplier, (self.factors.scale, self.factors.cap)
-        scratch = self.take("packed", (multiplier.scratch_bytes,), BYTE)
+        scratch = self.take(
+            "packed", (multiplier.scratch_bytes + multiplier.packed_left_bytes * left.transposed,), BYTE
+        )
         matrices = [each and each.argument() for each in (left, right, out, bias)]
         multiplier.core.multiply(multiplier.build, (multiplication, is_gradient, *steps, *matrices, scratch))
 

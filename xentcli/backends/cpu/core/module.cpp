@@ -16,7 +16,7 @@ PyMethodDef methods[] = {
     {"update", on_build<run_update, &PyTuple_Type>, METH_VARARGS, "Sum weighted terms of floats."},
     {"multiply", on_build<run_product, &PyTuple_Type>, METH_VARARGS, "Multiply two matrices."},
     {"apply_slope", on_build<run_slope, &PyTuple_Type>, METH_VARARGS, "Take a gradient back through a cap and a scale."},
-    {"product_scratch_bytes", product_scratch_bytes, METH_NOARGS, "Bytes of scratch for a product."},
+    {"product_scratch_bytes", product_scratch_bytes, METH_NOARGS, "Bytes of scratch for a product, and more for a transposed left factor."},
     {"bfloat16_instructions", bfloat16_instructions, METH_NOARGS, "This processor's best: amx, avx512 or None."},
     {"sum_by_key", sum_by_key, METH_VARARGS, "Add counts and exact sums to a table."},
     {"guard_mapping", guard_mapping, METH_VARARGS, "Survive SIGBUS in a mapped file."},

@@ -31,6 +31,7 @@ inline bool shapes_fit(const ProductCall& call) {
   auto is = [](const Matrix& matrix, size_t rows, size_t columns) { return matrix.rows() == rows && matrix.columns() == columns; };
   return columns && terms && is(call.left, rows, terms) && is(call.right, terms, columns) &&
          size_of(call.out.array.type) >= 4 && !call.out.transposed &&
+         (!call.left.transposed || call.left.array.type == call.out.array.type) &&
          (!call.bias.array.data || is(call.bias, 1, columns));
 }
 
@@ -44,10 +45,11 @@ inline PyObject* run_product(const Kernels& kernels, PyObject* arguments) {
   call.multiplication = Multiplication(multiplication), call.is_gradient = is_gradient;
 
   Buffers buffers;
-  call.scratch = buffers.get(scratch, kProductScratchBytes, true);
-  if (buffers.failed || !read_matrix(left, buffers, false, call.left) || !read_matrix(right, buffers, false, call.right) ||
+  if (!read_matrix(left, buffers, false, call.left) || !read_matrix(right, buffers, false, call.right) ||
       !read_matrix(out, buffers, true, call.out) || !read_matrix(bias, buffers, false, call.bias))
     return nullptr;
+  call.scratch = buffers.get(scratch, kProductScratchBytes + kPackedLeftBytes * call.left.transposed, true);
+  if (buffers.failed) return nullptr;
   if (!shapes_fit(call)) return PyErr_Format(PyExc_ValueError, "the matrices of a product do not fit together");
 
   PyThreadState* thread = PyEval_SaveThread();
@@ -72,7 +74,7 @@ inline PyObject* run_slope(const Kernels& kernels, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-inline PyObject* product_scratch_bytes(PyObject*, PyObject*) { return PyLong_FromSize_t(kProductScratchBytes); }
+inline PyObject* product_scratch_bytes(PyObject*, PyObject*) { return Py_BuildValue("nn", kProductScratchBytes, kPackedLeftBytes); }
 
 inline PyObject* bfloat16_instructions(PyObject*, PyObject*) {
 #if defined(XENT_X86)

@@ -73,6 +73,16 @@ XENT_APART void copy_block(const Matrix& matrix, Range rows, Range columns, R* t
   });
 }
 
+// Asks at once for a small block of a matrix that is not transposed.
+XENT_INLINE void fetch(const Matrix& matrix, Range rows, Range columns) {
+  const size_t size = size_of(matrix.array.type);
+  for (size_t i = rows.first; i < rows.end(); i++) {
+    const size_t start = (matrix.picks ? matrix.picks[i] : i) * matrix.stored_columns + columns.first;
+    for (size_t j = 0; j < columns.count * size; j += kLine)
+      __builtin_prefetch(static_cast<const char*>(matrix.array.data) + start * size + j, 0, 2);
+  }
+}
+
 // Brings blocks into the second cache a few lines at a time, between multiplications. Asked for all at
 // once, the lines would stall those.
 class Fetcher {

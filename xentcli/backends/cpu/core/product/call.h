@@ -11,6 +11,7 @@ struct Matrix {
   const int64_t* picks;  // which of the array's rows are meant; null for all
   bool transposed;
 
+  Matrix as_stored() const { return {array, stored_rows, stored_columns, picks, false}; }
   size_t rows() const { return transposed ? stored_columns : stored_rows; }
   size_t columns() const { return transposed ? stored_rows : stored_columns; }
 };
@@ -54,5 +55,7 @@ constexpr size_t kRunTerms = 128;
 
 // It is fastest if aligned to kAlignment.
 constexpr size_t kProductScratchBytes = 512 << 10;
+// A transposed left factor, which must have the type of the sums, needs this much more.
+constexpr size_t kPackedLeftBytes = 2 << 20;
 
 }  // namespace xent

@@ -23,7 +23,9 @@ constexpr size_t kStripRows = 6, kPanelVectors = 2;
 constexpr size_t kBlockBytes = 384 << 10;
 // Narrower blocks would read the left factor too often, and wider ones push a strip's sums out of the first cache.
 constexpr size_t kLeastBlockColumns = 192, kMostBlockColumns = 384;
-constexpr size_t kStepsPerFetch = kVectorBytes == 64 ? 16 : 32, kPanelAheadBytes = 768;
+constexpr size_t kStepsPerFetch = kVectorBytes == 64 ? 16 : 32, kPanelAheadBytes = 768, kStripAheadBytes = 1024;
+// Packing reads this many stored rows side by side, each in order.
+constexpr size_t kRowsAtOnce = 8;
 // Narrow vectors leave too little time for a loop's own instructions.
 constexpr int kUnrolled = kVectorBytes == 64 ? 1 : 4;
 
@@ -57,15 +59,18 @@ struct Pairs : PairsInSoftware {
 using Pairs = PairsInSoftware;
 #endif
 
-template <class Terms>
+// With ByTerm the left factor is transposed, so a strip's terms each lie on a page of their own. A block of
+// it is therefore packed first, in one sweep, with each strip's values one term after another.
+template <class Terms, bool ByTerm = false>
 class BlockedProduct {
   using R = typename Terms::Real;
   using V = Reals<R>;
   static constexpr size_t W = kLanes<R>, kRun = Terms::kRun, kPanel = kPanelVectors * W;
+  static constexpr size_t kRowStride = ByTerm ? 1 : kRun, kTermStride = ByTerm ? kStripRows : 1;
 
   struct Scratch {
     R panels[kBlockBytes / sizeof(R)];
-    R strip[kStripRows][kRun];
+    R strip[kStripRows * kRun];
     R sums[kStripRows][kMostBlockColumns + W];
     R bias[kMostBlockColumns];
   };
@@ -74,6 +79,7 @@ class BlockedProduct {
 
   const ProductCall& call;
   Scratch& scratch = *static_cast<Scratch*>(call.scratch);
+  R* const packed_left = static_cast<R*>(call.scratch) + kProductScratchBytes / sizeof(R);
   const size_t all_rows = call.out.rows(), all_columns = call.out.columns(), all_terms = call.left.columns();
 
   // sums = start + a run of the strip times that of a panel. Nearly all the time is spent here.
@@ -91,13 +97,14 @@ class BlockedProduct {
         if (v * sizeof(V) % kLine == 0) __builtin_prefetch(panel + v * W + kPanelAheadBytes / sizeof(R));
         right[v] = load<Elements>(panel + v * W);
       }
+      if constexpr (ByTerm) __builtin_prefetch(strip + kStripAheadBytes / sizeof(R));
 #pragma GCC unroll 16
       for (size_t row = 0; row < kStripRows; row++) {
-        const Elements left = splat<Elements>(load<typename Terms::Element>(strip + row * kRun));
+        const Elements left = splat<Elements>(load<typename Terms::Element>(strip + row * kRowStride));
 #pragma GCC unroll 4
         for (size_t v = 0; v < Vectors; v++) run[row][v] = Terms::add(run[row][v], left, right[v]);
       }
-      strip++, panel += Vectors * W;
+      strip += kTermStride, panel += Vectors * W;
     };
     for (; steps >= kStepsPerFetch; steps -= kStepsPerFetch) {
       fetcher.fetch_some();
@@ -126,10 +133,33 @@ class BlockedProduct {
   }
 
   void pack(Range terms, Range columns) {
-    for (size_t j = 0, lanes; j < columns.count; j += lanes) {
-      lanes = panel_lanes(columns, j);
-      const Range panel = Range::from(columns.first + j, lanes, columns.end());
-      copy_block(call.right, terms, panel, scratch.panels + j * terms.count, lanes);
+    const size_t step = call.right.transposed ? terms.count : kRowsAtOnce;
+    for (size_t k = 0; k < terms.count; k += step) {
+      const Range some = Range::from(terms.first + k, step, terms.end());
+      if (!call.right.transposed) fetch(call.right, Range::from(some.end(), step, terms.end()), columns);
+      for (size_t j = 0, lanes; j < columns.count; j += lanes) {
+        lanes = panel_lanes(columns, j);
+        const Range panel = Range::from(columns.first + j, lanes, columns.end());
+        copy_block(call.right, some, panel, scratch.panels + j * terms.count + k * lanes, lanes);
+      }
+    }
+  }
+
+  XENT_APART void pack_left(Range rows, Range terms) {
+    const Matrix stored = call.left.as_stored();
+    for (size_t k = 0; k < terms.count; k += kRowsAtOnce) {
+      const Range some = Range::from(terms.first + k, kRowsAtOnce, terms.end());
+      const R* from[kRowsAtOnce];
+      for (size_t t = 0; t < some.count; t++)
+        from[t] = stored_row(stored, static_cast<const R*>(stored.array.data), some.first + t) + rows.first;
+      for (size_t i = 0; i < rows.count; i += kStripRows) {
+        R* const to = packed_left + i * terms.count + k * kStripRows;
+        const size_t count = lesser(kStripRows, rows.count - i);
+        if (count < kStripRows) memset(to, 0, some.count * kStripRows * sizeof(R));
+        for (size_t t = 0; t < some.count; t++)
+          if (count == kStripRows) memcpy(to + t * kStripRows, from[t] + i, kStripRows * sizeof(R));
+          else memcpy(to + t * kStripRows, from[t] + i, count * sizeof(R));
+      }
     }
   }
 
@@ -154,26 +184,34 @@ class BlockedProduct {
     write_sums(rows, columns, [=](V sum) XENT_LAMBDA { return softcap(sum * scale); });
   }
 
-  void multiply_strip(Range rows, Range terms, Range columns) {
+  void multiply_strip(Range rows, Range terms, Range columns, const R* packed) {
     const Range next_rows = Range::from(rows.end(), kStripRows, all_rows);
     const bool adds = call.is_gradient || terms.first;
     Fetcher fetcher;
     fetcher.add(call.out, adds ? next_rows : rows, columns);
-    fetcher.add(call.left, next_rows, terms);
+    if (!ByTerm) fetcher.add(call.left, next_rows, terms);
     fetcher.spread_over(terms.count / kStepsPerFetch * ((columns.count + kPanel - 1) / kPanel) * 3 / 4);
 
     if (adds) copy_block(call.out, rows, columns, scratch.sums[0], kSumsStride);
     for (size_t k = 0; k < terms.count; k += kRun) {
       const Range run = Range::from(terms.first + k, kRun, terms.end());
-      copy_block(call.left, rows, run, scratch.strip[0], kRun);
+      if constexpr (!ByTerm) copy_block(call.left, rows, run, scratch.strip, kRowStride);
+      const R* const strip = ByTerm ? packed + k * kStripRows : scratch.strip;
       const R* const start = adds || k ? scratch.sums[0] : scratch.bias;
       for (size_t j = 0, lanes; j < columns.count; j += lanes) {
         lanes = panel_lanes(columns, j);
-        multiply_run_of(lanes, scratch.strip[0], scratch.panels + j * terms.count + k * lanes, run.count, start + j,
+        multiply_run_of(lanes, strip, scratch.panels + j * terms.count + k * lanes, run.count, start + j,
                         adds || k ? kSumsStride : 0, scratch.sums[0] + j, fetcher);
       }
     }
     write(rows, columns, terms.end() == all_terms && !call.is_gradient);
+  }
+
+  void multiply_block(Range rows, Range terms, Range columns) {
+    pack(terms, columns);
+    read_bias(columns);
+    for (size_t i = 0; i < rows.count; i += kStripRows)
+      multiply_strip(Range::from(rows.first + i, kStripRows, rows.end()), terms, columns, ByTerm ? packed_left + i * terms.count : nullptr);
   }
 
   void run_on_few_columns() {
@@ -204,19 +242,28 @@ class BlockedProduct {
     const size_t width = part_size(all_columns, lesser(kMostBlockColumns, kElements / depth) / kPanel * kPanel, kPanel);
     // The rows that a short strip lacks are multiplied too, and subnormal leftovers there would be slow.
     memset(scratch.strip, 0, sizeof scratch.strip);
-    for (size_t j = 0; j < all_columns; j += width)
-      for (size_t k = 0; k < all_terms; k += depth) {
-        const Range columns = Range::from(j, width, all_columns), terms = Range::from(k, depth, all_terms);
-        pack(terms, columns);
-        read_bias(columns);
-        for (size_t i = 0; i < all_rows; i += kStripRows) multiply_strip(Range::from(i, kStripRows, all_rows), terms, columns);
-      }
+    if constexpr (ByTerm) {
+      const size_t height = kPackedLeftBytes / sizeof(R) / depth / kStripRows * kStripRows;
+      for (size_t i = 0; i < all_rows; i += height)
+        for (size_t k = 0; k < all_terms; k += depth) {
+          const Range rows = Range::from(i, height, all_rows), terms = Range::from(k, depth, all_terms);
+          pack_left(rows, terms);
+          for (size_t j = 0; j < all_columns; j += width) multiply_block(rows, terms, Range::from(j, width, all_columns));
+        }
+    } else {
+      for (size_t j = 0; j < all_columns; j += width)
+        for (size_t k = 0; k < all_terms; k += depth)
+          multiply_block({0, all_rows}, Range::from(k, depth, all_terms), Range::from(j, width, all_columns));
+    }
   }
 };
 
 void multiply(const ProductCall& call) {
   [[maybe_unused]] FlushSubnormals flush;
-  if (call.out.array.type == Type::float64) BlockedProduct<Widened<double>>(call).run();
+  const bool is_wide = call.out.array.type == Type::float64;
+  if (call.left.transposed && is_wide) BlockedProduct<Widened<double>, true>(call).run();
+  else if (call.left.transposed) BlockedProduct<Widened<float>, true>(call).run();
+  else if (is_wide) BlockedProduct<Widened<double>>(call).run();
   else if (call.multiplication == Multiplication::kWidened) BlockedProduct<Widened<float>>(call).run();
   else if (call.multiplication == Multiplication::kPairs) BlockedProduct<Pairs>(call).run();
   else BlockedProduct<PairsInSoftware>(call).run();
