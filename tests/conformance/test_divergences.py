@@ -4,6 +4,8 @@ import numpy as np
 import oracle
 import pytest
 from conformance import samples
+from conformance.test_head_gradient import BOTH, assert_sums, in_every_way, take  # noqa: F401
+from conformance.test_heads import CLASSES, FEATURES, eighths, product
 
 pytestmark = pytest.mark.parametrize(("name", "beta"), [("reverse-kl", 0.5), ("js", 0.2), ("tv", 0.5)])
 
@@ -51,3 +53,20 @@ def test_through_heads_of_several_tiles(xent, name, beta):
     expected = expected_of(name, beta, *(oracle.exact(each) @ oracle.exact(head).T for each in states))
     oracle.assert_kl_close(result.output, expected.value)
     oracle.assert_close(result.backprop, expected.gradient @ head, expected.scale @ np.abs(head))
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cpu", "sycl", "cuda"], indirect=True)
+@pytest.mark.parametrize("reference", ["stored", "top k"])
+def test_the_heads_gradient_in_each_way(xent, take, name, beta, reference):  # noqa: F811
+    hidden, head, teacher = eighths((9, FEATURES)), eighths((CLASSES, FEATURES)), samples.logits((9, CLASSES))
+    options = {"divergence": name, "beta": beta}
+    if reference == "top k":
+        teacher, options["reference_indices"] = oracle.top_k(teacher, 3, log=True)
+        teacher = teacher.astype(np.float32)
+    logits = product(hidden, head).astype(np.float32)
+    of_logits = oracle.exact(xent.compare(teacher, logits, backprop=True, **options).backprop)
+    scale = np.maximum(np.abs(of_logits), oracle.softmax(logits))
+    for result in in_every_way(
+        take, lambda: xent.compare(teacher, hidden, candidate_head=head, **options, **BOTH)
+    ):
+        assert_sums(result, hidden, of_logits, scale)
