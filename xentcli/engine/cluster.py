@@ -26,6 +26,8 @@ from xentcli.stores.paths import is_url
 
 # A task is a run of blocks: long enough to hide the scheduler, short enough to share out evenly.
 TASK_BYTES, MOST_BLOCKS_PER_TASK, TASKS_PER_THREAD = 256 << 20, 256, 8
+# A task's results travel together, and wait together to be merged.
+TASK_RESULT_BYTES = 8 << 20
 IN_FLIGHT_PER_THREAD = 4
 # A larger assignment is sent once, and not with every task.
 INLINE_BYTES = 64 << 10
@@ -210,6 +212,7 @@ class Cluster:
         failures: dict[int, XentError] = {}
         following = ledger.done
         longest = min(MOST_BLOCKS_PER_TASK, TASK_BYTES * work.blocks // max(1, work.input_bytes))
+        longest = min(longest, TASK_RESULT_BYTES // max(1, work.result_bytes))
         self._staffed = time.monotonic()
 
         def submit(start: int, stop: int) -> None:

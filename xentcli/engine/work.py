@@ -90,6 +90,8 @@ class Pass(ABC):
     waits = False
     # How far each thread may run ahead of the oldest unfinished block, which bounds waiting outcomes.
     lead = 8
+    # Of one block's result, where that is large.
+    result_bytes = 0
 
     @property
     def blocks(self) -> int:

@@ -13,6 +13,7 @@ from model_folders import bert, bert_head, llama, random, save_model
 import xentcli
 from xentcli.backends.products.host import HostMultiplier
 from xentcli.ops.passes import head_gradient
+from xentcli.ops.rows import providers
 
 CLASSES, FEATURES = 1030, 16
 HIDDEN, HEAD, LABELS = random(12, FEATURES), random(CLASSES, FEATURES, spread=0.25), np.arange(12) * 80
@@ -138,3 +139,22 @@ def test_a_great_many_like_rows_meet_the_bound(monkeypatch):
     result = xentcli.loss(hidden.repeat(count, 0), labels, head=np.zeros((2, 8), np.float32), **BOTH)
     of_logits = np.array([[-0.5, 0.5]]) * count
     assert_sums(result, hidden, of_logits, of_logits)
+
+
+def test_a_block_of_several_tiles_reads_a_chunked_reference_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(head_gradient, "MOST_SMALL_ELEMENTS", 0)
+    head, teacher = random(9000, FEATURES, spread=0.25), random(12, 9000)
+    zarr.create_array(tmp_path / "t.zarr", data=teacher, chunks=(5, 9000))
+    run = partial(xentcli.compare, tmp_path / "t.zarr", HIDDEN, candidate_head=head, threads=1, **BOTH)
+    shared, widths, get = run(), set(), providers._StoredTiles.get
+
+    def noting(self, span, first_time):
+        widths.add(span[1] - span[0])
+        return get(self, span, first_time)
+
+    monkeypatch.setattr(head_gradient.HeadGradientPass, "_share_sums", lambda *_: None)
+    monkeypatch.setattr(providers._StoredTiles, "get", noting)
+    oracle.assert_same_bits(run().head_backprop, shared.head_backprop)
+    assert 2 * 960 in widths
+    p, q = oracle.softmax(teacher), oracle.softmax(oracle.exact(HIDDEN) @ head.T)
+    assert_sums(shared, HIDDEN, q - p, np.maximum(p, q))

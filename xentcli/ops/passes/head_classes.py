@@ -3,7 +3,7 @@
 The main pass leaves what it knows of each row, from which any tile of the logits' gradient can be made again.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from math import prod
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from xentcli.ops.passes.head_sums import HeadGradient, zero_sums
 from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.band import Band, Span, spans
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.providers import Tiling
+from xentcli.ops.rows.providers import Tiles, Tiling
 from xentcli.ops.rows.statistic import Statistic
 from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap
@@ -107,10 +107,18 @@ class _Written(NamedTuple):
     rounding: Totals
 
 
+def _other_tiles(piece: Piece, opened: list[Tiles], tiles: list[Span]) -> Iterator[Array | None]:
+    """Of dense labels or a reference. Stored ones are read at once, so that no chunk is decoded twice."""
+    if (provider := piece.target.provider) is None or provider.tile_width or len(tiles) == 1:
+        return (opened[0].get(tile, True) if opened else None for tile in tiles)
+    first, values = tiles[0][0], opened[0].get((tiles[0][0], tiles[-1][1]), True)
+    return (values[:, start - first : stop - first].copy() for start, stop in tiles)
+
+
 class ClassPass(Pass):
     name = "the head's gradient"
 
-    def __init__(self, rows: RowPass, outputs: HeadOutputs, states: RowStates, budget: Budget) -> None:
+    def __init__(self, rows: RowPass, outputs: HeadOutputs, states: RowStates) -> None:
         self.pieces, self.backend, self.outputs, self.states = rows.pieces, rows.backend, outputs, states
         self.projection = projection_of(rows.pieces[0].logits)
         self.follow(rows, None)
@@ -126,17 +134,22 @@ class ClassPass(Pass):
         self.class_bytes = (outputs.class_elements + 1) * itemsize
         self.input_bytes, self.progress_rows = rows.input_bytes, rows.rows
 
-        # Each block reads all the hidden states, so where that is costly it takes as many tiles as fit.
-        sources = [provider.source for provider in self.pieces[0].providers]
-        is_costly = any(source.remote or source.compressed for source in sources)
-        tiles = len(self.tiles) // (budget.threads * plan.BLOCKS_PER_THREAD) if is_costly else 1
-        while tiles > 1 and self._memory(tiles * multiplier.width) > budget.share:
-            tiles = tiles * 3 // 4
-        self._use(-(-max(1, tiles) * multiplier.width // outputs.unit) * outputs.unit)
+        self._use_tiles(1)
 
     def follow(self, rows: RowPass, summed: dict[Span, TileSums] | None) -> None:
         """Takes over the main pass's constants, its blocks, and any sums that it has made."""
         self.math, self.row_blocks, self.summed = rows.math, rows.cut, summed
+
+    def widen_blocks(self, budget: Budget) -> None:
+        """Each block reads the inputs anew, so where that is costly it takes as many tiles as fit."""
+        if any(each.source.remote or each.source.chunks for each in self.pieces[0].providers):
+            tiles = len(self.tiles) // (budget.threads * plan.BLOCKS_PER_THREAD)
+            self._use_tiles(max(1, tiles))
+            while tiles > 1 and self.block_memory > budget.share:
+                self._use_tiles(tiles := tiles * 3 // 4)
+
+    def _use_tiles(self, count: int) -> None:
+        self._use(-(-count * self.projection.multiplier.width // self.outputs.unit) * self.outputs.unit)
 
     def _memory(self, classes: int) -> int:
         """Of a block of so many classes."""
@@ -148,7 +161,12 @@ class ClassPass(Pass):
         def of_run(piece: Piece, run: Shape, block: Shape) -> int:
             rows, sources = prod(run), (*piece.labelling.sources, *piece.target.sources)
             cost = self.backend.scratch_bytes(self.math, rows, width, True)
-            cost += sum(each.band_bytes(rows, width) + each.shared_bytes for each in piece.providers)
+            for each in piece.providers:
+                # A stored input is read for the whole block, and each tile copied from that.
+                cost += (
+                    each.band_bytes(rows, width if each.tile_width else classes + 3 * width)
+                    + each.shared_bytes
+                )
             cost += sum(source.overhead for source in sources) + rows * piece.target.row_bytes
             return cost + (rows + prod(block)) * self.states.row_bytes
 
@@ -204,11 +222,10 @@ class ClassPass(Pass):
                 assert isinstance(opened[0], ProjectedTiles)
                 products, state = opened[0].products, self.backend.tiled(band.math, rows)
                 state.restore(self._states(which, run, stored))
-                for tile, sums in summed.items():
-                    arrays = [each.get(tile, True) for each in opened]
-                    state.emit(
-                        Tile(tile[0], *arrays)._replace(output=band.folded(products.gradient_buffer(tile)))
-                    )
+                others = _other_tiles(piece, opened[1:], list(summed))
+                for (tile, sums), other in zip(summed.items(), others, strict=True):
+                    logits, output = opened[0].get(tile, True), band.folded(products.gradient_buffer(tile))
+                    state.emit(Tile(tile[0], logits, other, output))
                     sums.add(products)
             space.absent.clear()
 

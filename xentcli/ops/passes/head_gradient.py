@@ -8,6 +8,7 @@ pass spares it that: it adds the same runs of rows in the same order, so the bit
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from math import inf
 from typing import Any
 
@@ -96,7 +97,7 @@ class HeadGradientPass(RowPass):
         super().__init__(context, pieces, math, outputs, [*statistics, self.outputs, *filter(None, [states])])
         self.later: RowPass | ClassPass | None = None
         if states:
-            self.later = ClassPass(self, self.outputs, states, context.budget)
+            self.later = ClassPass(self, self.outputs, states)
             self._share_sums(self.later, context)
         elif not sum_head_gradient(self, self.outputs.wanted):
             self.later = self.without_outputs(ClassPass.name, [])
@@ -106,18 +107,27 @@ class HeadGradientPass(RowPass):
     def _share_sums(self, later: ClassPass, context: Context) -> None:
         """Only if no thread is lost to them, and the outputs let each block be one run."""
         budget, size = context.budget, later.class_bytes * self.math.classes
-        workers = min(budget.workers(later.block_memory), later.runs.size)
-        if size + workers * later.block_memory <= budget.memory and not context.options.scheduler:
-            self.fix_bands(later.run_shapes, _SharedSums(later), 0, size)
-        elif self.backend.memory:
+
+        def takes(added: Statistic[None], shared_bytes: int) -> bool:
+            trial, workers = copy(self), min(budget.workers(self.block_memory), later.runs.size)
+            writing = shared_bytes + later.block_memory * min(
+                budget.workers(later.block_memory), later.blocks
+            )
+            return (
+                trial.fix_bands(later.run_shapes, added, 0, shared_bytes)
+                and max(writing, trial.block_memory * max(1, workers)) <= budget.memory
+                and self.fix_bands(later.run_shapes, added, 0, shared_bytes)
+            )
+
+        is_shared = not context.options.scheduler and takes(_SharedSums(later), size)
+        if self.backend.memory and not is_shared:
             # For the same logits either way, since cuBLAS orders its sums by the shape of a band.
-            self.fix_bands(later.run_shapes, Statistic(), 0, 0)
+            takes(Statistic(), 0)
 
     @property
     def _shared_sums(self) -> _SharedSums | None:
-        return next(
-            (each for each in self.statistics if isinstance(each, _SharedSums) and each.sees_gradient), None
-        )
+        shared = (each for each in self.statistics if isinstance(each, _SharedSums) and each.sees_gradient)
+        return next(shared, None)
 
     def recut(self, cut: list[Shape]) -> bool:
         """Shared sums were lost with the interrupted attempt, so the later pass must make them."""
@@ -136,6 +146,8 @@ class HeadGradientPass(RowPass):
         summary = yield from super().reported(context)
         if isinstance(later := self.later, ClassPass):
             later.follow(self, shared.tiles if (shared := self._shared_sums) else None)
+            if not shared:
+                later.widen_blocks(context.budget)
             bias, rounding = yield later
             self.outputs.finish(bias, rounding, self.math, context)
             context.space.counts["bytes_written"] += self.outputs.weight.nbytes if self.outputs.weight else 0

@@ -100,5 +100,6 @@ def sum_head_gradient(rows: RowPass, wanted: Sequence[bool] = (True, True)) -> b
     sums = HeadSums(projection, (weight, bias))
     # Beside the merged sums, a checkpoint takes a compressed and an encoded copy of them.
     is_fixed = rows.fix_bands(list(map(_run, rows.pieces)), sums, (LEAD + 1) * size, 4 * size)
-    rows.lead = LEAD if is_fixed else rows.lead
+    if is_fixed:
+        rows.lead, rows.result_bytes = LEAD, size
     return is_fixed
