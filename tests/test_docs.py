@@ -41,7 +41,9 @@ def test_help_is_grouped_with_the_everyday_options_first():
 
 
 def test_manual_lists_the_summary_keys():
-    assert {key for command in JOBS for key in numbers_of(command)} <= set(re.findall(r"`(\w+)`", MANUAL))
+    # The manual says once that the other divergences' keys are the KL's, renamed.
+    keys = {re.sub("^(reverse_kl|js|tv)_", "kl_", key) for command in JOBS for key in numbers_of(command)}
+    assert keys <= set(re.findall(r"`(\w+)`", MANUAL))
 
 
 @pytest.mark.parametrize("command", build().commands)

@@ -39,6 +39,7 @@ def call_for(target, dtype, width, writes=False, columns=("value",), real=FLOAT3
     rows = Rows(1 << 20, 1, labels, columns=dict.fromkeys(columns))
     call = Call(constants(RowMath(target, width, real), rows), rows=rows.outer, tile_width=width, width=width)
     call.steps = (Step.REDUCE | Step.FINISH | (Step.EMIT if writes else 0)).value
+    call.steps |= Step.COMPARE.value if target == "reference" else 0
     tiles = {"logits": True, "other": target == "reference", "output": writes}
     arrays = {name: np.zeros(1, dtype) for name, present in tiles.items() if present}
     arrays |= {name: np.zeros(1, schema.COLUMNS[name].dtype.replace("real", real.name)) for name in columns}
