@@ -99,7 +99,7 @@ def race(bench: Bench, title: str, inputs: tuple[Path, Path], l2: float, solvers
         if library in bench.peers
     }
     ours = Contender(partial(xent, "fit", *inputs, "--l2", l2, "-o", head, python=bench.build.python), check)
-    return Race(title, {XENT: ours}, tuple((name,) for name in peers), prepare, slow_peers=peers, most_runs=2)
+    return Race(title, {XENT: ours}, tuple((name,) for name in peers), prepare, slow_peers=peers, most_runs=1)
 
 
 @row("fit-states")

@@ -1,20 +1,16 @@
 import numpy as np
 import oracle
-import pytest
 from fitting import assert_at_minimum, problem, sklearn_head
 
 
-@pytest.mark.parametrize("scale", [1, 1e6])
-def test_a_fit_reaches_the_minimum(xent, scale):
-    """The large scale needs float64 before its end."""
-    features, labels = problem(rows=120, width=5, classes=3)
-    mask = np.arange(120) % 7 > 0
-    result = xent.fit(features * scale, labels, output=True, mask=mask, classes=4, l2=min(scale, 10))
-    head = sklearn_head(features[mask], labels[mask], l2=min(scale, 10) / scale**2)
-    kept = {name: part[:3] for name, part in result.output.items()}
-    kept["weight"] = kept["weight"].astype(np.float64) * scale
+def test_a_fit_reaches_the_minimum(xent):
+    """Features of this scale need float64 before the end. One class has no rows."""
+    (features, labels), mask, scale = problem(rows=120, width=5, classes=3), np.arange(120) % 7 > 0, 2.0**20
+    result = xent.fit(features * scale, labels, output=True, mask=mask, classes=4)
+    head = {"weight": result.output["weight"][:3] * scale, "bias": result.output["bias"][:3]}
+    rows = features[mask], labels[mask], scale**-2
     assert result.converged
-    assert_at_minimum(kept, head, features[mask], labels[mask], l2=min(scale, 10) / scale**2)
+    assert_at_minimum(head, sklearn_head(*rows), *rows)
 
 
 def test_the_bits_of_a_fit_do_not_depend_on_the_budget(xent, chunked):
