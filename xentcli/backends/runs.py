@@ -1,8 +1,7 @@
 """Sums over runs of consecutive rows, in NumPy.
 
 A table has a float64 column for each run. Its first line counts the rows that are not ignored. Then each
-term has two: its sum over those rows, and the sum of its squared distances from their mean. The second
-means nothing where the first is not finite.
+term has two: its sum over those rows, and the sum of its squared distances from their mean.
 """
 
 import numpy as np

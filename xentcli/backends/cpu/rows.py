@@ -1,6 +1,7 @@
 """Hands a band's rows to the compiled core, by the schema's names; core/rows/binding.h receives them."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -9,12 +10,14 @@ import numpy as np
 from xentcli.backends import schema
 from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, constants, features
 from xentcli.backends.schema import Has
-from xentcli.dtypes import BYTE, FLOATS, Array
+from xentcli.dtypes import BYTE, FLOATS, Array, DType
 
 TYPES = {FLOATS.get(name) or np.dtype(name): code for code, name in enumerate(schema.TYPES)}
 REDUCE, EMIT, FINISH, COMPARE = 1, 2, 4, 8
 # As in core/calls.h. The state's array is longer by this much, so that the core can align it.
 ALIGNMENT = 64
+# Memory is planned before the labels and columns are known.
+MAY_COME_LATER = (Has.LABELS | Has.CLASS_SUMS | Has.RANK).value
 TILE_ARRAYS = [name for name in schema.OPERANDS if name in Tile._fields]
 ROW_ARRAYS = [name for name in schema.OPERANDS if name not in Tile._fields]
 
@@ -23,22 +26,17 @@ def _typed(arrays: dict[str, Array | None]) -> dict[str, object]:
     return {name: (array, TYPES[array.dtype]) for name, array in arrays.items() if array is not None}
 
 
-def _ignored(math: RowMath, labels: Array | None) -> dict[str, object]:
+@lru_cache(maxsize=64)
+def _ignored(label: int | None, dtype: DType) -> dict[str, object]:
     """The ignored label as a signed 64-bit pattern, if the labels' dtype can hold it."""
-    label = math.ignore_index
-    if (
-        labels is None
-        or label is None
-        or not np.iinfo(labels.dtype).min <= label <= np.iinfo(labels.dtype).max
-    ):
+    if label is None or not np.iinfo(dtype).min <= label <= np.iinfo(dtype).max:
         return {}
     return {"ignore_index": label - (label >= 2**63) * 2**64}
 
 
 def scratch_bytes(core: ModuleType, build: int, math: RowMath, rows: int, width: int, tiled: bool) -> int:
-    # Whatever the labels and columns turn out to be.
     call = constants(math, Rows(rows, 1))
-    call["has"] = int(call["has"]) | (Has.LABELS | Has.CLASS_SUMS | Has.RANK).value
+    call["has"] = int(call["has"]) | MAY_COME_LATER
     sizes = {"real": TYPES[math.real], "outer": rows, "inner": 1, "width": width}
     state, staging = core.row_sizes(build, call | sizes)
     return int(staging + tiled * state + rows * math.listed * math.real.itemsize)
@@ -59,7 +57,7 @@ class CpuRows(TiledRows):
         self.call: dict[str, object] = {
             **constants(math, rows),
             **_typed(arrays),
-            **_ignored(math, rows.labels),
+            **({} if rows.labels is None else _ignored(math.ignore_index, rows.labels.dtype)),
             "real": TYPES[math.real],
             "outer": rows.outer,
             "inner": rows.inner,

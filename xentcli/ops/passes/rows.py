@@ -105,7 +105,8 @@ class RowPass(Pass):
                 for _, sink in piece.sinks:
                     sink.clear()
         tally: Tally = (yield self) or {"totals": Totals()}
-        totals = tally["totals"].plus(Totals(ignored=self.rows - sum(self.visited)))
+        totals, unvisited = tally["totals"], self.rows - sum(self.visited)
+        totals = totals.plus(Totals(ignored=unvisited)) if unvisited else totals
         summary: Summary = {"rows": self.rows, "classes": self.math.classes}
         return self.statistics.report(
             Findings(self.pieces, self.math, self.rows, totals, tally, summary, context)
@@ -119,7 +120,7 @@ class RowPass(Pass):
 
     def compute(self, number: int, space: Workspace) -> Tally:
         which, block = self.grids.locate(number)
-        piece, is_first, tally = self.pieces[which], number == 0, Tally(totals=Totals())
+        piece, is_first, tally = self.pieces[which], number == 0, Tally()
         # A GPU is waited for once at the end of the block, and not after each of its kernels.
         memory = self.backend.memory if self.on_device else None
         with memory.queued() if memory else nullcontext(), ExitStack() as writes:

@@ -69,7 +69,8 @@ class Piece(NamedTuple):
     @property
     def providers(self) -> list[Provider]:
         """All that give tiles."""
-        return self.scored if self.target.provider is None else [*self.scored, self.target.provider]
+        other = self.target.provider
+        return [self.logits, *self.rivals] if other is None else [self.logits, *self.rivals, other]
 
     @property
     def models(self) -> list[Provider]:

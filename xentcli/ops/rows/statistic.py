@@ -121,6 +121,9 @@ class Statistics:
         return found | {"totals": band.totals}
 
     def merge(self, earlier: Tally, later: Tally) -> Tally:
+        if not earlier:
+            earlier |= later
+            return earlier
         earlier["totals"] = earlier["totals"].plus(later["totals"])
         for each in self.named:
             if (name := each.name) in later:

@@ -14,13 +14,15 @@ from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.wording import finite
-from xentcli.stores.boxes import Box, extent, index, moved, without
+from xentcli.stores.boxes import Box, extent, index, moved, whole, without
 
 # With fewer, the sequences' own scatter is too uncertain to go by.
 LEAST_SEQUENCES = 10
 # For each term and each sequence of a band: its lines of the kernels' table, and NumPy's copies.
 RUN_BYTES = 64
 PARTLY_KNOWN = "an older version of xent began this job, so it has no standard error; run it afresh for one"
+# An array's own method goes through Python first, which a tiny job would feel.
+_sum = np.add.reduce
 
 
 class Scatter(NamedTuple):
@@ -39,12 +41,12 @@ class Scatter(NamedTuple):
     @np.errstate(all="ignore")
     def of(cls, rows: Array, sums: Array) -> "Scatter":
         """The groups lie along the last axis. Those without rows do not count."""
-        if not (total := float(rows.sum())):
+        if not (total := float(_sum(rows))):
             return cls()
-        mean = sums.sum(-1) / total
+        mean = _sum(sums, -1) / total
         apart = sums - rows * mean[..., None]
-        counts = int(np.count_nonzero(rows)), total, float((rows * rows).sum())
-        return cls(*counts, mean, (apart * apart).sum(-1), (rows * apart).sum(-1))
+        counts = int(np.count_nonzero(rows)), total, float(_sum(rows * rows))
+        return cls(*counts, mean, _sum(apart * apart, -1), _sum(rows * apart, -1))
 
     @classmethod
     def of_single_rows(cls, rows: float, total: float, squares: float) -> "Scatter":
@@ -99,8 +101,12 @@ class StandardErrors(Statistic[Scatters]):
         starts = pieces[0].labelling.document_starts
         self.starts: Array = None if starts is None else starts[np.diff(starts, prepend=-1) > 0]
         for number, piece in enumerate(pieces):
-            if piece.rows and count < LEAST_SEQUENCES:
-                count += prod(extent(self._sequences(number, tuple([(0, size) for size in piece.frame]))))
+            if count >= LEAST_SEQUENCES or 0 in (frame := piece.frame):
+                continue
+            if starts is None:
+                count += prod(without(frame, self.axis)[:-1])
+            else:
+                count += extent(self._sequences(number, whole(frame)))[0]
         self.has_sequences = count >= LEAST_SEQUENCES
         if self.has_sequences and self.starts is None:
             shortest = min(without(piece.frame, self.axis)[-1] for piece in pieces if piece.rows)
@@ -148,7 +154,7 @@ class StandardErrors(Statistic[Scatters]):
         return [Scatter.of_single_rows(rows, *sums[at : at + 2]) for at in range(0, len(sums), 2)]
 
     def table_of(self, band: Band) -> Array:
-        return band.run_table[[0, *range(1, len(band.run_table), 2)]]
+        return band.run_table.take([0, *range(1, len(band.run_table), 2)], axis=0)
 
     def scatters_of(self, table: Array) -> list[Scatter]:
         return [Scatter.of(table[0], sums) for sums in table[1:]]

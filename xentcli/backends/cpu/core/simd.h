@@ -220,10 +220,6 @@ double lane_sum(const V& v) {
 // A vector's lanes in float64. Where they were that already, `high` is 0.
 struct WidePair {
   Reals<double> low, high;
-
-  XENT_INLINE double total() const {
-    return fold(low + high, [](Reals<double> a, Reals<double> b) XENT_LAMBDA { return a + b; })[0];
-  }
 };
 
 template <class R>

@@ -26,6 +26,8 @@ class Results {
 #define DECLARE_RUN_SUM(name, needs) RunSum name##_runs{call, next_term(needs)};
   EACH_RUN_SUM(DECLARE_RUN_SUM)
 #undef DECLARE_RUN_SUM
+  // Then the runs add up the same terms as `nll_sum`, and short rows would feel a second loop over them.
+  const bool runs_sum_nll = call.runs && (passes.constants.has & (HAS_LOSS | HAS_DENSE)) == HAS_LOSS;
 
 #define IS_WANTED(name) || call.columns.name.data
   const bool wants_reals = false EACH_REAL_COLUMN(IS_WANTED), wants_ints = false EACH_INT_COLUMN(IS_WANTED);
@@ -83,7 +85,7 @@ class Results {
       total = count;
     };
 #define ADD_SUM(name, needs) \
-  if (HAS_ALL(needs)) add_sum(gathered.name, INLINED(name##_term));
+  if (HAS_ALL(needs) && !(runs_sum_nll && &gathered.name == &gathered.nll_sum)) add_sum(gathered.name, INLINED(name##_term));
 #define ADD_COUNT(name, needs) \
   if (HAS_ALL(needs)) add_count(gathered.name, INLINED(name##_term));
     EACH_ROW_SUM(ADD_SUM) EACH_ROW_COUNT(ADD_COUNT)
@@ -117,6 +119,7 @@ class Results {
     EACH_ROW_SUM(REPORT_SUM) EACH_ROW_COUNT(REPORT_COUNT)
 #undef REPORT_SUM
 #undef REPORT_COUNT
+    if (runs_sum_nll) totals.nll_sum = unweighted_loss_runs.total;
   }
 };
 

@@ -10,22 +10,22 @@ class RunSum {
   static constexpr size_t kLongestStretch = 4096;
 
   struct Stretch {
-    WidePair sum{}, squares{};
+    Reals<double> sum{}, squares{}, wide_origin{};
     ints rows{};
     reals origin{};
-    WidePair wide_origin{};
     bool has_origin = false;
 
     XENT_INLINE void add(reals values, flags counts) {
       if (__builtin_expect(!has_origin, 0)) {
         const unsigned lanes = lane_bits(counts);
         if (!lanes) return;
-        origin = all_reals(values[__builtin_ctz(lanes)]), wide_origin = widened<real>(origin), has_origin = true;
+        origin = all_reals(values[__builtin_ctz(lanes)]), wide_origin = widened<real>(origin).low, has_origin = true;
       }
       const WidePair wide = widened<real>(counts ? values : origin);
-      const Reals<double> low = wide.low - wide_origin.low, high = wide.high - wide_origin.high;
-      sum.low += low, squares.low = mul_add(low, low, squares.low);
-      if constexpr (sizeof(real) == 4) sum.high += high, squares.high = mul_add(high, high, squares.high);
+      const Reals<double> low = wide.low - wide_origin, high = wide.high - wide_origin;
+      sum += sizeof(real) == 4 ? low + high : low;
+      squares = mul_add(low, low, squares);
+      if constexpr (sizeof(real) == 4) squares = mul_add(high, high, squares);
       rows -= counts;
     }
   };
@@ -41,16 +41,21 @@ class RunSum {
 
   size_t next_stop(size_t start) const { return run < runs ? lesser<size_t>(ends[run], start + kLongestStretch) : SIZE_MAX; }
 
+  template <class V>
+  static XENT_INLINE double across_lanes(V v) {
+    return fold(v, [](V a, V b) XENT_LAMBDA { return a + b; })[0];
+  }
+
   XENT_INLINE void close(const Stretch& stretch) {
     if (stretch.has_origin) {
-      const double count = fold(stretch.rows, [](ints a, ints b) XENT_LAMBDA { return a + b; })[0];
-      const double distance = stretch.sum.total(), own_sum = distance + count * stretch.origin[0];
-      squares += greater(stretch.squares.total() - distance * distance / count, 0.0);
+      const double count = across_lanes(stretch.rows);
+      const double distance = across_lanes(stretch.sum), own_sum = distance + count * stretch.origin[0];
+      squares += greater(0.0, across_lanes(stretch.squares) - distance * distance / count);
       if (rows) {
         const double gap = own_sum / count - sum / rows;
         squares += gap * gap * rows * count / (rows + count);
       }
-      rows += count, sum += own_sum;
+      rows += count, sum += own_sum, total += own_sum;
     }
     if (stop == size_t(ends[run])) {
       all_rows[run] = rows, all_sums[run] = sum, all_squares[run] = squares;
@@ -60,6 +65,9 @@ class RunSum {
   }
 
  public:
+  // Over all runs so far.
+  double total = 0;
+
   // `number` is the term's place among those that the job has.
   RunSum(const RowCall& call, size_t number)
       : ends(static_cast<const int64_t*>(call.run_ends.data)),
