@@ -48,7 +48,7 @@ def test_candidates_files_and_unfinished_sequences_are_in_the_journal(xent):
     for name, logits in {"a": values, "b": values.round(), "c": values / 2}.items():
         zarr.create_array(xent / f"{name}.zarr", data=logits, chunks=(10, 1024, 16), compressors=None)
     line = f"compare a.zarr b.zarr c.zarr --per-file --worst 2 {BUDGET}"
-    summary, _ = xent.unbroken(line)
+    summary = facts(xent(line).summary)
     interrupt(xent, line, 1)
     resumed = xent(f"{line} --resume").summary
     assert (facts(resumed), resumed["blocks_resumed"], resumed["stderr_unit"]) == (summary, 1, "sequence")
