@@ -181,3 +181,12 @@ class DeviceArray(NDArrayOperatorsMixin):
     def __reduce__(self) -> Any:
         """An address means nothing to another process, so a pickle holds the values."""
         return self.memory.fetch(self).__reduce__()
+
+
+def on_device(array: object) -> bool:
+    return isinstance(array, DeviceArray)
+
+
+def to_host(array: Any) -> Any:
+    """For code that takes an array from either place."""
+    return array.memory.fetch(array) if on_device(array) else array

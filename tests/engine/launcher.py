@@ -24,7 +24,7 @@ from xentcli.stores.io import durable
 from xentcli.stores.publish import local as staging
 
 PRELOADED = (
-    "xentcli.backends.cpu xentcli.cli.commands xentcli.ops.run.sequence xentcli.ops.compare xentcli.ops.loss "
+    "xentcli.backends.cpu xentcli.cli.commands xentcli.ops.run xentcli.ops.compare xentcli.ops.loss "
     "xentcli.ops.softmax xentcli.ops.update xentcli.stores.formats.npy "
     "xentcli.stores.formats.zarr.output "
     "xentcli.stores.publish.remote xentcli.engine.cluster xentcli.engine.rechunk numpy.ma"

@@ -271,9 +271,9 @@ def run(config: Path, **shared: Unpack[JobKeywords]) -> Result:
         result = xentcli.run("nightly.toml", resume=True, overwrite=True)
         result.steps[0]["perplexity"]
     """
+    from xentcli.ops.config import read_config
     from xentcli.ops.progress import logged_if_asked
-    from xentcli.ops.run.config import read_config
-    from xentcli.ops.run.sequence import Run
+    from xentcli.ops.run import Run
 
     with failures_with_keywords([config]):
         parsed = read_config(config, dict(shared))

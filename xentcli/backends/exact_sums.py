@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType
-from xentcli.placement import to_host
 
 COUNT, PLUS_INFINITIES, MINUS_INFINITIES, FIRST_DIGIT = range(4)
 DIGIT_BITS, LOWEST_EXPONENT = 32, -160

@@ -21,9 +21,8 @@ import numpy as np
 from xentcli.backends import schema
 from xentcli.backends.schema import Has, Target
 from xentcli.backends.schema import Totals as Totals
-from xentcli.device_array import Memory
+from xentcli.device_array import Memory, on_device
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType
-from xentcli.placement import on_device
 
 if TYPE_CHECKING:
     from xentcli.backends.exact_sums import Key

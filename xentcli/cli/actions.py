@@ -31,8 +31,8 @@ def job(command: str, console: Console, /, **values: Any) -> None:
 
 
 def run(console: Console, config: str, **values: Any) -> None:
-    from xentcli.ops.run.config import read_config
-    from xentcli.ops.run.sequence import Run
+    from xentcli.ops.config import read_config
+    from xentcli.ops.run import Run
 
     parsed = read_config(config, _given(values))
     with watching(console, parsed.options) as terminal:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from math import prod
 from typing import Any, NamedTuple
 
+from xentcli.device_array import to_host
 from xentcli.dtypes import Array
 from xentcli.engine.journal import Record, packed, unpacked
 from xentcli.engine.plan import Grids
-from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, extent
 from xentcli.stores.buffers import Buffers, PartialPage
 from xentcli.stores.chunks import Holes

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from xentcli.backends import open_backend
 from xentcli.backends.cpu import CoreMissingError
-from xentcli.device_array import Memory
+from xentcli.device_array import Memory, on_device
 from xentcli.dtypes import FLOATS, Array, DType, dtype_name, is_bfloat16
 from xentcli.engine.job import Passes, Summary
 from xentcli.engine.plan import Budget
@@ -14,7 +14,6 @@ from xentcli.errors import BadInputError, UsageError, doubt
 from xentcli.ops.arrays import as_array, is_writeable, new_array, overlaps
 from xentcli.options.common import Options
 from xentcli.options.values import Tensors
-from xentcli.placement import on_device
 from xentcli.printable import printable
 from xentcli.stores.boxes import Box
 from xentcli.stores.formats.arrays import ArraySink

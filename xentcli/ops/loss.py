@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from xentcli.backends.schema import COLUMNS
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.engine.job import Passes, Summary
 from xentcli.errors import BadInputError, UsageError
@@ -23,7 +24,6 @@ from xentcli.ops.statistics.checks import LabelDistributions, logit_checks
 from xentcli.ops.statistics.errors import NoStandardError, StandardErrors
 from xentcli.ops.statistics.totals import Accuracy, Faults, MeanLoss, TopKAccuracy
 from xentcli.options.rows import LossOptions
-from xentcli.placement import to_host
 from xentcli.stores.boxes import replaced
 from xentcli.stores.inputs import open_parts
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from xentcli.device_array import on_device
 from xentcli.dtypes import dtype_name
-from xentcli.placement import on_device
 from xentcli.tensors import Destination, Tensor
 
 T = TypeVar("T")

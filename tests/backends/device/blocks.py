@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, Totals
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT32, FLOAT64, INT32, Array, DType, narrow, widen
-from xentcli.placement import to_host
 
 TARGETS = {"softmax": "none", "loss": "sparse", "compare": "reference"}
 

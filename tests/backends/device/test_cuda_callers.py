@@ -11,8 +11,8 @@ from cuda_emulator import machine
 
 import xentcli
 from xentcli.backends.device.cuda import CudaDevice
+from xentcli.device_array import to_host
 from xentcli.dtypes import BYTE
-from xentcli.placement import to_host
 
 LOGITS = np.random.default_rng(0).normal(size=(30, 11)).astype(np.float32)
 

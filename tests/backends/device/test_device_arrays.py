@@ -9,8 +9,8 @@ from backends.device.blocks import assert_same_bits, random_block, run
 
 import xentcli
 from xentcli.backends.exact_sums import Key, sum_by_key, table_width, with_carries
+from xentcli.device_array import on_device, to_host
 from xentcli.dtypes import BFLOAT16, FLOAT32, FLOAT64, narrow, widen
-from xentcli.placement import on_device, to_host
 
 random = np.random.default_rng(0)
 VIEWS = [

@@ -9,8 +9,8 @@ from cuda_emulator import machine
 
 import xentcli
 from xentcli.backends.products.protocol import Factors, HiddenRows, KeptTiles
+from xentcli.device_array import to_host
 from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from xentcli.placement import to_host
 
 ROWS, FEATURES, CLASSES = 32_768, 4096, 128_256
 # Of one product of a row with the head.

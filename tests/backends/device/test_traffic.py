@@ -10,8 +10,8 @@ import xentcli
 from xentcli.backends import open_backend
 from xentcli.backends.device import ring, sycl
 from xentcli.backends.device.backend import DeviceBackend
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT32
-from xentcli.placement import to_host
 
 ROWS, CLASSES = 200_000, 10
 # Counters, and the small tables of statistics. A column of the rows would be far more.

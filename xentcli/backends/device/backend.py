@@ -16,8 +16,8 @@ from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals
 from xentcli.backends.row_steps import ACTIVATIONS, Norm, RowStep
 from xentcli.backends.terms import Terms, UpdateCounts
+from xentcli.device_array import on_device
 from xentcli.dtypes import FLOAT32, FLOAT64, Array
-from xentcli.placement import on_device
 
 THREADS = 256
 FUNCTIONS = (*ACTIVATIONS, "rms_norm", "layer_norm")

@@ -24,8 +24,8 @@ from xentcli.backends.protocol import (
     features,
 )
 from xentcli.backends.schema import Has
+from xentcli.device_array import to_host
 from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, Array
-from xentcli.placement import to_host
 
 # The fields of Rows that the kernel reads.
 ROW_INPUTS = tuple(

@@ -8,8 +8,8 @@ from xentcli.backends.device.call import type_code
 from xentcli.backends.device.channel import Channel, DeviceBuffers
 from xentcli.backends.device.program import C_REALS, CHUNK, Address, Int, Long, Program, element_macros
 from xentcli.backends.protocol import RowMath, Rows, Tile
+from xentcli.device_array import on_device
 from xentcli.dtypes import FLOAT64, Array, DType, dtype_name
-from xentcli.placement import on_device
 
 LEAST_THREADS, USUAL_THREADS, CLASSES_PER_THREAD = 32, 256, 64
 # Lists up to this long are kept by insertion if their rows are strided, or have few classes.

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, widen
 from xentcli.engine.job import Passes
 from xentcli.engine.plan import Budget, Grid, common_unit
@@ -23,7 +24,6 @@ from xentcli.ops.rows.statistic import Statistic, Tally
 from xentcli.ops.statistics.checks import AbsentChunks, LabelDistributions
 from xentcli.options.fit import FitOptions
 from xentcli.options.rows import MAX_CLASSES
-from xentcli.placement import to_host
 from xentcli.stores.boxes import grown
 from xentcli.stores.protocol import Source
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from xentcli.backends.products.protocol import HiddenRows
 from xentcli.backends.row_steps import VALUES_AT_ONCE, Norm, RowStep
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array, DType, widen
 from xentcli.errors import doubt
 from xentcli.ops.heads.provider import states_buffer
 from xentcli.ops.rows.band import Band
-from xentcli.placement import to_host
 
 # The arrays that a formula has at one time, each the size of its input in float64.
 TEMPORARIES = 8

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from math import prod
 
+from xentcli.device_array import on_device
 from xentcli.dtypes import is_float
 from xentcli.engine.job import Passes, Summary
 from xentcli.errors import UsageError
@@ -14,7 +15,6 @@ from xentcli.ops.members.work import MembersPass, MemberTally
 from xentcli.ops.rows.pairing import refuse_patterns
 from xentcli.ops.wording import counted
 from xentcli.options.members import MemberOptions
-from xentcli.placement import on_device
 from xentcli.stores.boxes import grown, whole
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.arrays import ArraySink

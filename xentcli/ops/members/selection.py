@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from xentcli.device_array import to_host
 from xentcli.dtypes import dtype_name
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
@@ -14,7 +15,6 @@ from xentcli.ops.members import hazards
 from xentcli.ops.members.formula import Formula, InputMembers
 from xentcli.ops.wording import counted
 from xentcli.options.members import MemberOptions
-from xentcli.placement import to_host
 from xentcli.stores.axes import same_coordinate, unlike_axes
 from xentcli.stores.inputs import listing, require_numbers
 from xentcli.stores.paths import is_zarr_folder

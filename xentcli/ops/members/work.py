@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xentcli.backends.terms import Terms, UpdateCounts, sums_per_value
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT16, FLOAT32, Array, DType, dtype_name, is_bfloat16, is_float, widen
 from xentcli.engine.plan import Grids
 from xentcli.engine.work import Pass, Workspace
 from xentcli.ops.context import Context
 from xentcli.ops.members.formula import Formula, Member
 from xentcli.ops.members.plan import MemberPlan, MemberPlanner
-from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, moved
 
 # Terms are read into slots numbered from 0.

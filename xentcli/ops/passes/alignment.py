@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xentcli.device_array import to_host
 from xentcli.dtypes import Array
 from xentcli.engine.job import Passes
 from xentcli.engine.plan import Grid, Grids
@@ -13,7 +14,6 @@ from xentcli.ops.context import Context
 from xentcli.ops.rows.labels import continues
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.top_k_reference import TopKReference
-from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, extent, grown, moved, replaced
 
 BLOCK_BYTES, ROW_BYTES = 8 << 20, 96

@@ -12,6 +12,7 @@ import numpy as np
 
 from xentcli.backends.products.protocol import BandProducts
 from xentcli.backends.protocol import RowMath, Tile, TiledRows, Totals
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array
 from xentcli.engine import plan
 from xentcli.engine.plan import Budget, Grid, Grids
@@ -26,7 +27,6 @@ from xentcli.ops.rows.band import Band, Span, spans
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.providers import Tiles, Tiling
 from xentcli.ops.rows.statistic import Statistic
-from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap
 
 # float32 sums are begun anew after so many rows, since each addition may cost 6e-8 of the sum. Those sums

@@ -11,6 +11,7 @@ import numpy as np
 
 from xentcli.backends.products.protocol import BandProducts
 from xentcli.backends.protocol import Backend
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array
 from xentcli.engine.plan import common_unit
 from xentcli.ops.heads.provider import Projection, projection_of
@@ -18,7 +19,6 @@ from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.band import Band, Span
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.statistic import Statistic
-from xentcli.placement import to_host
 from xentcli.stores.boxes import Shape, grown, replaced
 
 # The features of a small head's run stay in the last cache from the first product to the second.

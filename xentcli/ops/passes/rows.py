@@ -13,6 +13,7 @@ import numpy as np
 
 from xentcli.backends.protocol import RowMath, Rows, Totals
 from xentcli.backends.schema import COLUMNS
+from xentcli.device_array import to_host
 from xentcli.dtypes import INT32, Array, is_float, narrow
 from xentcli.engine.job import Passes, Summary
 from xentcli.engine.plan import Budget, Grid, Grids
@@ -24,7 +25,6 @@ from xentcli.ops.rows.outputs import RowOutput, with_outputs
 from xentcli.ops.rows.piece import TOP_CLASSES, TOP_VALUES, Piece
 from xentcli.ops.rows.plan import Cut, RowPlanner
 from xentcli.ops.rows.statistic import Findings, Statistic, Statistics, Tally
-from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap, replaced, whole
 
 

@@ -5,6 +5,7 @@ Its blocks depend on the inputs' layout alone, so the total is the same bits und
 
 import numpy as np
 
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.engine.plan import Grid, Grids, common_unit
 from xentcli.engine.work import Pass, Workspace
@@ -13,7 +14,6 @@ from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.providers import read_broadcast
 from xentcli.ops.rows.targets import DenseLabels
 from xentcli.ops.statistics.totals import weight_of
-from xentcli.placement import to_host
 from xentcli.stores.boxes import extent, grown, replaced
 from xentcli.stores.protocol import Source
 

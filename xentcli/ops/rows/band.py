@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from xentcli.backends.protocol import Backend, RowMath, Totals
+from xentcli.device_array import to_host
 from xentcli.dtypes import Array, DType
 from xentcli.engine.work import Workspace
-from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, extent, index, moved, overlap, replaced, without
 from xentcli.stores.chunks import Holes
 from xentcli.stores.patterns import Joined

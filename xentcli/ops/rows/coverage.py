@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xentcli.device_array import to_host
 from xentcli.dtypes import Array, is_float, narrow
 from xentcli.ops.rows.band import Band, Span
-from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, Shape, extent, index, moved, overlap, relative, replaced, whole
 from xentcli.stores.chunks import Inventory, grid_span
 from xentcli.stores.patterns import Joined

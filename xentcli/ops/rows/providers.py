@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from xentcli.backends.protocol import Totals
+from xentcli.device_array import on_device
 from xentcli.dtypes import Array, DType, is_float
 from xentcli.engine import plan
 from xentcli.engine.work import Workspace
 from xentcli.ops.rows.band import Band, Span, spans
-from xentcli.placement import on_device
 from xentcli.stores.boxes import Box, Shape, extent, replaced
 from xentcli.stores.protocol import Sink, Source
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from xentcli.backends.protocol import Rows
 from xentcli.backends.schema import NO_CLASS
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, INT32, Array, dtype_name, widen
 from xentcli.engine.work import Workspace
 from xentcli.errors import BadInputError, doubt
@@ -12,7 +13,6 @@ from xentcli.ops.rows.labels import refusal
 from xentcli.ops.rows.providers import Provider
 from xentcli.ops.rows.targets import Target
 from xentcli.options.rows import CompareOptions
-from xentcli.placement import to_host
 from xentcli.stores.boxes import Box, without
 from xentcli.stores.protocol import Source
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.engine.job import Summary
 from xentcli.errors import BadInputError, doubt
@@ -17,7 +18,6 @@ from xentcli.ops.rows.providers import Provider
 from xentcli.ops.rows.shapes import NO_SIGMOID
 from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.options.rows import RowOptions
-from xentcli.placement import to_host
 
 # A tile's first values settle each check for real logits. Only other inputs are looked at in full.
 FIRST_VALUES, VALUES_AT_ONCE = 16, 1 << 18

@@ -6,13 +6,13 @@ from math import inf
 import numpy as np
 
 from xentcli.backends.protocol import RowMath, Totals
+from xentcli.device_array import on_device, to_host
 from xentcli.dtypes import Array
 from xentcli.engine.job import Summary
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.wording import counted, finite
-from xentcli.placement import on_device, to_host
 
 
 class Faults(Statistic[None]):

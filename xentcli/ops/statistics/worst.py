@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, INT64, Array, widen
 from xentcli.engine.job import Summary
 from xentcli.engine.work import Workspace
@@ -15,7 +16,6 @@ from xentcli.ops.rows.providers import read_broadcast
 from xentcli.ops.rows.shapes import place_of
 from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.wording import finite
-from xentcli.placement import to_host
 from xentcli.stores.boxes import extent, grown, replaced, without
 
 VALUE, PIECE, POSITION, FIRST_CLASS = range(4)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from xentcli.device_array import on_device
 from xentcli.dtypes import BFLOAT16, Array, is_bfloat16
-from xentcli.placement import on_device
 from xentcli.stores.boxes import Box, cells, extent, grown, index, overlap, whole
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes

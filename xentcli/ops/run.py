@@ -11,8 +11,8 @@ from xentcli.engine.job import Observer, Summary
 from xentcli.engine.journal import FORMAT, Journal, Record, changed_option, digest
 from xentcli.engine.work import Pass
 from xentcli.errors import ChangedError, ThresholdError, XentError
+from xentcli.ops.config import Config, ConfigStep, touches
 from xentcli.ops.perform import check_thresholds, identity, perform
-from xentcli.ops.run.config import Config, ConfigStep, touches
 from xentcli.printable import redacted
 from xentcli.stores.inputs import is_pattern
 from xentcli.stores.io.failures import named_failure

@@ -1,1 +1,0 @@
-"""`xent run`: the steps of a config file, in order."""
