@@ -35,21 +35,21 @@ def _cut(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:kept]}[...]{text[-kept:]}"
 
 
-def json_pieces(value: Any) -> Iterator[str]:
+def json_pieces(value: Any, allow_nan: bool = True) -> Iterator[str]:
     """The text of json.dumps, redacted and in pieces, so that 250,000 classes are not held again as text."""
     import json
 
     if not isinstance(value, dict | list) or not value:
-        yield redacted(json.dumps(value))
+        yield redacted(json.dumps(value, allow_nan=allow_nan))
         return
     is_dict = isinstance(value, dict)
     entries, opening = iter(value.items() if isinstance(value, dict) else value), "{" if is_dict else "["
     if len(value) > ENTRIES_AT_ONCE:
         while some := list(islice(entries, ENTRIES_AT_ONCE)):
-            yield opening + redacted(json.dumps(dict(some) if is_dict else some))[1:-1]
+            yield opening + redacted(json.dumps(dict(some) if is_dict else some, allow_nan=allow_nan))[1:-1]
             opening = ", "
     for entry in entries:
         yield opening + (f"{redacted(json.dumps(entry[0]))}: " if is_dict else "")
-        yield from json_pieces(entry[1] if is_dict else entry)
+        yield from json_pieces(entry[1] if is_dict else entry, allow_nan)
         opening = ", "
     yield "}" if is_dict else "]"

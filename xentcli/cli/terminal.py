@@ -1,12 +1,11 @@
 """What the user sees of a job: a bar on a terminal or lines in a log, then warnings and the summary."""
 
-import json
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xentcli.cli.console import Console
 from xentcli.cli.report import render
@@ -16,7 +15,7 @@ from xentcli.engine.work import Pass
 from xentcli.ops.progress import Progress, percent
 from xentcli.ops.wording import warnings_of
 from xentcli.options.common import Options
-from xentcli.printable import printable
+from xentcli.printable import json_pieces, printable
 from xentcli.stores.io.failures import named_failure
 
 if TYPE_CHECKING:
@@ -24,38 +23,15 @@ if TYPE_CHECKING:
 
 # A job that ends sooner is not slowed by importing rich.
 BAR_AFTER_SECONDS = 0.09
-JSON_ENTRIES_AT_ONCE = 1000
 
 
 def show(console: Console, summary: Summary) -> None:
     """Warnings come last, where a long table cannot push them off the screen."""
     try:
         with named_failure("standard output"):
-            console.result(_json_pieces(summary) if console.as_json else [render(summary)])
+            console.result(json_pieces(summary, allow_nan=False) if console.as_json else [render(summary)])
     finally:
         _warn(console, summary)
-
-
-def _json_pieces(value: Any) -> Iterator[str]:
-    """The text of json.dumps in pieces, so that 250,000 classes are not held a second time as text."""
-    if isinstance(value, dict):
-        yield "{"
-        for number, (key, entry) in enumerate(value.items()):
-            yield f"{', ' if number else ''}{json.dumps(key)}: "
-            yield from _json_pieces(entry)
-        yield "}"
-    elif isinstance(value, Sequence) and not isinstance(value, str):
-        yield "["
-        is_long = len(value) > JSON_ENTRIES_AT_ONCE
-        for start in range(0, len(value), JSON_ENTRIES_AT_ONCE if is_long else 1):
-            yield ", " if start else ""
-            if is_long:
-                yield json.dumps(value[start : start + JSON_ENTRIES_AT_ONCE], allow_nan=False)[1:-1]
-            else:
-                yield from _json_pieces(value[start])
-        yield "]"
-    else:
-        yield json.dumps(value, allow_nan=False)
 
 
 def _warn(console: Console, summary: Summary) -> None:
