@@ -48,7 +48,7 @@ class Stopped(BaseException):
         self.number = number
 
 
-def doubt(message: str) -> BadInputError:
+def doubt_error(message: str) -> BadInputError:
     """The refusal of inputs that look like a mistake. The message names the cause, then what settles it.
 
     Nothing raises it under --as-given. Damage is no doubt: that is always an error.

@@ -132,7 +132,9 @@ def test_restored_params_are_not_taken_for_updated_ones(xent):
     assert xent(UPDATE, at_step=step_of(xent, UPDATE, "remove", "journal")).status == KILLED
     (xent / "p.npy").write_bytes(old)
     touch(xent / "p.npy")
-    xent(f"{UPDATE} --resume").refused("p.npy has changed", "only if they lack the update")
+    for line in (f"{UPDATE} --resume", UPDATE):
+        xent(line).refused("p.npy has changed", ".p.npy.xent-journal only if they lack the update")
+    os.remove(xent / ".p.npy.xent-journal")
     assert xent(UPDATE).summary["warnings"] == []
     assert [xent.contents("p.npy")] == once
 
@@ -235,3 +237,19 @@ def test_a_journal_that_cannot_be_used(xent, text, cause):
     xent(f"{SOFTMAX} --resume").refused(JOURNAL, cause)
     assert xent(SOFTMAX).status == 0
     assert not xent.scratch()
+
+
+def test_the_last_axis_is_another_job_than_the_axis_that_the_file_names(xent):
+    values = np.load(xent / "long.npy").reshape(-1, 4, 16)
+    zarr.create_array(
+        xent / "named.zarr", data=values, chunks=(2048, 4, 16), dimension_names=["n", "class", "x"]
+    )
+    interrupt(xent, line := f"softmax named.zarr -o out.npy {BUDGET}", 1)
+    xent(f"{line} --axis -1 --resume").refused("cannot resume", "--axis")
+    assert xent(f"{line} --axis 1 --resume").summary["blocks_resumed"] == 1
+
+
+def test_a_job_with_no_output_leaves_the_journal_of_other_options_alone(xent):
+    interrupt(xent, line := f"loss long.zarr ids.npy {BUDGET}", 1)
+    assert xent(f"{line} --missing fill --resume").summary["blocks_resumed"] == 0
+    assert xent(f"{line} --resume").summary["blocks_resumed"] == 1

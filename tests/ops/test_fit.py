@@ -300,3 +300,14 @@ def test_the_threads_of_the_blas_change_no_bit(tmp_path):
         environment = os.environ | {"OPENBLAS_NUM_THREADS": threads}
         subprocess.run([sys.executable, *line.split()], cwd=tmp_path, env=environment, check=True)
     assert (tmp_path / "1.safetensors").read_bytes() == (tmp_path / "2.safetensors").read_bytes()
+
+
+def test_validation_sequences_need_their_padding_ignored():
+    random = np.random.default_rng(0)
+    features, mask = random.normal(size=(6, 10, 3)), np.arange(10) < random.integers(5, 11, (6, 1))
+    labels = features.argmax(-1) * mask
+    options = {"mask": mask, "output": True, "validation_features": features}
+    with pytest.raises(xentcli.XentError, match="every validation row would count"):
+        xentcli.fit(features, labels, validation_labels=labels, **options)
+    result = xentcli.fit(features, labels, validation_labels=np.where(mask, labels, -100), **options)
+    assert result.validation_accuracy == result.accuracy

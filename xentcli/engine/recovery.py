@@ -7,7 +7,7 @@ from xentcli.engine.job import Job, Settings, Summary
 from xentcli.engine.journal import Record, changed_option
 from xentcli.engine.watch import InputWatch
 from xentcli.engine.work import Pass
-from xentcli.errors import ChangedError
+from xentcli.errors import ChangedError, XentError
 from xentcli.stores.paths import contains
 from xentcli.stores.publish.staging import Staging
 
@@ -64,10 +64,11 @@ class Recovery:
             return (
                 f"{change}; that job has updated {applied[0]} already, so drop --resume only for a new update"
             )
-        if doubtful := [s.path for s in in_place if s.path in self.marks and self._has_changed(s.path)]:
-            return (
-                f"{change}; that job may have updated {doubtful[0]} already, so look at its values, "
-                "and drop --resume only if they lack the update"
+        doubtful = [s.path for s in in_place if s.path in self.marks and self._has_changed(s.path)]
+        if doubtful and not option:
+            raise XentError(
+                f"{change}; that job may have updated {doubtful[0]} already, so look at its values, and "
+                f"remove {self.job.journal.path} only if they lack the update"
             )
         return f"{change}; restore it, or drop --resume to start again"
 

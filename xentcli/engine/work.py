@@ -76,6 +76,7 @@ class Pass(ABC):
 
     It is a plain picklable value. A block writes only to staging, so running it twice is harmless.
     A result is made of numbers, text, lists, dicts, named tuples and arrays; that of no blocks is None.
+    The journal may store it after the job has been sent it, so the job must not change it.
     """
 
     # Its key in the journal and its label in progress, so no other pass of the job has it.

@@ -70,7 +70,7 @@ def plan(options: CompareOptions, context: Context) -> Plan:
         "output": RowOutput("value", value_dtype(context, *providers)),
         "backprop": RowOutput(GRADIENT, context.output_dtype(candidate.dtype), candidate.read_width),
     }
-    rows = main_pass(options)(context, pieces, math, outputs, _statistics(options, inputs, pieces[0]))
+    rows = main_pass(options, context, pieces, math, outputs, _statistics(options, inputs, pieces[0]))
 
     def passes() -> Passes[Summary]:
         yield from passes_before_scoring(options, rows, context)

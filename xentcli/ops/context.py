@@ -10,7 +10,7 @@ from xentcli.dtypes import FLOATS, Array, DType, dtype_name, is_bfloat16
 from xentcli.engine.job import Passes, Summary
 from xentcli.engine.plan import Budget
 from xentcli.engine.work import Pass, Workspace
-from xentcli.errors import BadInputError, UsageError, doubt
+from xentcli.errors import BadInputError, UsageError, doubt_error
 from xentcli.ops.arrays import as_array, is_writeable, new_array, overlaps
 from xentcli.options.common import Options
 from xentcli.options.values import Tensors
@@ -98,7 +98,7 @@ class Context:
     def doubt(self, message: str) -> None:
         """Refuses inputs that look like a mistake, unless --as-given vouches for them."""
         if not self.options.as_given:
-            raise doubt(message)
+            raise doubt_error(message)
 
     def warn(self, message: str) -> None:
         """For something worth knowing of a result that is right."""

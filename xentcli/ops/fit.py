@@ -1,6 +1,6 @@
 """Fitting a linear head to stored features. docs/fit.md describes the method."""
 
-from math import inf
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from xentcli.ops.fitting.moments import feature_groups
 from xentcli.ops.fitting.objective import Objective, Point, one_blas_thread
 from xentcli.ops.fitting.search import TOLERANCE, Search, remembered_steps
 from xentcli.ops.rows.pairing import refuse_patterns
+from xentcli.ops.rows.statistic import Tally
 from xentcli.ops.scoring import passes_before_scoring
 from xentcli.ops.wording import finite
 from xentcli.options.fit import FitOptions
@@ -105,7 +106,7 @@ class Fit:
         data = self.training
         zeros = Layer(np.zeros((data.classes, data.width), self.dtype), np.zeros(data.classes, self.dtype))
         if self.validation:
-            yield from self.validation.scored(self.check, zeros)
+            self._doubt_padding((yield from self.validation.scored(self.check, zeros)))
         tally = yield from data.scored(self.survey, zeros)
         with one_blas_thread():
             objective = Objective(data, tally)
@@ -114,6 +115,17 @@ class Fit:
             result = "; such a class gets weights of 0 and a bias of -inf" if objective.has_bias else ""
             self.context.warn(f"{data.labels_name} gives no weight to class {listed}{result}")
         return objective
+
+    def _doubt_padding(self, validation: Tally) -> None:
+        """Masks are for the training rows, so the padding of validation sequences needs the ignored label."""
+        options, shapes = self.options, [piece.shape for piece in self.check.pieces]
+        is_masked = options.mask is not None or options.label_mask is not None
+        last_rows = sum(prod(shape[:-2]) for shape in shapes) if options.shift else 0
+        if is_masked and len(shapes[0]) > 2 and validation["totals"].ignored <= last_rows:
+            self.context.doubt(
+                "the training sequences have a mask, but every validation row would count; give its padding "
+                f"the label {options.ignore_index} in --validation-labels"
+            )
 
     def _stepped(self, sweep: Sweep) -> Passes[Sweep]:
         search, curve = sweep.search, sweep.curve

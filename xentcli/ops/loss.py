@@ -27,6 +27,7 @@ from xentcli.options.rows import LossOptions
 from xentcli.stores.boxes import replaced
 from xentcli.stores.inputs import open_parts
 
+# The keys that --fail-if may name, each with the option without which it is not reported.
 NUMBERS = {
     **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", *MeanLoss.keys, *Accuracy.keys)),
     "loss_stderr": None,
@@ -59,9 +60,8 @@ def plan(options: LossOptions, context: Context) -> Plan:
         "output": RowOutput("value", value_dtype(context, logits)),
         "backprop": RowOutput(GRADIENT, context.output_dtype(logits.dtype), logits.read_width),
     }
-    rows = main_pass(options)(
-        context, pieces, math, outputs, _statistics(options, inputs, logits, dense, class_weights)
-    )
+    statistics = _statistics(options, inputs, logits, dense, class_weights)
+    rows = main_pass(options, context, pieces, math, outputs, statistics)
 
     def passes() -> Passes[Summary]:
         yield from passes_before_scoring(options, rows, context, class_weights)

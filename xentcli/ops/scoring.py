@@ -56,12 +56,13 @@ def score_statistics(
     return statistics
 
 
-def main_pass(options: ScoreOptions) -> type[RowPass]:
+def main_pass(options: ScoreOptions, *arguments: Any) -> RowPass:
+    """A `RowPass` of those arguments, which also sums the head's gradients if they are wanted."""
     if not options.head_gradients:
-        return RowPass
+        return RowPass(*arguments)
     from xentcli.ops.passes.head_gradient import HeadGradientPass
 
-    return HeadGradientPass
+    return HeadGradientPass(*arguments)
 
 
 def passes_before_scoring(

@@ -50,6 +50,9 @@ def upgrade(record: Record, job: Job) -> Record:
     settings = (path for path in job.input_paths if path.endswith(".json") and path not in record["inputs"])
     new["inputs"] = record["inputs"] | {path: stamp(path) for path in settings}
     is_outdated = _means_something_else(new["options"], job)
+    if "--axis" in (job.identity or {}) and "--axis" not in new["options"]:
+        # The last axis was the default, even where the file names another.
+        new["options"]["--axis"], is_outdated = (job.identity or {})["--axis"], True
     if "marks" in record:
         # An update in place may have been applied, so its record always stays.
         if not is_outdated or any(staging.in_place for staging in job.stagings):
@@ -93,9 +96,10 @@ def rename_older_journal(job: Job) -> Record | None:
     now = job.identity or {}
     older = {key: value for key, value in now.items() if (key, value) != ("--missing", "fill")}
     for options in (older, FORMAT_1_OPTIONS.get(now["command"], {}) | older):
-        if os.path.exists(path := Journal.of_user(options).path):
-            os.replace(path, job.journal.path)
-            return job.journal.read()
+        journal = Journal.of_user(options)
+        if (record := journal.read(strictly=False)) and record["format"] < FORMAT:
+            os.replace(journal.path, job.journal.path)
+            return record
     return None
 
 
@@ -117,7 +121,6 @@ def _means_something_else(options: Record, job: Job) -> bool:
         return any(member.sink.dtype.kind in "iu" and not member.is_kept for member in main.members)
     assert isinstance(main, RowPass)
     piece = main.pieces[0]
-    has_other_axis = "--axis" not in options and piece.axis != len(piece.shape) - 1
     ignores_a_class = (
         options.get("--per-class") and 0 <= options.get("--ignore-index", -1) < main.math.classes
     )
@@ -125,7 +128,7 @@ def _means_something_else(options: Record, job: Job) -> bool:
     uses_documents = piece.labelling.document_starts is not None and (
         piece.labelling.shift or any(name.startswith("sequence_") for name in options.get("--write", ()))
     )
-    return bool(has_other_axis or ignores_a_class or has_masks or uses_documents)
+    return bool(ignores_a_class or has_masks or uses_documents)
 
 
 def _plan_checksum(job: Job) -> str:

@@ -56,6 +56,7 @@ DOUBTED = {
     ),
     "mark answers": partial(shifted, [[1, 0, 0, 1, 1], [1] * 5], np.arange(10).reshape(2, 5) % 6),
     "answers, not padding": partial(compare, TEXT, -TEXT, shift=True, mask=ANSWER),
+    "floats that seem to number": partial(shifted, [[1.0, 1, 1, 2, 2]] * 2),
     "neighbours in mask differ": partial(shifted, [[7, 7, 3, 9, 4], [5, 2, 8, 1, 0]]),
     r"-inf at \[0, 0\].*additive": partial(loss, TEXT, IDS, mask=np.where(LEFT, 0, -np.inf)),
     "label_mask: -10000.*additive": partial(loss, TEXT, IDS, label_mask=(1 - LEFT) * -10000, shift=True),
@@ -104,6 +105,11 @@ ORDINARY = {
     "padding on either side": lambda: shifted(EITHER, np.where(EITHER, IDS, 5)),
     "left padding whose labels are ignored": lambda: shifted(LEFT, np.where(LEFT, IDS, -100)),
     "left padding without labels": lambda: compare(TEXT, -TEXT, shift=True, mask=LEFT),
+    "one token after padding, without labels": lambda: compare(
+        TEXT, -TEXT, shift=True, mask=[[0] * 4 + [1], [1] * 5]
+    ),
+    "three imbalanced classes": lambda: compare(*[np.tile(TOP[:, :3], (20, 1))] * 2),
+    "one-hot labels padded with 0": lambda: loss(X, np.eye(6)[Y] * (Y > 1)[:, None], per_class=True),
     "texts cut short": lambda: shifted([[1, 1, 0, 0, 0]] * 2),
     "one token after padding": lambda: shifted([[0, 0, 0, 0, 1], [1] * 5], [[5, 5, 5, 5, 1], IDS[1]]),
     "a text of one token, or of none": lambda: loss(

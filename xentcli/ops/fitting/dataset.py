@@ -108,7 +108,7 @@ class Dataset:
         """A pass that checks the rows. Of training rows it also gives the moments and the gradient."""
         options, names, memory = self.options, self.inputs.names, self.context.budget.memory
         is_wide = FLOAT64 in (self.sources[0].dtype, self.context.output_dtype(FLOAT32))
-        # With no memory to spare, so that it needs no more once it is given what the error asks for.
+        # Planned with the smallest bands, so that the --memory which an error names is then enough.
         rows = self._plan(FLOAT64 if is_wide else FLOAT32, memory=1)
         statistics: list[Statistic[Any]] = [] if options.missing else [AbsentChunks(names(FEATURES))]
         statistics += [FiniteFeatures(self.sources)]

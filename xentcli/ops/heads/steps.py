@@ -14,7 +14,7 @@ from xentcli.backends.products.protocol import HiddenRows
 from xentcli.backends.row_steps import VALUES_AT_ONCE, Norm, RowStep
 from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array, DType, widen
-from xentcli.errors import doubt
+from xentcli.errors import doubt_error
 from xentcli.ops.heads.provider import states_buffer
 from xentcli.ops.rows.band import Band
 
@@ -72,7 +72,7 @@ class StatesCheck(ABC):
         states = states[np.isfinite(states).all(axis=1) & states.any(axis=1)]
         with np.errstate(all="ignore"):
             if len(states) and self.refuses(states):
-                raise doubt(self.message)
+                raise doubt_error(self.message)
         return hidden.values
 
 

@@ -36,12 +36,17 @@ def check_alignment(pieces: list[Piece], context: Context) -> Passes[None]:
             "differ, and --shift scores no row across such a border; give a mask of 0 and 1, or number "
             "the sequences"
         )
+    if found.steps and not found.fractions:
+        context.doubt(
+            f"{labelling.mask.name} holds floats that seem to number packed sequences, but only integers "
+            "keep --shift from scoring across their borders; save it as integers"
+        )
     # Left padding has the same mask as a prompt, but it is all one token.
     if len(found.hidden_labels) > 1 if labelling.labels else found.enclosed:
         context.doubt(
             f"{labelling.mask.name} seems to mark answers, not padding, and under --shift a row needs "
             "--mask at its own position and the next, which would drop each answer's first token; give "
-            "it as --label-mask"
+            "it as --label-mask. If it numbers packed sequences, start at 1"
         )
 
 
@@ -49,7 +54,10 @@ class _Evidence(NamedTuple):
     # Pairs of adjacent non-zero values of the mask, and those of them that differ.
     neighbours: int = 0
     borders: int = 0
-    # Runs of 1 in the mask that have a 0 before them, and that have a 0 after them or are one token long.
+    # In a mask of floats: non-zero neighbours that differ, and values that are no whole numbers.
+    steps: int = 0
+    fractions: int = 0
+    # Runs of 1 in the mask that have a 0 before them and after them, or all are one token long.
     enclosed: int = 0
     # Sequences whose top k lists nothing in its first row alone, and those where that row lists something.
     empty_starts: int = 0
@@ -93,7 +101,7 @@ class _AlignmentPass(Pass):
         if labelling.mask:
             mask = flat(labelling.mask_values(labelling.mask, "mask", box, box, space))
         if labelling.mask and labelling.shift:
-            labels = labelling.labels and flat(labelling.classes(labelling.labels, box, box, space))
+            labels = labelling.labels and flat(labelling.checked_labels(labelling.labels, box, box, space))
             found = _of_mask(mask, labels, goes_on)
         if isinstance(piece.target, TopKReference):
             found = _with_top_k(found, flat(_lists_any(piece, box, space)), mask != 0, positions, goes_on)
@@ -104,13 +112,16 @@ def _of_mask(mask: Array, labels: Array | None, goes_on: Array) -> _Evidence:
     is_set = mask != 0
     adjacent = goes_on & is_set[:-1] & is_set[1:]
     found = _Evidence(int(adjacent.sum()), int((adjacent & ~continues(mask[:-1], mask[1:])).sum()))
+    if mask.dtype.kind == "f":
+        steps, fractions = adjacent & (mask[:-1] != mask[1:]), mask != np.floor(mask)
+        found = found._replace(steps=int(steps.sum()), fractions=int(fractions.sum()))
     # Runs of positions that are all set or all 0, within one sequence.
     starts = np.flatnonzero(np.append(True, ~goes_on | (is_set[1:] != is_set[:-1])))
     lengths = np.diff(starts, append=len(mask))
     has_next = np.append(goes_on[starts[1:] - 1], False)
     if labels is None:
         has_previous = np.append(False, has_next[:-1])
-        enclosed = (mask[starts] == 1) & has_previous & (has_next | (lengths == 1))
+        enclosed = (mask[starts] == 1) & has_previous & (has_next | (lengths[is_set[starts]] == 1).all())
         return found._replace(enclosed=int(enclosed.sum()))
     masked = labels[np.repeat(has_next & ~is_set[starts], lengths) & (labels >= 0)]
     return found._replace(hidden_labels=np.unique(masked)[:2].tolist())

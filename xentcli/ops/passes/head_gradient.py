@@ -1,7 +1,7 @@
 """The main pass of a job with --head-backprop or --head-bias-backprop, and the choice of how to sum those.
 
 A small head's gradient is a statistic (head_sums.py). A large one's is written by a later pass
-(head_classes.py), which takes a third product to sum it. Where the whole gradient fits in memory, the main
+(head_classes.py), which has to compute the logits again. Where the whole gradient fits in memory, the main
 pass spares it that: it adds the same runs of rows in the same order, so the bits are the same.
 """
 

@@ -8,7 +8,7 @@ import numpy as np
 from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array, is_float, widen
 from xentcli.engine.work import Workspace
-from xentcli.errors import BadInputError, doubt
+from xentcli.errors import BadInputError, doubt_error
 from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, place_of
 from xentcli.stores.boxes import Box, Shape, extent, replaced, without
 from xentcli.stores.protocol import Source
@@ -46,7 +46,7 @@ class Labelling(NamedTuple):
 
     @property
     def passes_labels_on(self) -> bool:
-        """Integer labels go to the kernels as they are stored, which count any that are no class."""
+        """Whether the labels go to the kernels unchecked, as integers do: the kernels count the bad ones."""
         if self.labels is None or self.shift:
             return False
         return self.labels.dtype.kind in "biu" and is_per_row(self.labels.shape, self.shape, self.axis)
@@ -59,7 +59,7 @@ class Labelling(NamedTuple):
     def check_labels(self, box: Box, space: Workspace) -> None:
         """Raises for the first label that `read` passed on, and that is neither a class nor ignored."""
         if self.labels is not None and self.passes_labels_on:
-            self.classes(self.labels, box, box, space)
+            self.checked_labels(self.labels, box, box, space)
 
     def read(self, own: Box, space: Workspace) -> tuple[Array | None, Array | None]:
         """Flat labels and weights, as `Band` holds them."""
@@ -73,7 +73,7 @@ class Labelling(NamedTuple):
             labels = space.read(self.labels, fitted := self._fitted(self.labels, box), "labels", fitted)
             labels = labels.view(np.uint8) if labels.dtype.kind == "b" else labels
         elif self.labels is not None:
-            labels = self.classes(self.labels, box, own, space)
+            labels = self.checked_labels(self.labels, box, own, space)
         weights = self._weights(self.sample_weights, box, own, space) if self.sample_weights else None
         mask = self.mask_values(self.mask, "mask", box, own, space) if self.mask else None
         kept = None
@@ -112,7 +112,7 @@ class Labelling(NamedTuple):
                 "{value} at {position} is not 0, so its row would count. An additive mask has 0 where a row "
                 "counts: save mask == 0 in its place"
             )
-            raise doubt(str(self._refuse(source, box, ~to_host(usual), mask, problem)))
+            raise doubt_error(str(self._refuse(source, box, ~to_host(usual), mask, problem)))
         return mask
 
     def values(self, source: Source, role: str, box: Box, counted: Box, space: Workspace) -> Array:
@@ -130,7 +130,7 @@ class Labelling(NamedTuple):
             source, self._fitted(source, box) if sparse else without(box, self.axis), bad, values, problem
         )
 
-    def classes(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
+    def checked_labels(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
         """Checked, as int64, and -1 where ignored."""
         if not is_per_row(source.shape, self.shape, self.axis):
             return self._from_one_hot(source, box, own, space)
@@ -171,11 +171,12 @@ class Labelling(NamedTuple):
             labels += np.where(
                 tile.any(self.axis, keepdims=True), start + tile.argmax(self.axis, keepdims=True), 0
             )
-        if (ones != 1).any():
+        if (ones > 1).any():
             raise self._refuse(
-                source, box, ones != 1, ones, "row {position} is not one-hot; give class numbers"
+                source, box, ones > 1, ones, "row {position} is not one-hot; give class numbers"
             )
-        return labels
+        # A row of zeros is padding, as it is among dense labels.
+        return np.where(ones == 0, -1, labels)
 
     def _weights(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
         weights = self.values(source, "sample_weights", box, own, space).astype(FLOAT64, copy=False)

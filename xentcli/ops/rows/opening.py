@@ -62,6 +62,9 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
     lead = next(iter(parts.values()))
     axis = _class_axis(lead.sources[0], options)
     context.layout = context.layout._replace(ome=options.ome)
+    if not options.is_given("axis") and axis != len(lead.sources[0].shape) - 1:
+        # The file named its class axis, so for `--resume` this is another job than one with --axis -1.
+        context.options = context.options.replace(axis=axis)
     outputs = {name: place for name, place in options.outputs().items() if name not in WHOLE_JOB_OUTPUTS}
     shares_bands = may_share_bands(lead, outputs, axis)
     if shares_bands and lead.ragged and axis == 2 and (documents := as_documents(parts)):

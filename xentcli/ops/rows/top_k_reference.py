@@ -7,7 +7,7 @@ from xentcli.backends.schema import NO_CLASS
 from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, INT32, Array, dtype_name, widen
 from xentcli.engine.work import Workspace
-from xentcli.errors import BadInputError, doubt
+from xentcli.errors import BadInputError, doubt_error
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.labels import refusal
 from xentcli.ops.rows.providers import Provider
@@ -118,7 +118,7 @@ class TopKReference(Target):
             is_odd &= True if band.live is None else band.live
             if is_odd.any() and not self.as_given:
                 problem = f"row {{position}} repeats a class, as if that were padding; pad with {PADDING}"
-                raise doubt(
+                raise doubt_error(
                     str(refusal(self.indices, without(band.input_box, band.axis), is_odd, is_odd, problem))
                 )
             classes[:, 1:][repeated] = NO_CLASS

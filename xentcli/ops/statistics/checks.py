@@ -12,7 +12,7 @@ import numpy as np
 from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.engine.job import Summary
-from xentcli.errors import BadInputError, doubt
+from xentcli.errors import BadInputError, doubt_error
 from xentcli.ops.rows.band import Band, spans
 from xentcli.ops.rows.providers import Provider
 from xentcli.ops.rows.shapes import NO_SIGMOID
@@ -61,7 +61,10 @@ def _first_values(tile: Array) -> list[float]:
 
 
 def _in_parts(tile: Array) -> Iterator[tuple[tuple[slice, slice], Array]]:
-    """The tile's rows in float64, each time with their place in `(outer, inner)`. The first come alone."""
+    """The tile's rows in float64, some at a time, with their place in `(outer, inner)`.
+
+    The first part is small, since it mostly settles a check.
+    """
     outer, width, inner = tile.shape
     inner_step = max(1, min(inner, VALUES_AT_ONCE // width))
     step = max(1, VALUES_AT_ONCE // (width * inner_step))
@@ -134,7 +137,9 @@ class LikeProbabilities(_Check):
         return {}
 
     def _refusal(self, role: str) -> BadInputError:
-        return doubt(f"{self.names[role]} looks like probabilities, not logits; if it is, add --from-probs")
+        return doubt_error(
+            f"{self.names[role]} looks like probabilities, not logits; if it is, add --from-probs"
+        )
 
 
 def _is_outside(values: list[float]) -> bool:
@@ -175,10 +180,12 @@ class UnlikeProbabilities(_Check):
     def of(self, band: Band) -> None:
         # A negative value makes its row NaN, unless the row is ignored.
         for role in band.notes[self.name] if band.totals.nonfinite else ():
-            raise doubt(f"{self.names[role]} holds negative values; if they are logits, drop --from-probs")
+            raise doubt_error(
+                f"{self.names[role]} holds negative values; if they are logits, drop --from-probs"
+            )
         for role in self.summing_to_one:
             if band.totals.reference_improper if role == "reference" else band.totals.improper:
-                raise doubt(
+                raise doubt_error(
                     f"{self.names[role]} has rows whose sum is not 1, so --from-probs cannot take them for "
                     f"classes that exclude each other; check --axis. If they are sigmoids: {NO_SIGMOID}"
                 )
@@ -191,7 +198,7 @@ class LabelDistributions(_Check):
 
     def of(self, band: Band) -> None:
         if band.totals.unnormalised:
-            raise doubt(
+            raise doubt_error(
                 f"{self.names['labels']} has rows that hold negative values or whose sum is not 1; check "
                 f"--axis, or use compare if they are a teacher's logits. If they are multi-hot: {NO_SIGMOID}"
             )
@@ -221,9 +228,9 @@ class SortedRows(_Check):
         names = [
             n for role, n in self.names.items() if f"{role} falls" in signs and f"{role} rises" not in signs
         ]
-        # With two classes, a rare one that is never predicted would look just the same.
-        if names and classes > 2 and findings.rows * lgamma(classes + 1) > -log(CHANCE):
-            raise doubt(
+        # With two or three classes, an imbalanced classifier would look just the same.
+        if names and classes > 3 and findings.rows * lgamma(classes + 1) > -log(CHANCE):
+            raise doubt_error(
                 f"every row of {' and '.join(dict.fromkeys(names))} is sorted, as in a top k, whose places "
                 "are not classes; give the candidate's full logits, and the reference's classes with "
                 "--reference-indices"
