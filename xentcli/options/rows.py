@@ -94,6 +94,7 @@ class ScoreOptions(RowOptions):
     """Of the commands that give each row a score: its loss, or its divergence."""
 
     backprop: Option[Destination | None]
+    write: Option[Mapping[str, Destination]]
 
     _heads = Heading.HEADS
     head_backprop = tensor_output("Write the gradient with respect to the head's matrix.")
@@ -117,7 +118,7 @@ class ScoreOptions(RowOptions):
 
     @property
     def sums_sequences(self) -> bool:
-        return any(name in SEQUENCE_OUTPUTS for name in self.outputs())
+        return not self.write.keys().isdisjoint(SEQUENCE_OUTPUTS)
 
     @property
     def head_gradients(self) -> list[str]:

@@ -229,6 +229,9 @@ def _place_top_k(top_k: int, band: Band, rows: Rows, outputs: dict[str, Array]) 
 
 
 def _bands(block: Box, cut: Cut) -> Iterator[Box]:
+    if cut.band == cut.block and not cut.file_starts:
+        yield block
+        return
     origin = whole(extent(block))
     for cell in cells(origin, cut.band):
         within = zip(overlap(cell, origin), block, strict=True)

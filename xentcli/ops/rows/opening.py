@@ -2,7 +2,7 @@
 
 import re
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -66,11 +66,27 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
         # The file named its class axis, so for `--resume` this is another job than one with --axis -1.
         context.options = context.options.replace(axis=axis)
     outputs = {name: place for name, place in options.outputs().items() if name not in WHOLE_JOB_OUTPUTS}
+    if any(each.stems is not None for each in parts.values()):
+        inputs = _of_patterns(parts, outputs, axis, options, context)
+    else:
+        inputs = Inputs(parts, pair(parts, outputs), axis, {})
+    # Pairings that only differ in their outputs share their sources.
+    for first, *others in dict.fromkeys(tuple(pairing.sources.values()) for pairing in inputs.pairings):
+        for message in filter(None, [unlike_axes(first, other, inputs.axis) for other in others]):
+            context.doubt(message)
+    return inputs
+
+
+def _of_patterns(
+    parts: dict[str, Parts], outputs: dict[str, Any], axis: int, options: RowOptions, context: Context
+) -> Inputs:
+    lead = next(iter(parts.values()))
     shares_bands = may_share_bands(lead, outputs, axis)
     if shares_bands and lead.ragged and axis == 2 and (documents := as_documents(parts)):
         parts, lead, axis = documents, next(iter(documents.values())), 1
     pairings = pair(parts, outputs, axis == 0 and are_cases(parts, outputs), shares_bands)
-    if axis == 1 and len(lead.sources[0].shape) == 2 and isinstance(options, ScoreOptions):
+    rank = len(lead.sources[0].shape)
+    if axis == 1 and rank == 2 and isinstance(options, ScoreOptions):
         starts = _document_starts(parts, options, context)
         pairings = [pairing._replace(document_starts=starts) for pairing in pairings]
     if axis == 0 and len(lead.sources) > len(pairings):
@@ -78,17 +94,10 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
             f"the {len(lead.sources)} files of {lead.name} are joined along the class axis, so each is "
             "taken for some of the classes; if each is a case, give patterns for the outputs or the labels"
         )
-    doubts = [unlike_names(lead, each) for each in parts.values() if each is not lead]
-    rank = len(lead.sources[0].shape)
-    doubts += [
-        unlike_parts(each.sources, axis if len(each.sources[0].shape) == rank else None)
-        for each in parts.values()
-    ]
-    # Pairings that only differ in their outputs share their sources.
-    for first, *others in dict.fromkeys(tuple(pairing.sources.values()) for pairing in pairings):
-        doubts += [unlike_axes(first, other, axis) for other in others]
-    for message in filter(None, doubts):
-        context.doubt(message)
+    for each in parts.values():
+        own_axis = axis if len(each.sources[0].shape) == rank else None
+        for message in filter(None, [unlike_names(lead, each), unlike_parts(each.sources, own_axis)]):
+            context.doubt(message)
     return Inputs(parts, pairings, axis, {})
 
 

@@ -46,7 +46,7 @@ def refuse_patterns(lead: str, outputs: list[Any]) -> None:
 
 def unlike_names(lead: Parts, other: Parts) -> str | None:
     """A doubt about patterns that share some of their files' names, but pair others with each other."""
-    if not lead.stems or not other.stems or len(lead.stems) != len(other.stems):
+    if other is lead or not lead.stems or not other.stems or len(lead.stems) != len(other.stems):
         return None
     # By their numbers, so that 007 is 7.
     ours, theirs = (

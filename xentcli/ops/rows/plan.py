@@ -88,7 +88,8 @@ class RowPlanner:
     def cut(self, number: int, block: Shape | None = None) -> Cut:
         """Of that piece. `block` is given where an interrupted attempt has settled it."""
         cut = _PiecePlanner(self, number, block).cut(self.job_bytes)
-        return cut._replace(file_starts=_file_starts(self.pieces[number]))
+        starts = _file_starts(self.pieces[number])
+        return cut._replace(file_starts=starts) if starts else cut
 
     def cut_into(self, number: int, band: Shape) -> Cut:
         """The same with bands of exactly that shape, for a piece whose logits come from a head."""
@@ -100,6 +101,8 @@ def _file_starts(piece: Piece) -> list[int]:
     if not piece.axis or (piece.wide_sink and piece.wide_sink.chunks):
         return []
     joined = [p.source for p in piece.providers if isinstance(p, Stored) and isinstance(p.source, Joined)]
+    if not joined:
+        return []
     mapped = [each for each in joined if each.flat and each.nbytes >= len(each.parts) * 4 * LEAST_MAPPED]
     first, length = piece.pairing.start, piece.frame[0]
     within = (

@@ -95,7 +95,6 @@ class LikeProbabilities(_Check):
 
     name = "probabilities"
 
-    @np.errstate(all="ignore")
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
         # By role: each row's least value, largest value and sum so far; or None once they are logits.
         seen = band.notes.setdefault(self.name, {})
@@ -111,21 +110,18 @@ class LikeProbabilities(_Check):
             else:
                 seen[role] = _with_tile(seen.get(role), tile)
 
-    @np.errstate(all="ignore")
     def of(self, band: Band) -> list[str]:
         signs = []
         for role, found in band.notes.get(self.name, {}).items():
-            least, largest, sums = np.zeros((3, 0)) if found is None else found[:, found[0] < found[1]]
-            if found is None or ((least < -SLACK) | (largest > 1 + SLACK) | (abs(sums - 1) > SLACK)).any():
+            largest = None if found is None else _largest_probabilities(found)
+            if largest is None:
                 band.space.memo[f"{role} holds logits"] = True
                 signs.append(f"{role} logits")
-                continue
-            # This need not wait for the end, and finds one such file among files of logits.
-            if len(np.unique(largest[largest < 1][: 16 * ENOUGH_ROWS])) >= ENOUGH_ROWS:
+            elif len(np.unique(largest[largest < 1][: 16 * ENOUGH_ROWS])) >= ENOUGH_ROWS:
+                # This need not wait for the end, and finds one such file among files of logits.
                 raise self._refusal(role)
-            signs += [f"{role} one-hot"] * bool(len(largest)) + [f"{role} fractions"] * bool(
-                (largest < 1).any()
-            )
+            elif len(largest):
+                signs.append(f"{role} fractions" if (largest < 1).any() else f"{role} one-hot")
         return signs
 
     def report(self, value: list[str] | None, findings: Findings) -> Summary:
@@ -146,6 +142,7 @@ def _is_outside(values: list[float]) -> bool:
     return min(values) < max(values) and (min(values) < -SLACK or max(values) > 1 + SLACK)
 
 
+@np.errstate(all="ignore")
 def _with_tile(found: Array | None, tile: Array) -> Array | None:
     """The rows' least values, largest values and sums, with one more tile. None if they are logits."""
     is_first = found is None
@@ -163,6 +160,13 @@ def _with_tile(found: Array | None, tile: Array) -> Array | None:
             )
         found[:, *place] = least, largest, sums
     return found
+
+
+@np.errstate(all="ignore")
+def _largest_probabilities(found: Array) -> Array | None:
+    """From what `_with_tile` gave: those of the rows that are no padding. None if any row is logits."""
+    least, largest, sums = found[:, found[0] < found[1]]
+    return None if ((least < -SLACK) | (largest > 1 + SLACK) | (abs(sums - 1) > SLACK)).any() else largest
 
 
 class UnlikeProbabilities(_Check):
