@@ -195,7 +195,7 @@ def test_no_chunk_of_logits_is_decoded_more_than_twice(seed):
         [
             (xentcli.softmax, [logits], case.some(top_k=2, indices="indices.zarr")),
             (xentcli.loss, [logits, labels], {"backprop": f"backprop{ending}", "reduction": "mean"}),
-            (xentcli.loss, [logits, other], {"backprop": f"backprop{ending}"}),
+            (xentcli.loss, [logits, other], {"backprop": f"backprop{ending}", "as_given": True}),
             (xentcli.compare, [logits, other], {}),
         ]
     )

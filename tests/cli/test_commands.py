@@ -15,8 +15,9 @@ EVERY_JOB = {"command", "backend", "device", "seconds", "bytes_read", "bytes_wri
 EVERY_JOB |= {"blocks_resumed", "missing_chunks", "outputs", "warnings"}
 ROWS = {"rows", "classes", "nonfinite"}
 LOSS = {"ignored", "loss_sum", "weight_sum", "loss_mean", "perplexity", "accuracy", "worst"}
+LOSS |= {"loss_stderr", "stderr_unit"}
 COMPARE = {"ignored", "kl_mean", "kl_stderr", "kl_median", "kl_p99", "kl_max", "top1_agreement", "worst"}
-COMPARE |= {"kl_p90", "kl_p999", "top1_agreement_stderr"}
+COMPARE |= {"kl_p90", "kl_p999", "top1_agreement_stderr", "stderr_unit"}
 PERPLEXITIES = {"reference_perplexity", "candidate_perplexity"} | {
     "perplexity_ratio",
     "perplexity_ratio_stderr",

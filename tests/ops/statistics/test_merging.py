@@ -1,5 +1,7 @@
 """The figures that are asked for are the same bits however the rows are cut, stored or written."""
 
+import re
+
 import numpy as np
 import oracle
 import pytest
@@ -102,7 +104,9 @@ def test_every_number_can_be_a_condition():
     of_several = {"difference", "difference_stderr"}
     for command, result in results.items():
         numbers = {key for key, value in vars(result).items() if isinstance(value, int | float)}
-        assert set(COMMON_NUMBERS) < numbers <= numbers_of(command).keys() <= vars(result).keys() | of_several
+        # The keys of the other divergences are the KL's, renamed.
+        offered = {re.sub("^(reverse_kl|js|tv)_", "kl_", key) for key in numbers_of(command)}
+        assert set(COMMON_NUMBERS) < numbers <= offered <= vars(result).keys() | of_several
     with pytest.raises(xentcli.XentError, match=r"ece>0 \(ece is 0\."):
         xentcli.loss(logits, labels, calibration=True, fail_if="ece>0")
     with pytest.raises(xentcli.XentError, match="on ece needs calibration=True"):
