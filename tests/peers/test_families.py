@@ -8,7 +8,7 @@ import transformers
 from peers.tiny_models import model_classes, save_tiny
 from peers.verdicts import verdict
 
-from xentcli.ops.heads.families import FAMILIES
+from xentcli.ops.logits.heads.families import FAMILIES
 
 # These need timm, inputs of their own kind, or sizes that depend on each other.
 UNSHRINKABLE = {

@@ -9,16 +9,15 @@ from xentcli.dtypes import dtype_name
 from xentcli.engine.job import Passes, Summary
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context, Plan
-from xentcli.ops.rows.opening import Inputs, open_inputs, open_logits, row_math, value_dtype
+from xentcli.ops.inputs.opening import Inputs, open_inputs, open_logits, row_math, value_dtype
+from xentcli.ops.inputs.pairing import Pairing
+from xentcli.ops.inputs.shapes import is_per_row, mismatch, require_real
+from xentcli.ops.logits.provider import Provider
 from xentcli.ops.rows.outputs import RowOutput, column_outputs
-from xentcli.ops.rows.pairing import Pairing
 from xentcli.ops.rows.piece import GRADIENT, Piece
-from xentcli.ops.rows.providers import Provider
-from xentcli.ops.rows.shapes import is_per_row, mismatch, require_real
-from xentcli.ops.rows.statistic import Statistic
-from xentcli.ops.rows.targets import Reference, Target
-from xentcli.ops.rows.top_k_reference import TopKReference
-from xentcli.ops.scoring import main_pass, open_labelling, passes_before_scoring, score_statistics
+from xentcli.ops.scores.shared import main_pass, open_labelling, passes_before_scoring, score_statistics
+from xentcli.ops.scores.target import Reference, Target
+from xentcli.ops.scores.top_k import TopKReference
 from xentcli.ops.statistics.checks import SortedRows, logit_checks
 from xentcli.ops.statistics.divergence import (
     RATIO_ERROR,
@@ -29,6 +28,7 @@ from xentcli.ops.statistics.divergence import (
     LabelDrift,
     MeanDivergence,
 )
+from xentcli.ops.statistics.statistic import Statistic
 from xentcli.ops.statistics.totals import Faults
 from xentcli.options.rows import CompareOptions
 from xentcli.stores.boxes import Shape, replaced, without

@@ -13,9 +13,9 @@ from xentcli.ops.fitting.dataset import Dataset, Layer
 from xentcli.ops.fitting.moments import feature_groups
 from xentcli.ops.fitting.objective import Objective, Point, one_blas_thread
 from xentcli.ops.fitting.search import TOLERANCE, Search, remembered_steps
-from xentcli.ops.rows.pairing import refuse_patterns
-from xentcli.ops.rows.statistic import Tally
-from xentcli.ops.scoring import passes_before_scoring
+from xentcli.ops.inputs.pairing import refuse_patterns
+from xentcli.ops.scores.shared import passes_before_scoring
+from xentcli.ops.statistics.statistic import Tally
 from xentcli.ops.wording import finite
 from xentcli.options.fit import FitOptions
 from xentcli.stores.boxes import grown, whole

@@ -11,17 +11,17 @@ from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.engine.job import Passes, Summary
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.context import Context, Plan
-from xentcli.ops.rows.opening import Inputs, open_inputs, open_logits, require_top_k, row_math, value_dtype
+from xentcli.ops.inputs.opening import Inputs, open_inputs, open_logits, require_top_k, row_math, value_dtype
+from xentcli.ops.inputs.pairing import Pairing
+from xentcli.ops.inputs.shapes import is_dense, is_per_row, mismatch, require_real
+from xentcli.ops.logits.provider import Provider, Stored
 from xentcli.ops.rows.outputs import RowOutput, column_outputs
-from xentcli.ops.rows.pairing import Pairing
 from xentcli.ops.rows.piece import GRADIENT, Piece
-from xentcli.ops.rows.providers import Provider, Stored
-from xentcli.ops.rows.shapes import is_dense, is_per_row, mismatch, require_real
-from xentcli.ops.rows.statistic import Statistic
-from xentcli.ops.rows.targets import DenseLabels, SparseLabels
-from xentcli.ops.scoring import main_pass, open_labelling, passes_before_scoring, score_statistics
+from xentcli.ops.scores.shared import main_pass, open_labelling, passes_before_scoring, score_statistics
+from xentcli.ops.scores.target import DenseLabels, SparseLabels
 from xentcli.ops.statistics.checks import LabelDistributions, logit_checks
 from xentcli.ops.statistics.errors import NoStandardError, StandardErrors
+from xentcli.ops.statistics.statistic import Statistic
 from xentcli.ops.statistics.totals import Accuracy, Faults, MeanLoss, TopKAccuracy
 from xentcli.options.rows import LossOptions
 from xentcli.stores.boxes import replaced

@@ -7,13 +7,13 @@ import numpy as np
 from xentcli.dtypes import BYTE, FLOAT32, DType, is_float
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context, Plan
+from xentcli.ops.inputs.labels import Labelling
+from xentcli.ops.inputs.opening import open_inputs, open_logits, require_top_k, row_math, value_dtype
+from xentcli.ops.logits.provider import Provider
 from xentcli.ops.passes.rows import RowPass
-from xentcli.ops.rows.labels import Labelling
-from xentcli.ops.rows.opening import open_inputs, open_logits, require_top_k, row_math, value_dtype
 from xentcli.ops.rows.outputs import RowOutput, column_outputs
 from xentcli.ops.rows.piece import PROBABILITIES, TOP_CLASSES, TOP_VALUES, Piece
-from xentcli.ops.rows.providers import Provider
-from xentcli.ops.rows.targets import Target
+from xentcli.ops.scores.target import Target
 from xentcli.ops.statistics.checks import logit_checks
 from xentcli.ops.statistics.totals import Faults
 from xentcli.options.rows import SoftmaxOptions

@@ -2,10 +2,10 @@
 
 from xentcli.errors import UsageError
 from xentcli.ops.context import Context, Plan
+from xentcli.ops.inputs.pairing import pair
 from xentcli.ops.members.combine import combine, plan_members, wanted_like
 from xentcli.ops.members.formula import Formula, Member, update_formula
 from xentcli.ops.members.selection import check_pair
-from xentcli.ops.rows.pairing import pair
 from xentcli.options.members import UpdateOptions
 from xentcli.stores.inputs import is_pattern, open_container, open_parts
 from xentcli.stores.protocol import Container

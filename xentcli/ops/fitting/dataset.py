@@ -12,16 +12,16 @@ from xentcli.engine.plan import Budget, Grid, common_unit
 from xentcli.errors import BadInputError, XentError
 from xentcli.ops.context import Context
 from xentcli.ops.fitting.moments import FEATURES, VALUES_AT_ONCE, FiniteFeatures, MomentSums
-from xentcli.ops.heads.opening import array_logits
-from xentcli.ops.heads.provider import projection_of
+from xentcli.ops.inputs.opening import open_inputs, row_math
+from xentcli.ops.inputs.pairing import LABELLING
+from xentcli.ops.inputs.shapes import require_real
+from xentcli.ops.logits.heads.opening import array_logits
+from xentcli.ops.logits.heads.provider import projection_of
 from xentcli.ops.loss import labelled_piece, read_class_weights, takes_dense_labels
 from xentcli.ops.passes.head_sums import sum_head_gradient
 from xentcli.ops.passes.rows import RowPass
-from xentcli.ops.rows.opening import open_inputs, row_math
-from xentcli.ops.rows.pairing import LABELLING
-from xentcli.ops.rows.shapes import require_real
-from xentcli.ops.rows.statistic import Statistic, Tally
 from xentcli.ops.statistics.checks import AbsentChunks, LabelDistributions
+from xentcli.ops.statistics.statistic import Statistic, Tally
 from xentcli.options.fit import FitOptions
 from xentcli.options.rows import MAX_CLASSES
 from xentcli.stores.boxes import grown

@@ -19,7 +19,7 @@ from xentcli.ops.fitting.dataset import Dataset, Layer
 from xentcli.ops.fitting.moments import Moments, MomentSums, feature_groups
 from xentcli.ops.passes.head_sums import HeadSums
 from xentcli.ops.rows.band import Span
-from xentcli.ops.rows.statistic import Tally
+from xentcli.ops.statistics.statistic import Tally
 
 # Near the minimum most rows are confident, so the loss curves about this much less than at the start.
 FLATTENING = 0.2

@@ -9,10 +9,10 @@ from xentcli.engine.job import Passes, Summary
 from xentcli.errors import UsageError
 from xentcli.ops.arrays import empty_like, is_writeable, overlaps
 from xentcli.ops.context import Context, Plan
+from xentcli.ops.inputs.pairing import refuse_patterns
 from xentcli.ops.members.formula import Formula, InputMembers, Member
 from xentcli.ops.members.selection import MemberSelection
 from xentcli.ops.members.work import MembersPass, MemberTally
-from xentcli.ops.rows.pairing import refuse_patterns
 from xentcli.ops.wording import counted
 from xentcli.options.members import MemberOptions
 from xentcli.stores.boxes import grown, whole

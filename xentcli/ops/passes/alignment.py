@@ -11,9 +11,9 @@ from xentcli.engine.job import Passes
 from xentcli.engine.plan import Grid, Grids
 from xentcli.engine.work import Pass, Workspace
 from xentcli.ops.context import Context
-from xentcli.ops.rows.labels import continues
+from xentcli.ops.inputs.labels import continues
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.top_k_reference import TopKReference
+from xentcli.ops.scores.top_k import TopKReference
 from xentcli.stores.boxes import Box, extent, grown, moved, replaced
 
 BLOCK_BYTES, ROW_BYTES = 8 << 20, 96

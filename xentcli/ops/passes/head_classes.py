@@ -19,14 +19,14 @@ from xentcli.engine.plan import Budget, Grid, Grids
 from xentcli.engine.scratch import Scratch
 from xentcli.engine.work import Pass, Workspace
 from xentcli.ops.context import Context
-from xentcli.ops.heads.gradient_outputs import HeadOutputs
-from xentcli.ops.heads.provider import ProjectedTiles, projection_of
+from xentcli.ops.logits.heads.provider import ProjectedTiles, projection_of
+from xentcli.ops.logits.provider import Tiles, Tiling
+from xentcli.ops.passes.gradient_outputs import HeadOutputs
 from xentcli.ops.passes.head_sums import HeadGradient, zero_sums
 from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.band import Band, Span, spans
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.providers import Tiles, Tiling
-from xentcli.ops.rows.statistic import Statistic
+from xentcli.ops.statistics.statistic import Statistic
 from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap
 
 # float32 sums are begun anew after so many rows, since each addition may cost 6e-8 of the sum. Those sums

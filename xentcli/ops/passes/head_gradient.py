@@ -17,14 +17,14 @@ from xentcli.backends.protocol import RowMath
 from xentcli.engine.job import Passes, Summary
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
-from xentcli.ops.heads.gradient_outputs import HeadOutputs
+from xentcli.ops.passes.gradient_outputs import HeadOutputs
 from xentcli.ops.passes.head_classes import ClassPass, RowStates, TileSums
 from xentcli.ops.passes.head_sums import HeadSums, sum_head_gradient
 from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.band import Band, Span
 from xentcli.ops.rows.outputs import RowOutput
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.statistic import Statistic, Tally
+from xentcli.ops.statistics.statistic import Statistic, Tally
 from xentcli.stores.boxes import Shape
 
 # Up to this many values are cheap to merge, to journal and to send from a worker.

@@ -14,11 +14,11 @@ from xentcli.backends.protocol import Backend
 from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array
 from xentcli.engine.plan import common_unit
-from xentcli.ops.heads.provider import Projection, projection_of
+from xentcli.ops.logits.heads.provider import Projection, projection_of
 from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.band import Band, Span
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.statistic import Statistic
+from xentcli.ops.statistics.statistic import Statistic
 from xentcli.stores.boxes import Shape, grown, replaced
 
 # The features of a small head's run stay in the last cache from the first product to the second.

@@ -24,7 +24,7 @@ from xentcli.ops.rows.kernels import run_kernels
 from xentcli.ops.rows.outputs import RowOutput, with_outputs
 from xentcli.ops.rows.piece import TOP_CLASSES, TOP_VALUES, Piece
 from xentcli.ops.rows.plan import Cut, RowPlanner
-from xentcli.ops.rows.statistic import Findings, Statistic, Statistics, Tally
+from xentcli.ops.statistics.statistic import Findings, Statistic, Statistics, Tally
 from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap, replaced, whole
 
 

@@ -9,10 +9,10 @@ from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.engine.plan import Grid, Grids, common_unit
 from xentcli.engine.work import Pass, Workspace
+from xentcli.ops.logits.provider import read_broadcast
 from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.providers import read_broadcast
-from xentcli.ops.rows.targets import DenseLabels
+from xentcli.ops.scores.target import DenseLabels
 from xentcli.ops.statistics.totals import weight_of
 from xentcli.stores.boxes import extent, grown, replaced
 from xentcli.stores.protocol import Source

@@ -1,1 +1,1 @@
-"""What softmax, loss and compare share: they all work on rows of logits."""
+"""What the pass over the rows is made of: pieces, their outputs, and their cutting into blocks and bands."""

@@ -5,10 +5,10 @@ from math import inf
 
 from xentcli.backends.protocol import Rows, Tile, Totals, compares_again, second_passes
 from xentcli.dtypes import Array
+from xentcli.ops.logits.provider import Tiles, Tiling, output_tiles
 from xentcli.ops.rows.band import Band, Span, spans
 from xentcli.ops.rows.piece import GRADIENT, Piece
-from xentcli.ops.rows.providers import Tiles, Tiling, output_tiles
-from xentcli.ops.rows.statistic import Statistics
+from xentcli.ops.statistics.statistic import Statistics
 
 
 def run_kernels(

@@ -9,9 +9,9 @@ import numpy as np
 from xentcli.backends.schema import COLUMNS
 from xentcli.dtypes import INT32, DType
 from xentcli.ops.context import Context
-from xentcli.ops.rows.opening import value_dtype
+from xentcli.ops.inputs.opening import value_dtype
+from xentcli.ops.logits.provider import Stored
 from xentcli.ops.rows.piece import TOP_CLASSES, TOP_VALUES, WIDE, Piece
-from xentcli.ops.rows.providers import Stored
 from xentcli.options.rows import RowOptions
 from xentcli.stores.boxes import Shape, grown, replaced, without
 from xentcli.stores.formats.arrays import ArraySource

@@ -8,11 +8,11 @@ import numpy as np
 from xentcli.backends.protocol import Backend, RowMath, Rows
 from xentcli.dtypes import Array
 from xentcli.engine.work import Workspace
+from xentcli.ops.inputs.labels import Labelling
+from xentcli.ops.inputs.pairing import Pairing
+from xentcli.ops.logits.provider import Provider
 from xentcli.ops.rows.band import Band
-from xentcli.ops.rows.labels import Labelling
-from xentcli.ops.rows.pairing import Pairing
-from xentcli.ops.rows.providers import Provider
-from xentcli.ops.rows.targets import Target
+from xentcli.ops.scores.target import Target
 from xentcli.stores.boxes import Box, Shape, extent, replaced, without
 from xentcli.stores.protocol import Sink, Source
 

@@ -15,9 +15,9 @@ from xentcli.backends.protocol import Backend, RowMath, compares_again, second_p
 from xentcli.backends.schema import COLUMNS
 from xentcli.engine import plan
 from xentcli.engine.plan import Budget
+from xentcli.ops.logits.provider import Stored, Tiling, output_bytes
 from xentcli.ops.rows.piece import GRADIENT, Piece
-from xentcli.ops.rows.providers import Stored, Tiling, output_bytes
-from xentcli.ops.rows.statistic import Statistic
+from xentcli.ops.statistics.statistic import Statistic
 from xentcli.stores.boxes import Shape, grown, replaced
 from xentcli.stores.io.reading import LEAST_MAPPED
 from xentcli.stores.patterns import Joined

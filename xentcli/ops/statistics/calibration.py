@@ -6,8 +6,8 @@ from xentcli.backends.exact_sums import Key
 from xentcli.dtypes import INT32
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
-from xentcli.ops.rows.statistic import Findings
 from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing
+from xentcli.ops.statistics.statistic import Findings
 from xentcli.ops.wording import finite
 
 BINS = 15

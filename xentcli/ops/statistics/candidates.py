@@ -12,8 +12,8 @@ from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.statistic import Findings, Statistic, Statistics, Tally
 from xentcli.ops.statistics.errors import Scatter, Scatters, StandardErrors
+from xentcli.ops.statistics.statistic import Findings, Statistic, Statistics, Tally
 from xentcli.stores.boxes import Box
 
 

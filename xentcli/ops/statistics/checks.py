@@ -13,10 +13,10 @@ from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.engine.job import Summary
 from xentcli.errors import BadInputError, doubt_error
+from xentcli.ops.inputs.shapes import NO_SIGMOID
+from xentcli.ops.logits.provider import Provider
 from xentcli.ops.rows.band import Band, spans
-from xentcli.ops.rows.providers import Provider
-from xentcli.ops.rows.shapes import NO_SIGMOID
-from xentcli.ops.rows.statistic import Findings, Statistic
+from xentcli.ops.statistics.statistic import Findings, Statistic
 from xentcli.options.rows import RowOptions
 
 # A tile's first values settle each check for real logits. Only other inputs are looked at in full.

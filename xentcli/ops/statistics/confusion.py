@@ -11,8 +11,8 @@ from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band, spans
 from xentcli.ops.rows.outputs import whole_job_sink
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.statistic import Findings
 from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing
+from xentcli.ops.statistics.statistic import Findings
 
 MAX_CLASSES = 4096
 ENTRIES_AT_ONCE = 1 << 18

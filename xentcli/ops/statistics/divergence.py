@@ -7,10 +7,10 @@ import numpy as np
 from xentcli.dtypes import FLOAT64
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
-from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.statistics.errors import Scatters, StandardErrors
 from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing
 from xentcli.ops.statistics.spread import Spread, ValueSpread
+from xentcli.ops.statistics.statistic import Findings, Statistic
 from xentcli.ops.statistics.totals import perplexity
 from xentcli.ops.wording import finite
 

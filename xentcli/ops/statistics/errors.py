@@ -12,7 +12,7 @@ from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.statistic import Findings, Statistic
+from xentcli.ops.statistics.statistic import Findings, Statistic
 from xentcli.ops.wording import finite
 from xentcli.stores.boxes import Box, extent, index, moved, whole, without
 

@@ -9,7 +9,7 @@ import numpy as np
 from xentcli.backends.exact_sums import COUNT, Key, joined_keys, rounded_sums, with_carries
 from xentcli.dtypes import INT64, Array
 from xentcli.ops.rows.band import Band, spans
-from xentcli.ops.rows.statistic import Statistic
+from xentcli.ops.statistics.statistic import Statistic
 
 # With more keys than this for each row of a band, only the keys that occur get a line of its table.
 MOST_KEYS_PER_ROW = 0.25

@@ -10,8 +10,8 @@ from xentcli.backends.exact_sums import Key
 from xentcli.dtypes import Array
 from xentcli.engine.job import Summary
 from xentcli.ops.rows.band import Band
-from xentcli.ops.rows.statistic import Findings
 from xentcli.ops.statistics.keyed_sums import ALWAYS_DENSE_KEYS, LINE_BYTES, KeyedSums, Summing
+from xentcli.ops.statistics.statistic import Findings
 
 
 class PerClass(Summing):

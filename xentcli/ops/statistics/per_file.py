@@ -16,7 +16,7 @@ from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.statistic import Findings, Statistic, Statistics, Tally
+from xentcli.ops.statistics.statistic import Findings, Statistic, Statistics, Tally
 from xentcli.stores.boxes import replaced
 from xentcli.stores.patterns import Joined
 

@@ -12,8 +12,8 @@ from xentcli.errors import XentError
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.statistics.spread import Spread, ValueSpread, add_by_key
+from xentcli.ops.statistics.statistic import Findings, Statistic
 from xentcli.ops.wording import REAL_DIFFERENCE, ranking
 from xentcli.stores.boxes import without
 from xentcli.stores.io.failures import named_failure

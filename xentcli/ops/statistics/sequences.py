@@ -15,8 +15,8 @@ from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.outputs import piece_sink, whole_job_sink
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.statistic import Findings, Statistic
 from xentcli.ops.statistics.keyed_sums import LINE_BYTES, KeyedSums, Summing
+from xentcli.ops.statistics.statistic import Findings, Statistic
 from xentcli.stores.boxes import Box, Shape, extent, grown, index, whole, without
 from xentcli.stores.protocol import Sink, Wanted
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from xentcli.dtypes import Array
 from xentcli.ops.rows.band import Band
-from xentcli.ops.rows.statistic import Statistic
+from xentcli.ops.statistics.statistic import Statistic
 
 # In the histogram, a float32's top 16 bits name its bin, which is under 0.8 % wide.
 BIN_SHIFT = 16

@@ -11,7 +11,7 @@ from xentcli.dtypes import Array
 from xentcli.engine.job import Summary
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
-from xentcli.ops.rows.statistic import Findings, Statistic
+from xentcli.ops.statistics.statistic import Findings, Statistic
 from xentcli.ops.wording import counted, finite
 
 

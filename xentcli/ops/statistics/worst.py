@@ -10,11 +10,11 @@ from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, INT64, Array, widen
 from xentcli.engine.job import Summary
 from xentcli.engine.work import Workspace
+from xentcli.ops.inputs.shapes import place_of
+from xentcli.ops.logits.provider import read_broadcast
 from xentcli.ops.rows.band import Band, spans
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.providers import read_broadcast
-from xentcli.ops.rows.shapes import place_of
-from xentcli.ops.rows.statistic import Findings, Statistic
+from xentcli.ops.statistics.statistic import Findings, Statistic
 from xentcli.ops.wording import finite
 from xentcli.stores.boxes import extent, grown, replaced, without
 

@@ -11,11 +11,11 @@ from xentcli.engine.job import Summary
 from xentcli.engine.work import Workspace
 from xentcli.errors import UsageError
 from xentcli.ops.context import Context
-from xentcli.ops.heads.provider import projection_of
+from xentcli.ops.logits.heads.provider import projection_of
 from xentcli.ops.rows.band import Span, spans
 from xentcli.ops.rows.outputs import whole_job_sink
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.statistic import Findings, Statistic
+from xentcli.ops.statistics.statistic import Findings, Statistic
 from xentcli.ops.statistics.totals import warn_of_rounding
 from xentcli.options.rows import HEAD_GRADIENTS
 from xentcli.stores.boxes import Shape, extent, index, overlap

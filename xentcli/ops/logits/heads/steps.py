@@ -15,7 +15,7 @@ from xentcli.backends.row_steps import VALUES_AT_ONCE, Norm, RowStep
 from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array, DType, widen
 from xentcli.errors import doubt_error
-from xentcli.ops.heads.provider import states_buffer
+from xentcli.ops.logits.heads.provider import states_buffer
 from xentcli.ops.rows.band import Band
 
 # The arrays that a formula has at one time, each the size of its input in float64.

@@ -12,7 +12,7 @@ import pytest
 from model_folders import random
 
 import xentcli
-from xentcli.ops.heads.families import FAMILIES
+from xentcli.ops.logits.heads.families import FAMILIES
 
 CLASSES, FEATURES = 11, 64
 LLAMA, BERT = models.llama(CLASSES, FEATURES), models.bert(CLASSES, FEATURES)

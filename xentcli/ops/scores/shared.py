@@ -7,13 +7,13 @@ from xentcli.dtypes import Array
 from xentcli.engine.job import Passes
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
+from xentcli.ops.inputs.labels import Labelling
+from xentcli.ops.inputs.opening import Inputs
+from xentcli.ops.inputs.pairing import Pairing
+from xentcli.ops.inputs.shapes import is_per_row, mismatch, require_real
+from xentcli.ops.logits.provider import Provider, Stored
 from xentcli.ops.passes.rows import RowPass
-from xentcli.ops.rows.labels import Labelling
-from xentcli.ops.rows.opening import Inputs
-from xentcli.ops.rows.pairing import Pairing
-from xentcli.ops.rows.providers import Provider, Stored
-from xentcli.ops.rows.shapes import is_per_row, mismatch, require_real
-from xentcli.ops.rows.statistic import Statistic
+from xentcli.ops.statistics.statistic import Statistic
 from xentcli.ops.statistics.worst import WorstRows
 from xentcli.options.rows import ScoreOptions
 from xentcli.stores.protocol import Source

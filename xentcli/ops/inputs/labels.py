@@ -9,7 +9,7 @@ from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array, is_float, widen
 from xentcli.engine.work import Workspace
 from xentcli.errors import BadInputError, doubt_error
-from xentcli.ops.rows.shapes import NO_SIGMOID, is_per_row, place_of
+from xentcli.ops.inputs.shapes import NO_SIGMOID, is_per_row, place_of
 from xentcli.stores.boxes import Box, Shape, extent, replaced, without
 from xentcli.stores.protocol import Source
 

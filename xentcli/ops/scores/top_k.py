@@ -8,10 +8,10 @@ from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, INT32, Array, dtype_name, widen
 from xentcli.engine.work import Workspace
 from xentcli.errors import BadInputError, doubt_error
+from xentcli.ops.inputs.labels import refusal
+from xentcli.ops.logits.provider import Provider
 from xentcli.ops.rows.band import Band
-from xentcli.ops.rows.labels import refusal
-from xentcli.ops.rows.providers import Provider
-from xentcli.ops.rows.targets import Target
+from xentcli.ops.scores.target import Target
 from xentcli.options.rows import CompareOptions
 from xentcli.stores.boxes import Box, without
 from xentcli.stores.protocol import Source

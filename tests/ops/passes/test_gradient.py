@@ -12,8 +12,8 @@ from model_folders import bert, bert_head, llama, random, save_model
 
 import xentcli
 from xentcli.backends.products.host import HostMultiplier
+from xentcli.ops.logits import provider
 from xentcli.ops.passes import head_gradient
-from xentcli.ops.rows import providers
 
 CLASSES, FEATURES = 1030, 16
 HIDDEN, HEAD, LABELS = random(12, FEATURES), random(CLASSES, FEATURES, spread=0.25), np.arange(12) * 80
@@ -146,14 +146,14 @@ def test_a_block_of_several_tiles_reads_a_chunked_reference_once(tmp_path, monke
     head, teacher = random(9000, FEATURES, spread=0.25), random(12, 9000)
     zarr.create_array(tmp_path / "t.zarr", data=teacher, chunks=(5, 9000))
     run = partial(xentcli.compare, tmp_path / "t.zarr", HIDDEN, candidate_head=head, threads=1, **BOTH)
-    shared, widths, get = run(), set(), providers._StoredTiles.get
+    shared, widths, get = run(), set(), provider._StoredTiles.get
 
     def noting(self, span, first_time):
         widths.add(span[1] - span[0])
         return get(self, span, first_time)
 
     monkeypatch.setattr(head_gradient.HeadGradientPass, "_share_sums", lambda *_: None)
-    monkeypatch.setattr(providers._StoredTiles, "get", noting)
+    monkeypatch.setattr(provider._StoredTiles, "get", noting)
     oracle.assert_same_bits(run().head_backprop, shared.head_backprop)
     assert 2 * 960 in widths
     p, q = oracle.softmax(teacher), oracle.softmax(oracle.exact(HIDDEN) @ head.T)

@@ -1,7 +1,7 @@
 """The head of each `model_type` of transformers. `make test-peers` holds the rows against transformers."""
 
-from xentcli.ops.heads.config import ModelConfig
-from xentcli.ops.heads.family import (
+from xentcli.ops.logits.heads.config import ModelConfig
+from xentcli.ops.logits.heads.family import (
     Activation,
     Delegate,
     DenseLayer,

@@ -10,7 +10,7 @@ from xentcli.backends.protocol import RowMath, least_real
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_name, is_float
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
-from xentcli.ops.rows.pairing import (
+from xentcli.ops.inputs.pairing import (
     LABELLING,
     Pairing,
     are_cases,
@@ -19,9 +19,9 @@ from xentcli.ops.rows.pairing import (
     pair,
     unlike_names,
 )
+from xentcli.ops.inputs.shapes import NO_SIGMOID
+from xentcli.ops.logits.provider import Provider, Stored
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.rows.providers import Provider, Stored
-from xentcli.ops.rows.shapes import NO_SIGMOID
 from xentcli.options.rows import HEAD_GRADIENTS, MAX_CLASSES, RowOptions, ScoreOptions
 from xentcli.stores.axes import axis_named, named_class_axis, unlike_axes, unlike_parts
 from xentcli.stores.boxes import replaced
@@ -29,7 +29,7 @@ from xentcli.stores.inputs import Parts, open_parts
 from xentcli.stores.protocol import Source
 
 if TYPE_CHECKING:
-    from xentcli.ops.heads.reading import SharedHead
+    from xentcli.ops.logits.heads.reading import SharedHead
 
 # Outputs that describe all rows together, and so stay one file when the inputs are patterns.
 WHOLE_JOB_OUTPUTS = ("plot", "confusion", *HEAD_GRADIENTS)
@@ -168,7 +168,7 @@ def open_logits(options: RowOptions, context: Context, inputs: Inputs, role: str
         )
     sources, name = [pairing.sources[role] for pairing in inputs.pairings], inputs.parts[role].name
     if options.head_option(role):
-        from xentcli.ops.heads.opening import project
+        from xentcli.ops.logits.heads.opening import project
 
         providers = project(options, context, role, sources, axis, inputs.heads)
     else:

@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from xentcli.backends import schema
 from xentcli.backends.protocol import Rows
+from xentcli.ops.logits.provider import Provider
 from xentcli.ops.rows.band import Band
-from xentcli.ops.rows.providers import Provider
 from xentcli.stores.protocol import Source
 
 

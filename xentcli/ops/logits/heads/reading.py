@@ -5,7 +5,7 @@ from functools import partial
 from xentcli.backends.products.protocol import KeptTiles, Span
 from xentcli.dtypes import Array
 from xentcli.engine.work import Workspace
-from xentcli.ops.heads.finding import Head
+from xentcli.ops.logits.heads.finding import Head
 from xentcli.ops.rows.band import spans
 from xentcli.stores.boxes import Box
 

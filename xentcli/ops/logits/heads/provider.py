@@ -13,10 +13,10 @@ from xentcli.backends.protocol import Totals
 from xentcli.backends.terms import Terms
 from xentcli.dtypes import FLOAT16, Array, DType
 from xentcli.engine import plan
-from xentcli.ops.heads.finding import Head
-from xentcli.ops.heads.reading import SharedHead, TileReader
+from xentcli.ops.logits.heads.finding import Head
+from xentcli.ops.logits.heads.reading import SharedHead, TileReader
+from xentcli.ops.logits.provider import GradientViewers, Provider, Tiles, Tiling
 from xentcli.ops.rows.band import Band, Span, spans
-from xentcli.ops.rows.providers import GradientViewers, Provider, Tiles, Tiling
 from xentcli.stores.boxes import replaced
 from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.protocol import Sink, Source

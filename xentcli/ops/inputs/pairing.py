@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError, UsageError
-from xentcli.ops.rows.shapes import is_dense, is_per_row
+from xentcli.ops.inputs.shapes import is_dense, is_per_row
 from xentcli.stores.boxes import without
 from xentcli.stores.formats.flat import FlatSource
 from xentcli.stores.inputs import Parts

@@ -7,7 +7,7 @@ model, such as `model.`. Of several names or keys in one string, the first that 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
-from xentcli.ops.heads.config import ModelConfig
+from xentcli.ops.logits.heads.config import ModelConfig
 
 
 class NormLayer(NamedTuple):

@@ -8,18 +8,18 @@ from xentcli.backends.products.protocol import Factors
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
-from xentcli.ops.heads.config import Checkpoint, checkpoint_of
-from xentcli.ops.heads.finding import Head, may_be_head, plain_head, require_width
-from xentcli.ops.heads.provider import Projected, Projection, StateStep, array_head
-from xentcli.ops.heads.reading import SharedHead
-from xentcli.ops.rows.providers import Provider
+from xentcli.ops.logits.heads.config import Checkpoint, checkpoint_of
+from xentcli.ops.logits.heads.finding import Head, may_be_head, plain_head, require_width
+from xentcli.ops.logits.heads.provider import Projected, Projection, StateStep, array_head
+from xentcli.ops.logits.heads.reading import SharedHead
+from xentcli.ops.logits.provider import Provider
 from xentcli.options.rows import HEAD_GRADIENTS, RowOptions
 from xentcli.stores.inputs import is_pattern, open_container, open_parts
 from xentcli.stores.protocol import Container, Source
 
 if TYPE_CHECKING:
     from xentcli.backends.row_steps import RowStep
-    from xentcli.ops.heads.model import Model
+    from xentcli.ops.logits.heads.model import Model
 
 
 class HeadSteps(NamedTuple):
@@ -103,7 +103,7 @@ def project(
             before.append(product := Projection(shared, factors(layer, dtype), *backend))
             features, dtype = layer.classes, product.multiplier.dtype
         else:
-            from xentcli.ops.heads.steps import ComputedStep
+            from xentcli.ops.logits.heads.steps import ComputedStep
 
             before.append(ComputedStep(layer, features, dtype := real))
     last = factors(head, dtype)._replace(
@@ -175,7 +175,7 @@ def _model_of(checkpoint: Checkpoint, context: Context, plain: bool) -> "Model |
         )
     if checkpoint.config.model_type is None:
         return None
-    from xentcli.ops.heads.model import Model
+    from xentcli.ops.logits.heads.model import Model
 
     return Model.named_by(checkpoint, context, plain)
 

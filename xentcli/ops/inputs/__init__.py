@@ -1,0 +1,1 @@
+"""Opening the inputs of softmax, loss, compare and fit, and pairing them row by row."""
