@@ -127,7 +127,7 @@ class Job:
                 break
             counts[number.name] += 1
             counts["while publishing"] += any(
-                '"marks"' in j.read_text() for j in self.folder.glob(".*journal")
+                b'"marks"' in j.read_bytes() for j in self.folder.glob(".*journal")
             )
             line = f"{self.line} --resume"
         summary = json.loads(printed)

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import zarr
 
+from xentcli.engine.journal import Journal
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
 
 KILLED = -9
@@ -110,6 +111,9 @@ class Workplace:
         if not path.is_dir():
             return path.read_bytes() if path.exists() else None
         return {str(file.relative_to(path)): file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+    def journal(self, output):
+        return Journal.of_output(str(self / output)).read()
 
     def scratch(self):
         hidden = [path for path in self.folder.rglob(".*") if not path.name.startswith(".z")]

@@ -1,7 +1,6 @@
 """Nothing is published or reported from an input that changed, or from a read that failed."""
 
 import fcntl
-import json
 import mmap
 import os
 import shutil
@@ -153,7 +152,7 @@ own.sum()
 def test_another_file_of_the_same_size_and_time_is_not_resumed_but_a_copy_is(xent):
     line = "softmax long.npy -o out.npy --threads 2"
     assert xent(line, after_blocks=1).status == KILLED
-    assert json.loads((xent / ".out.npy.xent-journal").read_text())["format"] == 3
+    assert xent.journal("out.npy")["format"] == 3
     shutil.copy2(xent / "long.npy", "copy.npy")
     rename_another_over(xent / "long.npy")
     xent(f"{line} --resume").refused("long.npy has changed")

@@ -1,7 +1,5 @@
 """A fit is a loop of passes, of which the journal keeps only the latest state."""
 
-import json
-
 import numpy as np
 import pytest
 from engine.harness import KILLED, facts
@@ -23,7 +21,7 @@ def test_a_killed_fit_goes_on_from_its_last_step_to_the_same_bits(xent):
     for step in (writes[2], writes[len(writes) // 4], writes[len(writes) * 3 // 4], writes[-1]):
         assert xent(FIT, at_step=step).status == KILLED
         assert xent.contents("head.safetensors") is None
-        passes = json.loads(xent.contents(JOURNAL))["passes"]
+        passes = xent.journal("head.safetensors")["passes"]
         # Two that check the rows, the milestone, and those of its round.
         assert len(passes) <= 5
         if "milestone" in passes:
@@ -44,7 +42,7 @@ def test_a_fit_that_is_killed_within_a_pass_resumes_there(xent):
     line = "fit long.zarr ids.npy --max-passes 5 -o head.safetensors --threads 2"
     expected = xent.unbroken(line, "head.safetensors")
     assert xent(line, after_blocks=2, of_pass=["pass 2"]).status == KILLED
-    assert json.loads(xent.contents(JOURNAL))["passes"]["pass 2"]["done"] == 2
+    assert xent.journal("head.safetensors")["passes"]["pass 2"]["done"] == 2
     assert (facts(xent(f"{line} --resume").summary), [xent.contents("head.safetensors")]) == expected
 
 

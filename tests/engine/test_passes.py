@@ -1,15 +1,19 @@
 """A job is a sequence of passes, which are journalled, resumed and shown alike."""
 
-import json
+import re
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 from engine.harness import KILLED, assert_close, facts
 
 import xentcli
+from xentcli.backends.protocol import Totals
 from xentcli.engine.job import Observer
-from xentcli.engine.journal import as_stored, packed, unpacked
+from xentcli.engine.journal import Journal
+from xentcli.engine.results import packed, unpacked
+from xentcli.errors import XentError
 from xentcli.ops.perform import perform
 from xentcli.ops.table import parse_options
 
@@ -65,7 +69,7 @@ def test_a_fit_that_is_killed_in_its_third_pass_resumes_there(xent, likely, monk
 def test_a_resumed_job_keeps_its_cut_whatever_the_planner_now_prefers(xent, line, name, block):
     expected, (output,) = xent.unbroken(line, "out.npy")
     assert xent(line, after_blocks=1, planner_bytes=4 * 16 * block[0]).status == KILLED
-    assert json.loads(xent.contents(".out.npy.xent-journal"))["passes"][name]["cut"] == [block]
+    assert xent.journal("out.npy")["passes"][name]["cut"] == [block]
     summary = xent(f"{line} --resume").summary
     assert (summary["blocks_resumed"], summary["blocks"]) == (1, -(-81920 // block[0]))
     assert summary["blocks"] != expected["blocks"]
@@ -73,17 +77,27 @@ def test_a_resumed_job_keeps_its_cut_whatever_the_planner_now_prefers(xent, line
     assert xent.contents("out.npy") == output
 
 
-def test_a_result_comes_back_from_the_journal_as_it_was():
+def test_a_result_comes_back_from_the_journal_as_it_was(tmp_path):
     arrays = [
         np.arange(6, dtype=np.uint32).reshape(2, 3).T,
         np.array([np.nan, -np.inf]),
         np.zeros((0, 13), int),
     ]
-    found = unpacked(as_stored(packed({"arrays": arrays, "counts": Counter(a=2**60), "none": None})))
-    assert (found["counts"], found["none"]) == ({"a": 2**60}, None)
+    plain, journal = {"counts": Counter(a=2**60), "none": None, "totals": Totals(3)}, Journal(f"{tmp_path}/j")
+    journal.write({"passes": {"first": packed(arrays[:1]), "last": packed(plain | {"arrays": arrays})}})
+    found = unpacked(journal.read()["passes"]["last"])
+    assert ({key: found[key] for key in plain}, type(found["totals"])) == (plain, Totals)
     for array, original in zip(found["arrays"], arrays, strict=True):
         np.testing.assert_array_equal(array, original, strict=True)
         assert array.flags.writeable
+    (tmp_path / "j").write_bytes((tmp_path / "j").read_bytes()[:-1])
+    with pytest.raises(XentError, match="is damaged"):
+        journal.read()
+
+
+def test_no_two_named_tuples_share_the_name_that_the_journal_knows_them_by():
+    source = "".join(file.read_text() for file in Path(xentcli.__file__).parent.rglob("*.py"))
+    assert Counter(re.findall(r"class (\w+)\(NamedTuple", source)).most_common(1)[0][1] == 1
 
 
 def test_with_a_head_progress_counts_rows(capsys):

@@ -121,7 +121,9 @@ def test_a_run_resumes_with_a_password_that_it_neither_shows_nor_stores(xent, ho
     xent.reset()
     (xent / "c.toml").write_text(step.format("9MiB", "a.zarr") + step.format("48KiB", "b.zarr"))
     assert xent("run c.toml", at_step=last).status == KILLED
-    journals = [(xent / name).read_text() for name in xent.scratch() if name.endswith(("journal", "run"))]
+    journals = [
+        (xent / name).read_text("latin-1") for name in xent.scratch() if name.endswith(("journal", "run"))
+    ]
     ended = xent("run c.toml --resume")
     assert all(each["blocks_resumed"] for each in ended.summary["steps"])
     assert xent.contents("b.zarr") == expected

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from xentcli.engine.job import Job, Milestone, Summary
-from xentcli.engine.journal import Record, packed, unpacked
+from xentcli.engine.journal import Record
+from xentcli.engine.results import packed, unpacked
 from xentcli.engine.watch import InputWatch
 from xentcli.engine.work import Ledger
 from xentcli.errors import XentError
@@ -53,7 +54,7 @@ class Checkpoints:
     def _write_passes(self, synced: bool) -> None:
         passes = self.entries
         if self._milestone:
-            passes = passes | {MILESTONE: {"done": 1, "result": packed(self._milestone.state)}}
+            passes = passes | {MILESTONE: {"done": 1} | packed(self._milestone.state)}
         self._write({"done": sum(entry["done"] for entry in passes.values()), "passes": passes}, synced)
 
     def begin(self) -> None:
@@ -77,7 +78,7 @@ class Checkpoints:
     def reach(self, milestone: Milestone) -> Any:
         """Forgets the passes since the last one, and returns the state that the job goes on from."""
         if stored := self.entries.pop(MILESTONE, None):
-            milestone = milestone._replace(state=milestone.restore(unpacked(stored["result"])))
+            milestone = Milestone(unpacked(stored))
         self.entries = {name: entry for name, entry in self.entries.items() if name not in self._round}
         self._unsaved = [each for each in self._unsaved if each.work.name not in self._round]
         self._milestone, self._round = milestone, set()

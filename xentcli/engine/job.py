@@ -25,8 +25,6 @@ class Milestone(NamedTuple):
 
     # All that the rounds so far have found, made of what a result may be. It must not change afterwards.
     state: Any
-    # As `Pass.restore`.
-    restore: Callable[[Any], Any]
 
 
 # A generator that yields passes one at a time, is sent the merged result of each, and returns a T.

@@ -1,15 +1,14 @@
-"""The JSON file from which `--resume` continues. docs/batch-jobs.md describes it."""
+"""The file from which `--resume` continues. docs/batch-jobs.md describes it."""
 
-import base64
 import fcntl
+import io
 import json
 import os
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from xentcli.errors import XentError
 from xentcli.printable import json_pieces, redacted
@@ -23,7 +22,7 @@ Record: TypeAlias = dict[str, Any]
 
 
 class Journal:
-    """Always replaced whole, so it is never read in part."""
+    """A line of JSON, and then the bytes of its passes' arrays. It is always replaced whole."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -47,8 +46,13 @@ class Journal:
             # Absent, or cut by a power failure before it had anything to say.
             if not text.strip(b"\0"):
                 return None
-            record: Record = json.loads(redacted(text.decode()))
+            file = io.BytesIO(text)
+            record: Record = json.loads(redacted(file.readline().decode()))
             if record["format"] in range(1, FORMAT + 1):
+                for entry in record.get("passes", {}).values():
+                    entry["arrays"] = list(map(file.read, sizes := entry["arrays"]))
+                    if list(map(len, entry["arrays"])) != sizes:
+                        raise ValueError("cut short")
                 return record
             problem = "is from another version of xent; resume with that one"
         except PermissionError:
@@ -61,7 +65,12 @@ class Journal:
 
     def write(self, record: Record, synced: bool = True) -> None:
         """It holds no credentials, and is the owner's alone, since its statistics tell of the labels."""
-        pieces = map(str.encode, json_pieces({"format": FORMAT} | record))
+        line: Record = {"format": FORMAT} | record
+        arrays = []
+        for name, entry in record.get("passes", {}).items():
+            line["passes"] = line["passes"] | {name: entry | {"arrays": list(map(len, entry["arrays"]))}}
+            arrays += entry["arrays"]
+        pieces = chain(map(str.encode, json_pieces(line)), [b"\n"], arrays)
         with named_failure(self.path):
             if is_url(self.path):
                 self.folder.replace(self.key, b"".join(pieces))
@@ -111,28 +120,3 @@ def changed_option(earlier: Record, now: Record) -> tuple[str, str] | None:
                 "not given" if was is None else "given" if was is True else str(was)
             )
     return None
-
-
-def packed(result: Any) -> Any:
-    """A pass's result as JSON can hold it. It shares nothing with the result, which may go on changing."""
-    if isinstance(result, np.ndarray):
-        # Floats that are mostly not 0 would take long to shrink by a tenth.
-        is_dense = result.dtype.kind == "f" and 2 * np.count_nonzero(result) > result.size
-        data = base64.b64encode(zlib.compress(result.ravel().data, level=0 if is_dense else 1)).decode()
-        return {"dtype": result.dtype.str, "shape": result.shape, "zlib": data}
-    if isinstance(result, tuple) and hasattr(result, "_asdict"):
-        result = result._asdict()
-    if isinstance(result, dict):
-        return {key: packed(value) for key, value in result.items()}
-    return list(map(packed, result)) if isinstance(result, list | tuple) else result
-
-
-def unpacked(stored: Any) -> Any:
-    if isinstance(stored, list):
-        return list(map(unpacked, stored))
-    if not isinstance(stored, dict):
-        return stored
-    if "zlib" not in stored:
-        return {key: unpacked(value) for key, value in stored.items()}
-    data = bytearray(zlib.decompress(base64.b64decode(stored["zlib"])))
-    return np.frombuffer(data, stored["dtype"]).reshape(stored["shape"])

@@ -90,7 +90,7 @@ class Recovery:
     def passes(self) -> tuple[dict[str, Record], bool]:
         """The journal's entries that still hold, and whether the staged outputs were taken over with them."""
         job, earlier = self.job, self.earlier if self.settings.resume else {}
-        entries: dict[str, Record] = dict(earlier.get("passes", {}))
+        entries: dict[str, Record] = earlier.pop("passes", {})
         main = entries.get(job.main.name)
         # Passes after the main one may have written to its outputs, so they hold only if it does.
         before = dict(takewhile(lambda entry: entry[0] != job.main.name, entries.items()))

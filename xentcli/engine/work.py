@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from xentcli.device_array import to_host
 from xentcli.dtypes import Array
-from xentcli.engine.journal import Record, packed, unpacked
+from xentcli.engine.journal import Record
 from xentcli.engine.plan import Grids
+from xentcli.engine.results import added, packed, unpacked
 from xentcli.stores.boxes import Box, Shape, extent
 from xentcli.stores.buffers import Buffers, PartialPage
 from xentcli.stores.chunks import Holes
@@ -75,7 +76,7 @@ class Pass(ABC):
     """One reading of some inputs, in blocks whose results are merged in order.
 
     It is a plain picklable value. A block writes only to staging, so running it twice is harmless.
-    A result is made of numbers, text, lists, dicts, named tuples and arrays; that of no blocks is None.
+    results.py says what a result may be; that of no blocks is None.
     The journal may store it after the job has been sent it, so the job must not change it.
     """
 
@@ -112,11 +113,7 @@ class Pass(ABC):
 
     def merge(self, earlier: Any, later: Any) -> Any:
         """It may change `earlier` and return that."""
-        return earlier + later
-
-    def restore(self, stored: Any) -> Any:
-        """A result from the journal, where each named tuple has become a dict and each tuple a list."""
-        return stored
+        return added(earlier, later)
 
     def run(self, number: int, space: Workspace) -> Outcome:
         space.counts, space.dirty, space.partial_pages, space.absent = Counter(), set(), [], []
@@ -131,7 +128,7 @@ class Ledger:
     def __init__(self, work: Pass, entry: Record | None = None) -> None:
         """`entry` is what `snapshot` gave in an interrupted attempt."""
         self.work = work
-        self.result = work.restore(unpacked(entry["result"])) if entry else None
+        self.result = unpacked(entry) if entry else None
         self.done: int = entry["done"] if entry else 0
         self.counts: Counter[str] = Counter(entry["counts"] if entry else {})
         self.changed = threading.Condition()
@@ -170,5 +167,6 @@ class Ledger:
             self.flush()
             dirty |= self._dirty
             self._dirty = set()
-            counts, result = dict(self.counts), packed(self.result)
-            return {"cut": self.work.cut, "done": self.done, "counts": counts, "result": result}
+            return {"cut": self.work.cut, "done": self.done, "counts": dict(self.counts)} | packed(
+                self.result
+            )

@@ -1,7 +1,7 @@
 """Fitting a linear head to stored features. docs/fit.md describes the method."""
 
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,11 +48,6 @@ class Sweep(NamedTuple):
     def passes(self) -> int:
         return self.search.passes + sum(int(fit["passes"]) for fit in self.fits)
 
-    @classmethod
-    def restore(cls, stored: Any) -> "Sweep":
-        best = stored["best"] and Layer(**stored["best"])
-        return cls(Search.restore(stored["search"]), stored["fits"], best, stored["curve"])
-
 
 def plan(options: FitOptions, context: Context) -> Plan:
     fit = Fit(options, context)
@@ -84,7 +79,7 @@ class Fit:
         in_float64 = objective.needs_float64 or self.survey.math.real == FLOAT64
         sweep = Sweep(Search(penalties[0], objective.start(), in_float64, passes=1), [], None, [])
         while True:
-            sweep = yield Milestone(sweep, Sweep.restore)
+            sweep = yield Milestone(sweep)
             search = sweep.search
             with one_blas_thread():
                 goes_on = not search.has_converged(objective)

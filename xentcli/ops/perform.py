@@ -33,11 +33,9 @@ def perform(options: Options, observer: Observer) -> tuple[Summary, dict[str, An
     try:
         with named_failure():
             job, context = _plan(options, budget)
-            if options.resume and job.identity and not options.dry_run:
-                earlier = _earlier_journal(job)
-                if earlier and earlier.get("done") != 0 and Budget(*earlier["budget"]) != budget:
-                    # The outputs keep the chunks that they were begun with.
-                    job, context = _plan(options, Budget(*earlier["budget"]))
+            if (first := _first_budget(options, job)) != budget:
+                # The outputs keep the chunks that they were begun with.
+                job, context = _plan(options, first)
             if job.planned_for == budget:
                 _require_room(options, job)
             if options.dry_run:
@@ -133,12 +131,15 @@ def _upgrade(record: Record, job: Job) -> Record:
     return upgrade(record, job)
 
 
-def _earlier_journal(job: Job) -> Record | None:
+def _first_budget(options: Options, job: Job) -> Budget:
+    """That of the interrupted attempt, if it had finished any block."""
+    if not (options.resume and job.identity) or options.dry_run:
+        return job.planned_for
     if (record := job.journal.read()) is None and not job.stagings:
         from xentcli.ops.upgrade import rename_older_journal
 
-        return rename_older_journal(job)
-    return record
+        record = rename_older_journal(job)
+    return Budget(*record["budget"]) if record and record.get("done") != 0 else job.planned_for
 
 
 def _require_room(options: Options, job: Job) -> None:

@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from xentcli.backends.protocol import Totals
 from xentcli.backends.terms import UpdateCounts
 from xentcli.engine.job import Job
-from xentcli.engine.journal import FORMAT, Journal, Record, digest, packed
-from xentcli.ops.members.work import MembersPass
+from xentcli.engine.journal import FORMAT, Journal, Record, digest
+from xentcli.engine.results import packed
+from xentcli.ops.members.work import MembersPass, MemberTally
 from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.statistics.divergence import DivergenceErrors
-from xentcli.ops.statistics.errors import Scatter
+from xentcli.ops.statistics.errors import Scatter, Scatters
 from xentcli.ops.statistics.keyed_sums import KeyedSums
+from xentcli.ops.statistics.spread import Spread
 from xentcli.options.common import Options
 from xentcli.stores.formats.attributes import Unpacked
 from xentcli.stores.io.stamps import stamp
@@ -63,12 +66,7 @@ def upgrade(record: Record, job: Job) -> Record:
     result = None if is_outdated or record["plan"] != _plan_checksum(job) else _result(record, job)
     if result is None:
         return new | {"outdated": True}
-    entry = {
-        "cut": job.main.cut,
-        "done": record["done"],
-        "counts": record["counts"],
-        "result": packed(result),
-    }
+    entry = {"cut": job.main.cut, "done": record["done"], "counts": record["counts"]} | packed(result)
     return new | {"passes": {job.main.name: entry}}
 
 
@@ -146,7 +144,7 @@ def _result(record: Record, job: Job) -> Any:
     if isinstance(main, MembersPass):
         counts = {name: int(totals.get(name, 0)) for name in UpdateCounts._fields}
         # Format 1 did not look for NaNs, and format 2 not for whether they were new.
-        return None if counts["nans"] else {"counts": counts, "first_nan": "", "first_overflow": ""}
+        return None if counts["nans"] else MemberTally(UpdateCounts(**counts))
     assert isinstance(main, RowPass)
     absent = any(record["counts"].get(f"missing {role}") for role in ("logits", "reference", "candidate"))
     if absent or any(map(totals.get, DOUBTFUL)) or partial.get("like_probabilities"):
@@ -154,7 +152,7 @@ def _result(record: Record, job: Job) -> Any:
     # In format 1, compare's `nll_sum` is the reference's and the other the candidate's.
     if (other := totals.pop("other_nll_sum", None)) is not None and main.math.target == "reference":
         totals |= {"nll_sum": other, "reference_nll_sum": totals["nll_sum"]}
-    result = {"totals": totals}
+    result: Record = {"totals": Totals(**totals)}
     for statistic in main.statistics:
         if statistic.name not in partial and statistic.columns:
             return None
@@ -168,15 +166,14 @@ def _result(record: Record, job: Job) -> Any:
     return result
 
 
-def _errors_over_rows(partial: Record, result: Record) -> Record:
+def _errors_over_rows(partial: Record, result: Record) -> Scatters:
     rows, mean, squares = partial["spread"][:3]
-    matches = result["totals"]["matches"]
+    matches = result["totals"].matches
     terms = [(rows * mean, squares), (matches, matches * (rows - matches) / rows)]
     if drift := result.get("label_drift"):
-        gaps, squared_gaps = KeyedSums(**drift["gap"]).total(), KeyedSums(**drift.pop("gap^2")).total()
+        gaps, squared_gaps = drift["gap"].total(), drift.pop("gap^2").total()
         terms.append((gaps, squared_gaps - gaps * gaps / rows))
-    of_rows = [Scatter.of_single_rows(rows, *term)._asdict() for term in terms]
-    return {"of_rows": of_rows, "of_sequences": [], "unfinished": {}}
+    return Scatters([Scatter.of_single_rows(rows, *term) for term in terms], [], {}, {})
 
 
 def _value(name: str, stored: Any) -> Any:
@@ -185,14 +182,14 @@ def _value(name: str, stored: Any) -> Any:
     if name == "positions":
         return np.array(stored)
     if name == "spread":
-        return {"rows": stored[0], "peak": stored[3], "bins": np.array(stored[4])}
+        return Spread(stored[0], stored[3], np.array(stored[4]))
     if not isinstance(stored, dict):
         return stored
     if "table" not in stored:
         return {key: _value(key, each) for key, each in stored.items()}
     # The next block's sums bring the true size.
     table = np.array(stored["table"], np.int64).reshape(-1, stored["width"])
-    return {"size": 0, "keys": np.array(stored["keys"], np.int64), "table": table}
+    return KeyedSums(0, np.array(stored["keys"], np.int64), table)
 
 
 def _mark(mark: str, path: str, job: Job) -> str:

@@ -5,7 +5,7 @@ Each row is weighted by its *mass*, the sum over the classes of its weighted and
 
 from collections.abc import Mapping
 from math import ceil
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -118,15 +118,6 @@ class MomentSums(Statistic[Moments]):
                 own[part] *= np.outer(units[part], units)
                 own[part] += np.outer(masses.sum() * mean[start:stop][part], mean[start:stop])
         return products
-
-    @np.errstate(all="ignore")
-    def merge(self, earlier: Moments, later: Moments) -> Moments:
-        for total, part in zip(earlier, later, strict=True):
-            total += part
-        return earlier
-
-    def restore(self, stored: Any) -> Moments:
-        return Moments(**stored)
 
 
 def _live_weights(band: Band) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """L-BFGS, as a value that each pass turns into the next, so that any of them can be journalled."""
 
 from math import isfinite
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,10 +39,6 @@ class Search(NamedTuple):
     idle: int = 0
     # Rounding, or a hopeless pace, keeps it from the minimum.
     is_stuck: bool = False
-
-    @classmethod
-    def restore(cls, stored: Any) -> "Search":
-        return cls(**stored | {"point": Point(**stored["point"]), "history": tuple(stored["history"])})
 
     @property
     def real(self) -> DType:

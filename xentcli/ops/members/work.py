@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -133,9 +133,6 @@ class MembersPass(Pass):
             earlier.first_nan or later.first_nan,
             earlier.first_overflow or later.first_overflow,
         )
-
-    def restore(self, stored: Any) -> MemberTally:
-        return MemberTally(**stored | {"counts": UpdateCounts(**stored["counts"])})
 
     def compute(self, number: int, space: Workspace) -> MemberTally:
         which, box = self.grids.locate(number)

@@ -1,7 +1,7 @@
 """Refusals, before any work, of a mask or a top k that does not line up with the positions of the logits."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -79,9 +79,6 @@ class _AlignmentPass(Pass):
     def merge(self, earlier: _Evidence, later: _Evidence) -> _Evidence:
         counts = [a + b for a, b in zip(earlier[:-1], later[:-1], strict=True)]
         return _Evidence._make([*counts, sorted({*earlier.hidden_labels, *later.hidden_labels})[:2]])
-
-    def restore(self, stored: Any) -> _Evidence:
-        return _Evidence(**stored)
 
     def compute(self, number: int, space: Workspace) -> _Evidence:
         which, block = self.grids.locate(number)

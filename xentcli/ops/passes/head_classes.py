@@ -6,7 +6,7 @@ The main pass leaves what it knows of each row, from which any tile of the logit
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -185,9 +185,6 @@ class ClassPass(Pass):
 
     def merge(self, earlier: _Written, later: _Written) -> _Written:
         return _Written(np.concatenate([earlier.bias, later.bias]), earlier.rounding.plus(later.rounding))
-
-    def restore(self, stored: Any) -> _Written:
-        return _Written(stored["bias"], Totals(**stored["rounding"]))
 
     def compute(self, number: int, space: Workspace) -> _Written:
         (span,) = self.grids.locate(number)[1]

@@ -5,7 +5,7 @@ Rows are summed in *runs*: bands whose shape follows from the inputs alone. The 
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -70,16 +70,6 @@ class HeadSums(Statistic[HeadGradient]):
                 for parts, is_wanted in zip(zip(*tiles, strict=True), self.wanted, strict=True)
             )
         )
-
-    @np.errstate(all="ignore")
-    def merge(self, earlier: HeadGradient, later: HeadGradient) -> HeadGradient:
-        for total, part in zip(earlier, later, strict=True):
-            if total is not None:
-                total += part
-        return earlier
-
-    def restore(self, stored: Any) -> HeadGradient:
-        return HeadGradient(**stored)
 
 
 def _run(piece: Piece) -> Shape:

@@ -115,9 +115,6 @@ class RowPass(Pass):
     def merge(self, earlier: Tally, later: Tally) -> Tally:
         return self.statistics.merge(earlier, later)
 
-    def restore(self, stored: Any) -> Tally:
-        return self.statistics.restore(stored)
-
     def compute(self, number: int, space: Workspace) -> Tally:
         which, block = self.grids.locate(number)
         piece, is_first, tally = self.pieces[which], number == 0, Tally()

@@ -47,9 +47,6 @@ class Candidates(Statistic[list[Tally]]):
     def merge(self, earlier: list[Tally], later: list[Tally]) -> list[Tally]:
         return list(map(Statistics.merge, self.each, earlier, later))
 
-    def restore(self, stored: Any) -> list[Tally]:
-        return list(map(Statistics.restore, self.each, stored))
-
     def after_block(
         self, value: list[Tally] | None, piece: int, block: Box, space: Workspace
     ) -> list[Tally] | None:

@@ -1,6 +1,6 @@
 """Standard errors of means, over sequences where enough of them count, and else over rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import isfinite, prod, sqrt
 from typing import Any, NamedTuple
 
@@ -188,10 +188,6 @@ class StandardErrors(Statistic[Scatters]):
             return Scatters(value.of_rows, [], {}, {f"{piece} {box}": table})
         ends = {f"{piece} {box[0][0] + at}": table[:, [at]] for at in (0, table.shape[1] - 1)}
         return Scatters(value.of_rows, self.scatters_of(table[:, 1:-1]), {}, ends)
-
-    def restore(self, stored: Mapping[str, Any]) -> Scatters:
-        of_rows, of_sequences = ([Scatter(**each) for each in stored[key]] for key in Scatters._fields[:2])
-        return Scatters(of_rows, of_sequences, {}, stored["unfinished"])
 
     def finished(self, value: Scatters | None) -> tuple[str, list[Scatter]]:
         """The unit of the errors, and the scatters in that unit."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -88,9 +88,3 @@ class Summing(Statistic[dict[str, KeyedSums]]):
 
     # The keys and terms that are made for each row.
     row_bytes = 48
-
-    def merge(self, earlier: dict[str, KeyedSums], later: dict[str, KeyedSums]) -> dict[str, KeyedSums]:
-        return {name: sums.plus(later[name]) for name, sums in earlier.items()}
-
-    def restore(self, stored: Any) -> dict[str, KeyedSums]:
-        return {name: KeyedSums(**sums) for name, sums in stored.items()}

@@ -77,14 +77,6 @@ class PerFile(Statistic[dict[str, Tally]]):
         rows.totals = Totals(matches=int((match > 0).sum()), ignored=-int((match >= 0).sum()), **sums)
         return self.means.of(rows)
 
-    def merge(self, earlier: dict[str, Tally], later: dict[str, Tally]) -> dict[str, Tally]:
-        for file, tally in later.items():
-            earlier[file] = self.means.merge(earlier[file], tally) if file in earlier else tally
-        return earlier
-
-    def restore(self, stored: Any) -> dict[str, Tally]:
-        return {file: self.means.restore(tally) for file, tally in stored.items()}
-
     def report(self, value: dict[str, Tally] | None, findings: Findings) -> Summary:
         # Warnings and doubts are for the whole job. A file in which no row counts just has no means.
         quiet = copy(findings.context)

@@ -135,12 +135,6 @@ class Sequences(Statistic[KeyedSums | list[_BandRows]]):
             2 * (last.first_key + prod(last.shape)), 2 * sequences[local // 2] + local % 2, sums.table
         )
 
-    def merge(self, earlier: Any, later: Any) -> Any:
-        return earlier.plus(later) if isinstance(earlier, KeyedSums) else earlier + later
-
-    def restore(self, stored: Any) -> KeyedSums:
-        return KeyedSums(**stored)
-
     def after_block(self, value: Any, piece: int, block: Box, space: Workspace) -> Any:
         layout = self.layouts[piece]
         if layout.unit is None:

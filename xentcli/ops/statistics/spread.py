@@ -1,6 +1,6 @@
 """How the rows' values are distributed: a histogram from which quantiles come."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -65,9 +65,3 @@ class ValueSpread(Statistic[Spread]):
 
     def of(self, band: Band) -> Spread | None:
         return Spread.of(band.live_column("value")) if band.live_rows else None
-
-    def merge(self, earlier: Spread, later: Spread) -> Spread:
-        return earlier.plus(later)
-
-    def restore(self, stored: Any) -> Spread:
-        return Spread(**stored)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 from xentcli.backends.protocol import RowMath, TiledRows, Totals
 from xentcli.dtypes import Array
 from xentcli.engine.job import Summary
+from xentcli.engine.results import added
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band, Span
@@ -73,11 +74,7 @@ class Statistic(Generic[V]):
 
     def merge(self, earlier: Any, later: Any) -> Any:
         """As `Pass.merge`, for two values."""
-        return earlier + later
-
-    def restore(self, stored: Any) -> Any:
-        """As `Pass.restore`, for a value."""
-        return stored
+        return added(earlier, later)
 
     def report(self, value: V | None, findings: Findings) -> Summary:
         """`value` is None if no band gave one."""
@@ -129,10 +126,6 @@ class Statistics:
             if (name := each.name) in later:
                 earlier[name] = each.merge(earlier[name], later[name]) if name in earlier else later[name]
         return earlier
-
-    def restore(self, stored: Any) -> Tally:
-        values = {each.name: each.restore(stored[each.name]) for each in self.named if each.name in stored}
-        return {"totals": Totals(**stored["totals"])} | values
 
     def after_block(self, tally: Tally, piece: int, block: Box, space: Workspace) -> None:
         for each in self.named:
