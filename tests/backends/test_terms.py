@@ -64,7 +64,7 @@ def test_many_terms(backend, compensated):
         for at_once in (MOST_TERMS, 1):
             found = summed(backend, terms, dtype, at_once)
             oracle.assert_same_bits(found[0], expected)
-            assert found[1] == counts
+            assert found[1][:2] == counts[:2]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
@@ -76,8 +76,19 @@ def test_one_term_in_runs_long_enough_for_the_fastest_loops(backend, dtype, monk
         terms = Terms(FLOAT32, [value[start:]], [1.7], None if given is None else given[start:], relative)
         (found, counts), expected = (summed(each, terms, dtype, 1) for each in (backend, NumpyBackend()))
         oracle.assert_same_bits(found, expected[0])
-        assert counts == expected[1]
-        assert min(counts.overflowed, counts.nonzero, counts.nans) > 0
+        assert counts[:2] == expected[1][:2]
+        assert min(counts.overflowed, counts.nans) > 0
+
+
+@pytest.mark.parametrize("specialised", [False, True])
+def test_the_change_that_rounds_away_is_summed_by_size(backend, specialised, monkeypatch):
+    if device := getattr(backend, "_device", None):
+        monkeypatch.setattr(device, "specialises", specialised)
+    steps = np.resize([2.0**-12, -(2.0**-11), 0.25, 0, -np.inf, np.nan], 6 * 1500)
+    base, value = (oracle.stored(each, "bfloat16") for each in (np.ones_like(steps), steps))
+    _, counts = summed(backend, Terms(FLOAT32, [value], [1.0], base), "bfloat16", 1)
+    lost = 1500 * 3 * 2.0**-12
+    assert counts == pytest.approx((0, 1500, 1500 * 0.25 + lost, lost), rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -111,4 +122,4 @@ def test_a_mean_of_bfloat16_is_rounded_as_in_float64(backend, count):
             summed(each, terms, "bfloat16", count) for each in (backend, NumpyBackend())
         )
         oracle.assert_same_bits(found, expected[0])
-        assert counts == expected[1]
+        assert counts[:2] == expected[1][:2]

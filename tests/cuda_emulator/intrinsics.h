@@ -55,8 +55,8 @@ template <class T> static inline T min(T a, T b) { return a < b ? a : b; }
 template <class T> static inline T max(T a, T b) { return a > b ? a : b; }
 
 // Only one thread runs at a time.
-static inline unsigned atomicAdd(unsigned *counter, unsigned amount) {
-    unsigned before = *counter;
+template <class T, class Amount> static inline T atomicAdd(T *counter, Amount amount) {
+    T before = *counter;
     *counter += amount;
     return before;
 }

@@ -42,6 +42,8 @@ def test_ordinary_inputs_raise_none():
         (xentcli.loss, [PROBABILITIES, LABELS], {"from_probs": True}),
         (xentcli.loss, [np.log(PROBABILITIES), LABELS], {}),
         (xentcli.loss, [random.random((40, 6)), LABELS], {}),
+        # As in a head's gradient, most steps round away, but they are next to none of the update.
+        (xentcli.update, [LOGITS, np.where(LOGITS > 2, LOGITS, 1e-12 * LOGITS)], {"op": "sub"}),
         (xentcli.loss, [LOGITS[:0], LABELS[:0]], {}),
         (xentcli.softmax, [np.where(LOGITS < -1.5, -np.inf, LOGITS)], {"log": True}),
     ]:

@@ -69,11 +69,12 @@ class UpdateCounts(NamedTuple):
 
     # Finite inputs gave an infinity.
     overflowed: int = 0
-    # The terms' sum, without the base, is not 0. Compensated sums do not count this or the next.
-    nonzero: int = 0
-    # Yet the output equals the base, or 0 if there is none.
-    rounded_away: int = 0
     nans: int = 0
+    # The sum of the sizes of the finite values' steps from the base, or from 0 if there is none. It is
+    # rough, since it serves only a warning. Compensated sums give neither this nor the next.
+    change: float = 0
+    # The same over the values that rounding has left at the base.
+    lost_change: float = 0
 
     def plus(self, other: "UpdateCounts") -> "UpdateCounts":
         return UpdateCounts(*(a + b for a, b in zip(self, other, strict=True)))

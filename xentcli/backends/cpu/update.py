@@ -19,4 +19,4 @@ def sum_terms(core: Any, build: int, terms: Terms, output: Array) -> UpdateCount
     formula = (TYPES[terms.real], terms.relative, terms.compensated, terms.last, terms.divisor)
     weighted = list(zip(map(_typed, terms.values), terms.split_weights(), strict=True))
     arrays = (len(terms.values[0]), weighted, _typed(terms.base), terms.earlier, _typed(output))
-    return UpdateCounts(*map(int, core.update(build, (*formula, *arrays))))
+    return UpdateCounts(*core.update(build, (*formula, *arrays)))

@@ -116,4 +116,5 @@ def sum_terms(channels: Channels, terms: Terms, output: Array) -> UpdateCounts:
         channel.run(kernel, Launch(-(-length // (threads * VALUES_PER_THREAD)), threads), call)
         channel.receive("output", output)
         channel.receive("update counters", counters)
-    return UpdateCounts(*counters.sum(axis=0, dtype=np.int64)[: len(UpdateCounts._fields)].tolist())
+    counts, sums = counters[:, :2], counters[:, 2:4].view(FLOAT32)
+    return UpdateCounts(*counts.sum(axis=0).tolist(), *sums.sum(axis=0).tolist())

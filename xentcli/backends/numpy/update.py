@@ -59,9 +59,10 @@ def _finish(terms: Terms, total: Array, output: Array) -> UpdateCounts:
     base = terms.real.type(-0.0) if terms.base is None else terms.base
     total = total if terms.divisor == 1 else total / terms.divisor
     rounded = narrow(base + total, output.dtype)
-    stored, moves = widen(rounded, terms.real), total != 0
-    counts = UpdateCounts(nonzero=_count(moves), rounded_away=_count(moves & (stored == base)))
-    if not np.isfinite(stored).all():
+    stored = widen(rounded, terms.real)
+    sizes = np.where(finite := np.isfinite(stored), np.abs(total), 0)
+    counts = UpdateCounts(change=float(sizes.sum()), lost_change=float(sizes[stored == base].sum()))
+    if not finite.all():
         overflowed = np.isinf(stored) & np.isfinite(base)
         # A lone term may overflow before it is added. Several are summed in a wider dtype, and cannot.
         lone = len(terms.values) == 1 and terms.earlier is None

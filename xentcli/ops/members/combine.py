@@ -65,11 +65,12 @@ def _judge(tally: MemberTally, formula: Formula, context: Context) -> None:
     if counts.nans:
         before = "" if context.options.as_given else " where there were NaNs before"
         context.warn(f"the output holds {counted(counts.nans, 'NaN')}{before}")
-    if counts.rounded_away * 2 > counts.nonzero:
+    # By size and not by count: most values of a head's gradient are too small to matter.
+    if counts.lost_change * 2 > counts.change:
         merges = formula.is_merge
         context.warn(
-            f"{counts.rounded_away / counts.nonzero:.1%} of the {'merged change' if merges else 'update'}"
-            "'s non-zero values round away in the output's dtype; use a wider --dtype"
+            f"{counts.lost_change / counts.change:.1%} of the {'merged change' if merges else 'update'}, "
+            "by size, is in steps that round away in the output's dtype; use a wider --dtype"
             + ("" if merges else " or a larger --scale")
         )
 

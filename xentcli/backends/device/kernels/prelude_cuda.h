@@ -27,6 +27,7 @@ DEVICE void sync_group() { __syncthreads(); }
 // Both give what the counter was.
 #define atomic_increase(address, amount) atomicAdd((u32 *)__cvta_global_to_generic(address), amount)
 #define atomic_increase_shared(counter, amount) atomicAdd(counter, amount)
+DEVICE void atomic_increase_float(u64 address, float amount) { atomicAdd((float *)__cvta_global_to_generic(address), amount); }
 
 // The low 32 bits of `high:low >> bits`.
 DEVICE u32 funnel_right(u32 low, u32 high, int bits) { return __funnelshift_r(low, high, bits); }

@@ -39,6 +39,13 @@ DEVICE void sync_group() { barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); 
 #define atomic_increase(address, amount) atomic_add((volatile global u32 *)(address), amount)
 #define atomic_increase_shared(counter, amount) atomic_add((volatile local u32 *)(counter), amount)
 
+DEVICE void atomic_increase_float(u64 address, float amount) {
+    volatile global u32 *sum = (volatile global u32 *)address;
+    u32 before;
+    do before = *sum;
+    while (atomic_cmpxchg(sum, before, as_uint(as_float(before) + amount)) != before);
+}
+
 #define float_from_bits as_float
 #define bits_of_float as_uint
 #define double_from_bits as_double

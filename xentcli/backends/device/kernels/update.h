@@ -8,7 +8,8 @@ typedef struct {
 } Term;
 
 typedef struct {
-    u32 overflowed, nonzero, rounded_away, nans;
+    u32 overflowed, nans;
+    float change, lost_change;
 } Counts;
 
 DEVICE int group_length() { return thread_count() * VALUES_PER_THREAD; }
@@ -40,27 +41,30 @@ DEVICE real step_of(real value, real base, real weight, bool relative) {
 
 // `given` is the only term's value, or else the sum of all terms.
 DEVICE void count_value(Counts *counts, real base, real given, real step, real stored) {
-    counts->nonzero += step != 0;
-    counts->rounded_away += step != 0 && stored == base;
-    if (!isfinite(stored)) {
+    if (isfinite(stored)) {
+        float size = fabs(step);
+        counts->change += size;
+        counts->lost_change += stored == base ? size : 0.0f;
+    } else {
         counts->overflowed += isinf(stored) && isfinite(base) && isfinite(given);
         counts->nans += isnan(stored) ? 1 : 0;
     }
 }
 
-// Two counts share a word while a warp sums them, and one of its threads then adds them to the set's.
-DEVICE void add_pair(u64 set, int low_word, u32 low, int high_word, u32 high) {
-    u32 pair = low | high << 16;
-    UNROLL for (int mask = 1; mask < WARP; mask *= 2) pair += shuffle_xor(pair, mask);
-    if (thread_index() % WARP) return;
-    if (pair & 0xFFFF) atomic_increase(set + 4 * low_word, pair & 0xFFFF);
-    if (pair >> 16) atomic_increase(set + 4 * high_word, pair >> 16);
-}
-
+// A warp sums its threads' counts, and one of them then adds those to the group's set of counters.
 DEVICE void add_counts(u64 counters, Counts counts) {
+    u32 pair = counts.overflowed | counts.nans << 16;
+    UNROLL for (int mask = 1; mask < WARP; mask *= 2) {
+        pair += shuffle_xor(pair, mask);
+        counts.change += shuffle_xor(counts.change, mask);
+        counts.lost_change += shuffle_xor(counts.lost_change, mask);
+    }
+    if (thread_index() % WARP) return;
     u64 set = counters + 4 * COUNTER_SET_WORDS * (group_index() & (COUNTER_SETS - 1));
-    add_pair(set, NONZERO_WORD, counts.nonzero, ROUNDED_AWAY_WORD, counts.rounded_away);
-    add_pair(set, OVERFLOWED_WORD, counts.overflowed, NANS_WORD, counts.nans);
+    if (pair & 0xFFFF) atomic_increase(set + 4 * OVERFLOWED_WORD, pair & 0xFFFF);
+    if (pair >> 16) atomic_increase(set + 4 * NANS_WORD, pair >> 16);
+    if (counts.change > 0) atomic_increase_float(set + 4 * CHANGE_WORD, counts.change);
+    if (counts.lost_change > 0) atomic_increase_float(set + 4 * LOST_CHANGE_WORD, counts.lost_change);
 }
 
 #if !GENERAL

@@ -206,7 +206,7 @@ class ProjectedTiles(Tiles):
             )
         self.totals = Totals(overflowed=counts.overflowed)
         if sink.dtype == FLOAT16:
-            self.totals = self.totals._replace(nonzero=counts.nonzero, rounded_away=counts.rounded_away)
+            self.totals = self.totals._replace(nonzero=counts.change, rounded_away=counts.lost_change)
 
     def _parts(self, span: Span) -> Iterator[tuple[Span, slice, slice]]:
         """Each product that the span touches, and where their common classes lie in it and in the span."""

@@ -35,7 +35,7 @@ inline PyObject* run_update(const Kernels& kernels, PyObject* arguments) {
   PyThreadState* thread = PyEval_SaveThread();
   const UpdateCounts counts = kernels.update(call);
   PyEval_RestoreThread(thread);
-  return Py_BuildValue("dddd", counts.overflowed, counts.nonzero, counts.rounded_away, counts.nans);
+  return Py_BuildValue("LLdd", counts.overflowed, counts.nans, counts.change, counts.lost_change);
 }
 
 }  // namespace xent

@@ -21,7 +21,8 @@ struct UpdateCall {
 };
 
 struct UpdateCounts {
-  double overflowed, nonzero, rounded_away, nans;
+  long long overflowed, nans;
+  double change, lost_change;
 };
 
 }  // namespace xent

@@ -13,7 +13,7 @@ class PlainSum {
   static constexpr size_t W = kLanes<R>;
   const UpdateCall& call;
   UpdateCounts counts{};
-  I nonzero_by_lane{}, rounded_away_by_lane{};
+  V change_by_lane{}, lost_by_lane{};
 
   static XENT_INLINE V step_from(V base, V value, R weight) {
     return (I)value == (I)base ? -V{} : weight * (value - base);
@@ -24,7 +24,7 @@ class PlainSum {
   XENT_APART void finish(const In* bases, const In* given, Out* output, size_t count) {
     const R weight = call.terms[0].weight;
     const bool relative = call.relative;
-    I nonzero{}, rounded_away{};
+    V change{}, lost{};
     auto one = [&](size_t at, size_t lanes) XENT_LAMBDA {
       const V base = bases ? read_first<R>(bases + at, lanes) : -V{}, value = read_first<R>(given + at, lanes);
       const V step = !Lone ? value : relative ? step_from(base, value, weight) : weight * value;
@@ -32,12 +32,13 @@ class PlainSum {
       write(rounded, base + step);
       memcpy(static_cast<void*>(output + at), rounded, lanes * sizeof(Out));
       const V stored = read<R>(rounded);
-      nonzero = counted(nonzero, step != 0);
-      rounded_away = counted(rounded_away, (stored == base ? step : V{}) != 0);
+      V size = magnitude(step);
       if (__builtin_expect(lane_bits(is_finite(stored)) != (1u << W) - 1, 0)) {
         counts.overflowed -= lane_sum(is_finite(base) & is_finite(value) & (magnitude(stored) == kInf<R>));
         counts.nans -= lane_sum(stored != stored);
+        size = is_finite(stored) ? size : V{};
       }
+      change += size, lost += stored == base ? size : V{};
     };
     size_t at = 0;
     for (; at + W <= count; at += W) {
@@ -46,7 +47,7 @@ class PlainSum {
       one(at, W);
     }
     if (at < count) one(at, count - at);
-    nonzero_by_lane += nonzero, rounded_away_by_lane += rounded_away;
+    change_by_lane += change, lost_by_lane += lost;
   }
 
   // Adds terms of type T to `Vectors` vectors of sums, which meanwhile stay in registers.
@@ -111,7 +112,7 @@ class PlainSum {
   }
 
   UpdateCounts counted_so_far() {
-    counts.nonzero = lane_sum(nonzero_by_lane), counts.rounded_away = lane_sum(rounded_away_by_lane);
+    counts.change = lane_sum(change_by_lane), counts.lost_change = lane_sum(lost_by_lane);
     return counts;
   }
 
