@@ -56,9 +56,10 @@ def _run(console: Console) -> int:
     gc.disable()
     from xentcli.cli import actions
     from xentcli.cli.plain_line import parse_plain_line
+    from xentcli.ops.table import operation
 
     if (values := parse_plain_line(sys.argv[1:])) is not None:
-        actions.load(sys.argv[1])
+        operation(sys.argv[1])
     gc.freeze()
     gc.enable()
     if values is not None:

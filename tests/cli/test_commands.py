@@ -76,6 +76,7 @@ def test_table_shows_names_as_they_are(xent):
         ("loss logits.npy labels.npy --memory lots", 2, "--memory must be a size"),
         ("loss logits.npy labels.npy --from-probs --backprop g.npy", 2, "excludes"),
         ("loss logits.npy labels.npy --fail-if los_mean>1", 2, "did you mean loss_mean"),
+        ("compare logits.npy logits.npy --head a.npy --head b.npy", 2, "both a.npy and b.npy"),
         ("softmax logits.npy", 2, "-o, --indices or --write"),
         ("update logits.npy logits.npy -o x.npy", 2, "needs --op"),
         ("update logits.npy logits.npy --op lerp -o x.npy", 2, "needs --scale"),

@@ -131,7 +131,7 @@ def full_signature(function: F) -> F:
     *own, _ = (signature := inspect.signature(function)).parameters.values()
     # A run's defaults are in its file, and a Python call logs no progress unless asked to.
     defaults = {name: option.default for name, option in options.items() if function.__name__ in JOBS}
-    defaults |= {"progress_every": None} | ({"memory": str(defaults["memory"])} if defaults else {})
+    defaults["progress_every"] = None
     shared = [
         inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name), annotation=hint.__forward_arg__

@@ -4,6 +4,8 @@ from typing import Any
 
 from xentcli.cli.console import Console
 from xentcli.cli.terminal import show, watching
+from xentcli.errors import UsageError
+from xentcli.options.jobs import JOBS
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
@@ -11,18 +13,20 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value not in (None, False, ())}
 
 
-def load(command: str) -> None:
-    """Imports what that job will need."""
-    from xentcli.ops.table import operation
-
-    operation(command)
-
-
 def job(command: str, console: Console, /, **values: Any) -> None:
     from xentcli.ops.perform import check_thresholds, perform
     from xentcli.ops.table import parse_options
 
-    options = parse_options(command, _given(values))
+    given = _given(values)
+    for name, option in JOBS[command].declared().items():
+        # The last of two masks, or of two heads, is seldom all that was meant.
+        if option.kind == "input" and not option.takes_several and name in given:
+            given[name], *others = dict.fromkeys(given[name])
+            if others:
+                raise UsageError(
+                    f"{option.spelling} is given as both {given[name]} and {others[0]}; keep one"
+                )
+    options = parse_options(command, given)
     with watching(console, options) as terminal:
         summary, _ = perform(options, terminal)
     if options.dry_run:

@@ -92,16 +92,16 @@ def _complete(
 
 def _parameters(options: type[Options]) -> Iterator[click.Parameter]:
     groups = {heading: cloup.OptionGroup(heading.value) for heading in Heading}
-    for heading, option in options.by_heading():
+    for option in sorted(options.declared().values(), key=lambda each: list(Heading).index(each.heading)):
         complete = partial(_complete, option)
         if option.kind == "argument":
             count = -1 if option.takes_several else 1
             yield cloup.Argument([option.name], required=True, nargs=count, shell_complete=complete)
             continue
-        has_default = option.kind != "flag" and option.default not in (None, (), {})
+        has_default = option.kind == "value" and option.default not in (None, "") and "[" not in option.help
         yield cloup.Option(
             [*filter(None, [SHORT.get(option.name)]), option.spelling],
-            group=groups[heading],
+            group=groups[option.heading],
             is_flag=option.kind == "flag" or None,
             multiple=option.repeats,
             metavar=option.metavar,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
-from xentcli.printable import printable, redacted
+from xentcli.printable import printable
 
 # A shorter result goes out in one write, so that a reader such as `head` cannot close the pipe within it.
 CHARACTERS_AT_ONCE = 1 << 16
@@ -44,7 +44,7 @@ class Console:
 
     def result(self, pieces: Iterable[str]) -> None:
         text = ""
-        for piece in map(redacted, pieces):
+        for piece in pieces:
             if len(text) > CHARACTERS_AT_ONCE:
                 self._has_result = True
                 sys.stdout.write(text)

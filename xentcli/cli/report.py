@@ -9,9 +9,9 @@ from xentcli.backends.schema import DIVERGENCES
 from xentcli.engine.job import Summary
 from xentcli.ops.wording import REAL_DIFFERENCE, ranking, size
 from xentcli.printable import printable
+from xentcli.stores.inputs import listing
 
 LONGEST_CELL = 500
-MOST_LISTED = 5
 # What a cell holds where there is nothing to say.
 BLANK = "-"
 
@@ -80,6 +80,7 @@ FIGURES = {
 MOST_CLASSES, CLASSES_AT_EACH_END = 30, 10
 MOST_DICE_COLUMNS = 8
 PER_CLASS_COLUMNS = {
+    "class": Figure("class", "d"),
     "rows": Figure("rows"),
     "predicted": Figure("predicted"),
     "loss_mean": Figure("mean loss", ".4f"),
@@ -110,66 +111,56 @@ def _table(rows: Iterable[Sequence[str]], align_right: bool = False) -> str:
 
 
 def _number(value: object, form: str = ".7g", absent: str = "undefined") -> str:
-    """`form` is for floats."""
-    if isinstance(value, float):
+    """`form` is for floats, but "d" keeps the thousands' separator out of a whole number."""
+    if isinstance(value, float) or form == "d":
         return format(value, form)
     if isinstance(value, bool):
         return "yes" if value else "no"
     return absent if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def _first_few(words: Sequence[str]) -> str:
-    more = len(words) - MOST_LISTED
-    return ", ".join(words[:MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+def _columns(entries: Iterable[Summary], figures: dict[str, Figure], align_right: bool = True) -> str:
+    """A line for each entry, and a column for each of those keys."""
+    rows = ([_number(entry.get(key), f.form, BLANK) for key, f in figures.items()] for entry in entries)
+    return _table(chain([[figure.label for figure in figures.values()]], rows), align_right)
 
 
 def _figures(summary: Summary) -> Iterator[tuple[str, str]]:
     for key, (label, form, hidden_if_empty) in FIGURES.items():
         if key in summary and ((value := summary[key]) or not hidden_if_empty):
-            text = _first_few(
-                [_number(each, form) for each in (value if isinstance(value, list) else [value])]
+            text = listing(
+                [_number(each, form) for each in (value if isinstance(value, list) else [value])], 5
             )
             is_error = key.endswith("_stderr") and value is not None
             yield label, f"{text} over {summary.get('stderr_unit', 'row')}s" if is_error else text
 
 
-def _classes(entries: list[Summary]) -> str:
-    header = ["class", *(figure.label for figure in PER_CLASS_COLUMNS.values())]
-    rows = (
-        [str(entry["class"]), *(_number(entry[key], f.form, BLANK) for key, f in PER_CLASS_COLUMNS.items())]
-        for entry in entries
-    )
-    return _table([header, *rows], align_right=True)
-
-
 def _per_class(entries: list[Summary]) -> str:
     if len(entries) <= MOST_CLASSES:
-        return f"per class:\n{_classes(entries)}"
+        return f"per class:\n{_columns(entries, PER_CLASS_COLUMNS)}"
     few = CLASSES_AT_EACH_END
     by_rows = heapq.nsmallest(few, entries, key=lambda entry: -entry["rows"])
     # Of the many classes that are never right, the most frequent come first.
     judged = (entry for entry in entries if entry["dice"] is not None)
     by_dice = heapq.nsmallest(few, judged, key=lambda entry: (entry["dice"], -entry["rows"]))
     return (
-        f"the {few} classes with the most rows, of {len(entries):,} seen:\n{_classes(by_rows)}\n\n"
-        f"the {few} with the lowest Dice (--json lists all):\n{_classes(by_dice)}"
+        f"the {few} classes with the most rows, of {len(entries):,} seen:\n"
+        f"{_columns(by_rows, PER_CLASS_COLUMNS)}\n\n"
+        f"the {few} with the lowest Dice (--json lists all):\n{_columns(by_dice, PER_CLASS_COLUMNS)}"
     )
 
 
 def _calibration(bins: list[Summary]) -> str:
-    rows = [
-        (
-            f"{index / len(bins):.0%} to {(index + 1) / len(bins):.0%}",
-            _number(each["rows"]),
-            _number(each["confidence"], ".2%"),
-            _number(each["accuracy"], ".2%"),
-        )
-        for index, each in enumerate(bins)
-        if each["rows"]
-    ]
-    return "calibration:\n" + _table(
-        [("confidence", "rows", "its mean", "accuracy"), *rows], align_right=True
+    figures = {
+        "bin": Figure("confidence"),
+        "rows": FIGURES["rows"],
+        "confidence": Figure("its mean", ".2%"),
+        "accuracy": FIGURES["accuracy"],
+    }
+    named = (
+        each | {"bin": f"{i / len(bins):.0%} to {(i + 1) / len(bins):.0%}"} for i, each in enumerate(bins)
     )
+    return "calibration:\n" + _columns((each for each in named if each["rows"]), figures)
 
 
 def _worst(entries: list[Summary]) -> str:
@@ -180,24 +171,16 @@ def _worst(entries: list[Summary]) -> str:
 
 
 def _files(entries: list[Summary]) -> str:
-    figures = {
-        key: f for key, f in FIGURES.items() if key in entries[0] and key not in ("ignored", "loss_sum")
+    figures = {"file": Figure("file")} | {
+        key: Figure(label.removesuffix(", pooled"), form.replace(".7g", ".4g"))
+        for key, (label, form, _) in FIGURES.items()
+        if key in entries[0] and key not in ("ignored", "loss_sum")
     }
-    classes = range(len(dice) if len(dice := entries[0].get("dice", ())) <= MOST_DICE_COLUMNS else 0)
-    labels = (figure.label.removesuffix(", pooled") for figure in figures.values())
-    header = ["file", *labels, *(f"Dice {each}" for each in classes)]
-    rows = (
-        [
-            entry["file"],
-            *(
-                _number(entry[key], figure.form.replace(".7g", ".4g"), BLANK)
-                for key, figure in figures.items()
-            ),
-            *(_number(entry["dice"][each], ".2%", BLANK) for each in classes),
-        ]
-        for entry in entries
-    )
-    return f"per file:\n{_table(chain([header], rows))}"
+    classes = len(entries[0].get("dice", ()))
+    dice = [f"Dice {each}" for each in range(classes if classes <= MOST_DICE_COLUMNS else 0)]
+    figures |= {label: Figure(label, ".2%") for label in dice}
+    spread = (entry | dict(zip(dice, entry.get("dice", ()), strict=False)) for entry in entries)
+    return f"per file:\n{_columns(spread, figures, align_right=False)}"
 
 
 def _candidates(summary: Summary) -> Iterator[str]:
@@ -205,6 +188,7 @@ def _candidates(summary: Summary) -> Iterator[str]:
     # The divergence's figures come first.
     key = next(key for key in ranked[0][2] if key.endswith("_mean")).removesuffix("_mean")
     figures = {
+        "name": Figure("candidate"),
         f"{key}_mean": Figure(FIGURES[f"{key}_mean"].label, ".4g"),
         f"{key}_stderr": Figure("error", ".2g"),
         "difference": Figure("difference", ".3g"),
@@ -213,12 +197,9 @@ def _candidates(summary: Summary) -> Iterator[str]:
         **{name: FIGURES[name] for name in (f"{key}_p99", "top1_agreement")},
         "candidate_perplexity": Figure("perplexity", ".5g"),
     }
-    rows = (
-        [name, *(_number((entry | {"verdict": verdict}).get(k), f.form, BLANK) for k, f in figures.items())]
-        for name, verdict, entry in ranked
-    )
+    judged = (entry | {"name": name, "verdict": verdict} for name, verdict, entry in ranked)
     yield (
-        f"{_table([['candidate', *(figure.label for figure in figures.values())], *rows])}\n"
+        f"{_columns(judged, figures, align_right=False)}\n"
         f"Errors are standard errors over {summary['stderr_unit']}s. "
         f"Worse means over {REAL_DIFFERENCE} of them from the best."
     )
@@ -232,9 +213,7 @@ def _lists(summary: Summary) -> Iterator[str]:
 
 def _sweep(fits: list[Summary]) -> str:
     keys = ("l2", "passes", "converged", "objective", "validation_loss_mean", "validation_accuracy")
-    rows = [[_number(fit[key], FIGURES[key].form, BLANK) for key in keys] for fit in fits]
-    header = [FIGURES[key].label for key in keys]
-    return f"sweep:\n{_table([header, *rows], align_right=True)}" if len(fits) > 1 else ""
+    return f"sweep:\n{_columns(fits, {key: FIGURES[key] for key in keys})}" if len(fits) > 1 else ""
 
 
 # Lists that get a table of their own, below the figures.
@@ -298,8 +277,6 @@ def render(summary: Summary) -> str:
             for number, step in enumerate(summary["steps"], 1)
         )
     if "backends" in summary:
-        rows = [
-            (name, "yes" if b["available"] else "no", b["detail"]) for name, b in summary["backends"].items()
-        ]
-        return _table([("backend", "available", "detail"), *rows])
+        backends = ({"backend": name} | each for name, each in summary["backends"].items())
+        return _columns(backends, {key: Figure(key) for key in ("backend", "available", "detail")}, False)
     return _job(summary) if "command" in summary else _tensors(summary["tensors"])

@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -78,7 +78,7 @@ def read_config(given: object, options: Mapping[str, Any]) -> Config:
     except ValueError:
         raise UsageError("CONFIG must be a path") from None
     with _within(path):
-        document, folder = read_document(path), os.path.dirname(path)
+        document, folder = _read_document(path), os.path.dirname(path)
         for key in document.keys() - {"defaults", "steps"}:
             raise unknown("key", key, ("defaults", "steps"))
         defaults, tables = as_table(document.get("defaults") or {}, "defaults"), document.get("steps")
@@ -130,12 +130,13 @@ def _step(
             raise UsageError(f"it needs a command: {', '.join(JOBS)}")
         if command not in JOBS:
             raise unknown("command", command, JOBS)
-        own = _parse(command, own, folder)
+        # A null takes back a default.
+        own = dict.fromkeys(own) | _parse(command, own, folder)
         in_place = (inherited[command] | own).get("in_place", False)
         in_file = _applying(command, inherited[command], in_place) | own
         given = _applying(command, overrides, in_place)
         if "fail_if" in given:
-            given["fail_if"] = list(dict.fromkeys([*in_file.get("fail_if", ()), *given["fail_if"]]))
+            given["fail_if"] = list(dict.fromkeys([*(in_file.get("fail_if") or ()), *given["fail_if"]]))
         return ConfigStep(label, name, parse_options(command, in_file | given))
 
 
@@ -234,22 +235,16 @@ def _parse_yaml(text: str) -> object:
         raise ValueError(" ".join(str(error).replace('in "<file>", ', "at ").split())) from None
 
 
-PARSERS: dict[str, Callable[[str], object]] = {
-    ".toml": tomllib.loads,
-    ".yaml": _parse_yaml,
-    ".yml": _parse_yaml,
-}
-
-
-def read_document(path: str) -> dict[str, Any]:
-    if suffix(path) not in PARSERS:
+def _read_document(path: str) -> Table:
+    if suffix(path) not in (".toml", ".yaml", ".yml"):
         raise UsageError("a config file's name ends in .toml, .yaml or .yml")
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             raise UsageError("it is past the limit of 1 MiB; split it")
-        return as_table(PARSERS[suffix(path)](text) or {}, "the file")
+        document = tomllib.loads(text) if suffix(path) == ".toml" else _parse_yaml(text)
+        return as_table(document or {}, "the file")
     except OSError as error:
         raise UsageError(f"{error.strerror}; check the path") from None
     except UnicodeDecodeError:

@@ -57,10 +57,9 @@ class FinishedSteps:
             raise XentError(f"{self.config_path} is being run by another job; wait for it")
         self.journal.wait()
 
-    def add(self, summary: Summary, receipt: Record, matches: Record) -> None:
-        """`matches` is what `pattern_matches` gave before the step began."""
+    def add(self, summary: Summary, receipt: Record) -> None:
         step = self.steps[len(self)]
-        entry = receipt | {"options": identity(step.options), "matches": matches, "summary": summary}
+        entry = receipt | {"options": identity(step.options), "summary": summary}
         entry["condition_held"] = bool(step.options.held_conditions(summary))
         try:
             self.journal.write({"steps": [*self.entries, entry]})
@@ -143,11 +142,6 @@ class FinishedSteps:
                     yield f"what {pattern} matches"
 
 
-def pattern_matches(step: ConfigStep) -> Record:
-    """A new file that a pattern matches changes the input, though no file that was read has changed."""
-    return {path: _matches(path) for path in step.reads if is_pattern(path)}
-
-
 def _matches(pattern: str) -> str:
     return digest(sorted(expand(pattern)))
 
@@ -174,31 +168,25 @@ def _remove_leftovers(entry: Record) -> None:
         own.remove()
 
 
-class StepObserver(Observer):
-    """Passes a step's progress on under its label, and enters it in the run's journal when it ends."""
+class Run(Observer):
+    """It observes each step's job, to show its progress under the step's label and to note its end."""
 
-    def __init__(self, step: ConfigStep, finished: FinishedSteps, observer: Observer) -> None:
-        self.step, self.finished, self.observer = step, finished, observer
-        with named_failure():
-            self.matches = pattern_matches(step)
-
-    def started(self, label: str, work: Pass, fraction: float) -> None:
-        self.observer.started(f"{self.step.label}, {label}" if label else self.step.label, work, fraction)
-
-    def advanced(self, fraction: float) -> None:
-        self.observer.advanced(fraction)
-
-    def published(self, summary: Summary, receipt: Record) -> None:
-        self.finished.add(summary, receipt, self.matches)
-
-
-class Run:
     def __init__(self, config: Config, observer: Observer) -> None:
         self.steps, self.options, self.observer = config.steps, config.options, observer
         self.finished = FinishedSteps(config)
         # Of the steps so far, whether performed, skipped or only planned.
         self.summaries: list[Summary] = []
         self.locks = ExitStack()
+
+    def started(self, label: str, work: Pass, fraction: float) -> None:
+        step = self.steps[len(self.finished)]
+        self.observer.started(f"{step.label}, {label}" if label else step.label, work, fraction)
+
+    def advanced(self, fraction: float) -> None:
+        self.observer.advanced(fraction)
+
+    def published(self, summary: Summary, receipt: Record) -> None:
+        self.finished.add(summary, receipt | {"matches": self._matches})
 
     def perform(self) -> Summary:
         with self.locks:
@@ -218,12 +206,15 @@ class Run:
 
     def _take(self, number: int, resume: bool) -> None:
         step = self.steps[number]
-        if self.options.dry_run:
-            return self._add_summary(step, self._plan(number))
-        if number == len(self.finished):
-            perform(step.options.replace(resume=resume), StepObserver(step, self.finished, self.observer))
-        self._add_summary(step, self.finished.entries[number]["summary"])
-        check_thresholds(step.options, self.summaries[-1])
+        if number == len(self.finished) and not self.options.dry_run:
+            with named_failure():
+                # A new file that a pattern matches changes the input, though no file that was read has.
+                self._matches = {path: _matches(path) for path in step.reads if is_pattern(path)}
+            perform(step.options.replace(resume=resume), self)
+        summary = self._plan(number) if self.options.dry_run else self.finished.entries[number]["summary"]
+        self.summaries.append(summary | ({} if step.name is None else {"name": step.name}))
+        if not self.options.dry_run:
+            check_thresholds(step.options, summary)
 
     def _plan(self, number: int) -> Summary:
         step = self.steps[number]
@@ -231,10 +222,6 @@ class Run:
             if not earlier.in_place and any(touches(path, earlier.writes) for path in step.reads):
                 return {"command": step.options.command, "warnings": [], "plan": {"after": earlier.label}}
         return perform(step.options.replace(dry_run=True), Observer())[0]
-
-    def _add_summary(self, step: ConfigStep, summary: Summary) -> None:
-        named = {} if step.name is None else {"name": step.name}
-        self.summaries.append(summary | named)
 
     def _stop(self, step: ConfigStep, error: BaseException) -> None:
         """Tells the observer, and adds to the error which step it was and how to go on."""

@@ -8,7 +8,7 @@ from xentcli.backends import MODULES
 from xentcli.dtypes import FLOATS
 from xentcli.errors import UsageError
 from xentcli.options import values
-from xentcli.options.option import Heading, Option, choice, dtype_choice, flag, free_on_resume, many, value
+from xentcli.options.option import Heading, Option, choice, flag, free_on_resume, many, value
 
 LAYOUT_OPTIONS = ("chunks", "compression", "zarr_format")
 
@@ -22,7 +22,7 @@ class Options:
 
     _files = Heading.FILES
     overwrite = free_on_resume(flag("Replace existing outputs."))
-    dtype = dtype_choice(FLOATS, "Of every float output.", None)
+    dtype = choice(FLOATS, "Of every float output.", None)
     chunks = value(values.chunk_sizes, "64,-1", "Chunks of Zarr outputs; -1 is a whole axis.", None)
     compression = choice(("none", "zstd", "lz4"), "Of Zarr outputs.", None)
     zarr_format = choice((2, 3), "Of Zarr outputs.", None)
@@ -36,7 +36,7 @@ class Options:
     _running = Heading.RUNNING
     resume = free_on_resume(flag("Continue an interrupted job."))
     memory = free_on_resume(
-        value(values.size, "SIZE", "The bound on one process's buffers.", values.Bytes(512 << 20))
+        value(values.size, "SIZE", "The bound on one process's buffers.  [default: 512MiB]", 512 << 20)
     )
     threads = free_on_resume(
         value(values.integer(1, 4096), "N", "How many compute.  [default: the usable cores]", None)
@@ -52,8 +52,8 @@ class Options:
     def __init__(self, given: Mapping[str, Any]) -> None:
         vars(self).update(self.parse_values(given))
         for name, option in self.declared().items():
-            if option.is_required and not self.is_given(name):
-                raise UsageError(f"{self.command} needs {option.spelling} {option.metavar}".rstrip())
+            if option.kind == "argument" and not self.is_given(name):
+                raise UsageError(f"{self.command} needs {option.spelling}")
         for conflict in self.conflicts():
             raise UsageError(conflict)
 
@@ -66,18 +66,6 @@ class Options:
         """By name, the command's own first."""
         attributes = {name: getattr(cls, name) for base in cls.__mro__ for name in vars(base)}
         return {name: option for name, option in attributes.items() if isinstance(option, Option)}
-
-    @classmethod
-    def by_heading(cls) -> list[tuple[Heading, Option[Any]]]:
-        """In the order of --help. An option stands under the heading that last precedes it in its class."""
-        headings: dict[str, Heading] = {}
-        for base in cls.__mro__:
-            heading = Heading.MAIN
-            for name, attribute in vars(base).items():
-                heading = attribute if isinstance(attribute, Heading) else heading
-                headings.setdefault(name, heading)
-        options = cls.declared().items()
-        return [(each, option) for each in Heading for name, option in options if headings[name] is each]
 
     @classmethod
     def parse_values(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,8 +102,9 @@ class Options:
         return vars(self).get(name, False) is not False
 
     def replace(self, **changes: Any) -> Self:
+        """None takes an option back to its default."""
         changed = object.__new__(type(self))
-        vars(changed).update(vars(self) | changes)
+        vars(changed).update({name: new for name, new in (vars(self) | changes).items() if new is not None})
         return changed
 
     def input_tensors(self) -> dict[str, Any]:

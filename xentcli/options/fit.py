@@ -1,7 +1,6 @@
 """The options of fit."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 from typing import Any, Self
 
@@ -12,8 +11,8 @@ from xentcli.options.option import (
     Option,
     argument,
     choice,
-    dtype_choice,
     flag,
+    picture,
     tensor_input,
     tensor_output,
     value,
@@ -24,22 +23,10 @@ from xentcli.options.rows import COUNT, POSITIVE, LossOptions
 WEIGHING = ("mask", "label_mask", "sample_weights", "class_weights", "label_smoothing")
 
 
-class Penalties(tuple[float, ...]):
-    """They print as they would be typed."""
-
-    def __str__(self) -> str:
-        return ",".join(f"{each:g}" for each in self)
-
-
-def _penalties(given: Any) -> Penalties:
-    if isinstance(given, Penalties):
-        return given
-    entries = given.tolist() if hasattr(given, "tolist") else given
-    with suppress(ValueError):
-        penalties = values.many(POSITIVE)(entries.split(",") if isinstance(entries, str) else entries)
-        if penalties:
-            return Penalties(dict.fromkeys(penalties))
-    raise ValueError("a number above 0, or several such as 100,10,1")
+def _penalties(given: Any) -> tuple[float, ...]:
+    """Each only once."""
+    parse = values.listed(POSITIVE, "a number above 0, or several such as 100,10,1")
+    return tuple(dict.fromkeys(parse(given)))
 
 
 class FitOptions(LossOptions):
@@ -47,21 +34,24 @@ class FitOptions(LossOptions):
 
     command = "fit"
 
-    features = argument(values.tensor)
-    labels = argument(values.tensor)
+    features = argument()
+    labels = argument()
     output = tensor_output("Write the head, as a safetensors file or a Zarr group. Required.")
-    l2 = value(_penalties, "L", "Add L / 2 * sum(weight^2). Of a list, keep the best.", Penalties([1.0]))
+    l2 = value(_penalties, "L", "Add L / 2 * sum(weight^2). Of a list, keep the best.  [default: 1]", (1.0,))
     no_bias = flag("Keep the bias at 0.")
     validation_features = tensor_input("Score the head on these rows too.")
     validation_labels = tensor_input("The labels of those rows.")
     max_passes = value(values.integer(2), "N", "Read FEATURES at most N times for each L.", None)
 
+    _logits = Heading.LOGITS
     classes = value(COUNT, "N", "How many there are.  [default: the largest label + 1]", None)
     missing = choice(("fill", "skip"), "What becomes of rows whose chunks of features are absent.", None)
-    plot: Option[str | None] = Option(
-        "output", values.picture, None, "FILE", "Draw the objective by pass, and a sweep: PNG, SVG or PDF."
-    )
-    dtype = dtype_choice(("float32", "float64"), "Of the head.", None)
+
+    _reports = Heading.REPORTS
+    plot = picture("Draw the objective by pass, and a sweep")
+
+    _files = Heading.FILES
+    dtype = choice(("float32", "float64"), "Of the head.", None)
 
     @classmethod
     @cache
@@ -69,29 +59,17 @@ class FitOptions(LossOptions):
         offered = {*vars(cls), *vars(Options), "shift", "ignore_index", *WEIGHING}
         return {name: option for name, option in super().declared().items() if name in offered}
 
-    @classmethod
-    def by_heading(cls) -> list[tuple[Heading, Option[Any]]]:
-        inherited = {option.name: heading for heading, option in LossOptions.by_heading()}
-        placed = [(inherited.get(name, Heading.MAIN), option) for name, option in cls.declared().items()]
-        return sorted(placed, key=lambda entry: list(Heading).index(entry[0]))
-
     @property
     def has_head(self) -> bool:
         return True
 
     def of_training(self) -> Self:
         """For opening those rows, none of which has an output."""
-        return self._without("output", "plot").replace(axis=-1)
+        return self.replace(output=None, plot=None, axis=-1)
 
     def of_validation(self) -> Self:
         given = {"features": self.validation_features, "labels": self.validation_labels}
-        return self.of_training()._without(*WEIGHING).replace(**given)
-
-    def _without(self, *names: str) -> Self:
-        other = self.replace()
-        for name in names:
-            vars(other).pop(name, None)
-        return other
+        return self.of_training().replace(**dict.fromkeys(WEIGHING), **given)
 
     def conflicts(self) -> Iterator[str]:
         if self.output is None:

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from xentcli.options import values
 from xentcli.options.common import LAYOUT_OPTIONS, Options
-from xentcli.options.option import argument, choice, flag, many, required, tensor_input, tensor_output, value
+from xentcli.options.option import argument, choice, flag, many, several, tensor_input, tensor_output, value
 from xentcli.tensors import Tensor
 
 MOST_INPUTS = 1000
@@ -23,16 +22,16 @@ def _tensors(given: Any) -> values.Tensors:
     return values.Tensors(map(values.tensor, given))
 
 
-def _weights(given: Any) -> tuple[float, ...]:
+def _weight(given: Any) -> float:
     least, most = WEIGHT_RANGE
-    entries = given.tolist() if hasattr(given, "tolist") else given
-    with suppress(ValueError):
-        weights = values.many(values.number(-most, most))(
-            entries.split(",") if isinstance(entries, str) else entries
-        )
-        if weights and not any(0 < abs(weight) < least for weight in weights):
-            return weights
-    raise ValueError(f"numbers such as 0.5,0.3,0.2, each 0 or of a size from {least:g} to {most:g}")
+    if 0 < abs(weight := values.number(-most, most)(given)) < least:
+        raise ValueError
+    return weight
+
+
+_weights = values.listed(
+    _weight, "numbers such as 0.5,0.3,0.2, each 0 or of a size from {:g} to {:g}".format(*WEIGHT_RANGE)
+)
 
 
 class MemberOptions(Options):
@@ -44,9 +43,9 @@ class MemberOptions(Options):
 class UpdateOptions(MemberOptions):
     command = "update"
 
-    params = argument(values.tensor)
-    update = argument(values.tensor)
-    op = required(choice(("assign", "add", "sub", "lerp"), "What to do with UPDATE. Required.", None))
+    params = argument()
+    update = argument()
+    op = choice(("assign", "add", "sub", "lerp"), "What to do with UPDATE. Required.", "")
     in_place = flag("Replace PARAMS, in one step.")
     scale = value(values.number(), "S", "Multiply the step by S. Required for lerp.", 1.0)
 
@@ -55,6 +54,8 @@ class UpdateOptions(MemberOptions):
         return self.params if self.in_place else None
 
     def conflicts(self) -> Iterator[str]:
+        if not self.op:
+            yield f"update needs --op {UpdateOptions.op.metavar}"
         if self.in_place == (self.output is not None):
             yield "update needs either -o or --in-place, and not both"
         if self.op == "lerp" and not self.is_given("scale"):
@@ -66,8 +67,7 @@ class UpdateOptions(MemberOptions):
 class MergeOptions(MemberOptions):
     command = "merge"
 
-    inputs = argument(_tensors)
-    inputs.takes_several = True
+    inputs = several(argument(), _tensors)
     weights = value(_weights, "0.5,0.3,0.2", "One for each input.  [default: 1 / N each]", None)
     base = tensor_input("Add the inputs' weighted differences from this checkpoint to it.")
 

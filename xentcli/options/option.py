@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
+from itertools import takewhile
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
 from xentcli.options import values
@@ -30,13 +31,11 @@ class Heading(Enum):
 class Option(Generic[T]):
     """An attribute of an `Options` class. On an instance it reads as the value given, or the default."""
 
-    name: str
-
     def __init__(
-        self, kind: Kind, parse: Callable[[Any], T], default: T, metavar: str = "", help: str = ""
+        self, kind: Kind, parse: Callable[[Any], T], default: Any, metavar: str = "", help: str = ""
     ) -> None:
-        self.kind, self.parse, self.default, self.metavar, self.help = kind, parse, default, metavar, help
-        self.is_required = kind == "argument"
+        self.kind, self.parse, self.metavar, self.help = kind, parse, metavar, help
+        self.default: T = default
         # False if an interrupted job may be resumed with another value.
         self.shapes_result = True
         # The words that it takes, or for a table of outputs its names.
@@ -45,7 +44,8 @@ class Option(Generic[T]):
         self.takes_several = False
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+        above = takewhile(lambda attribute: attribute is not self, vars(owner).values())
+        self.name, self.heading = name, [Heading.MAIN, *(a for a in above if type(a) is Heading)][-1]
 
     @overload
     def __get__(self, options: None, owner: type) -> Self: ...
@@ -63,16 +63,16 @@ class Option(Generic[T]):
 
     @property
     def repeats(self) -> bool:
-        return self.kind in ("many", "outputs") or (self.kind == "input" and self.takes_several)
+        """Whether each mention on a command line is kept. Of any other option the last one counts."""
+        return self.kind in ("many", "outputs", "input")
 
     @property
     def spelling(self) -> str:
         return self.name.upper() if self.kind == "argument" else "--" + self.name.replace("_", "-")
 
 
-def argument(parse: Callable[[Any], T]) -> Option[T]:
-    missing: Any = None
-    return Option("argument", parse, missing)
+def argument() -> Option[Tensor]:
+    return Option("argument", values.tensor, None)
 
 
 def tensor_input(help: str) -> Option[Tensor | None]:
@@ -81,6 +81,10 @@ def tensor_input(help: str) -> Option[Tensor | None]:
 
 def tensor_output(help: str) -> Option[Destination | None]:
     return Option("output", values.destination, None, "OUT", help)
+
+
+def picture(help: str) -> Option[str | None]:
+    return Option("output", values.picture, None, "FILE", f"{help}: PNG, SVG or PDF.")
 
 
 def named_outputs(names: Iterable[str], help: str) -> Option[Mapping[str, Destination]]:
@@ -105,22 +109,11 @@ def choice(choices: Iterable[T], help: str, default: D) -> Option[T | D]:
     return value(values.choice(*choices), "|".join(map(str, choices)), help, default)
 
 
-def dtype_choice(names: Iterable[str], help: str, default: D) -> Option[str | D]:
-    """Python callers may also give NumPy's type."""
-    names = tuple(names)
-    return value(values.type_name(*names), "|".join(names), help, default)
-
-
 def many(parse: Callable[[Any], T], metavar: str, help: str) -> Option[tuple[T, ...]]:
     return Option("many", values.many(parse), (), metavar, f"{help} Repeatable.")
 
 
-def required(option: Option[T | None]) -> Option[T]:
-    option.is_required = True
-    return option  # type: ignore[return-value]  # It is never left at its default of None.
-
-
-def several(option: Option[T], parse: Callable[[Any], Any]) -> Option[T]:
+def several(option: Option[Any], parse: Callable[[Any], T]) -> Option[T]:
     option.parse, option.takes_several = parse, True
     return option
 

@@ -11,9 +11,9 @@ from xentcli.options.option import (
     Option,
     argument,
     choice,
-    dtype_choice,
     flag,
     named_outputs,
+    picture,
     several,
     tensor_input,
     tensor_output,
@@ -112,9 +112,7 @@ class ScoreOptions(RowOptions):
     _reports = Heading.REPORTS
     worst = value(values.integer(0, MAX_WORST), "N", "List the N highest rows.", 0)
     per_file = flag("Report the means of each file of a pattern.")
-    plot: Option[str | None] = Option(
-        "output", values.picture, None, "FILE", "Draw the rows' values: PNG, SVG or PDF."
-    )
+    plot = picture("Draw the rows' values")
 
     @property
     def sums_sequences(self) -> bool:
@@ -137,7 +135,7 @@ class ScoreOptions(RowOptions):
 class SoftmaxOptions(RowOptions):
     command = "softmax"
 
-    logits = argument(values.tensor)
+    logits = argument()
     output = tensor_output("Write the probabilities.")
     log = flag("Write their logarithms.")
     top_k = value(COUNT, "K", "Keep the K largest of each row, largest first.", None)
@@ -145,8 +143,8 @@ class SoftmaxOptions(RowOptions):
     write = _write(("none",))
 
     _files = Heading.FILES
-    indices_dtype = dtype_choice(("uint8", "uint16", "int32"), "Of --indices.", "int32")
-    dtype = dtype_choice((*FLOATS, "uint8"), "Of every float output; uint8 makes -o round(255 p).", None)
+    indices_dtype = choice(("uint8", "uint16", "int32"), "Of --indices.", "int32")
+    dtype = choice((*FLOATS, "uint8"), "Of every float output; uint8 makes -o round(255 p).", None)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -161,8 +159,8 @@ class SoftmaxOptions(RowOptions):
 class LossOptions(ScoreOptions):
     command = "loss"
 
-    logits = argument(values.tensor)
-    labels = argument(values.tensor)
+    logits = argument()
+    labels = argument()
     output = tensor_output("Write each row's loss.")
     backprop = tensor_output("Write the gradient with respect to the logits.")
 
@@ -196,8 +194,8 @@ class LossOptions(ScoreOptions):
 class CompareOptions(ScoreOptions):
     command = "compare"
 
-    reference = argument(values.tensor)
-    candidate = several(argument(values.tensor), values.one_or_more())
+    reference = argument()
+    candidate = several(argument(), values.one_or_more())
     output = tensor_output("Write each row's divergence.")
     labels = tensor_input("Also report both perplexities on these labels.")
     backprop = tensor_output("Write the gradient with respect to the candidate.")

@@ -28,13 +28,6 @@ class EntryError(ValueError):
         self.value = value
 
 
-class Bytes(int):
-    """A size, which prints as it would be typed."""
-
-    def __str__(self) -> str:
-        return f"{self >> 20}MiB" if self % (1 << 20) == 0 else str(int(self))
-
-
 class Tensors(tuple[Tensor, ...]):
     """Several inputs under one name. A plain tuple would be one tensor's numbers."""
 
@@ -152,17 +145,12 @@ def number(least: float = -math.inf, most: float = math.inf) -> Callable[[Any], 
 
 def choice(*choices: T) -> Callable[[Any], T]:
     def parse(value: Any) -> T:
+        # For a dtype, Python callers may also give NumPy's type.
+        word = dtype_name(np.dtype(value)) if isinstance(value, np.dtype | type) else str(value)
         for option in choices:
-            if str(value) == str(option):
+            if word == str(option):
                 return option
         raise ValueError(f"one of {', '.join(map(str, choices))}")
-
-    return parse
-
-
-def type_name(*names: str) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        return choice(*names)(dtype_name(np.dtype(value)) if isinstance(value, np.dtype | type) else value)
 
     return parse
 
@@ -186,15 +174,24 @@ def size(value: Any) -> int:
     raise ValueError("a size such as 64MiB, 2GB or 1.5g")
 
 
-def chunk_sizes(value: Any) -> tuple[int, ...]:
-    entries = value if isinstance(value, list | tuple) else str(value).split(",")
-    try:
-        sizes = tuple(integer(-1)(entry) for entry in entries)
-    except ValueError:
-        sizes = ()
-    if not sizes or 0 in sizes:
-        raise ValueError("a length for each axis, with -1 for a whole one, such as 64,-1")
-    return sizes
+def listed(parse: Callable[[Any], T], expected: str) -> Callable[[Any], tuple[T, ...]]:
+    """One or more values: a list, an array, or text with commas."""
+
+    def parse_all(value: Any) -> tuple[T, ...]:
+        entries = value.tolist() if hasattr(value, "tolist") else value
+        with suppress(ValueError):
+            if parsed := many(parse)(entries.split(",") if isinstance(entries, str) else entries):
+                return parsed
+        raise ValueError(expected)
+
+    return parse_all
+
+
+def _chunk_length(value: Any) -> int:
+    return integer(1)(value) if str(value).strip() != "-1" else -1
+
+
+chunk_sizes = listed(_chunk_length, "a length for each axis, with -1 for a whole one, such as 64,-1")
 
 
 def picture(value: Any) -> str:

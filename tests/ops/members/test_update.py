@@ -114,6 +114,15 @@ def test_the_suggested_prefixes_work(ours, theirs):
     assert_holds(found, "add", ["gain", "embed", "steps"])
 
 
+def test_an_exclusion_that_matches_only_a_part_of_a_name_is_refused():
+    params, update = save("old", OLD), save("new", NEW | {"bias": NEW["gain"]})
+    for part in ("layer", "weight", "layer/0"):
+        with refused("matches no whole name", "layer/0.", f"'*{part}*'"):
+            xentcli.update(params, update, op="add", in_place=True, exclude=["bias", part])
+    # One that names a member of the other input, or nothing at all, is as it was meant.
+    assert xentcli.update(params, update, op="add", output=True, exclude=["bias", "*.mask", "emb"]).kept == []
+
+
 def test_no_prefix_is_suggested_that_would_pair_two_different_heads():
     head = {"weight": sample((2, 2)), "bias": sample((2,))}
     params = save("old", OLD | {f"classifier.{key}": array for key, array in head.items()})

@@ -140,6 +140,13 @@ def test_defaults_reach_each_step_that_has_the_option(folder):
     np.testing.assert_allclose(np.load("g.npy"), total / 50, rtol=1e-5, atol=1e-9)
 
 
+def test_a_null_takes_back_a_default(folder):
+    np.save("mask.npy", np.arange(50) < 20)
+    bare = YAML_LOSS.removeprefix("steps:\n") + "    mask: null\n    fail-if: null\n"
+    steps = run(folder, "defaults: {mask: mask.npy}\n" + YAML_LOSS + bare, "job.yaml", fail_if="rows<1")
+    assert [step["ignored"] for step in steps] == [30, 0]
+
+
 def test_a_backslash_separates_folders_whatever_files_exist(folder):
     np.save("out\\p.npy", [1.0])
     run(folder, SOFTMAX.replace('"p.npy"', "'out\\p.npy'"), overwrite=True)

@@ -66,34 +66,32 @@ class MemberPlanner:
         """`step` is the shape of its blocks, if an interrupted attempt has settled that."""
         formula, sources, sink = self.formula, list(member.sources()), member.sink
         double = any(tensor.dtype in (FLOAT64, np.complex128) for tensor in (*sources, sink))
-        wide, in_one_call = formula.is_merge, len(formula.terms) == self.at_once
-        real, compensated = FLOAT64 if double or wide else FLOAT32, double and wide
+        real, compensated = FLOAT64 if double or formula.is_merge else FLOAT32, double and formula.is_merge
+        in_one_call = len(formula.terms) == self.at_once
         if in_one_call and _needs_no_buffers(sources, sink):
-            grid, memory = Grid(sink.shape, tuple(max(1, size) for size in sink.shape)), 0
-        elif wide:
-            distinct = list({_layout_of(source): source for source in sources}.values())
-            sums = real.itemsize * sums_per_value(compensated) * (2 if sink.dtype.kind == "c" else 1)
-            # A SYCL device mirrors both the earlier sums and the new.
-            sum_bytes = 0 if in_one_call else sums * (3 if self.mirrored else 1)
-            grid, memory = self._blocks(distinct, self.at_once + formula.on_base, sink, sum_bytes, step)
-        else:
-            # An assignment does not read PARAMS.
-            read = sources[-1:] if formula.op == "assign" else sources
-            grid, memory = self._blocks(read, None, sink, 0, step)
-        return MemberPlan(grid, memory, real, compensated)
+            whole = Grid(sink.shape, tuple(max(1, size) for size in sink.shape))
+            return MemberPlan(whole, 0, real, compensated)
+        sums = real.itemsize * sums_per_value(compensated) * (2 if sink.dtype.kind == "c" else 1)
+        # A SYCL device mirrors both the earlier sums and the new.
+        sum_bytes = 0 if in_one_call else sums * (3 if self.mirrored else 1)
+        read = sources if member.is_kept else [sources[position] for position in formula.read]
+        return MemberPlan(*self._blocks(read, sink, sum_bytes, step), real, compensated)
 
     def _blocks(
-        self, sources: list[Source], slots: int | None, sink: Sink, sum_bytes: int, step: Shape | None
+        self, sources: list[Source], sink: Sink, sum_bytes: int, step: Shape | None
     ) -> tuple[Grid, int]:
-        """The blocks and their cost, where the sources take turns in that many buffers, or each has one."""
-        shape, budget, pairs = sink.shape, self.budget, -(-(slots or len(sources)) // 2)
+        """The blocks and their cost. Where there are more sources than buffers, they take turns."""
+        slots = min(len(sources), self.at_once + self.formula.on_base)
+        if take_turns := len(sources) > slots:
+            sources = list({_layout_of(source): source for source in sources}.values())
+        shape, budget, pairs = sink.shape, self.budget, -(-slots // 2)
         tensors: list[TensorInfo] = [*sources, sink]
         mixed = len({tensor.dtype for tensor in tensors}) > 1
         spare = sum_bytes + pairs * (CONVERSION_BYTES * mixed + MIRROR_BYTES * self.mirrored)
 
         def cost(step: Shape) -> int:
             each = [plan.box_bytes(source, prod(step)) for source in sources]
-            inputs = slots * max(each) if slots else sum(each)
+            inputs = slots * max(each) if take_turns else sum(each)
             return inputs + plan.box_bytes(sink, prod(step)) + spare * prod(step)
 
         runs = [

@@ -190,13 +190,13 @@ class MemberSelection:
         params, formula, doubt = self.params, self.formula, self.context.doubt
         combined: dict[str, None] = {}
         stale = []
+        self._check_exclusions()
         coordinates = set() if self._is_lone else hazards.coordinates(params)
         for key in self._matched:
             ours, *theirs = (each.source(key) for each in self.inputs)
             if key in coordinates:
-                if (
-                    other := next((each for each in theirs if not same_coordinate(ours, each)), None)
-                ) is None:
+                other = next((each for each in theirs if not same_coordinate(ours, each)), None)
+                if other is None:
                     continue
                 doubt(f"the coordinates {ours.name} and {other.name} differ; align them")
             # Packed floats would pass for integers below.
@@ -250,6 +250,20 @@ class MemberSelection:
                 f"{listing(list(paths.values()), 8)}; --exclude with their names keeps them unchanged"
             )
         return frozenset(self._unread)
+
+    def _check_exclusions(self) -> None:
+        """`--exclude lm_head` would let lm_head.weight be changed without a word."""
+        for pattern in self.options.exclude:
+            missed = (key for key in self._matched if fnmatchcase(f".{key}.", f"*[./]{pattern}[./]*"))
+            if (key := next(missed, None)) and not any(
+                _is_excluded([pattern], name, _shortened(name, self.options.strip_prefix))
+                for each in self.inputs
+                for name in each.members
+            ):
+                self.context.doubt(
+                    f"--exclude {pattern} matches no whole name, so {key} would be changed; "
+                    f"write '*{pattern}*', or drop it"
+                )
 
     def _note_other_files(self, container: Container) -> None:
         options, name, path = self.options, container.name, container.path or ""

@@ -46,7 +46,7 @@ def _as_term(array: Array, output: DType, real: DType) -> Array:
 
 
 def _strips(values: Array) -> Iterator[Array]:
-    """The values in short runs, on the host, in a dtype that NumPy can compute with."""
+    """The values in short strips, on the host, in a dtype that NumPy can compute with."""
     flat = values.reshape(-1)
     for start in range(0, len(flat), STRIP):
         strip = to_host(flat[start : start + STRIP])
@@ -109,7 +109,7 @@ class MembersPass(Pass):
         for member in members:
             sources = list(member.sources())
             remote |= member.sink.remote or sources[0].remote
-            read = sources[-1:] if formula.op == "assign" else sources
+            read = sources if member.is_kept else [sources[position] for position in formula.read]
             self.input_bytes += prod(member.sink.shape) * sum(source.dtype.itemsize for source in read)
         block_bytes = context.budget.block_bytes(self.backend.block_bytes * (1 + remote), self.input_bytes)
         self.planner = MemberPlanner(formula, context.budget, block_bytes, self.backend.name == "sycl")
