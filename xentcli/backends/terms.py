@@ -8,6 +8,7 @@ rounded once. So every backend gives the same bits, however the terms are spread
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -77,4 +78,4 @@ class UpdateCounts(NamedTuple):
     lost_change: float = 0
 
     def plus(self, other: "UpdateCounts") -> "UpdateCounts":
-        return UpdateCounts(*(a + b for a, b in zip(self, other, strict=True)))
+        return self._make(map(operator.add, self, other))
