@@ -78,4 +78,4 @@ class UpdateCounts(NamedTuple):
     lost_change: float = 0
 
     def plus(self, other: "UpdateCounts") -> "UpdateCounts":
-        return self._make(map(operator.add, self, other))
+        return UpdateCounts(*map(operator.add, self, other))
