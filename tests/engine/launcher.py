@@ -63,11 +63,7 @@ def watch_steps(step):
 def in_lockstep():
     """One block at a time, each with its checkpoint, so that the steps are the same in every run."""
 
-    def run(self, blocks, ledger, workers, tick):
-        threads.run_here(blocks, ledger, tick)
-        ledger.flush()
-
-    threads.Threads.run = run
+    threads.run = lambda cores, *rest: threads.run_here(*rest)
 
 
 def after_blocks(count, names, act):
@@ -87,12 +83,12 @@ def after_blocks(count, names, act):
                 counted.wait()
         return original_run(self, number, space)
 
-    def run_on_workers(self, task, ledger, *others):
+    def run_on_workers(self, ledger, *others):
         # Other processes cannot be held back, so their later blocks are left uncounted.
-        if task.name in names:
+        if ledger.work.name in names:
             record = ledger.record
             ledger.record = lambda number, outcome: number < count and record(number, outcome)
-        original_cluster_run(self, task, ledger, *others)
+        original_cluster_run(self, ledger, *others)
 
     original_cluster_run = cluster.Cluster.run
     work.Pass.run, journal.Journal.write, cluster.Cluster.run = run, write, run_on_workers

@@ -157,7 +157,7 @@ def test_a_worker_that_sees_another_array_is_refused(xent, dask, name, file):
     with closing(Cluster(dask.address, [str(xent / name)])) as cluster:
         (xent / file.replace("x", "p")).rename(xent / file)
         with pytest.raises(XentError, match="a worker finds another file"):
-            cluster.run(Idle(1), Ledger(Idle(1)), 1, lambda: None)
+            cluster.run(Ledger(Idle(1)), 1, lambda: None)
 
 
 def test_a_worker_of_another_version_is_refused(xent, dask, monkeypatch):
@@ -183,12 +183,12 @@ def test_workers_that_pause_for_memory_do_not_hang_the_job(dask, pausing):
     try:
         with closing(Cluster(dask.address, [])) as cluster:
             if pausing == 1:
-                cluster.run(work, ledger, 1, pause_once)
+                cluster.run(ledger, 1, pause_once)
                 assert ledger.result == sum(range(work.blocks))
             else:
                 cluster.patience = 1.5
                 with pytest.raises(XentError, match="paused for memory"):
-                    cluster.run(work, ledger, 1, pause_once)
+                    cluster.run(ledger, 1, pause_once)
     finally:
         dask.client.run(set_status, "running")
 
@@ -197,7 +197,7 @@ def test_tasks_in_flight_are_bounded(dask):
     work, held = Idle(10_000), []
     cluster, ledger = Cluster(dask.address, []), Ledger(work)
     try:
-        cluster.run(work, ledger, 1, lambda: held.append(len(cluster.client.futures)))
+        cluster.run(ledger, 1, lambda: held.append(len(cluster.client.futures)))
     finally:
         cluster.close()
     assert ledger.result == sum(range(work.blocks))

@@ -2,16 +2,17 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from typing import TYPE_CHECKING, cast
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from typing import cast
 
+from xentcli.engine import threads
 from xentcli.engine.checkpoints import Checkpoints
-from xentcli.engine.job import Job, Milestone, Observer, Settings, Summary
-from xentcli.engine.recovery import Recovery, takes_cut
-from xentcli.engine.threads import Threads
-from xentcli.engine.watch import InputChangedError, InputWatch
-from xentcli.engine.work import Ledger
+from xentcli.engine.job import Job, Milestone, Observer, Summary, for_each
+from xentcli.engine.recovery import Recovery
+from xentcli.engine.watch import InputWatch
+from xentcli.engine.work import Executor, Ledger
 from xentcli.errors import BadInputError, XentError
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.faults import failing_on_faults
@@ -19,14 +20,10 @@ from xentcli.stores.io.locks import SharedLocks
 from xentcli.stores.io.writing import write_partial_pages
 from xentcli.stores.publish.staging import Staging
 
-if TYPE_CHECKING:
-    from xentcli.engine.cluster import Cluster
-
 
 class Attempt:
-    def __init__(self, job: Job, settings: Settings, observer: Observer) -> None:
-        self.job, self.settings, self.observer = job, settings, observer
-        self.inputs = InputWatch(job.input_paths)
+    def __init__(self, job: Job, observer: Observer) -> None:
+        self.job, self.observer, self.inputs = job, observer, InputWatch(job.input_paths)
         self.checkpoints = Checkpoints(job, self.inputs)
         self.publishing = False
 
@@ -67,66 +64,48 @@ class Attempt:
 
     def _complete(self) -> Summary:
         """Does what earlier attempts have left undone."""
-        self.inputs.begin(self.job.headers)
-        recovery = Recovery(self.job, self.settings, self.inputs)
-        if sealed := recovery.sealed():
-            self.checkpoints.take_over(sealed.job_id)
-            self.publishing = True
-            self._publish(sealed.unpublished)
-            return sealed.summary
-        summary = self._compute(recovery)
-        if self.job.stagings:
-            marks = self.checkpoints.seal_outputs()
-            # Something may have come to lie at an output's path meanwhile.
-            self._each(self.job.stagings, lambda staging: staging.check(self.settings.overwrite))
-            self.publishing = True
-            self.checkpoints.save_sealed(marks, summary)
-            self._publish(self.job.stagings)
+        job, checkpoints = self.job, self.checkpoints
+        self.inputs.begin(job.headers)
+        recovery = Recovery(job, self.inputs)
+        if summary := recovery.sealed_summary():
+            checkpoints.take_over(recovery.earlier["job"])
+            self.publishing, unpublished = True, recovery.unpublished
+        else:
+            summary, unpublished = self._compute(recovery), job.stagings
+            if job.stagings:
+                marks = checkpoints.seal_outputs()
+                # Something may have come to lie at an output's path meanwhile.
+                job.check_outputs(job.stagings)
+                self.publishing = True
+                checkpoints.save_sealed(marks, summary)
+        for_each(unpublished, lambda staging: staging.publish())
+        for_each(job.stagings, lambda staging: staging.settle())
         return summary
 
     def _compute(self, recovery: Recovery) -> Summary:
-        job = self.job
-        self._each(job.stagings, lambda staging: staging.check(self.settings.overwrite))
-        self._each(job.stagings, lambda staging: staging.rehearse())
-        with closing(self._open_executor()) as executor:
-            try:
-                with failing_on_faults(new_job=True):
-                    self._begin_or_resume(recovery)
-                    summary = self._run_passes(executor)
-            except InputChangedError:
-                raise
-            except Exception:
-                # An input that changes can look damaged, or make any other error. Then that is the cause.
-                self._blame_changed_input()
-                raise
-        self.inputs.check()
-        return summary
+        job, checkpoints = self.job, self.checkpoints
+        job.check_outputs(job.stagings)
+        for_each(job.stagings, lambda staging: staging.rehearse())
+        with self._executor() as execute, self.inputs.unchanged(), failing_on_faults(new_job=True):
+            checkpoints.entries, is_adopted = recovery.passes()
+            job.budget.require_room(job.main.block_memory)
+            if is_adopted:
+                checkpoints.take_over(recovery.earlier["job"])
+            else:
+                checkpoints.begin()
+            return self._run_passes(execute)
 
-    def _open_executor(self) -> "Threads | Cluster":
-        if not self.settings.scheduler:
-            return Threads(self.settings.budget.threads, self.job.inline)
-        from xentcli.engine.cluster import Cluster
+    @contextmanager
+    def _executor(self) -> Iterator[Executor]:
+        if address := self.job.scheduler:
+            from xentcli.engine.cluster import Cluster
 
-        return Cluster(self.settings.scheduler, self.job.input_paths)
-
-    def _blame_changed_input(self) -> None:
-        try:
-            self.inputs.check()
-        except InputChangedError:
-            raise
-        except (OSError, XentError):
-            return
-
-    def _begin_or_resume(self, recovery: Recovery) -> None:
-        self.checkpoints.entries, is_adopted = recovery.passes()
-        self.settings.budget.require_room(self.job.main.block_memory)
-        if is_adopted:
-            self.checkpoints.take_over(recovery.earlier["job"])
+            with closing(Cluster(address, self.job.input_paths)) as cluster:
+                yield cluster.run
         else:
-            self.checkpoints.begin()
-            self._each(self.job.stagings, lambda staging: staging.begin(self.checkpoints.job_id))
+            yield threads.run_here if self.job.inline else partial(threads.run, self.job.budget.threads)
 
-    def _run_passes(self, executor: "Threads | Cluster") -> Summary:
+    def _run_passes(self, execute: Executor) -> Summary:
         """Runs each pass that the job yields, from where the journal left it, and sends back its result."""
         job, result = self.job, None
         counts, resumed = Counter[str](), 0
@@ -139,37 +118,22 @@ class Attempt:
             if isinstance(work, Milestone):
                 result = self.checkpoints.reach(work)
                 continue
-            entry = self.checkpoints.entry(work.name)
-            if entry and not takes_cut(work, entry):
-                del self.checkpoints.entries[work.name]
-                entry = None
-            ledger = Ledger(work, entry)
+            ledger = self.checkpoints.open_ledger(work)
             if work is job.main:
                 counts, resumed = ledger.counts, ledger.done
-            self._run_pass(executor, ledger)
+            if ledger.done < work.blocks:
+                self.observer.started("" if work is job.main else work.name, work, ledger.done / work.blocks)
+                execute(
+                    ledger, job.budget.workers(work.block_memory, work.waits), partial(self._tick, ledger)
+                )
+                ledger.flush()
             result = ledger.result
 
-    def _run_pass(self, executor: "Threads | Cluster", ledger: Ledger) -> None:
-        work, budget = ledger.work, self.settings.budget
-        if ledger.done == work.blocks:
-            return
-
-        def tick() -> None:
-            self.observer.advanced(ledger.done / work.blocks)
+    def _tick(self, ledger: Ledger) -> None:
+        self.observer.advanced(ledger.done / ledger.work.blocks)
+        # The outputs are about to be sealed, which would make that checkpoint a waste.
+        if ledger.work is not self.job.main or ledger.done < ledger.work.blocks:
             self.checkpoints.save_if_due()
-
-        self.checkpoints.watch(ledger)
-        self.observer.started("" if work is self.job.main else work.name, work, ledger.done / work.blocks)
-        executor.run(work, ledger, budget.workers(work.block_memory, work.waits), tick)
-
-    def _publish(self, unpublished: list[Staging]) -> None:
-        self._each(unpublished, lambda staging: staging.publish())
-        self._each(self.job.stagings, lambda staging: staging.settle())
-
-    def _each(self, stagings: list[Staging], step: Callable[[Staging], None]) -> None:
-        for staging in stagings:
-            with named_failure(staging.output.name):
-                step(staging)
 
     def _report(self, summary: Summary) -> None:
         job = self.job

@@ -5,11 +5,11 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from xentcli.engine.job import Job, Milestone, Summary
+from xentcli.engine.job import Job, Milestone, Summary, for_each
 from xentcli.engine.journal import Record
 from xentcli.engine.results import packed, unpacked
 from xentcli.engine.watch import InputWatch
-from xentcli.engine.work import Ledger
+from xentcli.engine.work import Ledger, Pass
 from xentcli.errors import XentError
 from xentcli.stores.io.durable import sync
 from xentcli.stores.io.failures import named_failure
@@ -19,6 +19,8 @@ FIRST_SECONDS, USUAL_SECONDS = 0.25, 1.0
 # Slow checkpoints come less often, to take this share of the time: a long journal, as of a large --worst,
 # takes a core, and a slow sync stalls the disk's other writes.
 SHARE_OF_TIME, MOST_SECONDS = 0.025, 60.0
+# Each checkpoint looks at every input file, so the cost of the first is known beforehand.
+SECONDS_PER_INPUT = 1e-5
 # Its name among the journal's passes.
 MILESTONE = "milestone"
 
@@ -33,22 +35,23 @@ class Checkpoints:
         self._may_count_more = True
         # By name, as the journal has them: this attempt's passes, and those of an earlier one that it keeps.
         self.entries: dict[str, Record] = {}
-        # Passes that have begun since the journal was written, or that have gone on. The last may be running.
-        self._unsaved: list[Ledger] = []
-        # The latest, which is packed only when it is written, and the names of the passes since.
+        # This attempt's passes, its latest milestone, and how many of those passes came before the first.
+        self._ledgers: list[Ledger] = []
         self._milestone: Milestone | None = None
-        self._round: set[str] = set()
+        self._before_loop = 0
         self._unsynced: set[str] = set()
         self._has_synced_all = False
         self._interval = FIRST_SECONDS
-        self._due = time.monotonic() + self._interval
+        self._schedule(SECONDS_PER_INPUT * len(job.input_paths))
+
+    def _schedule(self, cost: float) -> None:
+        self._due = time.monotonic() + max(self._interval, min(cost / SHARE_OF_TIME, MOST_SECONDS))
 
     def _write(self, state: Record, synced: bool = True) -> None:
         job = self.job
-        record = {"job": self.job_id, "options": job.identity} | self.inputs.to_json()
-        job.journal.write(
-            record | {"budget": job.planned_for, "layouts": job.layouts_checksum} | state, synced
-        )
+        record = {"job": self.job_id, "options": job.identity, "inputs": self.inputs.stamps}
+        plan = {"samples": self.inputs.samples, "budget": job.planned_for, "layouts": job.layouts_checksum}
+        job.journal.write(record | plan | state, synced)
         self.owns_scratch = True
 
     def _write_passes(self, synced: bool) -> None:
@@ -58,10 +61,11 @@ class Checkpoints:
         self._write({"done": sum(entry["done"] for entry in passes.values()), "passes": passes}, synced)
 
     def begin(self) -> None:
-        """Gives up whatever an earlier job's journal counts, but for the passes in `entries`."""
+        """Gives up what an earlier job's journal counts, but for `entries`, and stages the outputs anew."""
         if self.job.stagings:
             # Not synced: it tells of no new block, so its loss loses nothing.
             self._write_passes(synced=False)
+            for_each(self.job.stagings, lambda staging: staging.begin(self.job_id))
         elif self.job.identity and not self.entries:
             with suppress(OSError):
                 self.job.journal.remove()
@@ -69,47 +73,40 @@ class Checkpoints:
     def take_over(self, job_id: str) -> None:
         self.job_id, self.owns_scratch = job_id, True
 
-    def entry(self, name: str) -> Record | None:
-        """What the journal has of the pass that comes next."""
-        if self._milestone:
-            self._round.add(name)
-        return self.entries.get(name)
+    def open_ledger(self, work: Pass) -> Ledger:
+        """For the pass that comes next, with what the journal has of it."""
+        if work.name in self.entries and not work.resumes(self.entries[work.name]):
+            del self.entries[work.name]
+        self._ledgers.append(Ledger(work, self.entries.get(work.name)))
+        return self._ledgers[-1]
 
     def reach(self, milestone: Milestone) -> Any:
         """Forgets the passes since the last one, and returns the state that the job goes on from."""
         if stored := self.entries.pop(MILESTONE, None):
             milestone = Milestone(unpacked(stored))
-        self.entries = {name: entry for name, entry in self.entries.items() if name not in self._round}
-        self._unsaved = [each for each in self._unsaved if each.work.name not in self._round]
-        self._milestone, self._round = milestone, set()
+        while self._milestone and len(self._ledgers) > self._before_loop:
+            self.entries.pop(self._ledgers.pop().work.name, None)
+        self._milestone, self._before_loop = milestone, len(self._ledgers)
         return milestone.state
 
-    def watch(self, ledger: Ledger) -> None:
-        """That pass begins. Those before it are finished."""
-        self._unsaved.append(ledger)
-
     def save_if_due(self) -> None:
-        ledger = self._unsaved[-1]
-        is_ending = ledger.work is self.job.main and ledger.done == ledger.work.blocks
-        if (before := time.monotonic()) >= self._due and not is_ending:
+        if (before := time.monotonic()) >= self._due:
             self.save()
             self._interval = min(USUAL_SECONDS, 2 * self._interval)
-            earned = (time.monotonic() - before) / SHARE_OF_TIME
-            self._due = time.monotonic() + max(self._interval, min(earned, MOST_SECONDS))
+            self._schedule(time.monotonic() - before)
 
     def save(self) -> None:
         job, entries = self.job, self.entries
-        ahead = [each for each in self._unsaved if each.done > entries.get(each.work.name, {}).get("done", 0)]
+        ahead = [each for each in self._ledgers if each.done > entries.get(each.work.name, {}).get("done", 0)]
         if job.identity is None or not self._may_count_more or not (ahead or self._milestone):
             return
         states = {each.work.name: state for each in ahead if (state := each.snapshot(self._unsynced))}
         self.inputs.take_samples()
-        self.inputs.check_files()
+        self.inputs.check(quickly=True)
         try:
             self._sync()
             self.entries = entries | states
             self._write_passes(synced=bool(job.stagings))
-            del self._unsaved[:-1]
         except XentError:
             self._may_count_more = False
             # A read-only home folder must not fail a job that writes nothing.
@@ -129,9 +126,7 @@ class Checkpoints:
     def seal_outputs(self) -> dict[str, str]:
         """Completes and syncs them, and returns their marks by path."""
         could_count_more, self._may_count_more = self._may_count_more, False
-        for staging in self.job.stagings:
-            with named_failure(staging.output.name):
-                staging.seal()
+        for_each(self.job.stagings, lambda staging: staging.seal())
         self._has_synced_all = False
         self._sync()
         self._may_count_more = could_count_more
@@ -139,5 +134,5 @@ class Checkpoints:
 
     def save_sealed(self, marks: dict[str, str], summary: Summary) -> None:
         """From here on a resumed job only publishes."""
-        self.entries, self._unsaved = {}, []
+        self.entries, self._ledgers = {}, []
         self._write({"marks": marks, "summary": summary})

@@ -9,9 +9,8 @@ import time
 import warnings
 import zlib
 from asyncio import CancelledError
-from collections.abc import Callable
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from xentcli.stores.io.stamps import sample, stamp
 from xentcli.stores.io.writing import write_partial_pages
 from xentcli.stores.paths import is_url
 
-# A task is a run of blocks: long enough to hide the scheduler, short enough to share out evenly.
+# A task is some consecutive blocks: enough to hide the scheduler, few enough to share out evenly.
 TASK_BYTES, MOST_BLOCKS_PER_TASK, TASKS_PER_THREAD = 256 << 20, 256, 8
 # A task's results travel together, and wait together to be merged.
 TASK_RESULT_BYTES = 8 << 20
@@ -43,9 +42,15 @@ class Assignment(NamedTuple):
     work: Pass
     # Tasks that one process may run at once within the budget.
     workers: int
-    # The inputs as the client sees them, by path: a stamp of each, and a sample of some.
-    stamps: dict[str, str]
-    samples: dict[str, str]
+    # The inputs as the client sees them.
+    fingerprints: dict[str, str | None]
+
+
+def _fingerprints(inputs: Iterable[str]) -> dict[str, str | None]:
+    """A stamp of each path, with a sample of some. None for one that is absent."""
+    found = {path: stamp(path) if is_url(path) or os.path.exists(path) else None for path in inputs}
+    local = [path for path in found if found[path] and not is_url(path)]
+    return found | {path: f"{found[path]} {sample(path)}" for path in local[:MOST_SAMPLED_INPUTS]}
 
 
 _loading = threading.Lock()
@@ -53,21 +58,16 @@ _loading = threading.Lock()
 _loaded: dict[str, tuple[Assignment, "queue.LifoQueue[Workspace]"]] = {}
 
 
-def _check_storage(assignment: Assignment) -> None:
-    remedy = "mount the same storage at the same path everywhere, or copy it with its times"
-    for path, expected in assignment.stamps.items():
-        if not is_url(path) and not os.path.exists(path):
-            raise XentError(f"a worker cannot see {path}; {remedy}")
-        values = assignment.samples.get(path)
-        if stamp(path) != expected or (values and sample(path) != values):
-            raise XentError(f"a worker finds another file at {path}; {remedy}")
-
-
 def _load(name: str, pickled: bytes) -> tuple[Assignment, "queue.LifoQueue[Workspace]"]:
     with _loading:
         if name not in _loaded:
             assignment: Assignment = pickle.loads(pickled)
-            _check_storage(assignment)
+            for path, found in _fingerprints(assignment.fingerprints).items():
+                if found != assignment.fingerprints[path]:
+                    raise XentError(
+                        f"a worker {'finds another file at' if found else 'cannot see'} {path}; mount the "
+                        "same storage at the same path everywhere, or copy it with its times"
+                    )
             spaces: queue.LifoQueue[Workspace] = queue.LifoQueue()
             for _ in range(assignment.workers):
                 spaces.put(Workspace())
@@ -83,32 +83,20 @@ def forget(name: str) -> None:
     _loaded.pop(name, None)
 
 
-def run_task(version: int, name: str, pickled: bytes, start: int, stop: int) -> list[Outcome]:
+def run_task(version: int, name: str, pickled: bytes, blocks: range) -> list[Outcome]:
     if version != VERSION:
         raise XentError("a worker runs another version of xent; install this one there, and restart it")
     assignment, spaces = _load(name, pickled)
-    space, outcomes = spaces.get(), []
+    space = spaces.get()
     with named_failure():
         try:
-            for number in range(start, stop):
-                outcomes.append(assignment.work.run(number, space))
+            outcomes = [assignment.work.run(number, space) for number in blocks]
         finally:
             spaces.put(space)
         # Only this machine can flush what it wrote.
         write_partial_pages(page for outcome in outcomes for page in outcome.partial_pages)
         sync(set().union(*(outcome.dirty for outcome in outcomes)))
     return [outcome._replace(dirty=set(), partial_pages=[]) for outcome in outcomes]
-
-
-def _drop(record: logging.LogRecord) -> bool:
-    return False
-
-
-def _release(running: dict[Any, tuple[int, int]], blocks: tuple[int, int]) -> None:
-    """Forgets the task of those blocks, and any twin of it."""
-    for future in [future for future in running if running[future] == blocks]:
-        del running[future]
-        future.release()
 
 
 class Cluster:
@@ -120,32 +108,40 @@ class Cluster:
             raise XentError(
                 "--scheduler needs Dask; install xent's dask extra, or pip install distributed"
             ) from error
-        self.address, self.stamps = address, {path: stamp(path) for path in inputs}
+        self.address, self.fingerprints = address, _fingerprints(inputs)
         self.patience = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-        local = islice((path for path in inputs if not is_url(path)), MOST_SAMPLED_INPUTS)
-        self.samples = {path: sample(path) for path in local}
-        # Dask logs tracebacks, which would bury xent's one message.
-        self._handlers = [h for name in ("distributed", "tornado") for h in logging.getLogger(name).handlers]
-        for handler in self._handlers:
-            handler.addFilter(_drop)
-        try:
-            with warnings.catch_warnings(action="ignore"):
+        with ExitStack() as opened, warnings.catch_warnings(action="ignore"):
+            # Dask logs tracebacks, which would bury xent's one message.
+            for handler in logging.getLogger("distributed").handlers + logging.getLogger("tornado").handlers:
+                handler.addFilter(silence := lambda record: False)
+                opened.callback(handler.removeFilter, silence)
+            try:
                 self.client: Any = distributed.Client(address, timeout=self.patience, set_as_default=False)
-        except Exception as error:  # Dask has no one type for a bad address.
-            self._unmute()
-            raise XentError(f"no Dask scheduler answers at {address} ({error}); check the address") from error
+            except Exception as error:  # Dask has no one type for a bad address.
+                raise XentError(
+                    f"no Dask scheduler answers at {address} ({error}); check the address"
+                ) from error
+            self._muted = opened.pop_all()
         self._threads, self._polled, self._staffed = 0, -POLL_SECONDS, time.monotonic()
         # The keys of the tasks that workers held when they paused for want of memory.
         self._held_up: set[str] = set()
 
     def close(self) -> None:
-        with suppress(Exception):
+        with self._muted, suppress(Exception):
             self.client.close(timeout=5)
-        self._unmute()
 
-    def _unmute(self) -> None:
-        for handler in self._handlers:
-            handler.removeFilter(_drop)
+    def _call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except Exception as error:
+            raise XentError(f"the Dask scheduler at {self.address} has gone; start it again") from error
+
+    def _ask(self, request: str, **details: Any) -> Any:
+        return self._call(
+            lambda: self.client.sync(
+                getattr(self.client.scheduler, request), **details, callback_timeout=self.patience
+            )
+        )
 
     def _thread_count(self) -> int:
         """The threads of the workers that have not paused. With none, Dask would let tasks wait for ever."""
@@ -169,13 +165,6 @@ class Cluster:
                 )
         return self._threads
 
-    def _ask(self, request: str, **details: Any) -> Any:
-        try:
-            call = getattr(self.client.scheduler, request)
-            return self.client.sync(call, **details, callback_timeout=self.patience)
-        except Exception as error:
-            raise XentError(f"the Dask scheduler at {self.address} has gone; start it again") from error
-
     def _failure(self, future: Any) -> XentError:
         error = future.exception(self.patience) if future.status == "error" else None
         if isinstance(error, XentError):
@@ -187,38 +176,45 @@ class Cluster:
             "workers are alive, have enough memory and run this version of xent"
         )
 
-    def _gather(self, futures: list[Any]) -> list[list[Outcome]] | None:
-        """Fetches all the results at once. None if a worker died holding one, which Dask computes again."""
+    def _gather(self, futures: list[Any]) -> Any:
+        """All their results at once; or none, if a worker died holding one, which Dask computes again."""
         try:
-            gathered: list[list[Outcome]] = self.client.sync(
+            return futures and self.client.sync(
                 lambda: self.client.gather(futures, asynchronous=True), callback_timeout=self.patience
             )
         except (Exception, CancelledError) as error:
             if isinstance(error, TimeoutError) or any(future.status != "finished" for future in futures):
-                return None
+                return []
             raise XentError(f"results cannot be fetched from {self.address} ({error}); check it") from error
-        return gathered
 
-    def run(self, work: Pass, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
-        pickled = pickle.dumps(Assignment(work, workers, self.stamps, self.samples))
-        name = os.urandom(8).hex()
+    def run(self, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
+        """An `Executor`."""
+        work, name = ledger.work, os.urandom(8).hex()
+        pickled = pickle.dumps(Assignment(work, workers, self.fingerprints))
         with warnings.catch_warnings(action="ignore"):
             payload = (
                 pickled if len(pickled) <= INLINE_BYTES else self.client.submit(bytes, pickled, pure=False)
             )
         woken = threading.Event()
-        # The first block of each task and the one after its last, by its future.
-        running: dict[Any, tuple[int, int]] = {}
+        # By the numbers of a task's blocks: its future, and those of any twins.
+        running: dict[range, list[Any]] = {}
         failures: dict[int, XentError] = {}
         following = ledger.done
         longest = min(MOST_BLOCKS_PER_TASK, TASK_BYTES * work.blocks // max(1, work.input_bytes))
         longest = min(longest, TASK_RESULT_BYTES // max(1, work.result_bytes))
         self._staffed = time.monotonic()
 
-        def submit(start: int, stop: int) -> None:
-            future = self._submit(VERSION, name, payload, start, stop)
+        def submit(blocks: range) -> None:
+            future = self._call(self.client.submit, run_task, VERSION, name, payload, blocks, pure=False)
             future.add_done_callback(lambda _: woken.set())
-            running[future] = start, stop
+            running.setdefault(blocks, []).append(future)
+
+        def with_status(*wanted: str) -> dict[range, Any]:
+            return {blocks: each for blocks in running for each in running[blocks] if each.status in wanted}
+
+        def release(blocks: range) -> None:
+            for future in running.pop(blocks):
+                future.release()
 
         # After a failure the others may end, or they would write into what is being discarded.
         while running or (following < work.blocks and not failures):
@@ -228,34 +224,24 @@ class Cluster:
             most = 0 if failures else threads * IN_FLIGHT_PER_THREAD
             # Outcomes are merged in order, so limit how many can pile up behind one slow task.
             while len(running) < most and following < min(work.blocks, ledger.done + 8 * most * length):
-                stop = min(work.blocks, following + length)
-                submit(following, stop)
-                following = stop
+                submit(blocks := range(following, min(work.blocks, following + length)))
+                following = blocks.stop
             # A paused worker keeps its tasks, so each gets a twin elsewhere, and the first to finish counts.
-            for blocks in {blocks for future, blocks in running.items() if future.key in self._held_up}:
-                if all(future.key in self._held_up for future in running if running[future] == blocks):
-                    submit(*blocks)
+            for blocks, futures in running.items():
+                if all(future.key in self._held_up for future in futures):
+                    submit(blocks)
             woken.wait(TICK_SECONDS)
             woken.clear()
-            for future in [future for future in running if future.status in ("error", "cancelled")]:
-                if future in running:
-                    failures[running[future][0]] = self._failure(future)
-                    _release(running, running[future])
-            finished = [future for future in running if future.status == "finished"]
-            for future, outcomes in zip(finished, (finished and self._gather(finished)) or [], strict=False):
-                if future in running:
-                    for number, outcome in enumerate(outcomes, running[future][0]):
-                        ledger.record(number, outcome)
-                    _release(running, running[future])
+            for blocks, future in with_status("error", "cancelled").items():
+                failures[blocks.start] = self._failure(future)
+                release(blocks)
+            finished = with_status("finished")
+            for blocks, outcomes in zip(finished, self._gather(list(finished.values())), strict=False):
+                for number, outcome in zip(blocks, outcomes, strict=True):
+                    ledger.record(number, outcome)
+                release(blocks)
             tick()
         with suppress(Exception):
             self.client.run(forget, name, on_error="ignore", callback_timeout=self.patience)
         if failures:
-            # The earliest, so that the message does not depend on timing.
             raise failures[min(failures)]
-
-    def _submit(self, *task: Any) -> Any:
-        try:
-            return self.client.submit(run_task, *task, pure=False)
-        except Exception as error:
-            raise XentError(f"the Dask scheduler at {self.address} has gone; start it again") from error

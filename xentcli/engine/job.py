@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from xentcli.engine.journal import Journal, Record, digest
 from xentcli.engine.plan import Budget
 from xentcli.engine.work import Pass, Workspace
+from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.headers import Headers
 from xentcli.stores.paths import is_url
 from xentcli.stores.publish.staging import Staging
@@ -49,8 +50,12 @@ class Job:
     headers: Headers
     # The options that affect the result; None if arrays in memory make resuming meaningless.
     identity: Record | None
-    # The budget that chose the outputs' chunks. A resumed job keeps its first one.
+    # This attempt's budget, and that which chose the outputs' chunks: a resumed job keeps its first one.
+    budget: Budget
     planned_for: Budget
+    overwrite: bool
+    resume: bool
+    scheduler: str | None
     # For what is read or written outside the blocks.
     space: Workspace
     # Some tensors are a GPU's arrays. Threads would gain nothing, and lose the caller's stream and device.
@@ -74,6 +79,9 @@ class Job:
             return Journal.of_user(self.identity)
         return Journal.of_output(min((staging.path for staging in self.stagings), key=is_url))
 
+    def check_outputs(self, stagings: list[Staging]) -> None:
+        for_each(stagings, lambda staging: staging.check(self.overwrite))
+
     def summary(self, main_counts: Counter[str], resumed: int) -> Summary:
         """The keys that every job has."""
         counts = main_counts + self.space.counts
@@ -87,13 +95,11 @@ class Job:
         }
 
 
-class Settings(NamedTuple):
-    """How one attempt runs. None of it affects the result."""
-
-    budget: Budget
-    overwrite: bool
-    resume: bool
-    scheduler: str | None
+def for_each(stagings: list[Staging], step: Callable[[Staging], None]) -> None:
+    """A failure is reported under its output's name."""
+    for staging in stagings:
+        with named_failure(staging.output.name):
+            step(staging)
 
 
 class Observer:

@@ -1,38 +1,27 @@
 """What an interrupted attempt has left, and how much of it the next may keep."""
 
 from itertools import takewhile
-from typing import NamedTuple
 
-from xentcli.engine.job import Job, Settings, Summary
+from xentcli.engine.job import Job, Summary
 from xentcli.engine.journal import Record, changed_option
 from xentcli.engine.watch import InputWatch
-from xentcli.engine.work import Pass
 from xentcli.errors import ChangedError, XentError
 from xentcli.stores.paths import contains
-from xentcli.stores.publish.staging import Staging
 
 ALREADY_APPLIED = "an interrupted job had already applied this update, so it was not applied again"
 DONE_AGAIN = "this version of xent cannot keep the interrupted job's finished blocks, so they were done again"
 
 
-class Sealed(NamedTuple):
-    """A job that was interrupted once all its outputs were complete."""
-
-    job_id: str
-    unpublished: list[Staging]
-    summary: Summary
-
-
 class Recovery:
     """Reads the journal, so the outputs must be locked. What it returns is taken over by this attempt."""
 
-    def __init__(self, job: Job, settings: Settings, inputs: InputWatch) -> None:
-        self.job, self.settings, self.inputs = job, settings, inputs
+    def __init__(self, job: Job, inputs: InputWatch) -> None:
+        self.job, self.inputs = job, inputs
         # An update in place must not be applied twice, even without --resume.
-        matters = settings.resume or any(staging.in_place for staging in job.stagings)
+        matters = job.resume or any(staging.in_place for staging in job.stagings)
         self.earlier: Record = {}
         if matters and job.identity is not None:
-            record = job.journal.read(strictly=settings.resume)
+            record = job.journal.read(strictly=job.resume)
             self.earlier = job.upgrade(record, job) if record else {}
         self.marks: dict[str, str] = self.earlier.get("marks", {})
         self.unpublished = [
@@ -41,7 +30,7 @@ class Recovery:
             if staging.path not in self.marks or not staging.is_published(self.marks[staging.path])
         ]
         if self.earlier and (objection := self._objection()):
-            if settings.resume:
+            if job.resume:
                 refusal = ChangedError(f"cannot resume: {objection}")
                 refusal.journal = job.journal.path
                 raise refusal
@@ -52,7 +41,10 @@ class Recovery:
         in_place = [staging for staging in self.job.stagings if staging.in_place]
         applied = [staging.path for staging in in_place if staging not in self.unpublished]
         if option := changed_option(self.earlier["options"], self.job.identity or {}):
-            change = f"{option[0]} has changed since the interrupted job, where it was {option[1]}"
+            change, changed = (
+                f"{option[0]} has changed since the interrupted job, where it was {option[1]}",
+                [],
+            )
         else:
             changed = self.inputs.changed_since(self.earlier)
             path = next((path for path in changed if not any(contains(p, path) for p in applied)), None)
@@ -64,43 +56,36 @@ class Recovery:
             return (
                 f"{change}; that job has updated {applied[0]} already, so drop --resume only for a new update"
             )
-        doubtful = [s.path for s in in_place if s.path in self.marks and self._has_changed(s.path)]
-        if doubtful and not option:
+        sealed = (staging.path for staging in in_place if staging.path in self.marks)
+        if doubtful := [path for path in sealed if any(contains(path, each) for each in changed)]:
             raise XentError(
                 f"{change}; that job may have updated {doubtful[0]} already, so look at its values, and "
                 f"remove {self.job.journal.path} only if they lack the update"
             )
         return f"{change}; restore it, or drop --resume to start again"
 
-    def _has_changed(self, path: str) -> bool:
-        return any(contains(path, changed) for changed in self.inputs.changed_since(self.earlier))
-
-    def sealed(self) -> Sealed | None:
-        if not self.marks or (self.unpublished and not self.settings.resume):
+    def sealed_summary(self) -> Summary | None:
+        """That of a job which was interrupted once all its outputs were complete, if they still are."""
+        if not self.marks or (self.unpublished and not self.job.resume):
             return None
-        for staging in self.unpublished:
-            staging.check(self.settings.overwrite)
+        self.job.check_outputs(self.unpublished)
         job_id = self.earlier["job"]
         if not all(staging.adopt(job_id, self.marks[staging.path]) for staging in self.unpublished):
             return None
         summary: Summary = self.earlier["summary"] | {"blocks_resumed": self.earlier["summary"]["blocks"]}
-        summary["warnings"] += [] if self.settings.resume else [ALREADY_APPLIED]
-        return Sealed(job_id, self.unpublished, summary)
+        summary["warnings"] += [] if self.job.resume else [ALREADY_APPLIED]
+        return summary
 
     def passes(self) -> tuple[dict[str, Record], bool]:
         """The journal's entries that still hold, and whether the staged outputs were taken over with them."""
-        job, earlier = self.job, self.earlier if self.settings.resume else {}
+        job, earlier = self.job, self.earlier if self.job.resume else {}
         entries: dict[str, Record] = earlier.pop("passes", {})
         main = entries.get(job.main.name)
         # Passes after the main one may have written to its outputs, so they hold only if it does.
         before = dict(takewhile(lambda entry: entry[0] != job.main.name, entries.items()))
-        if main is not None and earlier["layouts"] == job.layouts_checksum and takes_cut(job.main, main):
+        if main is not None and earlier["layouts"] == job.layouts_checksum and job.main.resumes(main):
             is_adopted = all(staging.adopt(earlier["job"]) for staging in job.stagings)
             return (entries, True) if is_adopted else (before, False)
         if main is not None or earlier.get("outdated"):
             job.heading["warnings"].append(DONE_AGAIN)
         return before, False
-
-
-def takes_cut(work: Pass, entry: Record) -> bool:
-    return work.recut([tuple(step) for step in entry["cut"]])

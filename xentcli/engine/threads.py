@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 
-from xentcli.engine.work import Ledger, Pass, Workspace
+from xentcli.engine.work import Ledger, Workspace
 from xentcli.stores.io.faults import job_faults
 from xentcli.stores.paths import ancestors
 
@@ -21,39 +21,22 @@ QUOTA_FILES = {
 }
 
 
-class Threads:
-    def __init__(self, cores: int, inline: bool) -> None:
-        self.cores, self.inline = cores, inline
-
-    def run(self, work: Pass, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
-        """Runs the blocks from `ledger.done` on, and records each outcome there. `Cluster.run` does the same.
-
-        One process has at most `workers` blocks under way. `tick` is called on this thread, about
-        every TICK_SECONDS. Of several failures the earliest block's is raised, whatever the timing.
-        """
-        if self.inline or work.blocks - ledger.done <= 1:
-            run_here(work, ledger, tick)
-        else:
-            _run_on_threads(work, ledger, workers, self.cores, tick)
-        ledger.flush()
-
-    def close(self) -> None:
-        pass
-
-
-def run_here(work: Pass, ledger: Ledger, tick: Callable[[], None]) -> None:
-    """One block after another, on the calling thread."""
+def run_here(ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
+    """An `Executor` that runs one block after another on the calling thread."""
     space = Workspace()
-    for number in range(ledger.done, work.blocks):
-        ledger.record(number, work.run(number, space))
+    for number in range(ledger.done, ledger.work.blocks):
+        ledger.record(number, ledger.work.run(number, space))
         tick()
 
 
-def _run_on_threads(work: Pass, ledger: Ledger, workers: int, cores: int, tick: Callable[[], None]) -> None:
-    """Workers take blocks in order and merge their own outcomes; this thread only calls `tick`.
+def run(cores: int, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
+    """An `Executor` whose threads take blocks in order, and merge their own outcomes.
 
     No more than `cores` of them compute at once; any others are waiting for storage.
     """
+    work = ledger.work
+    if work.blocks - ledger.done == 1:
+        return run_here(ledger, workers, tick)
     next_block, end = ledger.done, work.blocks
     failures: dict[int, BaseException] = {}
     faults = job_faults.get()
@@ -114,7 +97,6 @@ def _run_on_threads(work: Pass, ledger: Ledger, workers: int, cores: int, tick: 
             if thread.ident is not None:
                 thread.join()
     if failures:
-        # The earliest, so that the message does not depend on timing.
         raise failures[min(failures)]
 
 

@@ -1,7 +1,10 @@
 """Making sure that all of a job's blocks, in all its attempts, saw the same inputs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from xentcli.engine.journal import Record
-from xentcli.errors import BadInputError
+from xentcli.errors import BadInputError, XentError
 from xentcli.printable import redacted
 from xentcli.stores.io.headers import Headers
 from xentcli.stores.io.stamps import UNLISTED, Survey, sample, survey
@@ -22,7 +25,7 @@ class InputWatch:
     def __init__(self, paths: list[str]) -> None:
         self.paths = paths
         self._surveys: dict[str, Survey] = {}
-        self._samples: dict[str, str] = {}
+        self.samples: dict[str, str] = {}
         self._sampled: list[str] = []
         # Those whose samples stand in for inodes and change times, and so are compared within an attempt too.
         self._undependable: list[str] = []
@@ -31,39 +34,45 @@ class InputWatch:
         self._surveys = {path: survey(path) for path in self.paths}
         if path := headers.first_changed(self.paths):
             raise InputChangedError(path)
+        folders = {path for path, found in self._surveys.items() if not found.of_file}
         for path, found in self._surveys.items():
             # A group's sample stands for its arrays. Without a listing, the stamp is of the metadata alone.
-            is_local = not is_url(path) and not any(folder in self._surveys for folder in ancestors(path))
+            is_local = not is_url(path) and (not folders or folders.isdisjoint(ancestors(path)))
             if is_local or found.stamp.startswith(UNLISTED):
                 (self._sampled if found.is_dependable else self._undependable).append(path)
         self._sampled = self._sampled[:: len(self._sampled) // MOST_SAMPLED + 1]
-        self._samples = {path: sample(path) for path in self._undependable}
+        self.samples = {path: sample(path) for path in self._undependable}
 
     @property
     def stamps(self) -> dict[str, str]:
         return {redacted(path): found.stamp for path, found in self._surveys.items()}
 
-    def to_json(self) -> Record:
-        return {"inputs": self.stamps, "samples": self._samples}
-
     def take_samples(self) -> None:
         """The next attempt needs samples, as it cannot trust inodes. A job with no checkpoint takes none."""
-        self._samples |= {path: sample(path) for path in self._sampled if path not in self._samples}
+        self.samples |= {path: sample(path) for path in self._sampled if path not in self.samples}
 
-    def check(self) -> None:
-        """Raises if any input has changed."""
+    def check(self, quickly: bool = False) -> None:
+        """Raises if any input has changed. A quick check, as at a checkpoint, lists no folder."""
         for path, before in self._surveys.items():
-            if survey(path).differs_from(before):
+            if (before.of_file or not quickly) and survey(path).differs_from(before):
                 raise InputChangedError(path)
-        for path in self._undependable:
-            if sample(path) != self._samples[path]:
+        for path in () if quickly else self._undependable:
+            if sample(path) != self.samples[path]:
                 raise InputChangedError(path)
 
-    def check_files(self) -> None:
-        """The part of `check` that is quick enough for every checkpoint: it lists no folder."""
-        for path, before in self._surveys.items():
-            if before.of_file and survey(path).differs_from(before):
-                raise InputChangedError(path)
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Checks afterwards, even after an error: an input that changes can look damaged, or cause any."""
+        try:
+            yield
+        except Exception:
+            try:
+                self.check()
+            except (OSError, XentError) as error:
+                if isinstance(error, InputChangedError):
+                    raise
+            raise
+        self.check()
 
     def changed_since(self, earlier: Record) -> list[str]:
         """The paths that differ from those of an earlier attempt's journal, or that only one has."""

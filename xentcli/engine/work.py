@@ -3,10 +3,10 @@
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from xentcli.device_array import to_host
 from xentcli.dtypes import Array
@@ -108,6 +108,10 @@ class Pass(ABC):
         """Takes over the cut of an interrupted attempt, if it can."""
         return cut == self.cut
 
+    def resumes(self, entry: Record) -> bool:
+        """Whether it can go on from its entry in a journal."""
+        return self.recut([tuple(step) for step in entry["cut"]])
+
     @abstractmethod
     def compute(self, number: int, space: Workspace) -> Any: ...
 
@@ -170,3 +174,9 @@ class Ledger:
             return {"cut": self.work.cut, "done": self.done, "counts": dict(self.counts)} | packed(
                 self.result
             )
+
+
+# Given a ledger, `workers` and `tick`, it runs the blocks from `ledger.done` on and records each outcome.
+# One process has at most `workers` blocks under way, and `tick` is called often, on the calling thread.
+# Of several failures the earliest block's is raised, so that the message does not depend on timing.
+Executor: TypeAlias = Callable[[Ledger, int, Callable[[], None]], None]

@@ -6,7 +6,7 @@ from typing import Any
 
 from xentcli.dtypes import dtype_name
 from xentcli.engine.attempt import Attempt
-from xentcli.engine.job import Job, Observer, Settings, Summary
+from xentcli.engine.job import Job, Observer, Summary
 from xentcli.engine.journal import FORMAT, Record, as_stored
 from xentcli.engine.plan import Budget
 from xentcli.engine.threads import usable_cores
@@ -36,12 +36,12 @@ def perform(options: Options, observer: Observer) -> tuple[Summary, dict[str, An
             if (first := _first_budget(options, job)) != budget:
                 # The outputs keep the chunks that they were begun with.
                 job, context = _plan(options, first)
-            if job.planned_for == budget:
+                job.budget = budget
+            else:
                 _require_room(options, job)
             if options.dry_run:
-                return _describe_plan(job, options), context.results
-        settings = Settings(budget, options.overwrite, options.resume, options.scheduler)
-        return Attempt(job, settings, observer).run(), context.results
+                return _describe_plan(job), context.results
+        return Attempt(job, observer).run(), context.results
     except MemoryError as error:
         notes = getattr(error, "__notes__", [])
         raise XentError(". ".join(["this machine ran out of memory; lower --memory", *notes])) from error
@@ -116,7 +116,11 @@ def _job_of(context: Context) -> Job:
         input_paths=input_paths,
         headers=headers,
         identity=identity(known_by) if all(isinstance(each, str) for each in tensors) else None,
+        budget=context.budget,
         planned_for=context.budget,
+        overwrite=options.overwrite,
+        resume=options.resume,
+        scheduler=options.scheduler,
         space=context.space,
         inline=context.has_device_arrays,
         upgrade=_upgrade,
@@ -153,10 +157,9 @@ def _require_room(options: Options, job: Job) -> None:
     budget.require_room(needed)
 
 
-def _describe_plan(job: Job, options: Options) -> Summary:
+def _describe_plan(job: Job) -> Summary:
     """The summary of a dry run."""
-    for staging in job.stagings:
-        staging.check(options.overwrite)
+    job.check_outputs(job.stagings)
     main, budget = job.main, job.planned_for
     workers = max(1, min(main.blocks, budget.workers(main.block_memory, main.waits)))
     written = [
