@@ -33,7 +33,7 @@ add_custom_command(
 add_custom_target(schema DEPENDS ${headers})
 include_directories(${generated} ${backends})
 
-python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI ${core}/module.cpp ${core}/faults.cpp)
+python_add_library(_core MODULE USE_SABI 3.11 WITH_SOABI ${core}/module.cpp)
 add_dependencies(_core schema)
 
 function(add_object name source definitions options)

@@ -41,7 +41,7 @@ FORMULA reals p_minus_q(const Constants *k, Pair c) {
     return is_near(u) ? c.p * u * mul_add(-u, exp_remainder(u), all_reals(1)) : c.p - c.q;
 }
 
-// ---- kl: p * u - p + q. The last two parts sum to 0, and make an error in a normaliser enter only squared.
+// ---- kl: p * u - p + q. Over a row -p and q sum to 0, and they make an error in a normaliser enter only squared.
 
 FORMULA reals kl_term(const Constants *k, Pair c) {
     reals u = log_ratio(k, c);
@@ -118,22 +118,22 @@ FORMULA reals gradient_from_pull(const Row *row, Pair c, flags is_top, reals pul
     return is_top ? c.q * (pull * row->model.rest - others) : pull - c.q * (row->compared.top_pull + others);
 }
 
-FORMULA Compared parts_of_pull(flags is_top, reals term, reals pull) {
-    Compared parts = {term, is_top ? pull : ZEROS, is_top ? ZEROS : pull};
-    return parts;
+FORMULA Compared terms_of_pull(flags is_top, reals term, reals pull) {
+    Compared terms = {term, is_top ? pull : ZEROS, is_top ? ZEROS : pull};
+    return terms;
 }
 
 #define IS(name) (k->divergence == DIVERGENCE_##name)
 
-// The pair's part in each of the row's sums.
-FORMULA Compared compared_parts(const Constants *k, Pair c, flags is_top) {
-    Compared parts = {ZEROS, ZEROS, ZEROS};
-#define CHAINED(name, weight) if (IS(name)) parts.value = name##_term(k, c);
-#define PULLED(name) if (IS(name)) parts = parts_of_pull(is_top, name##_term(k, c), name##_pull(k, c));
+// What the pair adds to each of the row's sums.
+FORMULA Compared compared_terms(const Constants *k, Pair c, flags is_top) {
+    Compared terms = {ZEROS, ZEROS, ZEROS};
+#define CHAINED(name, weight) if (IS(name)) terms.value = name##_term(k, c);
+#define PULLED(name) if (IS(name)) terms = terms_of_pull(is_top, name##_term(k, c), name##_pull(k, c));
     EACH_CHAINED_DIVERGENCE(CHAINED) EACH_PULLED_DIVERGENCE(PULLED)
 #undef CHAINED
 #undef PULLED
-    return parts;
+    return terms;
 }
 
 // By the model's logit, in nats.
@@ -212,15 +212,15 @@ FORMULA Pair listed_pair(const Constants *k, const Row *row, reals given, reals 
 // bucket would make the divergence infinite, that share is taken to be the model's. This also sets `surplus`.
 FORMULA Pair take_bucket(const Constants *k, Row *row) {
     Pair c = listed_pair(k, row, row->tail, row->other.shift, row->other.shift == -INFINITY ? ZEROS : row->other.log_sum);
-    flags excused = (compared_parts(k, c, NEVER).value == INFINITY) & (c.p + c.q < (real)1 / 100);
-    row->surplus = row->excess + (excused ? c.q - c.p : ZEROS);
-    Pair bucket = {excused ? c.q : c.p, c.q, excused ? ZEROS : c.halved, excused ? ZEROS : c.offset, c.no_p & !excused, c.no_q & !excused};
+    flags is_rounding = (compared_terms(k, c, NEVER).value == INFINITY) & (c.p + c.q < (real)1 / 100);
+    row->surplus = row->excess + (is_rounding ? c.q - c.p : ZEROS);
+    Pair bucket = {is_rounding ? c.q : c.p, c.q, is_rounding ? ZEROS : c.halved, is_rounding ? ZEROS : c.offset, c.no_p & !is_rounding, c.no_q & !is_rounding};
     return bucket;
 }
 
 // `row->compared` comes in with the sums over the listed classes.
 FORMULA void add_bucket(const Constants *k, Row *row) {
-    Compared bucket = compared_parts(k, take_bucket(k, row), NEVER);
+    Compared bucket = compared_terms(k, take_bucket(k, row), NEVER);
     row->compared.value += bucket.value, row->compared.other_pulls += bucket.other_pulls;
     // The KL against a top k is defined without the q - p of its terms, which here need not sum to 0.
     if (IS(kl)) row->compared.value += row->surplus;

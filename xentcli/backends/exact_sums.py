@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xentcli.device_array import to_host
-from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType
+from xentcli.dtypes import FLOAT32, FLOAT64, Array
 
 COUNT, PLUS_INFINITIES, MINUS_INFINITIES, FIRST_DIGIT = range(4)
 DIGIT_BITS, LOWEST_EXPONENT = 32, -160
@@ -26,8 +26,9 @@ class Key(NamedTuple):
     size: int
 
 
-def table_width(dtype: "DType | None") -> int:
-    return 1 if dtype is None else FIRST_DIGIT + DIGITS[dtype]
+def new_table(keys: Sequence[Key], values: Array | None) -> Array:
+    width = 1 if values is None else FIRST_DIGIT + DIGITS[values.dtype]
+    return np.zeros((prod(key.size for key in keys), width), np.int64)
 
 
 def joined_keys(keys: Sequence[Key], rows: int) -> Array:
@@ -43,11 +44,8 @@ def joined_keys(keys: Sequence[Key], rows: int) -> Array:
 def sum_by_key(keys: Sequence[Key], values: Array | None) -> Array:
     """`Backend.sum_by_key` in NumPy."""
     lines = joined_keys(keys, len(keys[0].array if values is None else values))
-    count, kept = prod(key.size for key in keys), lines >= 0
-    table, lines = (
-        np.zeros((count, table_width(None if values is None else values.dtype)), np.int64),
-        lines[kept],
-    )
+    table, kept = new_table(keys, values), lines >= 0
+    count, lines = len(table), lines[kept]
     table[:, COUNT] = np.bincount(lines, minlength=count)
     if values is None:
         return table
@@ -59,9 +57,9 @@ def sum_by_key(keys: Sequence[Key], values: Array | None) -> Array:
     # The 53 bits of a float64 touch at most three digits.
     for _ in range(3):
         exponent = LOWEST_EXPONENT + DIGIT_BITS * digit
-        part = np.trunc(np.ldexp(rest, -exponent))
-        np.add.at(table, (lines, FIRST_DIGIT + digit), part.astype(np.int64))
-        rest, digit = rest - np.ldexp(part, exponent), np.maximum(0, digit - 1)
+        amount = np.trunc(np.ldexp(rest, -exponent))
+        np.add.at(table, (lines, FIRST_DIGIT + digit), amount.astype(np.int64))
+        rest, digit = rest - np.ldexp(amount, exponent), np.maximum(0, digit - 1)
     return table
 
 

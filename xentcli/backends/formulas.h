@@ -176,7 +176,7 @@ FORMULA reals curvature_of(const Constants *k, const Row *row) {
     return row->weight * target_mass(k, row) * (variance < 0 ? ZEROS : variance) * k->temperature * k->temperature;
 }
 
-// ---- One row's part in each total
+// ---- What a row adds to each total
 
 FORMULA reals if_live(const Row *row, reals value) { return row->live ? value : ZEROS; }
 
@@ -203,7 +203,7 @@ FORMULA flags reference_improper_term(const Constants *k, const Row *row) {
     return row->live & is_valid(&row->other) & (magnitude(row->other.stored_sum - 1) > k->sum_tolerance);
 }
 
-// ---- One row's part in the sums over its run. An ignored row's is never used.
+// ---- What a row adds to the sums over its segment. An ignored row's is never used.
 
 FORMULA reals unweighted_loss_term(const Constants *k, const Row *row) { return HAS(DENSE) ? row_loss(k, row) : nll_of(k, row); }
 FORMULA reals divergence_term(const Constants *k, const Row *row) { return row->value; }

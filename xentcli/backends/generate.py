@@ -31,8 +31,8 @@ def lists() -> str:
         f"#define NO_CLASS {schema.NO_CLASS}\n",
         each("CONSTANT", ((c_type, name) for name, c_type in schema.CONSTANTS.items())),
         each("CLASS_SUM", ([name] for name in schema.CLASS_SUMS)),
-        each("KEPT", ((field.c_type, field.path, field.needs.value) for field in schema.state())),
-        each("RUN_SUM", ((name, needs.value) for name, needs in schema.RUN_SUMS.items())),
+        each("KEPT", ((c_type, path, needs.value) for path, (c_type, needs) in schema.state().items())),
+        each("SEGMENT_SUM", ((name, needs.value) for name, needs in schema.SEGMENT_SUMS.items())),
         each("TOTAL", ([name] for name in totals)),
     ]
     for macro, dtype in (("REAL_COLUMN", "real"), ("INT_COLUMN", "int32")):

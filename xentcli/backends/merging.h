@@ -41,7 +41,7 @@ FORMULA ClassSums moved_sums(const ClassSums *sums, reals rest, Move move) {
     return moved;
 }
 
-// How a merge brings its three parts to the new base.
+// How a merge brings its three sums to the new base.
 typedef struct {
     Move earlier, tile, lower_peak;
 } Moves;
@@ -63,7 +63,7 @@ FORMULA Moves merge_distribution(const Constants *k, Distribution *all, reals *b
     return moves;
 }
 
-// The sum of t * (shift - logit) / 2 over a part of the row, once the shift has risen.
+// The sum of t * (shift - logit) / 2 over some of the row's classes, once the shift has risen.
 FORMULA reals half_gap_growth(reals mass, reals from, reals to) { return from == -INFINITY ? ZEROS : times(mass, half_gap(to, from)); }
 
 FORMULA void settle(const Constants *k, Row *row, const Carry *carry) {
@@ -73,8 +73,8 @@ FORMULA void settle(const Constants *k, Row *row, const Carry *carry) {
     if (HAS(DIVERGENCE)) row->other.rest *= move_between(k, carry->other_base, row->other.shift).factor;
 }
 
-// What a part of the row, whose own divergence is `within`, adds to one that has a chain rule.
-FORMULA reals term_of_part(const Constants *k, const Row *whole, const Distribution *reference, const Distribution *model, reals within) {
+// What some of the row's classes, whose own divergence is `within`, add to one that has a chain rule.
+FORMULA reals term_of_classes(const Constants *k, const Row *whole, const Distribution *reference, const Distribution *model, reals within) {
     reals x = reference->shift, z = model->shift;
     reals log_p = (reference->log_sum - whole->other.log_sum) - gap_of(k, whole->other.shift, x);
     reals log_q = (model->log_sum - whole->model.log_sum) - gap_of(k, whole->model.shift, z);
@@ -131,8 +131,8 @@ FORMULA void merge_tile(const Constants *k, Row *row, Carry *carry, const Row *t
         settle(k, &whole, carry);
         take_logs(k, &whole);
         row->model.log_sum = whole.model.log_sum, row->other.log_sum = whole.other.log_sum;
-        row->compared.value = term_of_part(k, &whole, &other, &model, row->compared.value) +
-                              term_of_part(k, &whole, &tile->other, &tile->model, tile->compared.value);
+        row->compared.value = term_of_classes(k, &whole, &other, &model, row->compared.value) +
+                              term_of_classes(k, &whole, &tile->other, &tile->model, tile->compared.value);
     }
 }
 

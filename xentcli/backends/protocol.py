@@ -13,7 +13,7 @@ of a row's sums may depend on `RowMath` and on the tile's width and dtype alone.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -74,10 +74,10 @@ class Rows:
     # in a non-finite one NaN and -1, but `match` is 0. An unsigned array has its largest value for -1.
     columns: dict[str, Array] = field(default_factory=dict)
 
-    # In: the rising int64 ends of runs of rows, the last of which is the number of rows. Out: their table,
-    # as runs.py describes it, of the job's `schema.run_sums`. Both are on the host.
-    run_ends: Array | None = None
-    run_table: Array | None = None
+    # In: the rising int64 ends of segments of the rows, the last of which is the number of rows. Out: their
+    # table, as segments.py describes it, of the job's `schema.segment_sums`. Both are on the host.
+    segment_ends: Array | None = None
+    segment_table: Array | None = None
 
     # In, `(rows, K)`, with a top k as the target: int32 classes, ascending, without repeats and padded
     # with `schema.NO_CLASS`; and their float64 probabilities, which are 0 for padding.
@@ -131,9 +131,9 @@ def second_passes(math: RowMath, columns: Iterable[str], has_output: bool) -> in
     return int(has_output or ranks)
 
 
-def features(math: RowMath, rows: Rows) -> Has:
-    labelled, smoothed = rows.labels is not None, bool(math.smoothing)
-    return _features(math.target, math.divergence, smoothed, math.from_probs, labelled, *rows.columns)
+def features(math: RowMath, per_row: Rows) -> Has:
+    labelled, smoothed = per_row.labels is not None, bool(math.smoothing)
+    return _features(math.target, math.divergence, smoothed, math.from_probs, labelled, *per_row.columns)
 
 
 @cache
@@ -150,14 +150,14 @@ def _features(
     return has
 
 
-def constants(math: RowMath, rows: Rows) -> dict[str, float]:
+def constants(math: RowMath, per_row: Rows) -> dict[str, float]:
     """The values of `schema.CONSTANTS`."""
     # A factor that became 0 or infinite would meet the other and make NaN.
     least, most = (1e-37, 1e37) if math.real == FLOAT32 else (1e-307, 1e307)
     return {
-        "has": features(math, rows).value,
+        "has": features(math, per_row).value,
         "classes": math.classes,
-        "strided": math.strided or rows.inner > 1,
+        "strided": math.strided or per_row.inner > 1,
         "log": math.log,
         "divergence": list(schema.DIVERGENCES).index(math.divergence),
         "temperature": min(max(math.temperature, least), most),
@@ -171,6 +171,14 @@ def constants(math: RowMath, rows: Rows) -> dict[str, float]:
         "gradient_scale": math.gradient_scale / math.temperature,
         "sum_tolerance": schema.SUM_TOLERANCE,
     }
+
+
+@lru_cache(maxsize=64)
+def ignored_label(label: int | None, dtype: DType) -> int | None:
+    """As kernels compare it: the int64 of the same bits. None if labels of that dtype cannot hold it."""
+    if label is None or not np.iinfo(dtype).min <= label <= np.iinfo(dtype).max:
+        return None
+    return label - (label >= 2**63) * 2**64
 
 
 class TiledRows(ABC):
@@ -251,7 +259,7 @@ class Backend(ABC):
         apply_on_host(step, values, live, out)
 
     @abstractmethod
-    def tiled(self, math: RowMath, rows: Rows) -> TiledRows: ...
+    def tiled(self, math: RowMath, per_row: Rows) -> TiledRows: ...
 
     def sum_by_key(self, keys: Sequence["Key"], values: Array | None) -> Array:
         """A table on the host, as exact_sums.py describes it, with a line for each combination of keys.
@@ -262,13 +270,13 @@ class Backend(ABC):
 
         return sum_by_key(keys, values)
 
-    def whole(self, math: RowMath, rows: Rows, tile: Tile) -> Totals:
-        """All the steps on whole rows; backends override this to fuse them."""
-        state = self.tiled(math, rows)
+    def whole(self, math: RowMath, per_row: Rows, tile: Tile) -> Totals:
+        """All of `TiledRows` on whole rows; backends override this to fuse them."""
+        state = self.tiled(math, per_row)
         state.reduce(tile)
         if compares_again(math):
             state.compare(tile)
-        if second_passes(math, rows.columns, tile.output is not None):
+        if second_passes(math, per_row.columns, tile.output is not None):
             state.emit(tile)
         return state.finish()
 

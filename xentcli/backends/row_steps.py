@@ -31,9 +31,9 @@ RowStep: TypeAlias = Norm | str
 def apply_on_host(step: RowStep, values: Array, live: Array, out: Array) -> None:
     at_once = max(1, VALUES_AT_ONCE // values.shape[1])
     for start in range(0, len(live), at_once):
-        rows = live[start : start + at_once]
-        x = widen(values[rows], FLOAT64)
-        out[rows] = _normalised(step, x) if isinstance(step, Norm) else x * _gate(step, x)
+        row_indices = live[start : start + at_once]
+        x = widen(values[row_indices], FLOAT64)
+        out[row_indices] = _normalised(step, x) if isinstance(step, Norm) else x * _gate(step, x)
 
 
 def _normalised(norm: Norm, x: Array) -> Array:

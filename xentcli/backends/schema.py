@@ -55,7 +55,7 @@ class Divergence(NamedTuple):
     # Names its formulas, and its figures in the summary.
     key: str
     label: str
-    # By its chain rule, a part of the row adds a term as if it were one class, and its own divergence times
+    # By its chain rule, a tile adds a term as if it were one class, and its own divergence times
     # this side's probability of it. Without such a rule, tiled rows are shown their tiles once more.
     chain: Literal["p", "q"] | None = None
     gradient_needs_sums: bool = True
@@ -107,7 +107,7 @@ COLUMNS = {
     "nll": Column("real", "minus the log of the label's probability", Has.LABELS),
     "rank": Column("int32", "how many classes come before the label", Has.LABELS, Has.RANK, ("sparse",)),
     "match": Column("int32", "1 if the argmax is the label, or the reference's argmax; else 0", Has.TARGET),
-    "dense_weight": Column("real", "the row's part in the sum of the weights", Has.DENSE),
+    "dense_weight": Column("real", "what the row adds to the sum of the weights", Has.DENSE),
     "brier": Column("real", "the sum of (p - y)^2", Has.LABELS, Has.CLASS_SUMS),
     "slope": Column("real", "the loss's derivative by 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
     "curvature": Column("real", "the slope's derivative by 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
@@ -122,12 +122,12 @@ COLUMNS = {
 }
 
 # Sums over all of a row's classes but the top one, for columns that gather CLASS_SUMS. Each has a
-# `NAME_term` and a `NAME_moved` in formulas.h, and a line in numpy/class_sums.py.
+# `NAME_term` and a `NAME_moved` in formulas.h, and an entry of `CLASS_SUMS` in numpy/distribution.py.
 CLASS_SUMS = ("gaps", "squared_gaps", "squares")
 
 
 class Gathered(NamedTuple):
-    """How a total comes about. For the first two kinds, `NAME_term` in formulas.h is one row's part."""
+    """How a total comes about. For the first two kinds, `NAME_term` in formulas.h is what one row adds."""
 
     kind: Literal["row sum", "row count", "output count"]
     needs: Has = NOTHING
@@ -168,9 +168,9 @@ def totals() -> dict[str, Gathered]:
     return {name: get_args(hint)[1] for name, hint in get_type_hints(Totals, include_extras=True).items()}
 
 
-# What the kernels sum over runs of rows, for standard errors, each with what a job needs to have it.
-# `NAME_term` in formulas.h is one row's part.
-RUN_SUMS = {
+# What the kernels sum over segments of the rows, for standard errors, each with what a job needs to have it.
+# `NAME_term` in formulas.h is what one row adds.
+SEGMENT_SUMS = {
     "unweighted_loss": Has.LOSS,
     "divergence": Has.DIVERGENCE,
     "agreement": Has.DIVERGENCE,
@@ -179,8 +179,8 @@ RUN_SUMS = {
 
 
 @cache
-def run_sums(has: int) -> tuple[str, ...]:
-    return tuple(name for name, needs in RUN_SUMS.items() if needs in Has(has))
+def segment_sums(has: int) -> tuple[str, ...]:
+    return tuple(name for name, needs in SEGMENT_SUMS.items() if needs in Has(has))
 
 
 # The struct `Constants`, by C type; `protocol.constants` gives the values.
@@ -206,7 +206,7 @@ CONSTANTS = {
 class Operand(NamedTuple):
     """An array of a call. Its length is `outer * inner` times the size named here."""
 
-    per_row: Literal["1", "width", "top_k", "listed"]
+    length: Literal["1", "width", "top_k", "listed"]
     types: tuple[str, ...]
     written: bool = False
 
@@ -241,7 +241,7 @@ STRUCTS: dict[str, dict[str, Field]] = {
     "Distribution": {
         "peak": Field("reals"),  # the largest value as stored, which a softcap cannot tie
         "top": Field("ints"),  # its class, the lowest of ties
-        "shift": Field("reals"),  # its logit
+        "shift": Field("reals"),  # the logit of that class
         "rest": Field("reals"),  # the sum of exp((logit - shift) / temperature) over the other classes
         "label_logit": Field("reals", Has.LABELS),
         "stored_sum": Field("reals", Has.FROM_PROBS),
@@ -261,7 +261,7 @@ STRUCTS: dict[str, dict[str, Field]] = {
         "top_pull": Field("reals", Has.PULLS),  # of the model's top class
         "other_pulls": Field("reals", Has.PULLS),
     },
-    # What is known of a row, or of the part of it that lies in one tile.
+    # What is known of a row, or of those of its classes that lie in one tile.
     "Row": {
         "label": Field("ints", None),  # -1 if there is none, or if it is no class
         "live": Field("flags", None),  # the row is not ignored
@@ -295,32 +295,23 @@ STRUCTS: dict[str, dict[str, Field]] = {
 }
 
 
-class Kept(NamedTuple):
-    """One number of a tiled row's state."""
+@cache
+def state() -> dict[str, tuple[str, Has]]:
+    """The C type and needs of each number that a tiled row may keep, by a path like "row->model.rest"."""
 
-    c_type: str
-    path: str  # such as "row->model.rest"
-    needs: Has
+    def flattened(struct: str, prefix: str, needs: Has) -> dict[str, tuple[str, Has]]:
+        fields: dict[str, tuple[str, Has]] = {}
+        for name, (c_type, kept) in STRUCTS[struct].items():
+            if kept is not None and c_type in STRUCTS:
+                fields |= flattened(c_type, f"{prefix}{name}.", needs | kept)
+            elif kept is not None:
+                fields[prefix + name] = c_type, needs | kept
+        return fields
+
+    return flattened("Row", "row->", NOTHING) | flattened("Carry", "carry->", NOTHING)
 
 
 @cache
-def state() -> list[Kept]:
-    def flattened(struct: str, prefix: str, needs: Has) -> list[Kept]:
-        fields = []
-        for name, (c_type, kept) in STRUCTS[struct].items():
-            if kept is not None and c_type in STRUCTS:
-                fields += flattened(c_type, f"{prefix}{name}.", needs | kept)
-            elif kept is not None:
-                fields.append(Kept(c_type, prefix + name, needs | kept))
-        return fields
-
-    return flattened("Row", "row->", NOTHING) + flattened("Carry", "carry->", NOTHING)
-
-
-def state_paths(has: Has) -> list[str]:
-    """Of the numbers that a tiled row keeps. With a top k, its listed classes' logits come on top."""
-    return [field.path for field in state() if field.needs in has]
-
-
-def state_length(has: Has) -> int:
-    return len(state_paths(has))
+def state_paths(has: Has) -> tuple[str, ...]:
+    """Of the numbers that such a job's tiled rows keep. With a top k, they also keep the listed logits."""
+    return tuple(path for path, (_, needs) in state().items() if needs in has)

@@ -49,15 +49,15 @@ class Terms(NamedTuple):
     last: bool = True
 
     def split_weights(self) -> list[tuple[float, float]]:
-        """Each weight as a leading part and a rest. A compensated sum has its divisor in them already."""
+        """Each weight as its leading bits and the rest. A compensated sum has its divisor in them already."""
         if not self.compensated:
             return [(weight, 0.0) for weight in self.weights]
-        parts = []
+        weights = []
         for weight in self.weights:
             fraction, exponent = math.frexp(weight / self.divisor)
             leading = math.ldexp(math.trunc(math.ldexp(fraction, LEADING_BITS)), exponent - LEADING_BITS)
-            parts.append((leading, (weight - leading * self.divisor) / self.divisor))
-        return parts
+            weights.append((leading, (weight - leading * self.divisor) / self.divisor))
+        return weights
 
 
 def sums_per_value(compensated: bool) -> int:

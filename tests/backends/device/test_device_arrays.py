@@ -8,7 +8,7 @@ import pytest
 from backends.device.blocks import assert_same_bits, random_block, run
 
 import xentcli
-from xentcli.backends.exact_sums import Key, sum_by_key, table_width, with_carries
+from xentcli.backends.exact_sums import Key, sum_by_key, with_carries
 from xentcli.device_array import on_device, to_host
 from xentcli.dtypes import BFLOAT16, FLOAT32, FLOAT64, narrow, widen
 
@@ -79,7 +79,7 @@ def test_sums_by_key_are_those_of_the_host(device_backend, dtype, sizes):
     keys = [Key(random.integers(-1, size + 1, len(values), np.int16), size) for size in sizes]
     placed = [Key(place(array), size) for array, size in keys]
     tables = device_backend.sum_by_key(placed, place(values)), sum_by_key(keys, values)
-    for _ in range(table_width(dtype)):
+    for _ in range(tables[0].shape[1]):
         tables = [with_carries(table) for table in tables]
     np.testing.assert_array_equal(*tables)
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from importlib import import_module
-from math import prod
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from xentcli.backends.cpu.rows import COMPARE, EMIT, FINISH, REDUCE, CpuRows, scratch_bytes
+from xentcli.backends.cpu.rows import COMPARE, EMIT, FINISH, REDUCE, TYPES, CpuRows, scratch_bytes
 from xentcli.backends.protocol import Backend, RowMath, Rows, Tile, TiledRows, Totals
-from xentcli.dtypes import BYTE, INT32, INT64, Array
+from xentcli.dtypes import BYTE, INT32, INT64, Array, is_float
 from xentcli.errors import XentError
 
 if TYPE_CHECKING:
@@ -55,28 +52,39 @@ class CpuBackend(Backend):
 
         return core_multiplier(self.core, self.build, self.device, factors)
 
-    def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
-        return CpuRows(self.core, self.build, math, rows)
+    def tiled(self, math: RowMath, per_row: Rows) -> TiledRows:
+        return CpuRows(self.core, self.build, math, per_row)
 
-    def whole(self, math: RowMath, rows: Rows, tile: Tile) -> Totals:
-        return CpuRows(self.core, self.build, math, rows).run(REDUCE | COMPARE | EMIT | FINISH, tile)
+    def whole(self, math: RowMath, per_row: Rows, tile: Tile) -> Totals:
+        return CpuRows(self.core, self.build, math, per_row).run(REDUCE | COMPARE | EMIT | FINISH, tile)
 
     def sum_by_key(self, keys: Sequence[Key], values: Array | None) -> Array:
-        from xentcli.backends.exact_sums import table_width
+        from xentcli.backends.exact_sums import new_table
 
         arrays = [a if a.dtype in (BYTE, INT32) else a.astype(INT64, copy=False) for a, _ in keys]
         described = [(array, array.itemsize, key.size) for array, key in zip(arrays, keys, strict=True)]
         first, second, *_ = *described, NO_KEY, NO_KEY
-        width = table_width(None if values is None else values.dtype)
-        table = np.zeros((prod(key.size for key in keys), width), INT64)
+        table = new_table(keys, values)
         rows, itemsize = (len(arrays[0]), 0) if values is None else (len(values), values.itemsize)
-        self.core.sum_by_key(rows, first, second, (values, itemsize), (table, width))
+        self.core.sum_by_key(rows, first, second, (values, itemsize), (table, table.shape[1]))
         return table
 
     def update(self, terms: Terms, output: Array) -> UpdateCounts:
-        from xentcli.backends.cpu.update import sum_terms
+        """core/update/binding.h receives these."""
+        from xentcli.backends.terms import UpdateCounts
 
-        return sum_terms(self.core, self.build, terms, output)
+        if not is_float(output.dtype):
+            from xentcli.backends.numpy.update import sum_terms
+
+            return sum_terms(terms, output)
+        formula = (TYPES[terms.real], terms.relative, terms.compensated, terms.last, terms.divisor)
+        weighted = list(zip(map(_typed, terms.values), terms.split_weights(), strict=True))
+        arrays = (len(terms.values[0]), weighted, _typed(terms.base), terms.earlier, _typed(output))
+        return UpdateCounts(*self.core.update(self.build, (*formula, *arrays)))
+
+
+def _typed(array: Array | None) -> tuple[Array | None, int]:
+    return array, 0 if array is None else TYPES[array.dtype]
 
 
 def open_backend(device: int) -> Backend:

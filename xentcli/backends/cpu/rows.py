@@ -1,83 +1,94 @@
 """Hands a band's rows to the compiled core, by the schema's names; core/rows/binding.h receives them."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from math import prod
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
 from xentcli.backends import schema
-from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, constants, features
+from xentcli.backends.protocol import (
+    RowMath,
+    Rows,
+    Tile,
+    TiledRows,
+    Totals,
+    constants,
+    features,
+    ignored_label,
+)
 from xentcli.backends.schema import Has
-from xentcli.dtypes import BYTE, FLOATS, Array, DType
+from xentcli.dtypes import FLOATS, Array
 
 TYPES = {FLOATS.get(name) or np.dtype(name): code for code, name in enumerate(schema.TYPES)}
+# `Phase` in core/rows/call.h, and `kAlignment` in core/calls.h.
 REDUCE, EMIT, FINISH, COMPARE = 1, 2, 4, 8
-# As in core/calls.h. The state's array is longer by this much, so that the core can align it.
 ALIGNMENT = 64
-# Memory is planned before the labels and columns are known.
-MAY_COME_LATER = (Has.LABELS | Has.CLASS_SUMS | Has.RANK).value
 TILE_ARRAYS = [name for name in schema.OPERANDS if name in Tile._fields]
-ROW_ARRAYS = [name for name in schema.OPERANDS if name not in Tile._fields]
+ROW_ARRAYS = [
+    *(name for name in schema.OPERANDS if name not in Tile._fields),
+    "segment_ends",
+    "segment_table",
+]
 
 
 def _typed(arrays: dict[str, Array | None]) -> dict[str, object]:
     return {name: (array, TYPES[array.dtype]) for name, array in arrays.items() if array is not None}
 
 
-@lru_cache(maxsize=64)
-def _ignored(label: int | None, dtype: DType) -> dict[str, object]:
-    """The ignored label as a signed 64-bit pattern, if the labels' dtype can hold it."""
-    if label is None or not np.iinfo(dtype).min <= label <= np.iinfo(dtype).max:
-        return {}
-    return {"ignore_index": label - (label >= 2**63) * 2**64}
-
-
 def scratch_bytes(core: ModuleType, build: int, math: RowMath, rows: int, width: int, tiled: bool) -> int:
-    call = constants(math, Rows(rows, 1))
-    call["has"] = int(call["has"]) | MAY_COME_LATER
     sizes = {"real": TYPES[math.real], "outer": rows, "inner": 1, "width": width}
-    state, staging = core.row_sizes(build, call | sizes)
-    return int(staging + tiled * state + rows * math.listed * math.real.itemsize)
+    lanes, staging = core.row_sizes(build, constants(math, Rows(rows, 1)) | sizes)
+    # Memory is planned before the labels and columns are known.
+    has = features(math, Rows(rows, 1)) | Has.LABELS | Has.CLASS_SUMS | Has.RANK
+    state = (rows + lanes) * len(schema.state_paths(has)) if tiled else 0
+    return int(staging + (state + rows * math.listed) * math.real.itemsize)
 
 
 class CpuRows(TiledRows):
-    def __init__(self, core: ModuleType, build: int, math: RowMath, rows: Rows) -> None:
-        self.core, self.build, self.emitted = core, build, Totals()
-        self.has, self.has_listed_sums = features(math, rows), False
-        arrays = {name: getattr(rows, name) for name in ROW_ARRAYS}
-        arrays |= {f"column {name}": column for name, column in rows.columns.items()}
-        arrays["class_weights"] = math.class_weights
-        arrays["run_ends"], arrays["run_table"] = rows.run_ends, rows.run_table
-        if math.listed:
-            # Padding is never overwritten, and so must hold the value of a class with no probability.
-            shape, absent = (rows.outer * rows.inner, math.listed), 0 if math.from_probs else -np.inf
-            arrays["listed_values"] = np.full(shape, absent, math.real)
-        self.call: dict[str, object] = {
-            **constants(math, rows),
-            **_typed(arrays),
-            **({} if rows.labels is None else _ignored(math.ignore_index, rows.labels.dtype)),
-            "real": TYPES[math.real],
-            "outer": rows.outer,
-            "inner": rows.inner,
-            "listed": math.listed,
-            "top_k": 0 if rows.top_logits is None else rows.top_logits.shape[1],
-        }
-        if rows.run_ends is not None:
-            self.call["runs"] = len(rows.run_ends)
+    # `(vectors of rows, fields, lanes)`, once there has been a tile.
+    state: Array = None
 
-    def run(self, steps: int, tile: Tile | None = None) -> Totals:
+    def __init__(self, core: ModuleType, build: int, math: RowMath, per_row: Rows) -> None:
+        self.core, self.build, self.real, self.rows = core, build, math.real, per_row.outer * per_row.inner
+        self.has, self.has_listed_sums, self.emitted = features(math, per_row), False, Totals()
+        # Padding is never overwritten, and so must hold the value of a class with no probability.
+        absent = 0 if math.from_probs else -np.inf
+        self.listed = np.full((self.rows, math.listed), absent, math.real) if math.listed else None
+        arrays = {name: getattr(per_row, name) for name in ROW_ARRAYS}
+        arrays |= {f"column {name}": column for name, column in per_row.columns.items()}
+        arrays["class_weights"], arrays["listed_values"] = math.class_weights, self.listed
+        self.call: dict[str, object] = {
+            **constants(math, per_row),
+            **_typed(arrays),
+            "real": TYPES[math.real],
+            "outer": per_row.outer,
+            "inner": per_row.inner,
+            "listed": math.listed,
+            "top_k": 0 if per_row.top_logits is None else per_row.top_logits.shape[1],
+            "segments": 0 if per_row.segment_ends is None else len(per_row.segment_ends),
+        }
+        ignored = None if per_row.labels is None else ignored_label(math.ignore_index, per_row.labels.dtype)
+        if ignored is not None:
+            self.call["ignore_index"] = ignored
+
+    def run(self, phases: int, tile: Tile | None = None) -> Totals:
         if tile is None:
-            return Totals(*self.core.rows(self.build, self.call | {"steps": steps}))
+            return Totals(*self.core.rows(self.build, self.call | {"phases": phases}))
         arrays = _typed({name: getattr(tile, name) for name in TILE_ARRAYS})
-        place = {"steps": steps, "start": tile.start, "width": tile.logits.shape[1]}
+        place = {"phases": phases, "start": tile.start, "width": tile.logits.shape[1]}
         return Totals(*self.core.rows(self.build, {**self.call, **arrays, **place}))
 
+    def _make_state(self) -> None:
+        lanes, size = self.core.row_sizes(self.build, self.call)[0], self.real.itemsize
+        shape = -(-self.rows // lanes), len(schema.state_paths(self.has)), lanes
+        padded = np.empty(prod(shape) + ALIGNMENT // size, f"u{size}")
+        self.state = padded[-padded.ctypes.data % ALIGNMENT // size :][: prod(shape)].reshape(shape)
+        self.call["state"] = self.state, TYPES[self.real]
+
     def reduce(self, tile: Tile) -> None:
-        if "state" not in self.call:
-            state_bytes, _ = self.core.row_sizes(self.build, self.call)
-            self.call |= _typed({"state": np.empty(state_bytes, BYTE)})
+        if self.state is None:
+            self._make_state()
         self.run(REDUCE if self.has & (Has.PULLS | Has.LISTED) else REDUCE | COMPARE, tile)
 
     def compare(self, tile: Tile) -> None:
@@ -92,27 +103,15 @@ class CpuRows(TiledRows):
     def finish(self) -> Totals:
         return self.emitted.plus(self.run(COMPARE | FINISH))
 
-    def _fields(self) -> dict[str, Array]:
-        """Views of the core's state, which has for each vector of rows one vector of each field."""
-        call: dict[str, Any] = self.call
-        paths, size = schema.state_paths(Has(call["has"])), FLOATS[schema.TYPES[call["real"]]].itemsize
-        one_row = {name: call[name] for name in (*schema.CONSTANTS, "real")} | {"outer": 1, "inner": 1}
-        lanes = (self.core.row_sizes(self.build, one_row)[0] - ALIGNMENT) // len(paths) // size
-        padded = call["state"][0]
-        aligned = padded[-padded.ctypes.data % ALIGNMENT :][: len(padded) - ALIGNMENT]
-        state = aligned.view(f"u{size}").reshape(-1, len(paths), lanes)
-        return dict(zip(paths, state.swapaxes(0, 1), strict=True))
-
     def kept(self) -> dict[str, Array]:
-        call: dict[str, Any] = self.call
-        kept = {
-            path: field.ravel()[: call["outer"] * call["inner"]] for path, field in self._fields().items()
-        }
-        return kept | ({"listed": call["listed_values"][0]} if call["listed"] else {})
+        fields = enumerate(schema.state_paths(self.has))
+        kept = {path: self.state[:, field].ravel()[: self.rows] for field, path in fields}
+        return kept if self.listed is None else kept | {"listed": self.listed}
 
     def restore(self, kept: Mapping[str, Array]) -> None:
-        self.call |= _typed({"state": np.zeros(self.core.row_sizes(self.build, self.call)[0], BYTE)})
-        for path, field in self._fields().items():
-            field.flat[: len(kept[path])] = kept[path]
-        if self.call["listed"]:
-            self.call |= _typed({"listed_values": kept["listed"].copy()})
+        self._make_state()
+        self.state[...] = 0
+        for field, path in enumerate(schema.state_paths(self.has)):
+            self.state[:, field].flat[: self.rows] = kept[path]
+        if self.listed is not None:
+            self.listed[...] = kept["listed"]

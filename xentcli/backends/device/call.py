@@ -55,7 +55,7 @@ class Call:
     kept_listed: Address = 0
     # Where the rows' parts in the totals go; see totals.py.
     terms: Address = 0
-    run_terms: Address = 0
+    segment_terms: Address = 0
     counts: Address = 0
     # The ignored label, widened to 64 bits as the labels are; it holds if `ignores_label` is set.
     ignored_label: Address = 0

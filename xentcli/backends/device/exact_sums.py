@@ -2,9 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
-
-import numpy as np
 
 from xentcli.backends import exact_sums
 from xentcli.backends.device.adapter import Launch
@@ -52,8 +49,8 @@ SUM_BY_KEY = Program("sum_by_key", ("numbers.h", "exact_sums.h"), KeyedSum, _LAY
 
 def sum_by_key(channels: Channels, keys: Sequence[exact_sums.Key], values: Array | None) -> Array:
     device, rows = channels.device, len(keys[0].array if values is None else values)
-    columns = exact_sums.table_width(None if values is None else values.dtype)
-    table = np.empty((prod(key.size for key in keys), columns), np.int64)
+    table = exact_sums.new_table(keys, values)
+    columns = table.shape[1]
     slots = columns + max(0, columns - exact_sums.FIRST_DIGIT)
     copy_bytes = 4 * len(table) * slots
     copies = min(MOST_COPIES, min(SHARED_BYTES, device.max_shared_bytes) // copy_bytes)

@@ -29,7 +29,7 @@ from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, Array
 
 # The fields of Rows that the kernel reads.
 ROW_INPUTS = tuple(
-    name for name, operand in schema.OPERANDS.items() if operand.per_row != "width" and not operand.written
+    name for name, operand in schema.OPERANDS.items() if operand.length != "width" and not operand.written
 )
 # With any of these, reducing a tile takes a second sweep over it.
 SECOND_SWEEP = Has.CLASS_SUMS | Has.SOFT | Has.DIVERGENCE
@@ -39,8 +39,8 @@ def row_bytes(math: RowMath, width: int) -> int:
     """A bound on a row's share of the device's buffers, whichever columns are wanted."""
     has = ~schema.NOTHING
     tiles = 3 if math.target in ("dense", "reference") else 2
-    reals = tiles * width + schema.state_length(has) + len(sums_of(has.value)) + len(schema.COLUMNS)
-    reals += len(schema.RUN_SUMS)
+    reals = tiles * width + len(schema.state_paths(has)) + len(sums_of(has.value)) + len(schema.COLUMNS)
+    reals += len(schema.SEGMENT_SUMS)
     return reals * math.real.itemsize + (len(ROW_INPUTS) + 3 * math.listed) * FLOAT64.itemsize
 
 
@@ -175,7 +175,7 @@ class DeviceRows(TiledRows):
 
     def _reserve_state(self, buffers: DeviceBuffers) -> None:
         call = self._call
-        field_bytes, fields = call.rows * self._math.real.itemsize, schema.state_length(self._has)
+        field_bytes, fields = call.rows * self._math.real.itemsize, len(schema.state_paths(self._has))
         call.state = buffers.get("state", (fields + call.listed) * field_bytes).address
         call.kept_listed = call.state + fields * field_bytes
 
@@ -226,7 +226,7 @@ class DeviceRows(TiledRows):
         work.launch_packed(variant_for(self._device, call, real), grid, pack(call, real))
 
     def _state_bytes(self) -> Array:
-        reals = (schema.state_length(self._has) + self._call.listed) * self._call.rows
+        reals = (len(schema.state_paths(self._has)) + self._call.listed) * self._call.rows
         return self._kept.get("state", size := reals * self._math.real.itemsize)[:size]
 
     def kept(self) -> dict[str, Array]:
@@ -237,7 +237,7 @@ class DeviceRows(TiledRows):
         return kept | ({"listed": listed.reshape(self._call.rows, -1)} if self._call.listed else {})
 
     def restore(self, kept: Mapping[str, Array]) -> None:
-        paths = schema.state_paths(self._has) + ["listed"] * bool(self._call.listed)
+        paths = schema.state_paths(self._has) + ("listed",) * bool(self._call.listed)
         self._state_bytes()[...] = np.concatenate([kept[path].ravel() for path in paths]).view(BYTE)
         with self._channels.lend() as work:
             self._begin_tiles(work)

@@ -16,8 +16,8 @@ from xentcli.backends.device.call import Call
 from xentcli.backends.device.channel import Channel, DeviceBuffers
 from xentcli.backends.device.program import Address, Int, Long, Program
 from xentcli.backends.protocol import Rows
-from xentcli.backends.runs import joined_runs, run_table
 from xentcli.backends.schema import Has, Totals
+from xentcli.backends.segments import joined_segments, segment_table
 from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, INT64, Array, DType
 
 COUNTS = tuple(name for name, total in schema.totals().items() if total.kind != "row sum")
@@ -44,7 +44,7 @@ class TermSum:
     rows: Long
     stretches: Long
     sums: Int
-    run_sums: Int
+    segment_sums: Int
     # How many threads share a stretch.
     team: Int
 
@@ -77,19 +77,22 @@ class PendingTotals:
 
     def __init__(self, work: Channel, buffers: DeviceBuffers, call: Call, real: DType, rows: Rows) -> None:
         self._rows, self._real, self._buffers, has = call.rows, real, buffers, int(call.constants["has"])
-        self._run_ends, self._run_table = rows.run_ends, rows.run_table
-        self._sums, self._run_sums = sums_of(has), 0 if rows.run_ends is None else len(schema.run_sums(has))
+        self._segment_ends, self._segment_table = rows.segment_ends, rows.segment_table
+        self._sums, self._segment_sums = (
+            sums_of(has),
+            0 if rows.segment_ends is None else len(schema.segment_sums(has)),
+        )
         self._on_host = not self._sums or call.rows <= FEW_ROWS or not work.device.has_float64
         line_bytes, part_bytes = call.rows * real.itemsize, 0
         if not self._on_host:
-            self._stops = _stretch_stops(rows.run_ends, call.rows)
-            parts = len(self._sums) * PARTS + (1 + 2 * self._run_sums) * len(self._stops)
+            self._stops = _stretch_stops(rows.segment_ends, call.rows)
+            parts = len(self._sums) * PARTS + (1 + 2 * self._segment_sums) * len(self._stops)
             part_bytes = parts * FLOAT64.itemsize
-        term_bytes = (len(self._sums) + self._run_sums) * line_bytes
+        term_bytes = (len(self._sums) + self._segment_sums) * line_bytes
         self._fetched_bytes = COUNT_BYTES + (part_bytes or term_bytes)
         self._counts = call.counts = buffers.get("totals", COUNT_BYTES + part_bytes + term_bytes).address
         self._terms = call.terms = call.counts + COUNT_BYTES + part_bytes
-        call.run_terms = self._run_sums and call.terms + len(self._sums) * line_bytes
+        call.segment_terms = self._segment_sums and call.terms + len(self._sums) * line_bytes
         work.queue.clear(call.counts, COUNT_BYTES)
 
     def _add_on_device(self, work: Channel) -> None:
@@ -97,7 +100,7 @@ class PendingTotals:
         team = min(threads, 1 << (self._rows // max(1, stretches) // ROWS_OF_THREAD).bit_length())
         stops = work.send(self._buffers, "stretch stops", self._stops) if stretches else 0
         groups = len(self._sums) * PARTS + -(-stretches // (threads // team))
-        sizes = self._rows, stretches, len(self._sums), self._run_sums, team
+        sizes = self._rows, stretches, len(self._sums), self._segment_sums, team
         call = TermSum(self._terms, self._counts + COUNT_BYTES, stops, *sizes)
         work.run(SUM_TERMS[self._real], Launch(groups, threads, threads * FLOAT64.itemsize), call)
 
@@ -116,24 +119,24 @@ class PendingTotals:
         parts, of_runs = parts[: len(self._sums) * length], parts[len(self._sums) * length :]
         sums = parts.reshape(-1, length).sum(axis=1, dtype=FLOAT64)
         totals.update(zip(self._sums, sums.tolist(), strict=True))
-        if self._run_table is not None:
-            self._run_table[...] = self._table_of_runs(of_runs)
+        if self._segment_table is not None:
+            self._segment_table[...] = self._table_of_runs(of_runs)
         return Totals(**totals)
 
     def _table_of_runs(self, fetched: Array) -> Array:
         if self._on_host:
-            terms = fetched.reshape(self._run_sums, -1)
-            return run_table(terms, (terms[0] != 0) | ~np.signbit(terms[0]), self._run_ends)
+            terms = fetched.reshape(self._segment_sums, -1)
+            return segment_table(terms, (terms[0] != 0) | ~np.signbit(terms[0]), self._segment_ends)
         table = fetched.reshape(-1, len(self._stops))
-        if self._stops is self._run_ends:
+        if self._stops is self._segment_ends:
             return table
-        return joined_runs(table, self._stops.searchsorted(self._run_ends, "right"))
+        return joined_segments(table, self._stops.searchsorted(self._segment_ends, "right"))
 
 
-def _stretch_stops(run_ends: Array | None, rows: int) -> Array:
+def _stretch_stops(segment_ends: Array | None, rows: int) -> Array:
     """Long runs are cut into stretches, so that they keep the whole device busy."""
-    if run_ends is None:
+    if segment_ends is None:
         return np.zeros(0, INT64)
     step = max(LEAST_STRETCH, rows // (4 * PARTS))
-    is_short = np.diff(run_ends, prepend=0).max() <= step
-    return run_ends if is_short else np.union1d(run_ends, np.arange(step, rows, step))
+    is_short = np.diff(segment_ends, prepend=0).max() <= step
+    return segment_ends if is_short else np.union1d(segment_ends, np.arange(step, rows, step))

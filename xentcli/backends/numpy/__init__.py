@@ -22,8 +22,8 @@ class NumpyBackend(Backend):
 
         return NumpyMultiplier(factors)
 
-    def tiled(self, math: RowMath, rows: Rows) -> TiledRows:
-        return NumpyRows(math, rows)
+    def tiled(self, math: RowMath, per_row: Rows) -> TiledRows:
+        return NumpyRows(math, per_row)
 
     def update(self, terms: Terms, output: Array) -> UpdateCounts:
         return sum_terms(terms, output)

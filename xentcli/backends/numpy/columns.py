@@ -1,4 +1,4 @@
-"""Each of `schema.COLUMNS`, and a row's part in each total."""
+"""Each of `schema.COLUMNS`, and what a row adds to each total."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from xentcli.dtypes import FLOAT64, Array
 
 
 @dataclass(slots=True)
-class Finished:
+class Columns:
     """Rows whose tiles have all been seen."""
 
     model: Distribution
@@ -35,8 +35,6 @@ class Finished:
         """Under the model's softmax, for a sum to which the top class would add 0."""
         return self.model.sum(class_sum) * self.model.top_probability
 
-
-class Columns(Finished):
     def value(self) -> Array:
         return np.where(self.model.valid, self.weights * self.target.value(self.model), np.nan)
 
@@ -94,16 +92,16 @@ def _misses_one(sums: Array) -> Array:
     return np.abs(sums - 1) > SUM_TOLERANCE
 
 
-def _unweighted_loss(rows: Columns) -> Array:
-    return rows.target.value(rows.model) if rows.model.math.target == "dense" else rows.nll()
+def _unweighted_loss(found: Columns) -> Array:
+    return found.target.value(found.model) if found.model.math.target == "dense" else found.nll()
 
 
-# What each row that is not ignored adds to the sums over its run.
-RUN_TERMS: dict[str, Callable[[Columns], Array]] = {
+# What each row that is not ignored adds to the sums over its segment.
+SEGMENT_TERMS: dict[str, Callable[[Columns], Array]] = {
     "unweighted_loss": _unweighted_loss,
     "divergence": Columns.value,
     "agreement": Columns.match,
-    "nll_gap": lambda rows: rows.nll() - rows.reference_nll(),
+    "nll_gap": lambda found: found.nll() - found.reference_nll(),
 }
 # What it adds to a total.
 TERMS: dict[str, Callable[[Columns], Array]] = {
@@ -112,8 +110,8 @@ TERMS: dict[str, Callable[[Columns], Array]] = {
     "nll_sum": Columns.nll,
     "reference_nll_sum": Columns.reference_nll,
     "matches": Columns.match,
-    "nonfinite": lambda rows: ~np.isfinite(rows.value().astype(rows.model.math.real)),
-    "unnormalised": lambda rows: (rows.loss.label_sum != 0) & _misses_one(rows.loss.label_sum),
-    "improper": lambda rows: rows.model.valid & _misses_one(rows.model.stored_sum),
-    "reference_improper": lambda rows: rows.reference.valid & _misses_one(rows.reference.stored_sum),
+    "nonfinite": lambda found: ~np.isfinite(found.value().astype(found.model.math.real)),
+    "unnormalised": lambda found: (found.loss.label_sum != 0) & _misses_one(found.loss.label_sum),
+    "improper": lambda found: found.model.valid & _misses_one(found.model.stored_sum),
+    "reference_improper": lambda found: found.reference.valid & _misses_one(found.reference.stored_sum),
 }

@@ -1,15 +1,28 @@
-"""The softmax of some of a row's classes, and how two such parts merge. Arrays are `(rows, classes)`."""
+"""The softmax of some of a row's classes, and how two of them merge. Arrays are `(rows, classes)`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from xentcli.backends.numpy.class_sums import CLASS_SUMS, REST
 from xentcli.backends.protocol import RowMath
 from xentcli.dtypes import FLOAT64, Array
 
 # Stands for an infinite gap in the class sums: its exponential is 0 too, but 0 times it is not NaN.
 LARGEST_GAP = 1e5
+
+# Sums over all of a row's classes but the top one: "rest", which every row has, and `schema.CLASS_SUMS`.
+# The first formula is a class's term, of its gap below the largest logit in nats, and of e = exp(-gap).
+# The second is the sum once the largest logit has risen: of the sums before, the rise, and f = exp(-rise).
+CLASS_SUMS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
+    "rest": (lambda gap, e: e, lambda sums, rise, f: f * sums["rest"]),
+    "gaps": (lambda gap, e: e * gap, lambda sums, rise, f: f * (sums["gaps"] + rise * sums["rest"])),
+    "squared_gaps": (
+        lambda gap, e: e * gap**2,
+        lambda sums, rise, f: f * (sums["squared_gaps"] + rise * (2 * sums["gaps"] + rise * sums["rest"])),
+    ),
+    "squares": (lambda gap, e: e**2, lambda sums, rise, f: f**2 * sums["squares"]),
+}
 
 
 def times(weight: Array, value: Array) -> Array:
@@ -55,7 +68,7 @@ class Distribution:
         gaps[row, top] = LARGEST_GAP
         e = np.exp(-gaps)
         sums = {
-            name: each.term(gaps, e).sum(axis=1) for name, each in (CLASS_SUMS if all_sums else REST).items()
+            name: CLASS_SUMS[name][0](gaps, e).sum(axis=1) for name in (CLASS_SUMS if all_sums else ["rest"])
         }
         sums["rest"][np.isnan(z[row, top])] = np.nan
         at_label = stored[row, np.clip(labels - start, 0, stored.shape[1] - 1)]
@@ -73,8 +86,8 @@ class Distribution:
 
         ours, theirs, lower_peak = move(self.shift), move(later.shift), move(lower)
         sums = {
-            name: each.moved(self.sums, *ours) + each.moved(later.sums, *theirs) + each.term(*lower_peak)
-            for name, each in CLASS_SUMS.items()
+            name: moved(self.sums, *ours) + moved(later.sums, *theirs) + term(*lower_peak)
+            for name, (term, moved) in CLASS_SUMS.items()
             if name in self.sums
         }
         peak, top = np.where(rises, later.peak, self.peak), np.where(rises, later.top, self.top)
@@ -116,6 +129,6 @@ class Distribution:
     def log_softmax(self, stored: Array) -> Array:
         return -gap(self.math, self.shift[:, None], logits_of(self.math, stored)) - self.log_sum[:, None]
 
-    def log_share_of(self, part: "Distribution") -> Array:
+    def log_share_of(self, some: "Distribution") -> Array:
         """The log of the probability of some of the classes."""
-        return np.log1p(part.rest) - self.log_sum - gap(self.math, self.shift, part.shift)
+        return np.log1p(some.rest) - self.log_sum - gap(self.math, self.shift, some.shift)

@@ -40,7 +40,7 @@ class RowSums:
 
 
 def kl_terms(c: Pairs, math: RowMath) -> Array:
-    """p * u - p + q, whose last two parts sum to 0."""
+    """p * u - p + q, where -p and q sum to 0 over a row."""
     terms = np.where(np.abs(c.u) < 1, c.p * (np.expm1(-c.u) + c.u), c.p * c.u - c.p + c.q)
     return np.where(c.log_p == -np.inf, c.q, np.where(c.log_q == -np.inf, np.inf, terms))
 

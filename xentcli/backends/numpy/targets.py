@@ -15,7 +15,7 @@ SMALL_TAIL = 0.01
 
 
 @dataclass(slots=True)
-class Part:
+class TileRows:
     """A tile's values, as `(rows, width)` in float64."""
 
     start: int
@@ -23,18 +23,18 @@ class Part:
     other: Array | None
 
     @property
-    def classes(self) -> Array:
+    def class_indices(self) -> Array:
         return np.arange(self.start, self.start + self.stored.shape[1])
 
 
 class NoTarget:
-    def __init__(self, math: RowMath, rows: Rows, labels: Array) -> None:
-        self.math, self.rows, self.labels = math, rows, labels
+    def __init__(self, math: RowMath, per_row: Rows, labels: Array) -> None:
+        self.math, self.per_row, self.labels = math, per_row, labels
 
-    def add(self, part: Part, before: Distribution, tile: Distribution, after: Distribution) -> None:
+    def add(self, tile: TileRows, before: Distribution, own: Distribution, after: Distribution) -> None:
         """Take in a tile, given the model on the classes before it, on its own, and on both."""
 
-    def compare(self, model: Distribution, part: Part) -> None:
+    def compare(self, model: Distribution, tile: TileRows) -> None:
         """Take in a tile again, given the model on all classes."""
         raise NotImplementedError
 
@@ -42,7 +42,7 @@ class NoTarget:
         """Before the sample weight."""
         return np.zeros(len(self.labels))
 
-    def gradient(self, model: Distribution, part: Part) -> Array:
+    def gradient(self, model: Distribution, tile: TileRows) -> Array:
         """Of the value, by z."""
         raise NotImplementedError
 
@@ -54,26 +54,26 @@ class NoTarget:
 class Labels(NoTarget):
     """Sparse or dense: sum_c t_c * (lse - z_c) + z_loss * lse^2."""
 
-    def __init__(self, math: RowMath, rows: Rows, labels: Array) -> None:
-        super().__init__(math, rows, labels)
+    def __init__(self, math: RowMath, per_row: Rows, labels: Array) -> None:
+        super().__init__(math, per_row, labels)
         # Sums over classes of t, t * (shift - logit) / 2, y and w * y.
         self.mass, self.half_gap, self.label_sum, self.label_weight = np.zeros(
             (4, len(labels)), np.longdouble
         )
 
-    def _targets(self, part: Part) -> tuple[Array, Array, Array]:
+    def _targets(self, tile: TileRows) -> tuple[Array, Array, Array]:
         """y, w and t."""
         math = self.math
-        y = (part.classes == self.labels[:, None]).astype(FLOAT64) if part.other is None else part.other
-        w = 1.0 if math.class_weights is None else math.class_weights[part.classes]
+        y = (tile.class_indices == self.labels[:, None]).astype(FLOAT64) if tile.other is None else tile.other
+        w = 1.0 if math.class_weights is None else math.class_weights[tile.class_indices]
         return y, w, w * ((1 - math.smoothing) * y + math.smoothing / math.classes)
 
-    def add(self, part: Part, before: Distribution, tile: Distribution, after: Distribution) -> None:
-        y, w, t = self._targets(part)
+    def add(self, tile: TileRows, before: Distribution, own: Distribution, after: Distribution) -> None:
+        y, w, t = self._targets(tile)
         self.half_gap += times(
             self.mass, np.where(before.shift == -np.inf, 0, half_gap(after.shift, before.shift))
         )
-        self.half_gap += times(t, half_gap(after.shift[:, None], logits_of(self.math, part.stored))).sum(
+        self.half_gap += times(t, half_gap(after.shift[:, None], logits_of(self.math, tile.stored))).sum(
             axis=1
         )
         self.mass += t.sum(axis=1)
@@ -86,13 +86,13 @@ class Labels(NoTarget):
             FLOAT64
         )
 
-    def gradient(self, model: Distribution, part: Part) -> Array:
+    def gradient(self, model: Distribution, tile: TileRows) -> Array:
         """p * (mass + z_term) - t. At the top class p - 1 is -rest / (1 + rest), which does not cancel."""
         z_term = times(np.float64(2 * self.math.z_loss), model.logsumexp)[:, None]
-        p, t = np.exp(model.log_softmax(part.stored)), self._targets(part)[2]
+        p, t = np.exp(model.log_softmax(tile.stored)), self._targets(tile)[2]
         mass = self.mass.astype(FLOAT64)[:, None]
         at_top = (mass - t + z_term - t * model.rest[:, None]) * p
-        return np.where(part.classes == model.top[:, None], at_top, p * (mass + z_term) - t)
+        return np.where(tile.class_indices == model.top[:, None], at_top, p * (mass + z_term) - t)
 
 
 class ReferenceLogits(NoTarget):
@@ -100,22 +100,22 @@ class ReferenceLogits(NoTarget):
 
     reference: Distribution
 
-    def __init__(self, math: RowMath, rows: Rows, labels: Array) -> None:
-        super().__init__(math, rows, labels)
+    def __init__(self, math: RowMath, per_row: Rows, labels: Array) -> None:
+        super().__init__(math, per_row, labels)
         self.formulas, self.chain = FORMULAS[math.divergence], DIVERGENCES[math.divergence].chain
         self.sums = np.zeros((len(labels), 3))
 
-    def add(self, part: Part, before: Distribution, tile: Distribution, after: Distribution) -> None:
-        assert part.other is not None
-        own = Distribution.of(self.math, part.other, part.start, self.labels)
-        earlier = self.reference if part.start else own
-        self.reference = earlier.merged(own, self.labels >= part.start) if part.start else own
+    def add(self, tile: TileRows, before: Distribution, own: Distribution, after: Distribution) -> None:
+        assert tile.other is not None
+        its_own = Distribution.of(self.math, tile.other, tile.start, self.labels)
+        earlier = self.reference if tile.start else its_own
+        self.reference = earlier.merged(its_own, self.labels >= tile.start) if tile.start else its_own
         if not self.chain:
             return
 
         def chained(reference: Distribution, model: Distribution, within: Array) -> Array:
             """Some classes add a term as if they were one, and their own value times their probability."""
-            # Without a class, a part has no share; that matters here only until the row has one.
+            # Masked classes have no share. The formula would give NaN while the row has no others.
             log_p, log_q = (
                 np.where(side.shift == -np.inf, -np.inf, row.log_share_of(side))
                 for row, side in ((self.reference, reference), (after, model))
@@ -124,27 +124,27 @@ class ReferenceLogits(NoTarget):
             within = np.where(within == np.inf, within, (c.p if self.chain == "p" else c.q) * within)
             return self.formulas.terms(c, self.math) + np.where(reference.valid & model.valid, within, 0)
 
-        value = self.formulas.terms(self._pairs(own, tile, part), self.math).sum(axis=1)
+        value = self.formulas.terms(self._pairs(its_own, own, tile), self.math).sum(axis=1)
         self.sums[:, 0] = (
-            chained(earlier, before, self.sums[:, 0]) + chained(own, tile, value) if part.start else value
+            chained(earlier, before, self.sums[:, 0]) + chained(its_own, own, value) if tile.start else value
         )
 
     @staticmethod
-    def _pairs(reference: Distribution, model: Distribution, part: Part) -> Pairs:
-        is_top = part.classes == model.top[:, None]
-        return Pairs(reference.log_softmax(part.other), model.log_softmax(part.stored), is_top)
+    def _pairs(reference: Distribution, model: Distribution, tile: TileRows) -> Pairs:
+        is_top = tile.class_indices == model.top[:, None]
+        return Pairs(reference.log_softmax(tile.other), model.log_softmax(tile.stored), is_top)
 
-    def compare(self, model: Distribution, part: Part) -> None:
-        self.sums += self.formulas.sums(self._pairs(self.reference, model, part), self.math)
+    def compare(self, model: Distribution, tile: TileRows) -> None:
+        self.sums += self.formulas.sums(self._pairs(self.reference, model, tile), self.math)
 
     def value(self, model: Distribution) -> Array:
         return np.where(self.reference.valid, self.sums[:, 0], np.nan)
 
-    def gradient(self, model: Distribution, part: Part) -> Array:
+    def gradient(self, model: Distribution, tile: TileRows) -> Array:
         reference = self.reference
         its_rest = np.where(reference.top == model.top, reference.rest, np.nan)
         row = RowSums(*(each[:, None] for each in (*self.sums.T, np.zeros(1), model.rest, its_rest)))
-        return self.formulas.gradient(self._pairs(reference, model, part), row, self.math)
+        return self.formulas.gradient(self._pairs(reference, model, tile), row, self.math)
 
     def top(self) -> Array:
         return self.reference.argmax
@@ -155,36 +155,41 @@ class Listed(NoTarget):
 
     unlisted: Distribution
 
-    def __init__(self, math: RowMath, rows: Rows, labels: Array) -> None:
-        super().__init__(math, rows, labels)
-        assert rows.listed_probabilities is not None
-        self.classes: Array = rows.listed_classes
-        self.p: Array = rows.listed_probabilities
+    def __init__(self, math: RowMath, per_row: Rows, labels: Array) -> None:
+        super().__init__(math, per_row, labels)
+        self.class_indices: Array = per_row.listed_classes
+        self.p: Array = per_row.listed_probabilities
         self.absent = 0.0 if math.from_probs else -np.inf  # the stored value of a class with no probability
-        self.stored = np.full(self.p.shape, self.absent)
+        self.stored = np.full((len(labels), math.listed), self.absent)
         self.formulas = FORMULAS[math.divergence]
 
-    def _within(self, part: Part) -> tuple[Array, Array, Array]:
+    def _within(self, tile: TileRows) -> tuple[Array, Array, Array]:
         """The row, the place in the list and the place in the tile of each class that both hold."""
-        row, entry = np.nonzero((self.classes >= part.start) & (self.classes <= part.classes[-1]))
-        return row, entry, self.classes[row, entry] - part.start
+        row, entry = np.nonzero(
+            (self.class_indices >= tile.start) & (self.class_indices <= tile.class_indices[-1])
+        )
+        return row, entry, self.class_indices[row, entry] - tile.start
 
-    def add(self, part: Part, before: Distribution, tile: Distribution, after: Distribution) -> None:
-        row, entry, column = self._within(part)
-        self.stored[row, entry] = part.stored[row, column]
-        others = part.stored.copy()
-        others[row, column] = self.absent
-        own = Distribution.of(self.math, others, part.start, self.labels)
-        self.unlisted = self.unlisted.merged(own, self.labels >= part.start) if part.start else own
+    def add(self, tile: TileRows, before: Distribution, own: Distribution, after: Distribution) -> None:
+        row, entry, place = self._within(tile)
+        self.stored[row, entry] = tile.stored[row, place]
+        others = tile.stored.copy()
+        others[row, place] = self.absent
+        added = Distribution.of(self.math, others, tile.start, self.labels)
+        self.unlisted = self.unlisted.merged(added, self.labels >= tile.start) if tile.start else added
 
     def _compared(self, model: Distribution) -> tuple[Pairs, Pairs, RowSums]:
         """The listed classes, the bucket, and the sums over both."""
-        formulas, math, tail = self.formulas, self.math, np.asarray(self.rows.tail)[:, None]
-        listed = Pairs(np.log(self.p), model.log_softmax(self.stored), self.classes == model.top[:, None])
+        formulas, math, tail = self.formulas, self.math, np.asarray(self.per_row.tail)[:, None]
+        listed = Pairs(
+            np.log(self.p), model.log_softmax(self.stored), self.class_indices == model.top[:, None]
+        )
         given = Pairs(np.log(tail), model.log_share_of(self.unlisted)[:, None])
-        excused = (formulas.terms(given, math) == np.inf) & (given.p + given.q < SMALL_TAIL)
-        bucket = Pairs(np.where(excused, given.log_q, given.log_p), given.log_q)
-        surplus = np.maximum(self.p.sum(axis=1, keepdims=True) - 1, 0) + np.where(excused, given.q - tail, 0)
+        is_rounding = (formulas.terms(given, math) == np.inf) & (given.p + given.q < SMALL_TAIL)
+        bucket = Pairs(np.where(is_rounding, given.log_q, given.log_p), given.log_q)
+        surplus = np.maximum(self.p.sum(axis=1, keepdims=True) - 1, 0) + np.where(
+            is_rounding, given.q - tail, 0
+        )
         value, top_pull, other_pulls = np.hsplit(formulas.sums(listed, math) + formulas.sums(bucket, math), 3)
         row = RowSums(value, top_pull, other_pulls, surplus, model.rest[:, None], np.full((1, 1), np.nan))
         return listed, bucket, row
@@ -194,16 +199,16 @@ class Listed(NoTarget):
         # The KL against a top k is defined without the q - p of its terms, which here need not sum to 0.
         return (row.value + row.surplus if self.math.divergence == "kl" else row.value)[:, 0]
 
-    def gradient(self, model: Distribution, part: Part) -> Array:
-        (listed, bucket, sums), (row, entry, column) = self._compared(model), self._within(part)
+    def gradient(self, model: Distribution, tile: TileRows) -> Array:
+        (listed, bucket, sums), (row, entry, place) = self._compared(model), self._within(tile)
         # Among the unlisted classes, the bucket's is shared out as the model's probabilities are.
-        shares = np.where(self.unlisted.valid[:, None], np.exp(self.unlisted.log_softmax(part.stored)), 0)
+        shares = np.where(self.unlisted.valid[:, None], np.exp(self.unlisted.log_softmax(tile.stored)), 0)
         gradient = shares * self.formulas.gradient(bucket, sums, self.math)
-        gradient[row, column] = self.formulas.gradient(listed, sums, self.math)[row, entry]
+        gradient[row, place] = self.formulas.gradient(listed, sums, self.math)[row, entry]
         return gradient
 
     def top(self) -> Array:
-        return self.rows.reference_top
+        return self.per_row.reference_top
 
 
 TARGETS = {"none": NoTarget, "sparse": Labels, "dense": Labels, "reference": ReferenceLogits, "top_k": Listed}

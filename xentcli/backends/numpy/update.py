@@ -9,19 +9,14 @@ from xentcli.dtypes import Array, is_float, narrow, widen
 STRIP = 1 << 15
 
 
-def update_integers(terms: Terms, output: Array) -> UpdateCounts:
-    (value,), (weight,) = terms.values, terms.weights
-    if terms.base is None:
-        output[...] = value
-    else:
-        (np.add if weight > 0 else np.subtract)(terms.base, value, out=output)
-    return UpdateCounts()
-
-
 @np.errstate(all="ignore")
 def sum_terms(terms: Terms, output: Array) -> UpdateCounts:
     if not is_float(output.dtype):
-        return update_integers(terms, output)
+        if terms.base is None:
+            output[...] = terms.values[0]
+        else:
+            (np.add if terms.weights[0] > 0 else np.subtract)(terms.base, terms.values[0], out=output)
+        return UpdateCounts()
     count, rows = len(terms.values[0]), sums_per_value(terms.compensated)
     add_terms, finish = (_add_compensated, _finish_compensated) if terms.compensated else (_add, _finish)
     counts = UpdateCounts()

@@ -42,8 +42,8 @@ class Band:
     # The first of the whole job that is computed.
     is_first = False
     # As in `Rows`, if a statistic has asked for them.
-    run_ends: Array = None
-    run_table: Array = None
+    segment_ends: Array = None
+    segment_table: Array = None
     # The same rows for each of the piece's rivals, with that one's columns and totals.
     rivals: tuple["Band", ...] = ()
 

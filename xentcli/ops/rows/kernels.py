@@ -24,7 +24,7 @@ def run_kernels(
     statistics.prepare(band)
     for view, rows in zip(band.scored, each_rows, strict=True):
         view.columns |= rows.columns
-        rows.run_ends, rows.run_table = view.run_ends, view.run_table
+        rows.segment_ends, rows.segment_table = view.segment_ends, view.segment_table
     try:
         for provider in piece.providers:
             opened[provider.role] = provider.open(band, tiling)

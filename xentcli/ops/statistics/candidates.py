@@ -86,7 +86,7 @@ class Differences(StandardErrors):
         return self.scatters_of(np.array([np.ones(band.live_rows), *values], FLOAT64))
 
     def table_of(self, band: Band) -> Array:
-        return np.array([band.run_table[0], *(view.run_table[1] for view in band.scored)])
+        return np.array([band.segment_table[0], *(view.segment_table[1] for view in band.scored)])
 
     @np.errstate(all="ignore")
     def scatters_of(self, table: Array) -> list[Scatter]:

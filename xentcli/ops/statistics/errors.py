@@ -92,7 +92,7 @@ class StandardErrors(Statistic[Scatters]):
     name = "standard_errors"
 
     def __init__(self, *keys: str) -> None:
-        """The summary's key for each of the job's `schema.run_sums`."""
+        """The summary's key for each of the job's `schema.segment_sums`."""
         self.keys = keys
 
     def plan_outputs(self, pieces: Sequence[Piece], context: Context) -> None:
@@ -133,7 +133,7 @@ class StandardErrors(Statistic[Scatters]):
         else:
             ((first, last),) = self._sequences(band.piece, band.box)
             ends = np.append(self.starts[first + 1 : last] - band.input_box[0][0], band.rows)
-        band.run_ends, band.run_table = ends, np.empty((1 + 2 * len(self.keys), len(ends)))
+        band.segment_ends, band.segment_table = ends, np.empty((1 + 2 * len(self.keys), len(ends)))
 
     def of(self, band: Band) -> Scatters:
         if not self.has_sequences:
@@ -145,16 +145,16 @@ class StandardErrors(Statistic[Scatters]):
         return Scatters(of_rows, [], {self._sequences(band.piece, band.box): table}, {})
 
     def scatters_of_rows(self, band: Band) -> list[Scatter]:
-        table = band.run_table
+        table = band.segment_table
         if table.shape[1] > 1:
-            from xentcli.backends.runs import joined_runs
+            from xentcli.backends.segments import joined_segments
 
-            table = joined_runs(table, np.array([table.shape[1]]))
+            table = joined_segments(table, np.array([table.shape[1]]))
         rows, *sums = table.ravel().tolist()
         return [Scatter.of_single_rows(rows, *sums[at : at + 2]) for at in range(0, len(sums), 2)]
 
     def table_of(self, band: Band) -> Array:
-        return band.run_table.take([0, *range(1, len(band.run_table), 2)], axis=0)
+        return band.segment_table.take([0, *range(1, len(band.segment_table), 2)], axis=0)
 
     def scatters_of(self, table: Array) -> list[Scatter]:
         return [Scatter.of(table[0], sums) for sums in table[1:]]

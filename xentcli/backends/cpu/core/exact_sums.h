@@ -15,7 +15,7 @@ namespace exact_sums {
 enum Field { kCount, kPlusInfinities, kMinusInfinities, kFirstDigit };
 constexpr int kDigitBits = 32, kLowestExponent = -160;
 // Rows whose lines are worked out together, in a loop that the compiler can vectorise.
-constexpr size_t kBatch = 1024;
+constexpr size_t kLinesAtOnce = 1024;
 
 struct Key {
   const void* array;  // null if absent; else uint8, int32 or int64
@@ -34,9 +34,9 @@ void join(const T* keys, int32_t size, size_t count, int32_t* lines) {
 // Calls `use(row, line)` for each of the rows from `begin` to `end`.
 template <class Use>
 void each_row(const Key (&keys)[2], size_t begin, size_t end, Use use) {
-  int32_t lines[kBatch];
-  for (size_t first = begin; first < end; first += kBatch) {
-    const size_t count = std::min(kBatch, end - first);
+  int32_t lines[kLinesAtOnce];
+  for (size_t first = begin; first < end; first += kLinesAtOnce) {
+    const size_t count = std::min(kLinesAtOnce, end - first);
     std::fill_n(lines, count, 0);
     for (const Key& key : keys) {
       if (!key.array) continue;
@@ -51,12 +51,12 @@ void each_row(const Key (&keys)[2], size_t begin, size_t end, Use use) {
 
 // A float's bits, as a head (its sign and exponent) and a fraction.
 template <class T>
-struct Parts {
+struct FloatBits {
   static constexpr int kFractionBits = std::numeric_limits<T>::digits - 1, kBias = std::numeric_limits<T>::max_exponent - 1;
   static constexpr unsigned kHeads = 4 * (kBias + 1);
   std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t> bits;
 
-  explicit Parts(const T* value) { memcpy(&bits, value, sizeof bits); }
+  explicit FloatBits(const T* value) { memcpy(&bits, value, sizeof bits); }
   unsigned head() const { return bits >> kFractionBits; }
   uint64_t fraction() const { return bits & ((uint64_t(1) << kFractionBits) - 1); }
 };
@@ -64,7 +64,7 @@ struct Parts {
 // Adds `count` values that share a head, given the sum of their fractions.
 template <class T>
 inline void add(unsigned head, uint64_t count, uint64_t fractions, int64_t* line) {
-  using P = Parts<T>;
+  using P = FloatBits<T>;
   constexpr bool single = sizeof(T) == 4;
   const int exponent = head % (P::kHeads / 2);
   const int64_t sign = head < P::kHeads / 2 ? 1 : -1;
@@ -91,14 +91,14 @@ void fill(const Key (&keys)[2], const T* values, size_t rows, int64_t* table, si
   each_row(keys, 0, rows, [=](size_t row, int32_t line) {
     if (line < 0) return;
     if constexpr (std::is_void_v<T>) table[line * width]++;
-    else add<T>(Parts(values + row).head(), 1, Parts(values + row).fraction(), table + line * width);
+    else add<T>(FloatBits(values + row).head(), 1, FloatBits(values + row).fraction(), table + line * width);
   });
 }
 
 // The same with one addition for each row, into a bin for its line and head. A bin holds a count above a
 // sum of fractions. False, with nothing done, where there would be more bins than rows.
 inline bool fill_through_bins(const Key (&keys)[2], const float* values, size_t rows, int64_t* table, size_t width) {
-  using P = Parts<float>;
+  using P = FloatBits<float>;
   constexpr size_t kMostLines = 128, kRowsAtOnce = 1 << 20, kCountShift = P::kFractionBits + 20;
   const size_t lines = keys[0].size * keys[1].size, bin_count = lines * P::kHeads;
   if (lines > kMostLines || bin_count > rows) return false;

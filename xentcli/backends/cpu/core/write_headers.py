@@ -20,12 +20,14 @@ def type_mask(types: tuple[str, ...]) -> int:
 
 def core_lists() -> str:
     operands = [
-        (name, per_row if per_row == "1" else f"call.{per_row}", type_mask(types), int(written))
-        for name, (per_row, types, written) in schema.OPERANDS.items()
+        (name, length if length == "1" else f"call.{length}", type_mask(types), int(written))
+        for name, (length, types, written) in schema.OPERANDS.items()
     ]
     inputs = [[name] for name, member in schema.STRUCTS["Row"].items() if member.kept is None]
     reduced = [
-        (kept.path.removeprefix("row->"), kept.needs.value) for kept in schema.state() if "row->" in kept.path
+        (path.removeprefix("row->"), needs.value)
+        for path, (_, needs) in schema.state().items()
+        if "row->" in path
     ]
     sizes = [str(int(name.lstrip(ascii_lowercase)) // 8) for name in schema.TYPES]
     return (

@@ -18,7 +18,7 @@ DEVICE Compared over_team(const Constants *k, Team team, Compared sums) {
 }
 
 DEVICE void compare_tile(const Call *call, const Place *place, Row *row) {
-    Compared sums = {0, 0, 0}, parts[CHUNK];
+    Compared sums = {0, 0, 0}, added[CHUNK];
     EACH_CHUNK(first, call, place->team, row->live) {
         real stored[CHUNK], z[CHUNK], terms[CHUNK];
         Pair pairs[CHUNK];
@@ -27,9 +27,9 @@ DEVICE void compare_tile(const Call *call, const Place *place, Row *row) {
         load_stored(call, place->logits, first, stored);
         logits_in(call, &row->model, stored, z);
         pairs_of_chunk(call, place, row, first, z, pairs);
-        EACH(j) parts[j] = compared_parts(&call->k, pairs[j], call->start + first + j == row->model.top);
+        EACH(j) added[j] = compared_terms(&call->k, pairs[j], call->start + first + j == row->model.top);
 #define ADD_CHUNK(name) \
-    EACH(j) terms[j] = parts[j].name; \
+    EACH(j) terms[j] = added[j].name; \
     sums.name += chunk_sum(terms);
         EACH_COMPARED(ADD_CHUNK)
     }
@@ -58,8 +58,8 @@ DEVICE void compare_listed(const Call *call, const Place *place, Row *row) {
         int listed = place->listing.classes[entry];
         real stored = call->steps & LOAD_STATE ? kept_listed(call, place)[entry] : load_class(call, place->logits, listed);
         Pair c = listed_pair(k, row, as_given(place->listing.probabilities[entry]), logit_in(call, &row->model, stored), 0);
-        Compared parts = compared_parts(k, c, listed == row->model.top);
-#define ADD_ENTRY(name) add_carefully(&sums.name, &lost.name, parts.name);
+        Compared added = compared_terms(k, c, listed == row->model.top);
+#define ADD_ENTRY(name) add_carefully(&sums.name, &lost.name, added.name);
         EACH_COMPARED(ADD_ENTRY)
     }
     row->compared = over_team(k, place->team, sums);

@@ -41,10 +41,10 @@ DEVICE void put_results(const Call *call, Team team, const Row *row) {
     if (HAS_ALL(needs)) *term = name##_term(k, row), term += call->rows;
     EACH_ROW_SUM(PUT_TERM)
     // An ignored row's term is -0, which a row that counts never has once 0 is added to it.
-    term = POINTER(real, call->run_terms) + team.row;
-#define PUT_RUN_TERM(name, needs) \
-    if (HAS_ALL(needs) && call->run_terms) *term = row->live ? name##_term(k, row) + ZEROS : -ZEROS, term += call->rows;
-    EACH_RUN_SUM(PUT_RUN_TERM)
+    term = POINTER(real, call->segment_terms) + team.row;
+#define PUT_SEGMENT_TERM(name, needs) \
+    if (HAS_ALL(needs) && call->segment_terms) *term = row->live ? name##_term(k, row) + ZEROS : -ZEROS, term += call->rows;
+    EACH_SEGMENT_SUM(PUT_SEGMENT_TERM)
 #define COUNT_ROW(name, needs) \
     if (HAS_ALL(needs) && name##_term(k, row)) COUNT(call, name, 1);
     EACH_ROW_COUNT(COUNT_ROW)

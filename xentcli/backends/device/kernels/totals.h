@@ -1,5 +1,5 @@
 // Adds up the `(sums, rows)` terms in float64, to `(sums, PARTS)` parts. Each group makes one part.
-// Further groups fill a table like that of backends/runs.py, which follows the parts.
+// Further groups fill a table like that of backends/segments.py, which follows the parts.
 
 // Loads that a thread starts before it needs the first: one at a time would leave the memory idle.
 #define IN_FLIGHT 8
@@ -23,7 +23,7 @@ DEVICE void sum_stretches(Call call, double *shared) {
     i64 stretch = ((i64)(group_index() - call.sums * PARTS) * thread_count() + thread_index()) / call.team;
     bool exists = stretch < call.stretches;
     i64 start = exists && stretch ? POINTER(i64, call.stops)[stretch - 1] : 0, stop = exists ? POINTER(i64, call.stops)[stretch] : 0;
-    for (int term = 0; term < call.run_sums; term++) {
+    for (int term = 0; term < call.segment_sums; term++) {
         const real *terms = POINTER(real, call.terms) + (call.sums + term) * call.rows;
         double rows = 0, sum = 0, squares = 0;
         for (i64 row = start + place; row < stop; row += call.team) rows += terms[row] != 0 || !signbit(terms[row]), sum += terms[row];

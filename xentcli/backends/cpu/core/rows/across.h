@@ -1,7 +1,7 @@
 // The layout for short rows, and for classes on an inner axis: a vector's lanes are consecutive rows.
 // along.h says what each method does.
 #pragma once
-#include "sum.h"
+#include "arithmetic.h"
 
 namespace xent {
 namespace {
@@ -37,7 +37,7 @@ struct Across {
   };
   Ahead ahead(const Array& array, size_t = 0, size_t = 0) const {
     const size_t stride = call.inner == 1 ? W * size_of(array.type) : 0;
-    return {static_cast<const char*>(array.data) + (row / W * steps + 2 * kBatchBytes / sizeof(reals)) * stride, stride};
+    return {static_cast<const char*>(array.data) + (row / W * steps + 2 * kBundleBytes / sizeof(reals)) * stride, stride};
   }
 
   XENT_INLINE void stage(const Array& array, reals* staged, real) const {
@@ -72,16 +72,16 @@ struct Across {
   template <size_t N, class Add>
   XENT_INLINE Sums<N> sum_others(const Array&, reals* staged, ints top, Ahead later, Add add) const {
     ints here = first_classes() - 1;
-    return sum_steps<N>(steps, [&](Sums<N> run, size_t step) XENT_LAMBDA {
+    return sum_steps<N>(steps, [&](Sums<N> partial, size_t step) XENT_LAMBDA {
       later.fetch(step);
       here += 1;
-      return add(run, step, staged[step], [&](reals term) XENT_LAMBDA { return here == top ? reals{} : term; });
+      return add(partial, step, staged[step], [&](reals term) XENT_LAMBDA { return here == top ? reals{} : term; });
     });
   }
 
   template <size_t N, bool, class Add>
   XENT_INLINE Sums<N> sum_pairs(reals* staged, reals* other_staged, Add add) const {
-    return sum_steps<N>(steps, [&](Sums<N> run, size_t step) XENT_LAMBDA { return add(run, step, staged[step], other_staged[step]); });
+    return sum_steps<N>(steps, [&](Sums<N> partial, size_t step) XENT_LAMBDA { return add(partial, step, staged[step], other_staged[step]); });
   }
 
   XENT_INLINE ints count_before(const Array&, reals* staged, ints label, reals bar) const {
@@ -150,24 +150,24 @@ struct Across {
   }
 
   template <class T>
-  static XENT_APART void gather(Across rows, const T* data, reals* staged) {
-    const size_t count = rows.count(), inner = rows.call.inner;
+  static XENT_APART void gather(Across layout, const T* data, reals* staged) {
+    const size_t count = layout.count(), inner = layout.call.inner;
     size_t offsets[W];
-    for (size_t lane = 0; lane < count; lane++) offsets[lane] = rows.offset(lane, rows.steps);
+    for (size_t lane = 0; lane < count; lane++) offsets[lane] = layout.offset(lane, layout.steps);
     T some[W] = {};
-    for (size_t step = 0; step < rows.steps; step++) {
+    for (size_t step = 0; step < layout.steps; step++) {
       for (size_t lane = 0; lane < count; lane++) store(some + lane, load<T>(data + offsets[lane] + step * inner));
       staged[step] = read<real>(some);
     }
   }
 
   template <class T>
-  static XENT_APART void scatter(Across rows, const reals* staged, T* data) {
-    const size_t count = rows.count(), inner = rows.call.inner;
+  static XENT_APART void scatter(Across layout, const reals* staged, T* data) {
+    const size_t count = layout.count(), inner = layout.call.inner;
     size_t offsets[W];
-    for (size_t lane = 0; lane < count; lane++) offsets[lane] = rows.offset(lane, rows.steps);
+    for (size_t lane = 0; lane < count; lane++) offsets[lane] = layout.offset(lane, layout.steps);
     T some[W];
-    for (size_t step = 0; step < rows.steps; step++) {
+    for (size_t step = 0; step < layout.steps; step++) {
       write(some, staged[step]);
       for (size_t lane = 0; lane < count; lane++) store(data + offsets[lane] + step * inner, some[lane]);
     }

@@ -1,10 +1,10 @@
 // The layout for wide contiguous rows: a vector's lanes are consecutive classes of one row.
 //
-// A layout presents a tile as `steps` vectors, so that each pass is written once for this one and for
+// A layout presents a tile as `steps` vectors, so that each loop is written once for this one and for
 // across.h. What is known of a row is then a vector too, here the same in every lane. To stage a tile is
-// to copy it, as such vectors, into a buffer that the passes may change.
+// to copy it, as such vectors, into a buffer that the loops may change.
 #pragma once
-#include "sum.h"
+#include "arithmetic.h"
 
 namespace xent {
 namespace {
@@ -53,9 +53,9 @@ struct Along {
     size_t stride;
     XENT_INLINE void fetch(size_t step) const { __builtin_prefetch(next + step * stride, 0, 2); }
   };
-  // To keep the memory busy throughout, each pass fetches its share of the row's quarters.
+  // To keep the memory busy throughout, each loop fetches its share of the row's quarters.
   Ahead ahead(const Array& array, size_t first_quarter = 0, size_t quarters = 4) const {
-    const size_t size = size_of(array.type), distance = greater(width * size, 3 * kBatchBytes);
+    const size_t size = size_of(array.type), distance = greater(width * size, 3 * kBundleBytes);
     const char* here = static_cast<const char*>(row_of(array).data);
     // Fetching what is not mapped would walk the page tables each time.
     if (!may_overrun()) return {here, 0};
@@ -79,21 +79,21 @@ struct Along {
     return find_peak(reinterpret_cast<const real*>(staged), {reinterpret_cast<const char*>(staged), 0}, nullptr, 0, label);
   }
 
-  // N sums over all classes but `top`. `add(run, step, value, but_top)` gives `run` plus that step's terms,
+  // N sums over all classes but `top`. `add(partial, step, value, but_top)` gives `partial` plus that step's terms,
   // where `but_top(v)` is `v` with 0 for that class.
   template <size_t N, class Add>
   XENT_INLINE Sums<N> sum_others(const Array& array, reals* staged, ints top, Ahead later, Add add) const {
     return with_row(array, staged, [&](auto* x) XENT_LAMBDA {
       const size_t top_step = (top[0] - call.start) / W;
-      auto add_others = [&](Sums<N> run, size_t step, reals value) XENT_LAMBDA {
-        return add(run, step, value, [&](reals term) XENT_LAMBDA {
+      auto add_others = [&](Sums<N> partial, size_t step, reals value) XENT_LAMBDA {
+        return add(partial, step, value, [&](reals term) XENT_LAMBDA {
           if (__builtin_expect(step != top_step, 1)) return term;
           return first_classes() + IntOf<real>(step * W) == top ? reals{} : term;
         });
       };
-      Sums<N> sums = sum_steps<N>(whole, [&](Sums<N> run, size_t step) XENT_LAMBDA {
+      Sums<N> sums = sum_steps<N>(whole, [&](Sums<N> partial, size_t step) XENT_LAMBDA {
         later.fetch(step);
-        return add_others(run, step, read<real>(x + step * W));
+        return add_others(partial, step, read<real>(x + step * W));
       });
       if (whole < steps) sums = add_others(sums, whole, tail(x));
 #pragma GCC unroll 16
@@ -102,16 +102,16 @@ struct Along {
     });
   }
 
-  // N sums over the tile's two arrays, which are both staged or of one type. `add(run, step, logits, other)`
-  // gives `run` plus that step's terms. The code for arrays that are not staged is left out if they always are.
+  // N sums over the tile's two arrays, which are both staged or of one type. `add(partial, step, logits, other)`
+  // gives `partial` plus that step's terms. The code for arrays that are not staged is left out if they always are.
   template <size_t N, bool AlwaysStaged, class Add>
   XENT_INLINE Sums<N> sum_pairs(reals* staged, reals* other_staged, Add add) const {
     auto sum = [&](auto* x) XENT_LAMBDA {
       auto* y = static_cast<decltype(x)>(staged ? static_cast<void*>(other_staged) : row_of(call.other).data);
       const Ahead later = ahead(call.logits, 1, 3), other_later = ahead(call.other, 1, 3);
-      Sums<N> sums = sum_steps<N>(whole, [&](Sums<N> run, size_t step) XENT_LAMBDA {
+      Sums<N> sums = sum_steps<N>(whole, [&](Sums<N> partial, size_t step) XENT_LAMBDA {
         later.fetch(step), other_later.fetch(step);
-        return add(run, step, read<real>(x + step * W), read<real>(y + step * W));
+        return add(partial, step, read<real>(x + step * W), read<real>(y + step * W));
       });
       if (whole < steps) sums = add(sums, whole, tail(x), tail(y));
 #pragma GCC unroll 16

@@ -33,14 +33,14 @@ class RowArguments {
 
   explicit RowArguments(PyObject* dict) : entries(dict) {
 #define READ(name) call.name = decltype(call.name)(integer(#name))
-    READ(steps), READ(real), READ(outer), READ(inner), READ(start), READ(width), READ(top_k), READ(listed);
-    READ(runs), READ(ignore_index), call.has_ignore_index = find("ignore_index");
+    READ(phases), READ(real), READ(outer), READ(inner), READ(start), READ(width), READ(top_k), READ(listed);
+    READ(segments), READ(ignore_index), call.has_ignore_index = find("ignore_index");
 #undef READ
 #define READ(type, name) call.constants.name = number(#name);
     EACH_CONSTANT(READ)
 #undef READ
     const size_t rows = call.outer * call.inner;
-#define READ(name, per_row, types, written) call.name = array(#name, rows * per_row, types, written);
+#define READ(name, length, types, written) call.name = array(#name, rows * length, types, written);
     EACH_OPERAND(READ)
 #undef READ
 #define READ_REALS(name) call.columns.name = array("column " #name, rows, 0, true);
@@ -52,16 +52,13 @@ class RowArguments {
     call.listed_values = array("listed_values", rows * call.listed, 0, true);
     size_t lines = 1;
 #define COUNT_LINES(name, needs) lines += 2 * ((int(call.constants.has) & needs) == needs);
-    EACH_RUN_SUM(COUNT_LINES)
+    EACH_SEGMENT_SUM(COUNT_LINES)
 #undef COUNT_LINES
-    call.run_ends = array("run_ends", call.runs, 1u << int(Type::int64), false);
-    call.run_table = array("run_table", lines * call.runs, 1u << int(Type::float64), true);
+    call.segment_ends = array("segment_ends", call.segments, 1u << int(Type::int64), false);
+    call.segment_table = array("segment_table", lines * call.segments, 1u << int(Type::float64), true);
   }
 
-  void read_state(size_t bytes) {
-    if (char* unaligned = static_cast<char*>(array("state", bytes, 1u << int(Type::uint8), true).data))
-      call.state = unaligned + -reinterpret_cast<uintptr_t>(unaligned) % kAlignment;
-  }
+  void read_state(size_t bytes) { call.state = array("state", bytes / size_of(call.real), 0, true).data; }
 
   const RowKernels& among(const Kernels& kernels) const {
     return call.real == Type::float32 ? *kernels.float_rows : *kernels.double_rows;
@@ -72,14 +69,14 @@ inline PyObject* row_sizes(const Kernels& all, PyObject* dict) {
   const RowArguments given(dict);
   const RowKernels& kernels = given.among(all);
   if (PyErr_Occurred()) return nullptr;
-  return Py_BuildValue("nn", kernels.state_bytes(given.call) + kAlignment, kernels.scratch_bytes(given.call));
+  return Py_BuildValue("nn", kernels.lanes, kernels.scratch_bytes(given.call));
 }
 
 // Gives the totals in the schema's order.
 inline PyObject* run_rows(const Kernels& all, PyObject* dict) {
   RowArguments given(dict);
   const RowKernels& kernels = given.among(all);
-  given.read_state(kernels.state_bytes(given.call) + kAlignment);
+  given.read_state(kernels.state_bytes(given.call));
   if (PyErr_Occurred()) return nullptr;
 
   void* scratch;

@@ -4,12 +4,12 @@
 
 namespace xent {
 
-enum Step { kReduce = 1, kEmit = 2, kFinish = 4, kCompare = 8 };
+enum Phase { kReduce = 1, kEmit = 2, kFinish = 4, kCompare = 8 };
 
 struct RowCall {
-  int steps;
+  int phases;
   Type real;
-  size_t outer, inner, start, width, top_k, listed, runs;
+  size_t outer, inner, start, width, top_k, listed, segments;
   bool has_ignore_index;
   int64_t ignore_index;
 
@@ -25,7 +25,7 @@ struct RowCall {
     EACH_REAL_COLUMN(DECLARE) EACH_INT_COLUMN(DECLARE)
   } columns;
 #undef DECLARE
-  Array class_weights, run_ends, run_table;
+  Array class_weights, segment_ends, segment_table;
 
   // These outlast a call: the stored values of each row's listed classes, and the state of tiled rows.
   Array listed_values;
@@ -40,6 +40,7 @@ struct Totals {
 
 // One build of rows.cpp. State and scratch are aligned to kAlignment.
 struct RowKernels {
+  size_t lanes;
   size_t (*state_bytes)(const RowCall&);
   size_t (*scratch_bytes)(const RowCall&);
   Totals (*run)(const RowCall&, void* scratch);

@@ -1,4 +1,4 @@
-// The passes of a divergence: its sums over a tile, and its gradient. Both follow `exponentiate` on both sides.
+// The loops of a divergence: its sums over a tile, and its gradient. Both follow `exponentiate` on both sides.
 #pragma once
 #include "reduce.h"
 
@@ -9,8 +9,8 @@ namespace {
 template <int Number, bool Pulled>
 struct Known {
   static constexpr bool kPulled = Pulled;
-  static XENT_INLINE Constants constants(const Passes& passes) {
-    Constants constants = passes.constants;
+  static XENT_INLINE Constants constants(const Setup& setup) {
+    Constants constants = setup.constants;
     constants.divergence = Number;
     return constants;
   }
@@ -29,26 +29,26 @@ XENT_INLINE void with_divergence(const Constants* k, Use use) {
 
 // The sums over the tile's classes. While the tile is being reduced, that is as if the rows had no others.
 template <class Layout, class Divergence>
-XENT_APART void compare_tile(const Passes& passes, const Batch& batch, const Side& model, const Side& reference) {
+XENT_APART void compare_tile(const Setup& setup, const Bundle& bundle, const Side& model, const Side& reference) {
   constexpr bool kPulled = Divergence::kPulled;
   constexpr size_t N = kPulled ? kCompared : 1;
-  const Constants constants = Divergence::constants(passes), *const k = &constants;
-  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
+  const Constants constants = Divergence::constants(setup), *const k = &constants;
+  setup.each<Layout>(bundle, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
     take_logs(k, &row);
     const Normalisers n = normalisers_of(&row);
     const reals *const ps = slot(reference.exps), *const qs = slot(model.exps);
     const ints top = row.model.top - layout.first_classes();
     // Pulls must be those that the gradient will see. And one row's bits must not depend on others in its vector.
     const bool close = !kPulled && Layout::kRows == 1 && shifts_are_close(k, n)[0];
-    auto add = [&](Sums<N> run, size_t step, reals z, reals x) XENT_LAMBDA {
+    auto add = [&](Sums<N> partial, size_t step, reals z, reals x) XENT_LAMBDA {
       const reals p = ps[step] * n.p_top, q = qs[step] * n.q_top;
       const flags is_top = top == IntOf<real>(step * Layout::kClassesPerStep);
-      if constexpr (kPulled) return plus(run, compared_parts(k, reference_pair(n, x, z, p, q), is_top));
+      if constexpr (kPulled) return plus(partial, compared_terms(k, reference_pair(n, x, z, p, q), is_top));
       const Pair unmasked{p, q, close ? roughly_halved(n, x, z) : reference_pair(n, x, z, p, q).halved, n.offset, NEVER, NEVER};
-      const Compared parts = compared_parts(k, unmasked, is_top);
+      const Compared added = compared_terms(k, unmasked, is_top);
       // Only a masked class, or a non-finite row, makes that NaN.
-      if (__builtin_expect(!lane_bits(parts.value != parts.value), 1)) return plus(run, parts);
-      return plus(run, compared_parts(k, reference_pair(n, x, z, p, q), is_top));
+      if (__builtin_expect(!lane_bits(added.value != added.value), 1)) return plus(partial, added);
+      return plus(partial, compared_terms(k, reference_pair(n, x, z, p, q), is_top));
     };
     const Sums<N> sums = layout.template sum_pairs<N, kPulled>(slot(model.staged), slot(reference.staged), add);
     memcpy(&row.compared, &sums, sizeof sums);
@@ -59,12 +59,12 @@ XENT_APART reals unlisted_gradient(const Constants* k, Row* row) { return take_l
 
 // Replaces the model's exponentials by the gradient. A gradient that needs the row's sums finds the logits staged.
 template <class Layout, class Divergence>
-XENT_APART void stage_gradient(const Passes& passes, const Batch& batch, const Side& model, const Side& other) {
-  const Constants constants = Divergence::constants(passes), *const k = &constants;
-  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
+XENT_APART void stage_gradient(const Setup& setup, const Bundle& bundle, const Side& model, const Side& other) {
+  const Constants constants = Divergence::constants(setup), *const k = &constants;
+  setup.each<Layout>(bundle, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
     reals *const exps = slot(model.exps), *const others = slot(kOthers);
     const reals *const z = slot(kLogits), *const other_exps = slot(other.exps);
-    const reals unlisted = HAS(LISTED) ? unlisted_gradient(passes.k, &row) : reals{};
+    const reals unlisted = HAS(LISTED) ? unlisted_gradient(setup.k, &row) : reals{};
     Row known = row;
     take_logs(k, &known);
     const Normalisers n = normalisers_of(&known);
@@ -79,9 +79,9 @@ XENT_APART void stage_gradient(const Passes& passes, const Batch& batch, const S
         const Pair c = reference_pair(n, others[step], z[step], other_exps[step] * n.p_top, q);
         return divergence_gradient(k, &known, c, here == known.model.top);
       });
-    const double* listed = static_cast<const double*>(passes.call.listed_probabilities.data);
+    const double* listed = static_cast<const double*>(setup.call.listed_probabilities.data);
     for (size_t step = 0; step < layout.steps; step++) others[step] = all_reals(UNLISTED);
-    each_listed(layout, others, [&](real& given, size_t entry) { given = as_given(load<double>(listed + entry)); });
+    each_listed(layout, others, [&](real& given, size_t entry) { given = listed_form(load<double>(listed + entry)); });
     fill([&](size_t step, reals q) XENT_LAMBDA {
       const flags is_listed = others[step] != UNLISTED;
       const reals in_bucket = other_exps[step] * unlisted;

@@ -1,4 +1,4 @@
-// The passes that write a value for each class: the softmax, or the gradient.
+// The loops that write a value for each class: the softmax, or the gradient.
 #pragma once
 #include "reduce.h"
 
@@ -38,9 +38,9 @@ class Rounding {
 XENT_INLINE reals only_if(flags live, reals value) { return (reals)((ints)value & live); }
 
 template <class Layout>
-XENT_APART void emit_softmax(const Passes& passes, const Batch& batch, const Side& model) {
-  typed_probabilities(passes.call.output, [&](auto* tile_data) XENT_LAMBDA {
-    passes.each<Layout>(batch, [&](const Layout layout, const Row& row, auto slot) XENT_LAMBDA {
+XENT_APART void emit_softmax(const Setup& setup, const Bundle& bundle, const Side& model) {
+  typed_probabilities(setup.call.output, [&](auto* tile_data) XENT_LAMBDA {
+    setup.each<Layout>(bundle, [&](const Layout layout, const Row& row, auto slot) XENT_LAMBDA {
       reals* const exps = slot(model.exps);
       const reals scale = top_probability(&row.model);
       const flags live = row.live;
@@ -50,16 +50,16 @@ XENT_APART void emit_softmax(const Passes& passes, const Batch& batch, const Sid
 }
 
 template <class Layout>
-XENT_APART void emit_log_softmax(const Passes& passes, const Batch& batch, const Side& model, Rounding& rounding) {
-  const Constants constants = passes.constants, *const k = &constants;
+XENT_APART void emit_log_softmax(const Setup& setup, const Bundle& bundle, const Side& model, Rounding& rounding) {
+  const Constants constants = setup.constants, *const k = &constants;
   Rounding counts = rounding;  // a copy can stay in registers
-  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
+  setup.each<Layout>(bundle, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
     take_logs(k, &row);
     reals* const logits = slot(model.staged);
     const Distribution d = row.model;
     const flags live = row.live;
     auto value = [&](size_t step) XENT_LAMBDA { return only_if(live, log_probability(k, &d, logits[step])); };
-    typed(passes.call.output, [&](auto* tile_data) XENT_LAMBDA {
+    typed(setup.call.output, [&](auto* tile_data) XENT_LAMBDA {
       layout.put(tile_data, logits, value, [&](reals v) XENT_LAMBDA { counts.see(v); });
     });
   });
@@ -68,16 +68,16 @@ XENT_APART void emit_log_softmax(const Passes& passes, const Batch& batch, const
 
 // A divergence's gradient has taken the place of the exponentials already.
 template <class Layout>
-XENT_APART void emit_gradient(const Passes& passes, const Batch& batch, const Side& model, Rounding& rounding) {
-  const RowCall& call = passes.call;
-  const Constants constants = passes.constants, *const k = &constants;
+XENT_APART void emit_gradient(const Setup& setup, const Bundle& bundle, const Side& model, Rounding& rounding) {
+  const RowCall& call = setup.call;
+  const Constants constants = setup.constants, *const k = &constants;
   const bool capped = k->softcap;
   Rounding counts = rounding;
-  passes.each<Layout>(batch, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
+  setup.each<Layout>(bundle, [&](const Layout layout, Row& row, auto slot) XENT_LAMBDA {
     reals *const exps = slot(model.exps), *const targets = slot(kOthers), *const slopes = slot(HAS(DIVERGENCE) ? kOthers : kSpare);
     if (capped) {
       layout.stage(call.logits, slopes, 0);
-      for (size_t step = 0; step < layout.steps; step++) slopes[step] = passes.softcap.slope(slopes[step]);
+      for (size_t step = 0; step < layout.steps; step++) slopes[step] = setup.softcap.slope(slopes[step]);
     }
     if (k->z_loss) take_logs(k, &row);
     const Gradient g = gradient_of(k, &row);
@@ -104,7 +104,7 @@ XENT_APART void emit_gradient(const Passes& passes, const Batch& batch, const Si
     ints label = all_ints(-1);
     reals at_label{}, scale = all_reals(1);
     if (HAS(LOSS)) {
-      const reals e = passes.decay(row.model.label_logit - row.model.shift);
+      const reals e = setup.decay(row.model.label_logit - row.model.shift);
       label = row.label, scale = row_scale * g.pull;
       at_label = row_scale * (label == top ? gradient_at_top(&row, g, g.mass) : e * g.pull - g.mass);
     }

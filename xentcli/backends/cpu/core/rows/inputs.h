@@ -29,17 +29,17 @@ XENT_INLINE WideInts read_wide(const T* from, size_t count) {
 }
 
 template <class T>
-XENT_INLINE void read_labels(const Passes& passes, const Batch& batch, const T* labels) {
-  const RowCall& call = passes.call;
+XENT_INLINE void read_labels(const Setup& setup, const Bundle& bundle, const T* labels) {
+  const RowCall& call = setup.call;
   const int64_t ignored = call.ignore_index;
   const WideInts ignore{all_ints(ignored), all_ints(ignored >> (sizeof(real) == 4 ? 32 : 63))};
   const flags ignores = all_ints(-call.has_ignore_index);
-  const ints classes = all_ints(passes.k->classes);
-  for (size_t i = 0; i < batch.size; i++) {
-    Row& row = batch.rows[i];
-    const size_t first = batch.first + i * W;
-    __builtin_prefetch(labels + first + kBatchBytes / sizeof(T), 0, 2);
-    __builtin_prefetch(labels + first + kBatchBytes / sizeof(T) + W / 2, 0, 2);
+  const ints classes = all_ints(setup.k->classes);
+  for (size_t i = 0; i < bundle.size; i++) {
+    Row& row = bundle.members[i];
+    const size_t first = bundle.first + i * W;
+    __builtin_prefetch(labels + first + kBundleBytes / sizeof(T), 0, 2);
+    __builtin_prefetch(labels + first + kBundleBytes / sizeof(T) + W / 2, 0, 2);
     const WideInts label = read_wide(labels + first, Across{call, first}.count());
     const flags wanted = row.live & ~(((label.low ^ ignore.low) | (label.high ^ ignore.high)) == 0 ? ignores : ints{});
     const flags is_class = (label.high | (label.low < 0)) == 0 ? label.low < classes : ints{};
@@ -48,21 +48,23 @@ XENT_INLINE void read_labels(const Passes& passes, const Batch& batch, const T* 
   }
 }
 
-XENT_APART void read_inputs(const Passes& passes, const Batch& batch) {
-  const RowCall& call = passes.call;
-  const Constants* const k = passes.k;
-  for (size_t i = 0; i < batch.size; i++) {
-    Row& row = batch.rows[i];
-    row.live = iota<ints>() < IntOf<real>(Across{call, batch.first + i * W}.count());
+XENT_APART void read_inputs(const Setup& setup, const Bundle& bundle) {
+  const RowCall& call = setup.call;
+  const Constants* const k = setup.k;
+  for (size_t i = 0; i < bundle.size; i++) {
+    Row& row = bundle.members[i];
+    row.live = iota<ints>() < IntOf<real>(Across{call, bundle.first + i * W}.count());
   }
-  if (HAS(LABELS)) typed_integers(call.labels, [&](auto* labels) XENT_LAMBDA { read_labels(passes, batch, labels); });
+  if (HAS(LABELS)) typed_integers(call.labels, [&](auto* labels) XENT_LAMBDA { read_labels(setup, bundle, labels); });
   if (!call.weights.data && !call.class_weights.data && !HAS(LISTED)) return;
-  for (size_t i = 0; i < batch.size; i++) {
-    Row& row = batch.rows[i];
-    const size_t first = batch.first + i * W, count = Across{call, first}.count();
+  for (size_t i = 0; i < bundle.size; i++) {
+    Row& row = bundle.members[i];
+    const size_t first = bundle.first + i * W, count = Across{call, first}.count();
     if (call.weights.data) {
       row.weight = read_first<real>(static_cast<const double*>(call.weights.data) + first, count);
-      row.live &= row.weight != 0;
+      // By the upper half of its bits, since a weight that is not 0 may round to 0 in float32.
+      const ints upper = read_wide(static_cast<const int64_t*>(call.weights.data) + first, count).high;
+      row.live &= sizeof(real) == 4 ? (upper & INT32_MAX) != 0 : row.weight != 0;
     }
     if (HAS(LABELS) && call.class_weights.data)
       for (size_t lane = 0; lane < count; lane++)

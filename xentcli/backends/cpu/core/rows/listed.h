@@ -2,7 +2,7 @@
 #pragma once
 #include <algorithm>
 
-#include "passes.h"
+#include "setup.h"
 
 namespace xent {
 namespace {
@@ -20,7 +20,7 @@ XENT_INLINE void each_listed(const Layout& layout, reals* staged, Use use) {
 }
 
 // As divergences.h wants a listed probability.
-XENT_INLINE real as_given(double p) { return p > 0 && p < std::numeric_limits<real>::min() ? std::log(p) : p; }
+XENT_INLINE real listed_form(double p) { return p > 0 && p < std::numeric_limits<real>::min() ? std::log(p) : p; }
 
 inline void read_tail(const RowCall& call, size_t first, Row& row) {
   row.tail = row.excess = reals{};
@@ -29,17 +29,17 @@ inline void read_tail(const RowCall& call, size_t first, Row& row) {
     double sum = 0;
     for (size_t entry = 0; entry < call.listed; entry++) sum += load<double>(p + entry);
     row.excess[lane] = greater(sum - 1, 0.0);
-    row.tail[lane] = as_given(load<double>(static_cast<const double*>(call.tail.data) + first + lane));
+    row.tail[lane] = listed_form(load<double>(static_cast<const double*>(call.tail.data) + first + lane));
   }
 }
 
 // Sums the divergence over the listed classes and the bucket. The lanes are the rows from `first`, or all that row.
-XENT_APART void compare_listed(const Passes& passes, size_t first, bool is_one_row, Row& row) {
-  const RowCall& call = passes.call;
-  const Constants constants = passes.constants, *const k = &constants;
+XENT_APART void compare_listed(const Setup& setup, size_t first, bool is_one_row, Row& row) {
+  const RowCall& call = setup.call;
+  const Constants constants = setup.constants, *const k = &constants;
   const size_t lanes = is_one_row ? 1 : Across{call, first}.count();
   take_logs(k, &row);
-  const auto sums = sum_steps<kCompared>(call.listed, [&](Sums<kCompared> run, size_t entry) XENT_LAMBDA {
+  const auto sums = sum_steps<kCompared>(call.listed, [&](Sums<kCompared> partial, size_t entry) XENT_LAMBDA {
     auto entries = [&](auto* lists, auto convert) XENT_LAMBDA {
       using Vector = Vec<decltype(convert(*lists)), W>;
       LaneOf<Vector> some[W] = {};
@@ -47,13 +47,13 @@ XENT_APART void compare_listed(const Passes& passes, size_t first, bool is_one_r
         some[lane] = convert(load<std::decay_t<decltype(*lists)>>(lists + (first + lane) * call.listed + entry));
       return is_one_row ? splat<Vector>(some[0]) : load<Vector>(some);
     };
-    const reals given = entries(static_cast<const double*>(call.listed_probabilities.data), [](double p) { return as_given(p); });
+    const reals given = entries(static_cast<const double*>(call.listed_probabilities.data), [](double p) { return listed_form(p); });
     const reals stored = entries(static_cast<const real*>(call.listed_values.data), [](real value) { return value; });
     flags is_top{};
     if (HAS(PULLS))
       is_top = row.model.top == entries(static_cast<const int32_t*>(call.listed_classes.data), [](IntOf<real> c) { return c; });
-    const Pair c = listed_pair(k, &row, given, passes.to_logit(stored, row.model.shift), reals{});
-    return plus(run, compared_parts(k, c, is_top));
+    const Pair c = listed_pair(k, &row, given, setup.to_logit(stored, row.model.shift), reals{});
+    return plus(partial, compared_terms(k, c, is_top));
   });
   memcpy(&row.compared, &sums, sizeof sums);
   add_bucket(k, &row);

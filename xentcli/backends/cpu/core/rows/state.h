@@ -1,6 +1,6 @@
 // Keeps what is known of rows from one tile to the next: a vector for each field that the job needs.
 #pragma once
-#include "passes.h"
+#include "setup.h"
 
 namespace xent {
 namespace {
@@ -47,11 +47,11 @@ class TiledState {
     return (call.outer * call.inner + W - 1) / W * field_count(&constants) * sizeof(reals);
   }
 
-  XENT_APART void add_tile(const Batch& batch) {
+  XENT_APART void add_tile(const Bundle& bundle) {
     const Constants local = constants, *const k = &local;
-    for (size_t i = 0; i < batch.size; i++) {
-      reals* const kept = at(batch.first + i * W);
-      const Row* const tile = batch.rows + i;
+    for (size_t i = 0; i < bundle.size; i++) {
+      reals* const kept = at(bundle.first + i * W);
+      const Row* const tile = bundle.members + i;
       if (call.start == 0) {
         start_merging(k, tile, &carry);
         save(k, kept, tile, &carry);
@@ -64,21 +64,21 @@ class TiledState {
   }
 
   // Fills the rows with what all their tiles came to.
-  XENT_APART void recall(const Batch& batch) {
+  XENT_APART void recall(const Bundle& bundle) {
     const Constants local = constants, *const k = &local;
-    for (size_t i = 0; i < batch.size; i++) {
-      restore(k, at(batch.first + i * W), batch.rows + i, &carry);
-      settle(k, batch.rows + i, &carry);
+    for (size_t i = 0; i < bundle.size; i++) {
+      restore(k, at(bundle.first + i * W), bundle.members + i, &carry);
+      settle(k, bundle.members + i, &carry);
     }
   }
 
   // What a tile adds once its rows are reduced: a divergence's terms, or classes that come before the label.
-  XENT_APART void add_later_sums(const Batch& batch) {
-    for (size_t i = 0; i < batch.size; i++) {
-      reals* const kept = at(batch.first + i * W);
+  XENT_APART void add_later_sums(const Bundle& bundle) {
+    for (size_t i = 0; i < bundle.size; i++) {
+      reals* const kept = at(bundle.first + i * W);
       restore(&constants, kept, &merged, &carry);
-      if (call.steps & kCompare) add_compared(&constants, &merged, &carry, batch.rows[i].compared);
-      else merged.rank = batch.rows[i].rank;
+      if (call.phases & kCompare) add_compared(&constants, &merged, &carry, bundle.members[i].compared);
+      else merged.rank = bundle.members[i].rank;
       save(&constants, kept, &merged, &carry);
     }
   }

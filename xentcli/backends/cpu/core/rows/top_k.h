@@ -1,4 +1,4 @@
-// Keeps each row's K largest logits in order, tile after tile. top_heap.h takes over where K is large.
+// Keeps each row's K largest logits in order, tile after tile.
 #pragma once
 #include <algorithm>
 #include <cmath>
@@ -17,9 +17,6 @@ struct Candidate {
     return value > other.value || (value == other.value && index < other.index);
   }
 };
-
-inline float nextafter_up(float value) { return nextafterf(value, kInf<float>); }
-inline double nextafter_up(double value) { return nextafter(value, kInf<double>); }
 
 // Up to so many values are ranked by comparing all pairs, which has no branch to mispredict.
 constexpr size_t kRanked = 128;
@@ -78,8 +75,8 @@ XENT_APART void select_top(Along layout, reals* staged, void* scratch) {
   for (size_t j = 0; j < count; j++) kept[j] = {values[j], indices[j]};
 
   layout.with_row(call.logits, staged, [&](auto* x) XENT_LAMBDA {
-    // A value passes unless it is below the bar, so -inf and NaN can fill a row that has nothing else.
-    auto above = [](real value) { return all_reals(nextafter_up(value)); };
+    // A value is taken unless it is below the bar, so -inf and NaN can fill a row that has nothing else.
+    auto above = [](real value) { return all_reals(std::nextafter(value, kInf<real>)); };
     reals bar = count == k ? above(values[k - 1]) : all_reals(first_bar(x, whole, k));
     auto take = [&](reals v, size_t step, unsigned valid) XENT_LAMBDA {
       unsigned lanes = ~lane_bits(v < bar) & valid;
@@ -134,13 +131,87 @@ XENT_APART void select_top(Across layout, const reals* staged, void* scratch) {
       values[k - 1] = enters ? v : values[k - 1], indices[k - 1] = enters ? here : indices[k - 1];
     }
     for (size_t j = count - 1; j > 0; j--) {
-      auto passes = v > values[j - 1];
-      values[j] = passes ? values[j - 1] : values[j], indices[j] = passes ? indices[j - 1] : indices[j];
-      values[j - 1] = passes ? v : values[j - 1], indices[j - 1] = passes ? here : indices[j - 1];
+      auto rises = v > values[j - 1];
+      values[j] = rises ? values[j - 1] : values[j], indices[j] = rises ? indices[j - 1] : indices[j];
+      values[j - 1] = rises ? v : values[j - 1], indices[j - 1] = rises ? here : indices[j - 1];
     }
   }
   each_entry(
       [&](size_t j, size_t lane, real& value, int32_t& index) { value = values[j][lane], index = indices[j][lane]; });
+}
+
+// ---- Where K is large, sorting after each tile would take too long. So until the last tile, a row's list
+// is a heap whose root is the entry that would leave first.
+
+inline bool selects_by_heap(const RowCall& call, bool along) {
+  return call.top_k > kRanked && !(along && call.width == call.constants.classes);
+}
+
+class TopHeap {
+  real* values;
+  int32_t* indices;
+  size_t stride, k;
+
+  Candidate at(size_t place) const { return {values[place * stride], indices[place * stride]}; }
+  void put(size_t place, Candidate entry) const { values[place * stride] = entry.value, indices[place * stride] = entry.index; }
+
+  void sift_down(size_t place, Candidate entry) const {
+    for (size_t child; (child = 2 * place + 1) < k; place = child) {
+      child += child + 1 < k && at(child) < at(child + 1);
+      if (!(entry < at(child))) break;
+      put(place, at(child));
+    }
+    put(place, entry);
+  }
+
+ public:
+  TopHeap(const RowCall& call, size_t row) : stride(call.inner), k(call.top_k) {
+    const size_t offset = Across{call, row}.offset(0, k);
+    values = static_cast<real*>(call.top_logits.data) + offset, indices = static_cast<int32_t*>(call.top_indices.data) + offset;
+  }
+
+  // What a later class must exceed, once the first K have been offered.
+  real bar() const { return values[0]; }
+
+  // Classes are offered in order, and the first K without exception.
+  void offer(Candidate entry) const {
+    const size_t place = entry.index;
+    if (place >= k) return entry < at(0) ? sift_down(0, entry) : void();
+    put(place, entry);
+    if (place + 1 == k)
+      for (size_t parent = k / 2; parent-- > 0;) sift_down(parent, at(parent));
+  }
+
+  void sort(Candidate* scratch) const {
+    for (size_t place = 0; place < k; place++) scratch[place] = at(place);
+    std::sort(scratch, scratch + k);
+    for (size_t place = 0; place < k; place++) put(place, scratch[place]);
+  }
+};
+
+template <class Layout>
+XENT_APART void select_by_heap(const Layout layout, const reals* staged, void* scratch) {
+  const RowCall& call = layout.call;
+  const ints end = all_ints(call.start + call.width), k = all_ints(call.top_k);
+  const flags present = Layout::kRows == 1 ? all_ints(-1) : iota<ints>() < IntOf<real>(layout.count());
+  // This may lag behind the heaps' own bars.
+  reals bars = all_reals(-kInf<real>);
+  ints here = layout.first_classes();
+  for (size_t step = 0; step < layout.steps; step++, here += Layout::kClassesPerStep) {
+    const reals v = greater(staged[step], all_reals(-kInf<real>));  // NaN has no place in a sort
+    for (unsigned lanes = lane_bits(present & (here < end) & ((here < k) | (v > bars))); lanes; lanes &= lanes - 1) {
+      const size_t lane = __builtin_ctz(lanes);
+      const TopHeap heap(call, layout.row + lane % Layout::kRows);
+      heap.offer({v[lane], int32_t(here[lane])});
+      if (here[lane] >= k[lane]) bars[lane] = heap.bar();
+    }
+  }
+  if (call.start + call.width < call.constants.classes) return;
+  for (size_t lane = 0; lane < layout.count(); lane++) TopHeap(call, layout.row + lane).sort(static_cast<Candidate*>(scratch));
+}
+
+inline size_t selection_bytes(const RowCall& call, bool along) {
+  return along || selects_by_heap(call, along) ? (2 * call.top_k + W) * sizeof(Candidate) : 2 * call.top_k * sizeof(reals);
 }
 
 }  // namespace

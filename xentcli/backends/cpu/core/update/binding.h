@@ -1,4 +1,4 @@
-// Turns the arguments that cpu/update.py passes into an UpdateCall, and runs it without the GIL.
+// Turns the arguments that cpu/__init__.py passes into an UpdateCall, and runs it without the GIL.
 #pragma once
 #include "../buffers.h"
 #include "call.h"

@@ -76,7 +76,7 @@ class PlainSum {
     for (; at < count; at += W) add_to<T, Relative, 1>(sums + at, bases + at, begin, end, first + at, count - at);
   }
 
-  // Each run of terms of one type is added in one sweep.
+  // Neighbouring terms of one type are added in one loop.
   void add_terms(size_t first, size_t count, const R* bases, R* sums) const {
     for (const Term *begin = call.terms, *stop = begin + call.term_count, *end = begin; begin < stop; begin = end) {
       while (end < stop && end->value.type == begin->value.type) end++;

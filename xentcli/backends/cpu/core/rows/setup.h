@@ -1,4 +1,4 @@
-// What the passes over a batch share: the call, the staging buffers, and the way from a stored value to a logit.
+// What the loops over a bundle share: the call, the staging buffers, and the way from a stored value to a logit.
 #pragma once
 #include "across.h"
 #include "along.h"
@@ -6,13 +6,13 @@
 namespace xent {
 namespace {
 
-// Each holds `capacity` vectors for each member of a batch.
+// Each holds `capacity` vectors for each member of a bundle.
 enum Buffer { kLogits, kOthers, kSpare, kOtherExps, kBuffers, kNoBuffer };
 
-struct Passes {
+struct Setup {
   const RowCall& call;
   reals* const scratch;
-  const size_t capacity, batch_size;
+  const size_t capacity, bundle_size;
 
   const Constants constants = constants_of(call);
   const Constants* const k = &constants;
@@ -23,16 +23,16 @@ struct Passes {
   const Softcap<real> softcap{call.constants.softcap};
 
   // What follows the buffers is for select_top.
-  void* selection() const { return scratch + kBuffers * batch_size * capacity; }
+  void* selection() const { return scratch + kBuffers * bundle_size * capacity; }
 
-  // Calls `use(layout, row, slot)` for each member of the batch; `slot(buffer)` is the member's part of that.
+  // Calls `use(layout, row, slot)` for each member of the bundle; `slot(buffer)` is the member's part of that.
   template <class Layout, class Use>
-  XENT_INLINE void each(const Batch& batch, Use use) const {
-    for (size_t i = 0; i < batch.size; i++) {
+  XENT_INLINE void each(const Bundle& bundle, Use use) const {
+    for (size_t i = 0; i < bundle.size; i++) {
       auto slot = [&](Buffer buffer) XENT_LAMBDA {
-        return buffer == kNoBuffer ? nullptr : scratch + (buffer * batch_size + i) * capacity;
+        return buffer == kNoBuffer ? nullptr : scratch + (buffer * bundle_size + i) * capacity;
       };
-      use(Layout{call, batch.first + i * Layout::kRows}, batch.rows[i], slot);
+      use(Layout{call, bundle.first + i * Layout::kRows}, bundle.members[i], slot);
     }
   }
 

@@ -1,6 +1,6 @@
-"""Sums over runs of consecutive rows, in NumPy.
+"""Sums over segments, which are consecutive rows such as those of a sequence, in NumPy.
 
-A table has a float64 column for each run. Its first line counts the rows that are not ignored. Then each
+A table has a float64 column for each segment. Its first line counts the rows that are not ignored. Then each
 term has two: its sum over those rows, and the sum of its squared distances from their mean.
 """
 
@@ -10,8 +10,8 @@ from xentcli.dtypes import FLOAT64, Array
 
 
 @np.errstate(all="ignore")
-def joined_runs(table: Array, ends: Array) -> Array:
-    """The table of longer runs, which end before those columns."""
+def joined_segments(table: Array, ends: Array) -> Array:
+    """The table of longer segments, which end before those columns."""
     lengths = np.diff(ends, prepend=0)
     joined = np.add.reduceat(table, ends - lengths, axis=1)
     means = np.repeat(joined[1::2] / joined[0], lengths, axis=1)
@@ -20,8 +20,8 @@ def joined_runs(table: Array, ends: Array) -> Array:
     return joined
 
 
-def run_table(terms: Array, live: Array, ends: Array) -> Array:
+def segment_table(terms: Array, live: Array, ends: Array) -> Array:
     """`terms` has a line for each, and a column for each row."""
     single = np.zeros((1 + 2 * len(terms), len(live)), FLOAT64)
     single[0], single[1::2] = live, np.where(live, terms, 0)
-    return joined_runs(single, ends)
+    return joined_segments(single, ends)
