@@ -20,7 +20,7 @@ import places
 
 from xentcli import __main__ as command
 from xentcli.engine import checkpoints, cluster, journal, plan, threads, work
-from xentcli.stores.io import durable
+from xentcli.stores.io import filesystems
 from xentcli.stores.publish import local as staging
 
 PRELOADED = (
@@ -55,7 +55,7 @@ def watch_steps(step):
 
     wrap(os, "pwrite", "write")
     wrap(os, "fsync", "fsync")
-    wrap(durable.libc, "syncfs", "syncfs")
+    wrap(filesystems.libc, "syncfs", "syncfs")
     wrap(staging, "exchange", "exchange")
     sys.addaudithook(audit)
 
@@ -181,7 +181,7 @@ def at_put(name, folder, act):
 
 def serve():
     # A kill loses no cached write, so the children only go through the motions of waiting for the disk.
-    os.fsync = durable.libc.syncfs = lambda descriptor: 0
+    os.fsync = filesystems.libc.syncfs = lambda descriptor: 0
     for module in PRELOADED.split():
         import_module(module)
     for line in sys.stdin:

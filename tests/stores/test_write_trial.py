@@ -9,13 +9,13 @@ from xentcli.dtypes import BYTE
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.io import writing
 
-RUN = writing.LEAST_DIRECT_RUN + 100
+SEGMENT = writing.LEAST_DIRECT_SEGMENT + 100
 TRIAL = "dddd" + "cc"
 
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
-    """Writes runs at those costs in seconds, and says of each whether it was direct or cached."""
+    """Writes segments at those costs in seconds, and says of each whether it was direct or cached."""
     if not hasattr(os, "O_DIRECT") or writing.kind(str(tmp_path)) == "tmpfs":
         pytest.skip("it needs a file system with direct writes")
     now, ways, costs = [0.0], [], {}
@@ -30,8 +30,8 @@ def write(tmp_path, monkeypatch):
 
     for name, value in {
         "_trials": {},
-        "TRIAL_MARKS": (2 * RUN, 4 * RUN, 6 * RUN),
-        "TRIAL_PERIOD": 10 * RUN,
+        "TRIAL_MARKS": (2 * SEGMENT, 4 * SEGMENT, 6 * SEGMENT),
+        "TRIAL_PERIOD": 10 * SEGMENT,
         "monotonic": lambda: now[0],
         "_write_direct": costing("d", writing._write_direct),
         "_write_cached": costing("c", writing._write_cached),
@@ -40,16 +40,16 @@ def write(tmp_path, monkeypatch):
 
     def write(count, direct, cached, pause=0):
         path, buffers, partial_pages = tmp_path / "out", Buffers(), []
-        expected = np.random.default_rng(count).integers(256, size=(count, RUN), dtype=BYTE)
+        expected = np.random.default_rng(count).integers(256, size=(count, SEGMENT), dtype=BYTE)
         costs.update(d=direct, c=cached)
         ways.clear()
         now[0] += pause
         with path.open("wb") as file:
-            for number, run in enumerate(expected):
-                data = buffers.take("run", (RUN,), BYTE, number * RUN)
-                data[:] = run
-                partial_pages += writing.write_runs(
-                    str(path), file.fileno(), [(number * RUN, data)], True, buffers
+            for number, segment in enumerate(expected):
+                data = buffers.take("segment", (SEGMENT,), BYTE, number * SEGMENT)
+                data[:] = segment
+                partial_pages += writing.write_segments(
+                    str(path), file.fileno(), [(number * SEGMENT, data)], True, buffers
                 )
         writing.write_partial_pages(partial_pages)
         assert path.read_bytes() == expected.tobytes()

@@ -17,11 +17,11 @@ MAX_ELEMENTS = 1 << 53
 
 def checked_shape(shape: Any, name: str) -> Shape:
     """A shape from a file's header."""
-    if not isinstance(shape, list | tuple) or any(type(size) is not int or size < 0 for size in shape):
+    if not isinstance(shape, (list, tuple)) or set(map(type, shape)) - {int} or min(shape, default=0) < 0:
         raise BadInputError(f"{name}: its header has no valid shape; the file is damaged, so save it again")
     if len(shape) > MAX_RANK:
         raise BadInputError(f"{name} has rank {len(shape)}, past the limit of {MAX_RANK}; reshape it")
-    if prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+    if prod(filter(None, shape)) > MAX_ELEMENTS:
         raise BadInputError(f"{name} claims over 2^53 elements, the limit; its header is probably damaged")
     return tuple(shape)
 

@@ -16,7 +16,7 @@ LEAST_ON_HUGE_PAGES = 1 << 20
 
 
 class PartialPage(NamedTuple):
-    """The bytes at either end of a run that fill no whole page, which a direct write must leave out."""
+    """The bytes at either end of a segment that fill no whole page, which a direct write must leave out."""
 
     path: str
     offset: int

@@ -1,16 +1,19 @@
 """From a tensor's name, or an array, to its sources."""
 
 import os
+import stat
+from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from xentcli.dtypes import dtype_name, is_number
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Shape
 from xentcli.stores.formats.arrays import ArraySource
-from xentcli.stores.formats.table import ZARR, file_format, folder_format, input_format
+from xentcli.stores.formats.table import ZARR, file_format, folder_format, open_file, open_tensor_folder
 from xentcli.stores.io.failures import named_failure
-from xentcli.stores.io.headers import note_container
+from xentcli.stores.io.headers import note_file
 from xentcli.stores.io.scratch import restore_displaced
 from xentcli.stores.paths import absolute, is_url, suffix
 from xentcli.stores.patterns import WILDCARD, Joined, expand, matching
@@ -70,14 +73,25 @@ def require_numbers(source: Source) -> Source:
     return source
 
 
-def _open_existing(name: str) -> Container:
-    path = absolute(name)
+def _open_path(name: str, resolve: Callable[[str], str] = os.path.realpath) -> Container | None:
+    """None if there is no such file or folder."""
+    path = absolute(name, resolve)
     if is_url(name):
         if file_format(name):
             raise BadInputError(f"{name}: only a Zarr folder is read from a URL; download the file")
         return ZARR.open(name, path)
-    note_container(path)
-    return input_format(name, path).open(name, path)
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return _open_path(name) if restore_displaced(path) else None
+    except (OSError, ValueError):
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        return open_tensor_folder(name, path)
+    if not stat.S_ISREG(status.st_mode):
+        raise BadInputError(f"{name} is not a regular file; save the tensor to one")
+    note_file(path, status)
+    return open_file(name, path)
 
 
 def _split_member(name: str, in_zarr: bool) -> tuple[str, str] | None:
@@ -97,25 +111,24 @@ def _split_member(name: str, in_zarr: bool) -> tuple[str, str] | None:
     return holder, member
 
 
-def _exists(name: str) -> bool:
-    return is_url(name) or os.path.exists(name) or restore_displaced(absolute(name))
-
-
 def is_pattern(given: Any) -> bool:
-    return isinstance(given, str) and bool(WILDCARD.search(given)) and not _exists(given)
+    if not isinstance(given, str) or is_url(given) or not WILDCARD.search(given):
+        return False
+    return not (os.path.exists(given) or restore_displaced(absolute(given)))
 
 
-def open_container(given: Any, role: str) -> Container:
-    """`given` is a name, or an array as `ops.arrays.as_array` gives it."""
+def open_container(given: Any, role: str, resolve: Callable[[str], str] = os.path.realpath) -> Container:
+    """`given` is a name, or an array as `ops.arrays.as_array` gives it. `resolve` is as for `absolute`."""
     if not isinstance(given, str):
         return Container(role, {"": ArraySource(role, given)})
     name = given.rstrip("/") or given
     with named_failure(name):
-        if _exists(name):
-            return _open_existing(name)
-        if (split := _split_member(name, in_zarr=True)) is None:
+        if container := _open_path(name, resolve):
+            return container
+        if not (
+            (split := _split_member(name, in_zarr=True)) and (container := _open_path(split[0], resolve))
+        ):
             raise BadInputError(f"{name} does not exist; check the path")
-        container = _open_existing(split[0])
         if (selection := container.select(split[1])) is None:
             names = listing([key for key in container.members if key]) or "one unnamed array"
             raise BadInputError(f"{container.name} has no member {split[1]}; it holds {names}")
@@ -138,15 +151,15 @@ def open_parts(given: Any, role: str) -> Parts:
         container = open_container(given, role)
         return Parts(container.name, [_lone(container)])
     if split := _split_member(given, in_zarr=False):
-        with named_failure(split[0]):
-            members, rule = _open_existing(split[0]).members, split[1]
+        members, rule = open_container(split[0], role).members, split[1]
         if rule in members:
             return Parts(given, [require_numbers(members[rule])])
         matches = matching(rule, (key for key in members if fnmatchcase(key, rule)))
         sources = [require_numbers(members[key]) for key in matches]
     else:
-        matches = expand(given)
-        sources = [_lone(open_container(name, role)) for name in matches]
+        # The files of a pattern lie in few folders.
+        matches, resolve = expand(given), lru_cache(maxsize=8)(os.path.realpath)
+        sources = [_lone(open_container(name, role, resolve)) for name in matches]
     if not sources:
         raise BadInputError(f"{given} does not exist and matches nothing; check the path")
     return _of_one_kind(Parts(given, sources, list(matches.values())))

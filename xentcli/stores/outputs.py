@@ -56,6 +56,10 @@ def plan_output(
         if tensor.like.refusal and not (chosen is ZARR and tensor.like.zarr):
             raise BadInputError(tensor.like.refusal)
     output = chosen.plan(spec)
+    for like in (tensor.like for tensor in wanted.values() if tensor.kept and tensor.like.packing):
+        # Only Zarr of the input's own version gets all that says how its numbers are packed.
+        if not (like.zarr and like.zarr.format == output.format):
+            output.doubts += (f"{like.name} {like.packing}, which {name} would not say; save it unpacked",)
     if len(wanted) == 1:
         output.sinks = dict(zip(wanted, output.sinks.values(), strict=False))
     return output

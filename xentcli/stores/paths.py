@@ -3,8 +3,10 @@
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
+DIGITS = re.compile(r"([0-9]+)")
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 # File systems allow 255 bytes, of which `.NAME.xent-journal.draft` needs 20 for itself.
 LONGEST_WHOLE_NAME, SHORTENED_NAME = 235, 200
@@ -22,20 +24,25 @@ def is_url(name: str) -> bool:
     return "://" in name
 
 
-def absolute(name: str) -> str:
+def absolute(name: str, resolve: Callable[[str], str] = os.path.realpath) -> str:
     """Links are resolved in all but the last component, which publishing replaces."""
     if is_url(name):
         return name.rstrip("/")
-    folder, last = os.path.split(name.rstrip("/") or name)
-    return os.path.realpath(name) if last in ("", ".", "..") else os.path.join(os.path.realpath(folder), last)
+    folder, slash, last = (name.rstrip("/") or name).rpartition("/")
+    return resolve(name) if last in ("", ".", "..") else f"{resolve(folder + slash).rstrip('/')}/{last}"
 
 
 def suffix(name: str) -> str:
-    return os.path.splitext(name.rstrip("/"))[1].lower()
+    """In lower case, with its dot. A hidden file's leading dot starts none."""
+    stem, dot, ending = name.rstrip("/").rpartition("/")[2].rpartition(".")
+    return (dot + ending).lower() if stem else ""
 
 
-def natural_order(text: str) -> tuple[list[str | int], str]:
-    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", text))], text
+def natural_order(text: str) -> tuple[list[Any], str]:
+    """A key for sorting, by which 2 comes before 10."""
+    parts: list[Any] = DIGITS.split(text)
+    parts[1::2] = map(int, parts[1::2])
+    return parts, text
 
 
 def ancestors(path: str) -> Iterator[str]:

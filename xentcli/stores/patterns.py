@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Generic, TypeVar
 
 from xentcli.dtypes import Array
-from xentcli.stores.boxes import Box, Shape, moved, replaced
+from xentcli.stores.boxes import Box, Shape, moved
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes
 from xentcli.stores.io.scratch import restore_members
@@ -27,8 +27,8 @@ def matching(pattern: str, names: Iterable[str]) -> dict[str, tuple[str, ...]]:
         rules.get(part, "[^/]") if odd % 2 else re.escape(part)
         for odd, part in enumerate(WILDCARD.split(pattern))
     )
-    found = ((name, re.fullmatch(rule, name)) for name in sorted(names, key=natural_order))
-    return {name: match.groups() for name, match in found if match}
+    found = filter(None, map(re.compile(rule).fullmatch, sorted(names, key=natural_order)))
+    return {match.string: match.groups() for match in found}
 
 
 def expand(pattern: str) -> dict[str, tuple[str, ...]]:
@@ -44,9 +44,7 @@ def expand(pattern: str) -> dict[str, tuple[str, ...]]:
     tail = "".join("/" + part for part in parts[last + 1 :])
     for folder in glob.glob(os.path.dirname(middle), root_dir=root or None) or ["."]:
         restore_members(root + folder)
-    names = (
-        name for name in glob.glob(middle, root_dir=root or None) if os.path.basename(name) != "zarr.json"
-    )
+    names = [name for name in glob.glob(middle, root_dir=root or None) if not name.endswith("zarr.json")]
     return {root + name + tail: stems for name, stems in matching(middle, names).items()}
 
 
@@ -67,12 +65,18 @@ class _EndToEnd(TensorInfo, Generic[T]):
         number = bisect_right(self.starts, position, hi=len(self.parts)) - 1
         return self.parts[number], self.starts[number]
 
-    def _pieces(self, box: Box) -> Iterator[tuple[T, int, Box]]:
-        position, stop = box[0]
-        while position < stop:
+    def _overlaps(self, box: Box) -> Iterator[tuple[T, int, Box, slice]]:
+        """Each part that the box touches: where it starts, its share of the box, and that share's rows."""
+        position = first = box[0][0]
+        while position < box[0][1]:
             part, start = self.locate(position)
-            end = min(stop, start + part.shape[0])
-            yield part, start, replaced(box, 0, (position - start, end - start))
+            end = min(box[0][1], start + part.shape[0])
+            yield (
+                part,
+                start,
+                ((position - start, end - start), *box[1:]),
+                slice(position - first, end - first),
+            )
             position = end
 
 
@@ -84,8 +88,8 @@ class Joined(_EndToEnd[Source], Source):
         longest = max(parts, key=lambda part: part.shape[0])
         self.chunks, self.zarr, self.compressed = longest.chunks, longest.zarr, longest.compressed
         self.flat, self.fortran = longest.flat, longest.fortran
-        self.overhead = max(part.overhead for part in parts)
-        self.paths = tuple(path for part in parts for path in part.paths)
+        self.overhead = max([part.overhead for part in parts])
+        self.paths = tuple([path for part in parts for path in part.paths])
         self.dimension_names = longest.dimension_names
 
     @property
@@ -106,16 +110,15 @@ class Joined(_EndToEnd[Source], Source):
         return joined
 
     def view(self, box: Box) -> Array | None:
-        part, start, piece = next(self._pieces(box))
-        return part.view(piece) if moved(piece, start) == box else None
+        part, start, share, _ = next(self._overlaps(box))
+        return part.view(share) if moved(share, start) == box else None
 
     def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
-        absent = []
-        for part, start, piece in self._pieces(box):
-            rows = out[slice(*moved(piece, start - box[0][0])[0])]
-            offsets = replaced((0,) * len(box), 0, start)
-            absent += [holes.moved(offsets) for holes in part.read(piece, rows, buffers, slot)]
-        return absent
+        return [
+            holes.moved((start, *[0] * len(box[1:])))
+            for part, start, share, row_range in self._overlaps(box)
+            for holes in part.read(share, out[row_range], buffers, slot)
+        ]
 
 
 class JoinedSink(_EndToEnd[Sink], Sink):
@@ -124,5 +127,5 @@ class JoinedSink(_EndToEnd[Sink], Sink):
     flat = True
 
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
-        for part, start, piece in self._pieces(box):
-            part.write(piece, data[slice(*moved(piece, start - box[0][0])[0])], buffers)
+        for part, _, share, row_range in self._overlaps(box):
+            part.write(share, data[row_range], buffers)

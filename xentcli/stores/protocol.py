@@ -30,7 +30,7 @@ class TensorInfo:
     # What is decoded or written as one piece; None if any box will do.
     chunks: Shape | None = None
     fortran = False
-    # A flat file, which is slow to reach in short runs.
+    # A flat file, which is slow to reach in short segments.
     flat = False
     # On an object store: all the chunks of a box are in flight at once.
     remote = False
@@ -153,7 +153,7 @@ class Container:
 
     def sole(self) -> Source | None:
         """The member that stands for the container where one tensor is needed, if any does."""
-        return next(iter(self.chosen.values())) if len(self.chosen) == 1 else None
+        return next(iter(chosen.values())) if len(chosen := self.chosen) == 1 else None
 
     def select(self, member: str) -> "Container | None":
         """What `container/member` names, if anything."""

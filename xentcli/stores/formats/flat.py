@@ -1,8 +1,7 @@
-"""Tensors that lie in a file as one run of bytes, as in .npy, .npz and safetensors."""
+"""Tensors that lie in a file as one segment of bytes, as in .npy, .npz and safetensors."""
 
 import os
 from collections.abc import Iterable
-from copy import copy
 from itertools import product
 from math import prod
 from typing import Self
@@ -17,14 +16,14 @@ from xentcli.stores.chunks import Holes
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.reading import LEAST_MAPPED, as_bytes, mapped, read_all
-from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR, write_runs
+from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR, write_segments
 from xentcli.stores.protocol import Place, Sink, Source, TensorInfo
 
-# Runs shorter than the first, and closer than the second, are read together with their gaps.
-SHORT_RUN, SHORT_STRIDE = 4 << 10, 32 << 10
+# Segments shorter than the first, and closer than the second, are read together with their gaps.
+SHORT_SEGMENT, SHORT_STRIDE = 4 << 10, 32 << 10
 GATHER_BYTES = 256 << 10
-# Fewer neighbouring runs than this are quicker to read one by one.
-LEAST_GATHERED_RUNS = 16
+# Fewer neighbouring segments than this are quicker to read one by one.
+LEAST_GATHERED_SEGMENTS = 16
 
 
 class _Flat(TensorInfo):
@@ -37,34 +36,30 @@ class _Flat(TensorInfo):
 
     def reshaped(self, shape: Shape) -> Self:
         """The same bytes, which are in C order."""
-        other = copy(self)
-        other.shape = shape
+        # Five times as fast as `copy`, which counts with a file for each document.
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), shape=shape)
         return other
 
-    # From here on, boxes and shapes are in the file's order of axes.
+    def _segments(self, box: Box) -> tuple[int, int, Iterable[int]]:
+        """The first axis of the box's contiguous segments, their length in bytes, and their offsets.
 
-    @property
-    def _shape(self) -> Shape:
-        return self.shape[::-1] if self.fortran else self.shape
-
-    @property
-    def _strides(self) -> Shape:
-        return packed_strides(self._shape, self.stored.itemsize)
-
-    def _run(self, box: Box) -> tuple[int, int]:
-        """The first axis of the box's contiguous runs, and their length in bytes."""
-        for axis in reversed(range(len(box))):
-            start, stop = box[axis]
-            if stop - start != self._shape[axis] or axis == 0:
-                return axis, (stop - start) * self._strides[axis]
-        return 0, self.stored.itemsize
-
-    def _offsets(self, box: Box, axis: int) -> Iterable[int]:
-        spans = [
-            range(a * stride, b * stride, stride) for (a, b), stride in zip(box, self._strides, strict=True)
-        ]
-        first = self.offset + sum(span.start for span in spans[axis:])
-        return (first + sum(steps) for steps in product(*spans[:axis]))
+        From here on, boxes and shapes are in the file's order of axes.
+        """
+        if not box:
+            return 0, self.stored.itemsize, (self.offset,)
+        shape, axis, stride = (
+            self.shape[::-1] if self.fortran else self.shape,
+            len(box) - 1,
+            self.stored.itemsize,
+        )
+        while axis and box[axis] == (0, shape[axis]):
+            axis, stride = axis - 1, stride * shape[axis]
+        first, segment = self.offset + box[axis][0] * stride, (box[axis][1] - box[axis][0]) * stride
+        if not axis:
+            return 0, segment, (first,)
+        outer = zip(box[:axis], packed_strides(shape, self.stored.itemsize), strict=False)
+        return axis, segment, map(sum, product([first], *[range(a * n, b * n, n) for (a, b), n in outer]))
 
 
 class FlatSource(_Flat, Source):
@@ -79,12 +74,12 @@ class FlatSource(_Flat, Source):
     def view(self, box: Box) -> Array | None:
         if self.fortran or not self.stored.isnative or self.offset % self.stored.itemsize:
             return None
-        axis, run = self._run(box)
-        if run < LEAST_MAPPED or prod(extent(box[:axis])) > 1:
+        axis, segment, offsets = self._segments(box)
+        if segment < LEAST_MAPPED or prod(extent(box[:axis])) > 1:
             return None
-        (offset,) = self._offsets(box, axis)
+        (offset,) = offsets
         with opened(self.paths[0]) as descriptor:
-            if os.fstat(descriptor).st_size < offset + run:
+            if os.fstat(descriptor).st_size < offset + segment:
                 return None
             return mapped(descriptor, offset, extent(box), self.dtype, self.name)
 
@@ -99,61 +94,49 @@ class FlatSource(_Flat, Source):
             out.byteswap(inplace=True)
         return []
 
-    def _is_read_with_gaps(self, box: Box, axis: int, run: int) -> bool:
-        if not axis or run >= SHORT_RUN or (stride := self._strides[axis - 1]) > SHORT_STRIDE:
-            return False
-        _, with_gaps = self._run(replaced(box, axis, (0, self._shape[axis])))
-        return with_gaps >= LEAST_GATHERED_RUNS * stride
-
     def _gather(self, box: Box, out: Array, buffers: Buffers, slot: str) -> None:
-        axis, run = self._run(box)
-        if self._is_read_with_gaps(box, axis, run):
-            wide = replaced(box, axis, (0, self._shape[axis]))
-            step = grown((1,) * axis + extent(wide[axis:]), self._shape, GATHER_BYTES // self.dtype.itemsize)
-            for cell in cells(wide, step):
-                piece, wanted = overlap(cell, wide), overlap(cell, box)
-                with_gaps = np.empty(extent(piece), self.dtype)
-                self._gather(piece, with_gaps, buffers, slot)
-                out[index(wanted, box)] = with_gaps[index(wanted, piece)]
-        else:
-            runs = zip(self._offsets(box, axis), as_bytes(out).reshape(-1, run), strict=True)
-            self._read_runs(runs, buffers, slot)
+        axis, segment, offsets = self._segments(box)
+        if axis and segment < SHORT_SEGMENT:
+            shape = self.shape[::-1] if self.fortran else self.shape
+            wide, stride = replaced(box, axis, (0, shape[axis])), prod(shape[axis:]) * self.dtype.itemsize
+            if stride <= SHORT_STRIDE and self._segments(wide)[1] >= LEAST_GATHERED_SEGMENTS * stride:
+                step = grown((1,) * axis + shape[axis:], shape, GATHER_BYTES // self.dtype.itemsize)
+                for cell in cells(wide, step):
+                    part, wanted = overlap(cell, wide), overlap(cell, box)
+                    self._gather(part, with_gaps := np.empty(extent(part), self.dtype), buffers, slot)
+                    out[index(wanted, box)] = with_gaps[index(wanted, part)]
+                return
+        self._read_segments(zip(offsets, as_bytes(out).reshape(-1, segment), strict=True), buffers, slot)
 
-    def _read_runs(self, runs: Iterable[tuple[int, Array]], buffers: Buffers, slot: str) -> None:
+    def _read_segments(self, segments: Iterable[tuple[int, Array]], buffers: Buffers, slot: str) -> None:
         with named_failure(self.name), opened(self.paths[0]) as descriptor:
-            for offset, out in runs:
+            for offset, out in segments:
                 read_all(descriptor, out, offset, self.name)
 
 
 class FlatSink(_Flat, Sink):
-    def __init__(
-        self,
-        name: str,
-        place: Place,
-        file: str,
-        offset: int,
-        shape: Shape,
-        stored: DType,
-        fortran: bool = False,
-    ) -> None:
-        super().__init__(name, offset, shape, stored, fortran)
+    def __init__(self, name: str, place: Place, file: str, offset: int, shape: Shape, stored: DType) -> None:
+        """`file` is its path within `place`, if that is a folder."""
+        super().__init__(name, offset, shape, stored)
         self.place, self.file = place, file
 
     def buffer(self, box: Box, buffers: Buffers, slot: str) -> Array:
-        offset = 0 if self.fortran else next(iter(self._offsets(box, 0)))
+        offset = 0 if self.fortran else next(iter(self._segments(box)[2]), 0)
         return buffers.take(slot, extent(box), self.dtype, offset)
 
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
         if self.fortran:
             box, data = box[::-1], data.T
         if self.fortran or not self.stored.isnative:
-            stored = buffers.take("transposed", data.shape, self.stored, next(iter(self._offsets(box, 0))))
+            stored = buffers.take(
+                "transposed", data.shape, self.stored, next(iter(self._segments(box)[2]), 0)
+            )
             stored[...] = data
             data = stored
         path = os.path.join(self.place.root, self.file) if self.file else self.place.root
-        axis, run = self._run(box)
+        _, segment, offsets = self._segments(box)
         with named_failure(self.name), opened(path, os.O_WRONLY) as descriptor:
-            runs = zip(self._offsets(box, axis), as_bytes(data).reshape(-1, run), strict=True)
+            segments = zip(offsets, as_bytes(data).reshape(-1, segment), strict=True)
             large = os.fstat(descriptor).st_size >= LEAST_DIRECT_TENSOR
-            buffers.partial_pages += write_runs(path, descriptor, runs, large, buffers)
+            buffers.partial_pages += write_segments(path, descriptor, segments, large, buffers)
         buffers.dirty.add(path)

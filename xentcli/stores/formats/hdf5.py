@@ -92,7 +92,7 @@ class _Described(Source):
 
 
 class _Contiguous(_Described, FlatSource):
-    """Plain numbers in one run of bytes, which threads can read side by side. h5py lets in one at a time."""
+    """Plain numbers in one segment, which threads can read side by side. h5py lets in one at a time."""
 
 
 class _Dataset(_Described):
@@ -173,8 +173,8 @@ def _member(name: str, dataset: Any) -> Source:
     )
     member: _Described
     # The offset of a dataset without storage is meaningless in a file that has a user block.
-    whole_run = dataset.id.get_storage_size() == prod(shape) * stored.itemsize > 0
-    offset = dataset.id.get_offset() if whole_run and dataset.chunks is None else None
+    whole_segment = dataset.id.get_storage_size() == prod(shape) * stored.itemsize > 0
+    offset = dataset.id.get_offset() if whole_segment and dataset.chunks is None else None
     if offset is not None and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype):
         member = _Contiguous(name, path, offset, shape, stored)
     else:

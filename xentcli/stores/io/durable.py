@@ -1,13 +1,11 @@
 """System calls that get bytes onto the disk and swap them into place."""
 
-import ctypes
 import fcntl
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 
-from xentcli.stores.io.filesystems import if_supported, is_dependable, libc
+from xentcli.stores.io.filesystems import call_libc, if_supported, is_dependable
 from xentcli.stores.io.permissions import copy_permissions
 from xentcli.stores.paths import beside
 
@@ -17,17 +15,17 @@ MOST_FSYNCS = 16
 FSYNC_THREADS = 16
 
 
-@contextmanager
-def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+class opened:
+    """A descriptor for the length of a `with`. A class costs less for each file than a generator."""
 
+    def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
+        self.descriptor = os.open(path, flags, 0o666)
 
-def _last_error(path: str) -> OSError:
-    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+    def __enter__(self) -> int:
+        return self.descriptor
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.descriptor)
 
 
 def sync(paths: Collection[str]) -> None:
@@ -48,8 +46,7 @@ def _sync_on_one_device(paths: list[str]) -> None:
             _fsync(path)
     elif is_dependable(paths[0]):
         with opened(paths[0]) as descriptor:
-            if libc.syncfs(descriptor):
-                raise _last_error(paths[0])
+            call_libc("syncfs", descriptor, path=paths[0])
     else:
         from concurrent.futures import ThreadPoolExecutor
 
@@ -98,9 +95,7 @@ def remove_file(path: str) -> None:
 
 def exchange(first: str, second: str) -> bool:
     """Swap two paths in one step. False where the system or the file system cannot."""
-    if hasattr(libc, "renameat2"):
-        with if_supported():
-            if libc.renameat2(AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second), RENAME_EXCHANGE):
-                raise _last_error(second)
-            return True
+    with if_supported():
+        call_libc("renameat2", AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second), RENAME_EXCHANGE)
+        return True
     return False

@@ -1,8 +1,6 @@
 """Turning the operating system's errors into one message with a remedy."""
 
 import errno
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from xentcli.errors import XentError
 
@@ -16,12 +14,17 @@ REMEDIES = {
 }
 
 
-@contextmanager
-def named_failure(name: str | None = None) -> Iterator[None]:
-    """Turns the system's errors into one message, under the name that the user knows."""
-    try:
-        yield
-    except OSError as error:
-        remedy = REMEDIES.get(error.errno or 0, "check the path and its storage")
-        subject = name or error.filename
-        raise XentError(f"{f'{subject}: ' if subject else ''}{error.strerror or error}; {remedy}") from error
+class named_failure:
+    """Turns the system's errors within a `with` into one message, under the name that the user knows."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, OSError):
+            remedy = REMEDIES.get(error.errno or 0, "check the path and its storage")
+            prefix = f"{subject}: " if (subject := self.name or error.filename) else ""
+            raise XentError(f"{prefix}{error.strerror or error}; {remedy}") from error

@@ -38,6 +38,14 @@ KERNEL_FILE_SYSTEMS = {
 UNSUPPORTED = {errno.EINVAL, errno.ENODEV, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
 
 
+def call_libc(function: str, *arguments: object, path: str | None = None) -> None:
+    """For system calls that Python lacks. One that the system lacks too fails with ENOSYS."""
+    if not hasattr(libc, function):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    if getattr(libc, function)(*arguments):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+
+
 def kind(path: str) -> str | None:
     """The file system's name, if it is one whose `syncfs`, inodes and change times can be relied on."""
     # The type is the first field of struct statfs, which has room to spare in here.

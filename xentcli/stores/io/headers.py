@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from xentcli.stores.paths import ancestors, is_zarr_folder
+from xentcli.stores.paths import ancestors
 
 
 class Headers:
@@ -47,25 +47,15 @@ def note(path: str, is_unchanged: Callable[[], bool]) -> None:
         headers.noted.setdefault(path, is_unchanged)
 
 
-def note_file(path: str) -> None:
-    """Call this before reading it. It may be absent."""
+def note_file(path: str, status: os.stat_result | None = None) -> None:
+    """Call this before reading it, with its status if that is known. It may be absent."""
     if (headers := _noting.get()) is not None and path not in headers.noted:
-        headers.noted[path] = _version(path)
+        headers.noted[path] = _version(path, status)
 
 
-def note_container(path: str) -> None:
-    """A file, or the files at the top of a model's folder. Zarr's metadata is noted as it is fetched."""
-    if not os.path.isdir(path):
-        note_file(path)
-    elif not is_zarr_folder(path):
-        for entry in os.scandir(path):
-            if entry.is_file():
-                note_file(entry.path)
-
-
-def _version(path: str) -> int:
+def _version(path: str, status: os.stat_result | None = None) -> int:
     try:
-        status = os.stat(path)
+        status = status or os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return 0
     return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns))

@@ -1,4 +1,4 @@
-"""Giving a new file the permissions of the one that it replaces, so that nobody gains access."""
+"""Giving a new file the permissions of the one that it replaces or copies, so that nobody gains access."""
 
 import errno
 import os
@@ -43,3 +43,21 @@ def _acls(path: str) -> dict[str, bytes]:
         with if_supported():
             return {name: os.getxattr(path, name) for name in os.listxattr(path) if name in ACL_ATTRIBUTES}
     return {}
+
+
+def copy_with_mode(old: str, new: str) -> None:
+    from shutil import copyfile
+
+    copyfile(old, new)
+    copy_mode(old, new)
+
+
+def copy_mode(old: str, new: str) -> None:
+    """What was private stays so. A folder stays its owner's to fill and to remove."""
+    mode = os.stat(old).st_mode & 0o777 | (0o700 if os.path.isdir(old) else 0)
+    # Under an ACL the group's bits are the most that anyone named in it may do, not the group's own right.
+    if "system.posix_acl_access" in _acls(old):
+        mode &= ~stat.S_IRWXG
+    # The file is ours, so "not permitted" means that the file system has no modes.
+    with if_supported(errno.EPERM):
+        os.chmod(new, mode)

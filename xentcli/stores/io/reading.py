@@ -1,4 +1,4 @@
-"""Reading a run of bytes from a local file, by mapping or by copying it."""
+"""Reading a segment of bytes from a local file, by mapping or by copying it."""
 
 import mmap
 import os
@@ -33,7 +33,7 @@ def read_all(descriptor: int, out: Array, offset: int, name: str) -> None:
         out, offset = out[count:], offset + count
 
 
-def read_bytes(descriptor: int, size: int, offset: int) -> bytes:
+def read_bytes(descriptor: int, size: int, offset: int = 0) -> bytes:
     """Gives fewer bytes only if the file ends. On FUSE a single read may give fewer for no reason."""
     data = os.pread(descriptor, size, offset)
     while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):

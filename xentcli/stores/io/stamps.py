@@ -19,6 +19,8 @@ from xentcli.stores.paths import ZARR_MARKERS, is_url
 SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 8, 5, 4096
 # How the stamp of a URL that cannot be listed begins.
 UNLISTED = "metadata "
+# Asked once for each file system, since a pattern's files are surveyed at every checkpoint.
+_dependable_devices: dict[int, bool] = {}
 
 
 class Survey(NamedTuple):
@@ -47,8 +49,10 @@ def stamp(path: str) -> str:
 def survey(path: str) -> Survey:
     if is_url(path):
         return _survey_url(path)
-    dependable = is_dependable(path)
-    if not stat.S_ISDIR((status := os.stat(path)).st_mode):
+    if (status := os.stat(path)).st_dev not in _dependable_devices:
+        _dependable_devices[status.st_dev] = is_dependable(path)
+    dependable = _dependable_devices[status.st_dev]
+    if not stat.S_ISDIR(status.st_mode):
         text = f"{status.st_size} bytes at {status.st_mtime_ns}"
         return Survey(
             text, dependable and status.st_ino, status.st_ctime_ns, _attributes(status), True, dependable

@@ -1,17 +1,17 @@
 """Writing bulk data at the disk's own speed.
 
-Long runs bypass the page cache, unless a trial finds the cache faster. That saves a copy, evicts no
+Long segments bypass the page cache, unless a trial finds the cache faster. That saves a copy, evicts no
 input, and leaves the final sync nothing to wait for. O_DIRECT takes whole pages from page-aligned
-memory, so the ends of a run go through the cache, and buffers are placed at the same offset in a page
+memory, so the ends of a segment go through the cache, and buffers are placed at the same offset in a page
 as their bytes in the file.
 """
 
-import ctypes
 import errno
 import mmap
 import os
 import threading
 from collections.abc import Iterable
+from ctypes import c_int64
 from time import monotonic
 
 from xentcli.dtypes import Array
@@ -19,15 +19,15 @@ from xentcli.stores.buffers import PAGE, Buffers, PartialPage
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.faults import map_file
-from xentcli.stores.io.filesystems import if_supported, kind, libc
+from xentcli.stores.io.filesystems import call_libc, if_supported, kind
 
-LEAST_DIRECT_RUN = 512 << 10
+LEAST_DIRECT_SEGMENT = 512 << 10
 # A smaller tensor may as well stay in the cache, for the next job to read.
 LEAST_DIRECT_TENSOR = 32 << 20
 LEAST_WRITEBACK = 128 << 10
 # Flags of sync_file_range.
 START_WRITING, WRITE_AND_WAIT = 2, 7
-# Mapped pages count as resident, so a run is mapped a little at a time.
+# Mapped pages count as resident, so a segment is mapped a little at a time.
 WINDOW_BYTES = 2 << 20
 # In bytes written: where a trial's direct writes start, where its cached ones do, and where it ends.
 TRIAL_MARKS = (64 << 20, 320 << 20, 576 << 20)
@@ -77,17 +77,6 @@ _trials: dict[int, WriteTrial] = {}
 _writing_to_tmpfs = threading.Lock()
 
 
-def _reserve(descriptor: int, size: int) -> None:
-    """A full disk then shows before the work, and direct writes need not take turns to allocate."""
-    # Not posix_fallocate, which writes to every block where the file system cannot do this.
-    if hasattr(libc, "fallocate") and libc.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
-        code = ctypes.get_errno()
-        if code in (errno.ENOSPC, errno.EDQUOT):
-            # A failed call keeps the blocks that it got, which leaves the disk full.
-            os.ftruncate(descriptor, 0)
-            raise OSError(code, os.strerror(code))
-
-
 def write_all(descriptor: int, data: Array | bytes, offset: int) -> None:
     rest = memoryview(data)
     while rest:
@@ -96,11 +85,9 @@ def write_all(descriptor: int, data: Array | bytes, offset: int) -> None:
 
 
 def _write_back(descriptor: int, offset: int, size: int, flags: int) -> None:
-    if hasattr(libc, "sync_file_range"):
-        with if_supported(errno.EPERM):
-            # An error that this call reports is not reported again by the final sync.
-            if libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), flags):
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    # An error that this call reports is not reported again by the final sync, so it must be raised.
+    with if_supported(errno.EPERM):
+        call_libc("sync_file_range", descriptor, c_int64(offset), c_int64(size), flags)
 
 
 def _write_cached(descriptor: int, data: Array, offset: int) -> None:
@@ -119,7 +106,7 @@ def _write_direct(path: str, data: Array, offset: int, buffers: Buffers) -> bool
     return False
 
 
-def _write_long_run(
+def _write_long_segment(
     path: str, descriptor: int, data: Array, offset: int, buffers: Buffers
 ) -> list[PartialPage]:
     device = os.fstat(descriptor).st_dev
@@ -139,13 +126,6 @@ def _write_long_run(
             _write_back(descriptor, offset, len(data), WRITE_AND_WAIT)
         trial.reach(mark)
     return partial_pages
-
-
-def _require_room(descriptor: int, size: int) -> None:
-    """For tmpfs, where `fallocate` would fill every page on one core. An unlimited one reports no blocks."""
-    space = os.fstatvfs(descriptor)
-    if space.f_blocks and space.f_bavail * space.f_frsize < size:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def write_mapped(path: str, data: Array, offset: int) -> bool:
@@ -180,18 +160,18 @@ def _write_to_tmpfs(path: str, descriptor: int, data: Array, offset: int) -> Non
         write_all(descriptor, data, offset)
 
 
-def write_runs(
-    path: str, descriptor: int, runs: Iterable[tuple[int, Array]], large: bool, buffers: Buffers
+def write_segments(
+    path: str, descriptor: int, segments: Iterable[tuple[int, Array]], large: bool, buffers: Buffers
 ) -> list[PartialPage]:
-    """Each run is an offset and its bytes; `large` is true of the tensor. Returns what is left to write."""
+    """Each is an offset and its bytes. `large` says that the tensor is. Returns what is left to write."""
     partial_pages = []
     # Only a large flat file has several writers. A chunk's file is still empty here.
     shares_tmpfs = large and kind(path) == "tmpfs" and os.fstat(descriptor).st_size >= LEAST_DIRECT_TENSOR
-    for offset, data in runs:
-        if shares_tmpfs and len(data) >= LEAST_DIRECT_RUN:
+    for offset, data in segments:
+        if shares_tmpfs and len(data) >= LEAST_DIRECT_SEGMENT:
             _write_to_tmpfs(path, descriptor, data, offset)
-        elif large and len(data) >= LEAST_DIRECT_RUN and (data.ctypes.data - offset) % PAGE == 0:
-            partial_pages += _write_long_run(path, descriptor, data, offset, buffers)
+        elif large and len(data) >= LEAST_DIRECT_SEGMENT and (data.ctypes.data - offset) % PAGE == 0:
+            partial_pages += _write_long_segment(path, descriptor, data, offset, buffers)
         else:
             _write_cached(descriptor, data, offset)
     return partial_pages
@@ -204,30 +184,22 @@ def write_partial_pages(partial_pages: Iterable[PartialPage]) -> None:
             write_all(descriptor, page.data, page.offset)
 
 
-def copy_with_mode(old: str, new: str) -> None:
-    from shutil import copyfile
-
-    copyfile(old, new)
-    copy_mode(old, new)
-
-
-def copy_mode(old: str, new: str) -> None:
-    """What was private stays so. A folder stays its owner's to fill and to remove."""
-    mode = os.stat(old).st_mode & 0o777 | (0o700 if os.path.isdir(old) else 0)
-    # Under an ACL the group's bits are the most that anyone named in it may do, not the group's own right.
-    with if_supported():
-        if hasattr(os, "listxattr") and "system.posix_acl_access" in os.listxattr(old):
-            mode &= ~0o070
-    # The file is ours, so "not permitted" means that the file system has no modes.
-    with if_supported(errno.EPERM):
-        os.chmod(new, mode)
-
-
 def create_file(path: str, header: bytes, data_bytes: int) -> None:
+    """Reserves its room, so that a full disk shows before the work, and direct writes need not allocate."""
     with open(path, "wb") as file:
         file.write(header)
-        file.truncate(len(header) + data_bytes)
+        file.truncate(size := len(header) + data_bytes)
         if kind(path) == "tmpfs":
-            _require_room(file.fileno(), len(header) + data_bytes)
-        else:
-            _reserve(file.fileno(), len(header) + data_bytes)
+            # There `fallocate` would fill every page on one core. An unlimited tmpfs reports no blocks.
+            space = os.fstatvfs(file.fileno())
+            if space.f_blocks and space.f_bavail * space.f_frsize < size:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return
+        try:
+            # Not posix_fallocate, which writes to every block where the file system cannot do this.
+            call_libc("fallocate", file.fileno(), 0, c_int64(0), c_int64(size))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                # A failed call keeps the blocks that it got, which leaves the disk full.
+                file.truncate(0)
+                raise

@@ -18,7 +18,7 @@ from xentcli.stores.formats.model_folder.files import (
 from xentcli.stores.formats.model_folder.source import Component, ModelFolder, read_index
 from xentcli.stores.formats.safetensors import FileLayout
 from xentcli.stores.io.durable import remove_file
-from xentcli.stores.io.writing import copy_mode, copy_with_mode
+from xentcli.stores.io.permissions import copy_mode, copy_with_mode
 from xentcli.stores.protocol import Output, OutputSpec, Wanted
 
 # A config is edited as text, so that all else in it stays as it was. Its parts may have their own dtypes.

@@ -22,6 +22,7 @@ from xentcli.stores.formats.safetensors import (
     has_too_many_values,
     too_many_tensors,
 )
+from xentcli.stores.io.headers import note_file
 from xentcli.stores.paths import holds_weights, is_zarr_folder
 from xentcli.stores.protocol import Container
 
@@ -82,6 +83,8 @@ def _open_component(name: str, path: str, folder: str, leading: LeadingFile, roo
 class ModelFolder(Container):
     def __init__(self, name: str, path: str) -> None:
         super().__init__(name, {}, path)
+        for entry in filter(os.DirEntry.is_file, os.scandir(path)):
+            note_file(entry.path)
         self.components: list[Component] = []
         self.shards: dict[str, SafetensorsFile] = {}
         for folder, leading in components(path):

@@ -1,6 +1,6 @@
 """A chain turns one chunk's stored bytes into its values, and back.
 
-A shard is a chunk made of smaller chunks in one run of bytes, with an index of where each lies.
+A shard is a chunk made of smaller chunks in one segment of bytes, with an index of where each lies.
 """
 
 from abc import ABC, abstractmethod

@@ -34,7 +34,8 @@ from xentcli.stores.formats.zarr.parents import (
 from xentcli.stores.formats.zarr.tree import ZarrTree
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
-from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR, copy_with_mode
+from xentcli.stores.io.permissions import copy_with_mode
+from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
 from xentcli.stores.paths import is_url, splits
 from xentcli.stores.protocol import Layout, Output, OutputSpec, Place, Sink, Wanted
 

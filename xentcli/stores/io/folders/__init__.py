@@ -14,7 +14,7 @@ from xentcli.stores.io.folders.protocol import Folder, NoListingError, Request
 from xentcli.stores.io.headers import note_file
 from xentcli.stores.io.reading import LEAST_MAPPED, mapped, read_bytes
 from xentcli.stores.io.scratch import restore_members
-from xentcli.stores.io.writing import write_partial_pages, write_runs
+from xentcli.stores.io.writing import write_partial_pages, write_segments
 from xentcli.stores.paths import is_scratch, is_url
 
 if TYPE_CHECKING:
@@ -52,8 +52,8 @@ class LocalFolder(Folder):
             self.make_folder(os.path.dirname(key), buffers.dirty)
             # No O_TRUNC: a repeated task must not empty a file that is already counted as done.
             with opened(self.path(key), os.O_WRONLY | os.O_CREAT) as descriptor:
-                runs = [(0, np.frombuffer(data, BYTE))]
-                write_partial_pages(write_runs(self.path(key), descriptor, runs, large, buffers))
+                segments = [(0, np.frombuffer(data, BYTE))]
+                write_partial_pages(write_segments(self.path(key), descriptor, segments, large, buffers))
                 if os.fstat(descriptor).st_size != len(data):
                     os.ftruncate(descriptor, len(data))
             buffers.dirty.update((self.path(key), self.path(os.path.dirname(key))))
