@@ -17,16 +17,16 @@ ROWS = (2, 11)
 
 @pytest.fixture
 def take(monkeypatch):
-    """Chooses how the gradient is summed, in runs of 4 rows and stretches of 8."""
+    """Chooses how the gradient is summed, in slabs of 4 rows and stretches of 8."""
     made = DeviceMultiplier.__init__
 
-    def with_short_runs(self, *arguments):
+    def with_short_slabs(self, *arguments):
         made(self, *arguments)
         self.summed_rows = 4
 
-    monkeypatch.setattr(DeviceMultiplier, "__init__", with_short_runs)
+    monkeypatch.setattr(DeviceMultiplier, "__init__", with_short_slabs)
     monkeypatch.setattr(HostMultiplier, "summed_rows", 4)
-    monkeypatch.setattr(head_sums, "MOST_RUN_ROWS", 4)
+    monkeypatch.setattr(head_sums, "MOST_SLAB_ROWS", 4)
     monkeypatch.setattr(head_classes, "STRETCH_ROWS", 8)
 
     def take(way):
@@ -66,7 +66,7 @@ def test_loss(xent, take, kind):
     dtype = kind.split()[-1] if "float" in kind else "float32"
     hidden, head = eighths((*ROWS, FEATURES), dtype), eighths((CLASSES, FEATURES), dtype)
     bias, labels = eighths((CLASSES,), dtype), samples.labels((*ROWS, CLASSES))
-    # The last run of the first sequence has no row that counts.
+    # The last slab of the first sequence has no row that counts.
     options = {"reduction": "mean", "mask": np.arange(22).reshape(ROWS) % 13 < 8, "temperature": 2.0}
     if kind == "dense":
         labels = np.random.default_rng(0).dirichlet(np.ones(CLASSES), ROWS)

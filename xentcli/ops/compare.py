@@ -13,10 +13,9 @@ from xentcli.ops.inputs.opening import Inputs, open_inputs, open_logits, row_mat
 from xentcli.ops.inputs.pairing import Pairing
 from xentcli.ops.inputs.shapes import is_per_row, mismatch, require_real
 from xentcli.ops.logits.provider import Provider
-from xentcli.ops.rows.outputs import RowOutput, column_outputs
-from xentcli.ops.rows.piece import GRADIENT, Piece
+from xentcli.ops.rows.outputs import WIDE, RowOutput, column_outputs
+from xentcli.ops.rows.piece import Piece, Target
 from xentcli.ops.scores.shared import main_pass, open_labelling, passes_before_scoring, score_statistics
-from xentcli.ops.scores.target import Reference, Target
 from xentcli.ops.scores.top_k import TopKReference
 from xentcli.ops.statistics.checks import SortedRows, logit_checks
 from xentcli.ops.statistics.divergence import (
@@ -68,7 +67,7 @@ def plan(options: CompareOptions, context: Context) -> Plan:
     )
     outputs = column_outputs(options.write, value_dtype(context, *providers)) | {
         "output": RowOutput("value", value_dtype(context, *providers)),
-        "backprop": RowOutput(GRADIENT, context.output_dtype(candidate.dtype), candidate.read_width),
+        "backprop": RowOutput(WIDE, context.output_dtype(candidate.dtype), candidate.read_width),
     }
     rows = main_pass(options, context, pieces, math, outputs, _statistics(options, inputs, pieces[0]))
 
@@ -113,7 +112,7 @@ def _statistics_of(
     errors = DivergenceErrors(own.key, has_ratio=reference is not None and options.labels is not None)
     tops = {"reference_top": "reference_predicted", "candidate_top": "predicted"}
     on_request = score_statistics(options, inputs, means, own.key, tops)
-    sides = (names[candidate.role] if piece.rivals else "the candidate", "the reference")
+    sides = (names[candidate.role] if piece.scored[1:] else "the candidate", "the reference")
     lacking, other = sides[::-1] if own.chain == "q" else sides
     why = f"{lacking} gives probability 0 to a class that {other} does not, so the {own.label} is infinite"
     return [*checks, Faults(names, why), *means, errors, DivergenceQuantiles(own.key), *on_request]
@@ -130,7 +129,7 @@ def _targets(
     references = open_logits(options, context, inputs, "reference")
     for reference, candidate in zip(references, candidates, strict=True):
         _require_same_shape(options, reference, candidate)
-    return [Reference(reference) for reference in references]
+    return [Target("reference", reference) for reference in references]
 
 
 def _require_same_shape(options: CompareOptions, reference: Provider, candidate: Provider) -> None:
@@ -173,4 +172,4 @@ def _piece(
         if labels.shape != shape and not is_per_row(labels.shape, shape, axis):
             raise mismatch(labels, candidate.source.name, shape, axis, may_be_dense=False)
     labelling = open_labelling(options, pairing, candidate, labels)
-    return Piece(pairing, candidate, target, labelling, rivals=tuple(rivals))
+    return Piece(pairing, candidates, target, labelling)

@@ -15,10 +15,9 @@ from xentcli.ops.inputs.opening import Inputs, open_inputs, open_logits, require
 from xentcli.ops.inputs.pairing import Pairing
 from xentcli.ops.inputs.shapes import is_dense, is_per_row, mismatch, require_real
 from xentcli.ops.logits.provider import Provider, Stored
-from xentcli.ops.rows.outputs import RowOutput, column_outputs
-from xentcli.ops.rows.piece import GRADIENT, Piece
+from xentcli.ops.rows.outputs import WIDE, RowOutput, column_outputs
+from xentcli.ops.rows.piece import Piece, Target
 from xentcli.ops.scores.shared import main_pass, open_labelling, passes_before_scoring, score_statistics
-from xentcli.ops.scores.target import DenseLabels, SparseLabels
 from xentcli.ops.statistics.checks import LabelDistributions, logit_checks
 from xentcli.ops.statistics.errors import NoStandardError, StandardErrors
 from xentcli.ops.statistics.statistic import Statistic
@@ -58,7 +57,7 @@ def plan(options: LossOptions, context: Context) -> Plan:
     )
     outputs = column_outputs(options.write, value_dtype(context, logits)) | {
         "output": RowOutput("value", value_dtype(context, logits)),
-        "backprop": RowOutput(GRADIENT, context.output_dtype(logits.dtype), logits.read_width),
+        "backprop": RowOutput(WIDE, context.output_dtype(logits.dtype), logits.read_width),
     }
     statistics = _statistics(options, inputs, logits, dense, class_weights)
     rows = main_pass(options, context, pieces, math, outputs, statistics)
@@ -149,11 +148,11 @@ def labelled_piece(options: LossOptions, pairing: Pairing, logits: Provider, den
     labels, shape, axis = pairing.sources["labels"], logits.shape, logits.axis
     require_real(labels)
     if dense and any(is_dense(labels.shape, each, axis) for each in _dense_shapes(logits)):
-        target = DenseLabels(Stored("labels", labels, shape, axis))
-        return Piece(pairing, logits, target, open_labelling(options, pairing, logits, None))
+        target = Target("dense", Stored("labels", labels, shape, axis))
+        return Piece(pairing, [logits], target, open_labelling(options, pairing, logits, None))
     if dense or not (is_per_row(labels.shape, shape, axis) or labels.shape == shape):
         raise mismatch(labels, logits.source.name, shape, axis, may_be_dense=True)
-    return Piece(pairing, logits, SparseLabels(), open_labelling(options, pairing, logits, labels))
+    return Piece(pairing, [logits], Target("sparse"), open_labelling(options, pairing, logits, labels))
 
 
 def read_class_weights(options: LossOptions, context: Context, logits: Provider) -> Array | None:

@@ -4,21 +4,26 @@ from math import inf
 
 import numpy as np
 
-from xentcli.dtypes import BYTE, FLOAT32, DType, is_float
+from xentcli.backends.protocol import Tile, TiledRows
+from xentcli.device_array import to_host
+from xentcli.dtypes import BYTE, FLOAT32, INT32, DType, is_float
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context, Plan
 from xentcli.ops.inputs.labels import Labelling
 from xentcli.ops.inputs.opening import open_inputs, open_logits, require_top_k, row_math, value_dtype
 from xentcli.ops.logits.provider import Provider
 from xentcli.ops.passes.rows import RowPass
-from xentcli.ops.rows.outputs import RowOutput, column_outputs
-from xentcli.ops.rows.piece import PROBABILITIES, TOP_CLASSES, TOP_VALUES, Piece
-from xentcli.ops.scores.target import Target
+from xentcli.ops.rows.band import Band
+from xentcli.ops.rows.outputs import TOP_CLASSES, TOP_VALUES, WIDE, RowOutput, column_outputs
+from xentcli.ops.rows.piece import Piece, Target
 from xentcli.ops.statistics.checks import logit_checks
+from xentcli.ops.statistics.statistic import Statistic
 from xentcli.ops.statistics.totals import Faults
 from xentcli.options.rows import SoftmaxOptions
 
 NUMBERS = dict.fromkeys(("rows", "classes", "nonfinite"))
+# A logit and its class, in the kernels' heap and in their result.
+TOP_ENTRY_BYTES = 20
 
 
 def plan(options: SoftmaxOptions, context: Context) -> Plan:
@@ -27,13 +32,39 @@ def plan(options: SoftmaxOptions, context: Context) -> Plan:
     logits, names = all_logits[0], inputs.names("logits")
     require_top_k(options.top_k, logits)
     pieces = [
-        Piece(pairing, own, Target(), Labelling(own.shape, own.axis))
+        Piece(pairing, [own], Target("none"), Labelling(own.shape, own.axis))
         for pairing, own in zip(inputs.pairings, all_logits, strict=True)
     ]
     math = row_math(options, context, pieces[0])._replace(log=options.log)
     statistics = [*logit_checks(options, [logits], names), Faults(names)]
-    rows = RowPass(context, pieces, math, _outputs(options, logits, context), statistics, options.top_k or 0)
-    return rows, rows.reported(context)
+    statistics += [_TopK(options.top_k)] if options.top_k else []
+    main = RowPass(context, pieces, math, _outputs(options, logits, context), statistics)
+    return main, main.reported(context)
+
+
+class _TopK(Statistic[None]):
+    """Has the kernels keep each row's K largest logits, and fills the outputs from those."""
+
+    name = "top_k"
+    sees_state = True
+
+    def __init__(self, k: int) -> None:
+        self.k, self.row_bytes = k, k * TOP_ENTRY_BYTES
+
+    def prepare(self, band: Band) -> None:
+        shape, classes = (band.outer, self.k, band.inner), dict(band.outputs).get(TOP_CLASSES)
+        if classes is None or classes.dtype != INT32:
+            classes = band.take("top classes", shape, INT32)
+        band.arrays.top_indices = classes.reshape(shape)
+        band.arrays.top_logits = band.take("top logits", shape, band.math.real)
+
+    def see_state(self, band: Band, state: TiledRows) -> None:
+        if (values := dict(band.outputs).get(TOP_VALUES)) is not None:
+            state.emit(Tile(0, band.arrays.top_logits, output=band.folded(values)))
+
+    def of(self, band: Band) -> None:
+        if (classes := dict(band.outputs).get(TOP_CLASSES)) is not None and classes.dtype != INT32:
+            classes[...] = to_host(band.arrays.top_indices).astype(classes.dtype).reshape(classes.shape)
 
 
 def _outputs(options: SoftmaxOptions, logits: Provider, context: Context) -> dict[str, RowOutput]:
@@ -47,7 +78,7 @@ def _outputs(options: SoftmaxOptions, logits: Provider, context: Context) -> dic
             "indices": RowOutput(TOP_CLASSES, indices_dtype, options.top_k),
         }
     return outputs | {
-        "output": RowOutput(PROBABILITIES, dtype, logits.classes, impossible),
+        "output": RowOutput(WIDE, dtype, logits.classes, impossible),
         "indices": RowOutput("predicted", indices_dtype),
     }
 

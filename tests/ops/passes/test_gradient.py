@@ -146,14 +146,14 @@ def test_a_block_of_several_tiles_reads_a_chunked_reference_once(tmp_path, monke
     head, teacher = random(9000, FEATURES, spread=0.25), random(12, 9000)
     zarr.create_array(tmp_path / "t.zarr", data=teacher, chunks=(5, 9000))
     run = partial(xentcli.compare, tmp_path / "t.zarr", HIDDEN, candidate_head=head, threads=1, **BOTH)
-    shared, widths, get = run(), set(), provider._StoredTiles.get
+    shared, widths, get = run(), set(), provider._StoredTiles.load
 
-    def noting(self, span, first_time):
+    def noting(self, span, slot):
         widths.add(span[1] - span[0])
-        return get(self, span, first_time)
+        return get(self, span, slot)
 
     monkeypatch.setattr(head_gradient.HeadGradientPass, "_share_sums", lambda *_: None)
-    monkeypatch.setattr(provider._StoredTiles, "get", noting)
+    monkeypatch.setattr(provider._StoredTiles, "load", noting)
     oracle.assert_same_bits(run().head_backprop, shared.head_backprop)
     assert 2 * 960 in widths
     p, q = oracle.softmax(teacher), oracle.softmax(oracle.exact(HIDDEN) @ head.T)

@@ -99,7 +99,7 @@ class Dataset:
             class_weights=None if self.class_weights is None else self.class_weights.astype(real),
         )
         rows = RowPass(context, pieces, math, {}, [])
-        rows.planner.budget = context.budget._replace(memory=max(1, memory))
+        rows.demands = rows.demands._replace(budget=context.budget._replace(memory=max(1, memory)))
         has_runs = sum_head_gradient(rows)
         assert has_runs, "only an output can ask for other blocks"
         return rows

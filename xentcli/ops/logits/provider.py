@@ -3,103 +3,129 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from xentcli.backends.protocol import Totals
 from xentcli.device_array import on_device
 from xentcli.dtypes import Array, DType, is_float
-from xentcli.engine import plan
+from xentcli.engine.plan import box_bytes
 from xentcli.engine.work import Workspace
 from xentcli.ops.rows.band import Band, Span, spans
 from xentcli.stores.boxes import Box, Shape, extent, replaced
 from xentcli.stores.protocol import Sink, Source
 
+if TYPE_CHECKING:
+    from xentcli.backends.products.protocol import Multiplier
+
 # As `Statistic.see_gradient`.
 GradientViewers: TypeAlias = Sequence[Callable[[Band, Span, Any], None]]
+# Ranges of classes in order, each with the array that the kernels are to fill, if any.
+Outputs: TypeAlias = Iterator[tuple[Span, Array | None]]
 
 
 class Tiling(NamedTuple):
-    """How a band's classes are cut, and what will be asked of its tiles."""
+    """How a band's classes are cut."""
 
-    # Classes in a tile.
+    # Classes in a tile, in one read of a stored input, and in one write of the wide output.
     width: int
-    # Classes of the wide output that are written at a time.
+    read: int
     written: int
-    # If every tile is asked for a second time: by role, the memory in which to hold tiles until then.
-    holding: Mapping[str, int] = {}
+    # By role: how many loads are kept, where every tile is asked for a second time.
+    held: Mapping[str, int] = {}
 
 
 class Tiles(ABC):
-    """One band's tiles of one provider. Each is `(outer, width, inner)`, on the host or on the device."""
+    """One band's tiles of one provider. Each is `(outer, width, inner)`, on the host or on the device.
+
+    A provider *loads* `step` classes at a time: whole chunks, or one product with its head. A tile that is
+    cut otherwise is copied together from those.
+    """
 
     # What became of a gradient that the provider rounded itself.
     totals: Totals | None = None
 
-    def __init__(self, band: Band, tiling: Tiling) -> None:
-        self.band, self.tiling = band, tiling
-
-    def close(self) -> None:  # noqa: B027
-        """The band is done, or has failed."""
+    def __init__(self, role: str, band: Band, tiling: Tiling, step: int) -> None:
+        self.role, self.band, self.tiling, self.step = role, band, tiling, step
+        # By slot: which classes it has now, and their values.
+        self._loads: dict[str, tuple[Span, Array]] = {}
 
     @abstractmethod
-    def get(self, span: Span, first_time: bool) -> Array:
-        """The tile is good until the next is asked for. Some jobs ask for each tile a second time."""
+    def load(self, class_range: Span, slot: str) -> Array:
+        """Good until the next load into that slot."""
 
-    def gradient_tiles(self, sink: Sink | None, viewers: GradientViewers) -> Iterator[tuple[Span, Array]]:
-        """Tiles for the caller to fill with the gradient of the logits, from which `sink` is written.
+    def get(self, class_range: Span) -> Array:
+        """Good until the next is asked for."""
+        band, (start, stop), tile = self.band, class_range, None
+        for first in range(start - start % self.step, stop, self.step):
+            own = first, min(first + self.step, band.math.classes)
+            is_held = self.tiling.held and first // self.step < self.tiling.held[self.role]
+            slot = f"{self.role} {first}" if is_held else self.role
+            if slot not in self._loads or self._loads[slot][0] != own:
+                self._loads[slot] = own, self.load(own, slot)
+            values = self._loads[slot][1]
+            if own == class_range:
+                return values
+            if tile is None:
+                kind = (band.outer, stop - start, band.inner), values.dtype
+                on_host = isinstance(values, np.ndarray)
+                tile = band.space.take(f"{self.role} tile", *kind) if on_host else band.backend.empty(*kind)
+            low, high = max(first, start), min(own[1], stop)
+            tile[:, low - start : high - start] = values[:, low - first : high - first]
+        return tile
 
-        Only a head has products to show to `viewers`.
-        """
-        assert sink is not None and not viewers
-        return output_tiles(self.band, self.tiling, sink)
+    def outputs(self, sink: Sink | None, viewers: GradientViewers, class_ranges: list[Span]) -> Outputs:
+        """The softmax or gradient of those tiles goes to `sink`. Only a head has products for `viewers`."""
+        band, tiling = self.band, self.tiling
+        if sink is None:
+            yield from ((each, None) for each in class_ranges)
+            return
+        take = band.take if sink.on_device else band.space.take
+        for written in spans((0, band.math.classes), tiling.written):
+            with band.space.writing(sink, replaced(band.box, band.axis, written), "wide") as output:
+                for start, stop in spans(written, tiling.width):
+                    target = band.folded(output)[:, start - written[0] : stop - written[0]]
+                    if target.flags.c_contiguous:
+                        yield (start, stop), target
+                    else:
+                        yield (start, stop), (part := take("part", target.shape, target.dtype))
+                        target[...] = part
+
+    def close(self) -> None:
+        """The band is done, or has failed."""
+        self._loads = {}
 
 
 class Provider(ABC):
     """A plain picklable value that stands for a tensor with a value for each row and class."""
 
-    # The name of the input, as in "reference", and the tensor that is read row by row.
-    role: str
-    source: Source
-    # Of the values that it provides.
-    shape: Shape
-    axis: int
-    dtype: DType
-    # None leaves the width of a tile to the planner, which follows the layout of the sources.
-    tile_width: int | None = None
     # Memory that all threads share.
     shared_bytes = 0
+    # Its wide output is the gradient by what it reads, which is written in whole rows.
+    goes_back = False
+
+    def __init__(self, role: str, source: Source, shape: Shape, axis: int) -> None:
+        """`role` names the input, as in "reference". `source` is read row by row, to give that `shape`."""
+        self.role, self.source, self.shape, self.axis = role, source, shape, axis
+        self.dtype: DType = source.dtype
+        # `read_width` is how many of the source's values a row takes, and so the width of its gradient.
+        self.classes = self.read_width = shape[axis]
+        # How many there are without --classes.
+        self.padded_classes = source.shape[axis]
 
     @property
-    def classes(self) -> int:
-        return self.shape[self.axis]
-
-    @property
-    def padded_classes(self) -> int:
-        """How many there are without --classes."""
-        return self.source.shape[self.axis]
-
-    @property
-    def read_width(self) -> int:
-        """How many of the source's values a row takes, which is also the width of its gradient."""
-        return self.classes
-
-    def band_rows(self, shown_twice: bool) -> tuple[int, int] | None:
-        """The rows of a band below which fewer threads do better, and those for full speed; or no wish."""
+    def multiplier(self) -> "Multiplier | None":
+        """What computes its tiles, if they are not stored."""
         return None
 
     @abstractmethod
-    def band_bytes(self, rows: int, width: int) -> int:
-        """The host memory that it takes to give tiles of that size."""
-
-    def gradient_bytes(self, rows: int, tiling: Tiling, sink: Sink) -> int:
-        """The host memory of `Tiles.gradient_tiles`."""
-        return output_bytes(rows, tiling, sink)
+    def band_bytes(self, rows: int, tiling: Tiling) -> int:
+        """The host memory that it takes to give tiles of so many rows."""
 
     @abstractmethod
-    def holding_bytes(self, rows: int, width: int, room: int) -> int:
-        """How much of that room it takes to keep a band's tiles for a second pass."""
+    def holding(self, rows: int, tiling: Tiling, room: int) -> tuple[int, int]:
+        """How many loads are worth keeping for a second pass, and how much of that room they take."""
 
     @abstractmethod
     def open(self, band: Band, tiling: Tiling) -> Tiles: ...
@@ -110,17 +136,20 @@ class Stored(Provider):
 
     def __init__(self, role: str, source: Source, shape: Shape, axis: int, as_stored: bool = False) -> None:
         """With `as_stored`, small unsigned integers go to the kernels unconverted, as probabilities."""
-        self.role, self.source, self.shape, self.axis, self.dtype = role, source, shape, axis, source.dtype
+        super().__init__(role, source, shape, axis)
         self.is_converted = not (is_float(self.dtype) or (as_stored and self.dtype in (np.uint8, np.uint16)))
-        self.is_copied = self.is_converted or prod(source.shape) < prod(shape)
+        self.copy_bytes = 8 * (self.is_converted or prod(source.shape) < prod(shape))
 
-    def band_bytes(self, rows: int, width: int) -> int:
-        return plan.box_bytes(self.source, rows * width) + rows * width * 8 * self.is_copied
+    def band_bytes(self, rows: int, tiling: Tiling) -> int:
+        return box_bytes(self.source, rows * tiling.read) + rows * tiling.read * self.copy_bytes
 
-    def holding_bytes(self, rows: int, width: int, room: int) -> int:
-        is_costly = self.source.remote or self.source.compressed
-        needed = rows * (self.classes - width) * (self.dtype.itemsize + 8 * self.is_copied)
-        return needed if is_costly and needed <= room else 0
+    def holding(self, rows: int, tiling: Tiling, room: int) -> tuple[int, int]:
+        # The last load stays in the usual slot.
+        loads = (self.classes - 1) // tiling.read
+        needed = loads * rows * tiling.read * (self.dtype.itemsize + self.copy_bytes)
+        return (
+            (loads, needed) if (self.source.remote or self.source.compressed) and needed <= room else (0, 0)
+        )
 
     def open(self, band: Band, tiling: Tiling) -> Tiles:
         return _StoredTiles(self, band, tiling)
@@ -128,27 +157,18 @@ class Stored(Provider):
 
 class _StoredTiles(Tiles):
     def __init__(self, stored: Stored, band: Band, tiling: Tiling) -> None:
-        super().__init__(band, tiling)
-        self.stored = stored
-        self.keeps = bool(tiling.holding.get(stored.role))
-        self.kept: dict[Span, Array] = {}
+        super().__init__(stored.role, band, tiling, tiling.read)
+        self.stored, self.counted_classes = stored, 0
 
-    def get(self, span: Span, first_time: bool) -> Array:
-        if span in self.kept:
-            return self.kept[span]
-        band, role, box = self.band, self.stored.role, self.band.classes_box(span)
-        keep = self.keeps and first_time
-        slot = f"{role} {span[0]}" if keep else role
-        array = read_broadcast(self.stored.source, box, role, first_time, band.space, slot)
-        if array.shape != extent(box) or self.stored.is_converted:
-            dtype = band.math.real if self.stored.is_converted else array.dtype
-            shape = extent(box)
+    def load(self, class_range: Span, slot: str) -> Array:
+        band, box = self.band, self.band.classes_box(class_range)
+        if is_new := class_range[1] > self.counted_classes:
+            self.counted_classes = class_range[1]
+        array = read_broadcast(self.stored.source, box, self.role, is_new, band.space, slot)
+        if array.shape != (shape := extent(box)) or self.stored.is_converted:
             repeated = array.broadcast_to(shape) if on_device(array) else np.broadcast_to(array, shape)
-            array = repeated.astype(dtype, order="C")
-        tile = band.folded(array)
-        if keep:
-            self.kept[span] = tile
-        return tile
+            array = repeated.astype(band.math.real if self.stored.is_converted else array.dtype, order="C")
+        return band.folded(array)
 
 
 def read_broadcast(
@@ -158,22 +178,3 @@ def read_broadcast(
     stored = tuple([(0, 1) if size == 1 else span for size, span in zip(source.shape, box, strict=True)])
     is_first = count and all(a == b for (a, _), (b, _) in zip(stored, box, strict=True))
     return space.read(source, stored, role, stored if is_first else None, slot)
-
-
-def output_tiles(band: Band, tiling: Tiling, sink: Sink) -> Iterator[tuple[Span, Array]]:
-    """Tiles for the caller to fill, in order, of an output with a value for each class."""
-    take = band.take if sink.on_device else band.space.take
-    for written in spans((0, band.math.classes), tiling.written):
-        with band.space.writing(sink, replaced(band.box, band.axis, written), "wide") as output:
-            for start, stop in spans(written, tiling.width):
-                target = band.folded(output)[:, start - written[0] : stop - written[0]]
-                if target.flags.c_contiguous:
-                    yield (start, stop), target
-                else:
-                    yield (start, stop), (part := take("part", target.shape, target.dtype))
-                    target[...] = part
-
-
-def output_bytes(rows: int, tiling: Tiling, sink: Sink) -> int:
-    part = rows * tiling.width * sink.dtype.itemsize * (tiling.written != tiling.width)
-    return plan.box_bytes(sink, rows * tiling.written) + part

@@ -19,7 +19,7 @@ from xentcli.stores.boxes import Box, extent, grown, moved, replaced
 BLOCK_BYTES, ROW_BYTES = 8 << 20, 96
 
 
-def check_alignment(pieces: list[Piece], context: Context) -> Passes[None]:
+def check_alignment(pieces: Sequence[Piece], context: Context) -> Passes[None]:
     found: _Evidence | None = yield _AlignmentPass(pieces)
     labelling, target = pieces[0].labelling, pieces[0].target
     if found and found.empty_starts and not found.listed_starts:
@@ -69,11 +69,11 @@ class _Evidence(NamedTuple):
 class _AlignmentPass(Pass):
     name = "checking alignment"
 
-    def __init__(self, pieces: list[Piece]) -> None:
+    def __init__(self, pieces: Sequence[Piece]) -> None:
         self.pieces, rows = pieces, BLOCK_BYTES // (ROW_BYTES + pieces[0].target.row_bytes)
         self.grids = Grids(Grid(p.frame, grown((1,) * len(p.frame), p.frame, rows)) for p in pieces)
         self.input_bytes = self.progress_rows = sum(piece.rows for piece in pieces)
-        sources = [source for piece in pieces for source in (*piece.labelling.sources, *piece.target.sources)]
+        sources = [source for piece in pieces for source in piece.row_sources]
         self.block_memory = BLOCK_BYTES + max(source.overhead for source in sources)
 
     def merge(self, earlier: _Evidence, later: _Evidence) -> _Evidence:

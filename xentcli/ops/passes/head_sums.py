@@ -1,11 +1,10 @@
 """The head's gradient as a sum over rows, in an order that no budget can change.
 
-Rows are summed in *runs*: bands whose shape follows from the inputs alone. The runs are added in order.
+Rows are summed in *slabs*: bands whose shape follows from the inputs alone. The slabs are added in order.
 """
 
-from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,14 +16,16 @@ from xentcli.engine.plan import common_unit
 from xentcli.ops.logits.heads.provider import Projection, projection_of
 from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.band import Band, Span
+from xentcli.ops.rows.memory import Demands
 from xentcli.ops.rows.piece import Piece
+from xentcli.ops.rows.plan import Cut, Planner
 from xentcli.ops.statistics.statistic import Statistic
 from xentcli.stores.boxes import Shape, grown, replaced
 
-# The features of a small head's run stay in the last cache from the first product to the second.
-RUN_ELEMENTS, MOST_RUN_ROWS = 1 << 21, 1 << 14
-# A run may be this many times as long, to hold whole chunks of the hidden states.
-MOST_STRETCHING = 4
+# The features of a small head's slab stay in the last cache from the first product to the second.
+SLAB_ELEMENTS, MOST_SLAB_ROWS = 1 << 21, 1 << 14
+# A slab may be this many times as long, to hold whole chunks of the hidden states.
+MOST_LENGTHENING = 4
 # Copies of a block's result that each thread may have: one in hand, and those that wait to be merged.
 LEAD = 2
 
@@ -37,18 +38,16 @@ class HeadGradient(NamedTuple):
 
 
 def zero_sums(
-    projection: Projection, span: Span, wanted: tuple[bool, bool], backend: Backend
+    projection: Projection, classes: int, wanted: tuple[bool, bool], backend: Backend
 ) -> HeadGradient:
     """For `BandProducts.add_head_gradient`."""
-    width, dtype = span[1] - span[0], projection.multiplier.dtype
-    shapes = zip([(width, projection.factors.features), (width,)], wanted, strict=True)
-    return HeadGradient(
-        *(backend.place(np.zeros(shape, dtype)) if is_wanted else None for shape, is_wanted in shapes)
-    )
+    shapes = zip([(classes, projection.factors.features), (classes,)], wanted, strict=True)
+    dtype = projection.multiplier.dtype
+    return HeadGradient(*(backend.place(np.zeros(shape, dtype)) if want else None for shape, want in shapes))
 
 
 class HeadSums(Statistic[HeadGradient]):
-    """The gradient of a small head, in float64. Each block must be one run, as `sum_head_gradient` plans."""
+    """The gradient of a small head, in float64. Each block must be one slab, as `sum_head_gradient` plans."""
 
     name = "head gradient"
     sees_gradient = True
@@ -56,40 +55,48 @@ class HeadSums(Statistic[HeadGradient]):
     def __init__(self, projection: Projection, wanted: tuple[bool, bool]) -> None:
         self.projection, self.wanted = projection, wanted
 
-    def see_gradient(self, band: Band, span: Span, products: BandProducts) -> None:
-        sums = zero_sums(self.projection, span, self.wanted, band.backend)
-        products.add_head_gradient(span, *sums)
+    def see_gradient(self, band: Band, class_range: Span, products: BandProducts) -> None:
+        sums = zero_sums(self.projection, class_range[1] - class_range[0], self.wanted, band.backend)
+        products.add_head_gradient(class_range, *sums)
         band.notes.setdefault(self.name, []).append(sums)
 
     def of(self, band: Band) -> HeadGradient | None:
-        if not (tiles := band.notes.pop(self.name, None)):
-            return None
-        return HeadGradient(
-            *(
-                np.concatenate([to_host(part) for part in parts], dtype=FLOAT64) if is_wanted else None
-                for parts, is_wanted in zip(zip(*tiles, strict=True), self.wanted, strict=True)
-            )
-        )
+        joined = [
+            None if parts[0] is None else np.concatenate(list(map(to_host, parts)), dtype=FLOAT64)
+            for parts in zip(*band.notes.pop(self.name, ()), strict=True)
+        ]
+        return HeadGradient(*joined) if joined else None
 
 
-def _run(piece: Piece) -> Shape:
+def in_slabs(
+    main: RowPass, slabs: list[Shape], *added: Statistic[Any], thread_bytes: int = 0, shared_bytes: int = 0
+) -> tuple[Demands, list[Cut]] | None:
+    """A plan for `RowPass.use` whose blocks are those slabs, by piece; None if the outputs forbid it."""
+    demands = main.demands._replace(
+        statistics=[*main.demands.statistics, *added], thread_bytes=thread_bytes, shared_bytes=shared_bytes
+    )
+    cuts = [Planner(demands, piece, at).cut_computed(slabs[at]) for at, piece in enumerate(main.pieces)]
+    return (demands, cuts) if [cut.block for cut in cuts] == slabs else None
+
+
+def _small_heads_slab(piece: Piece) -> Shape:
     projection, chunks = projection_of(piece.logits), piece.logits.source.chunks
-    fitting = RUN_ELEMENTS // max(projection.factors.features, projection.factors.classes)
-    rows = max(projection.multiplier.summed_rows, min(MOST_RUN_ROWS, fitting))
+    fitting = SLAB_ELEMENTS // max(projection.factors.features, projection.factors.classes)
+    rows = max(projection.multiplier.summed_rows, min(MOST_SLAB_ROWS, fitting))
     unit = common_unit(piece.frame, [chunks and replaced(chunks, piece.axis, 1)])
-    return grown(unit if prod(unit) <= rows * MOST_STRETCHING else (1,) * len(unit), piece.frame, rows)
+    return grown(unit if prod(unit) <= rows * MOST_LENGTHENING else (1,) * len(unit), piece.frame, rows)
 
 
-def sum_head_gradient(rows: RowPass, wanted: Sequence[bool] = (True, True)) -> bool:
+def sum_head_gradient(main: RowPass, wanted: tuple[bool, bool] = (True, True)) -> bool:
     """Adds `HeadSums` to the pass, for the matrix and the bias as they are wanted.
 
-    False, with the pass unchanged, if its outputs need other blocks than the runs.
+    False, with the pass unchanged, if its outputs need other blocks than the slabs.
     """
-    projection, (weight, bias) = projection_of(rows.pieces[0].logits), wanted
-    size = projection.factors.classes * (projection.factors.features * weight + bias) * FLOAT64.itemsize
-    sums = HeadSums(projection, (weight, bias))
+    projection, slabs = projection_of(main.pieces[0].logits), list(map(_small_heads_slab, main.pieces))
+    size = main.math.classes * (projection.factors.features * wanted[0] + wanted[1]) * FLOAT64.itemsize
     # Beside the merged sums, a checkpoint takes a compressed and an encoded copy of them.
-    is_fixed = rows.fix_bands(list(map(_run, rows.pieces)), sums, (LEAD + 1) * size, 4 * size)
-    if is_fixed:
-        rows.lead, rows.result_bytes = LEAD, size
-    return is_fixed
+    sums = HeadSums(projection, wanted)
+    if planned := in_slabs(main, slabs, sums, thread_bytes=(LEAD + 1) * size, shared_bytes=4 * size):
+        main.use(*planned)
+        main.lead, main.result_bytes = LEAD, size
+    return planned is not None

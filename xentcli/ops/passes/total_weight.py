@@ -12,7 +12,6 @@ from xentcli.engine.work import Pass, Workspace
 from xentcli.ops.logits.provider import read_broadcast
 from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.rows.piece import Piece
-from xentcli.ops.scores.target import DenseLabels
 from xentcli.ops.statistics.totals import weight_of
 from xentcli.stores.boxes import extent, grown, replaced
 from xentcli.stores.protocol import Source
@@ -22,11 +21,11 @@ BYTES_PER_ELEMENT = 64
 
 
 def _dense_labels(piece: Piece) -> Source | None:
-    return piece.target.provider.source if isinstance(piece.target, DenseLabels) else None
+    return piece.target.provider.source if piece.target.provider and piece.target.kind == "dense" else None
 
 
 def _grid(piece: Piece) -> Grid:
-    dense, sources = _dense_labels(piece), (*piece.labelling.sources, *piece.target.sources)
+    dense, sources = _dense_labels(piece), piece.row_sources
     if not dense and sources and all(source.on_device for source in sources):
         # As in the job proper, a device is fastest on all rows at once.
         return Grid(piece.frame, common_unit(piece.frame, [piece.frame]))
@@ -39,25 +38,26 @@ def _grid(piece: Piece) -> Grid:
 
 def _blocks(piece: Piece, grid: Grid) -> Array | None:
     """Those that hold a row which is computed; None if any may."""
-    return piece.blocks(grid.step) if grid.step[piece.axis] >= grid.shape[piece.axis] else None
+    has_whole_rows = grid.step[piece.axis] >= grid.shape[piece.axis]
+    return piece.coverage.blocks(grid.step) if piece.coverage and has_whole_rows else None
 
 
 class TotalWeight(Pass):
     name = "summing weights"
 
-    def __init__(self, rows: RowPass, class_weights: Array | None) -> None:
-        self.pieces, self.math, self.backend = rows.pieces, rows.math, rows.backend
+    def __init__(self, main: RowPass, class_weights: Array | None) -> None:
+        self.pieces, self.math, self.backend = main.pieces, main.math, main.backend
         self.class_weights, grids = class_weights, [_grid(piece) for piece in self.pieces]
         self.grids = Grids(grids, map(_blocks, self.pieces, grids))
-        self.input_bytes, self.progress_rows = self.grids.size * BLOCK_ELEMENTS * 8, rows.rows
-        self.block_memory = max(rows.block_memory, BLOCK_ELEMENTS * BYTES_PER_ELEMENT)
+        self.input_bytes, self.progress_rows = self.grids.size * BLOCK_ELEMENTS * 8, main.rows
+        self.block_memory = max(main.block_memory, BLOCK_ELEMENTS * BYTES_PER_ELEMENT)
 
     @np.errstate(all="ignore")
     def compute(self, number: int, space: Workspace) -> float:
         which, box = self.grids.locate(number)
         piece = self.pieces[which]
         axis, dense = piece.axis, _dense_labels(piece)
-        band, _ = piece.read_band(which, replaced(box, axis, (0, 1)), self.math, self.backend, space)
+        band = piece.read_band(which, replaced(box, axis, (0, 1)), self.math, self.backend, space)
         if dense is None:
             if self.class_weights is not None:
                 # Otherwise the kernels will find a label that is no class.

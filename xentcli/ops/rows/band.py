@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.backends.protocol import Backend, RowMath, Totals
+from xentcli.backends.protocol import Backend, RowMath, Rows, Totals
 from xentcli.device_array import to_host
 from xentcli.dtypes import Array, DType
 from xentcli.engine.work import Workspace
@@ -59,6 +59,9 @@ class Band:
         sizes = extent(box)
         self.outer, self.inner = prod(sizes[:axis]), prod(sizes[axis + 1 :])
         self.rows = self.outer * self.inner
+        # What the kernels are given, and the arrays of the narrow outputs, each with its content.
+        self.arrays = Rows(self.outer, self.inner)
+        self.outputs: list[tuple[str, Array]] = []
         # What the kernels and the target have found, by name.
         self.columns: dict[str, Array] = {}
         # What statistics have seen of its tiles so far, by their names.
@@ -117,9 +120,9 @@ class Band:
             return self.backend.empty(shape, dtype)
         return self.space.take(slot, shape, dtype)
 
-    def ignore(self, rows: Array) -> None:
-        """Ignores the rows at which this host array is true."""
-        self.weights = np.where(rows, 0.0, 1.0 if self.weights is None else to_host(self.weights))
+    def ignore(self, is_ignored: Array) -> None:
+        """`is_ignored` is on the host."""
+        self.weights = np.where(is_ignored, 0.0, 1.0 if self.weights is None else to_host(self.weights))
         vars(self).pop("live", None)
 
     def some_rows(self, rows: slice) -> "Band":
@@ -139,9 +142,9 @@ class Band:
         column, live = self.column(name), self.live
         return column if live is None or live.all() else column[live]
 
-    def classes_box(self, span: Span) -> Box:
+    def classes_box(self, class_range: Span) -> Box:
         """Those classes of these rows, in the inputs."""
-        return replaced(self.input_box, self.axis, span)
+        return replaced(self.input_box, self.axis, class_range)
 
     def folded(self, array: Array) -> Array:
         """An array in the shape of a box of these rows, as kernels see it: `(outer, width, inner)`."""

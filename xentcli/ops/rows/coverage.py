@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from xentcli.device_array import to_host
-from xentcli.dtypes import Array, is_float, narrow
-from xentcli.ops.rows.band import Band, Span
+from xentcli.dtypes import Array, narrow
 from xentcli.stores.boxes import Box, Shape, extent, index, moved, overlap, relative, replaced, whole
+from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Inventory, grid_span
 from xentcli.stores.patterns import Joined
-from xentcli.stores.protocol import Source
+from xentcli.stores.protocol import Sink, Source
 
 
 class _StoredRows(NamedTuple):
@@ -79,13 +79,13 @@ class Coverage:
         self.parts = {role: _parts(source, axis, start, frame[0]) for role, source in sources.items()}
 
     def covered(self, box: Box) -> Array:
-        """A bool for each row of the box, or just one if it is the same for all."""
+        """A bool for each row of the box, which may be an output's; or just one if all are the same."""
+        box = (*box[: self.axis], (0, 1), *box[self.axis + (len(box) == len(self.frame)) :])
+        box = overlap(box, whole(self.frame))
         return reduce(np.logical_and, (_covered(parts, box) for parts in self.parts.values()))
 
     def occupies(self, box: Box) -> bool:
-        """Whether any row is covered in a box of an output, which may lack the class axis."""
-        kept = self.axis + (len(box) == len(self.frame))
-        return bool(self.covered(overlap((*box[: self.axis], (0, 1), *box[kept:]), whole(self.frame))).any())
+        return bool(self.covered(box).any())
 
     def skips(self, box: Box) -> bool:
         return not (self.visits_all or self.occupies(box))
@@ -100,7 +100,7 @@ class Coverage:
         )
         return reduce(np.intersect1d, touched)
 
-    def rows_in(self, blocks: Sequence[int], step: Shape) -> int:
+    def rows_in(self, blocks: Array, step: Shape) -> int:
         """The rows in the blocks of that shape that have those numbers."""
         if not len(blocks):
             return 0
@@ -113,21 +113,40 @@ class Coverage:
         """How many chunks each input lacks, by role."""
         return Counter({role: sum(part.absent for part in parts) for role, parts in self.parts.items()})
 
-    def blank(self, band: Band, output: Array, value: float) -> None:
-        """Gives the skipped rows that value. The kernels give an ignored row 0, and -1 for its classes."""
-        if (value or not is_float(output.dtype)) and not (covered := self.covered(band.box)).all():
-            blank = narrow(np.array([value]), output.dtype)
-            kept = band.folded(np.broadcast_to(covered, extent(band.box)))
-            blanked: Array = np.where(kept, band.folded(to_host(output)), blank)
-            output[...] = blanked.reshape(output.shape)
+    def blanking(self, sink: Sink, value: float) -> Sink:
+        return _Blanking(sink, self, value)
 
-    def blanking(
-        self, band: Band, tiles: Iterator[tuple[Span, Array | None]], value: float
-    ) -> Iterator[tuple[Span, Array | None]]:
-        """The tiles of an output, each of which is blanked once the caller has filled it."""
-        for span, tile in tiles:
-            yield span, tile
-            self.blank(band, tile, value)
+
+class _Blanking(Sink):
+    """A sink whose skipped rows get a value of their own, whatever is written to them."""
+
+    def __init__(self, sink: Sink, coverage: Coverage, value: float) -> None:
+        for name in (
+            "name",
+            "shape",
+            "dtype",
+            "chunks",
+            "fortran",
+            "flat",
+            "remote",
+            "on_device",
+            "overhead",
+        ):
+            setattr(self, name, getattr(sink, name))
+        self.sink, self.coverage, self.value = sink, coverage, narrow(np.array([value]), sink.dtype)
+
+    def buffer(self, box: Box, buffers: Buffers, slot: str) -> Array:
+        return self.sink.buffer(box, buffers, slot)
+
+    def clear(self) -> None:
+        self.sink.clear()
+
+    def write(self, box: Box, data: Array, buffers: Buffers) -> None:
+        if not (covered := self.coverage.covered(box)).all():
+            if covered.ndim > data.ndim:
+                covered = covered.squeeze(self.coverage.axis)
+            data[...] = np.where(covered, to_host(data), self.value[0])
+        self.sink.write(box, data, buffers)
 
 
 def _covered(parts: Sequence[_StoredRows], box: Box) -> Array:

@@ -1,34 +1,26 @@
 """Taking one band's tiles through the kernels."""
 
-from collections.abc import Iterator, Sequence
-from math import inf
+from collections.abc import Mapping
 
-from xentcli.backends.protocol import Rows, Tile, Totals, compares_again, second_passes
+from xentcli.backends.protocol import Tile, Totals, compares_again, second_passes
 from xentcli.dtypes import Array
-from xentcli.ops.logits.provider import Tiles, Tiling, output_tiles
+from xentcli.ops.logits.provider import Tiles, Tiling
 from xentcli.ops.rows.band import Band, Span, spans
-from xentcli.ops.rows.piece import GRADIENT, Piece
+from xentcli.ops.rows.piece import Piece
 from xentcli.ops.statistics.statistic import Statistics
 
 
-def run_kernels(
-    piece: Piece,
-    band: Band,
-    tiling: Tiling,
-    each_rows: Sequence[Rows],
-    top_values: Array | None,
-    statistics: Statistics,
-) -> None:
-    """For each scored input, fills its `Rows` and gives its band the results. Also writes the wide output."""
+def score_band(piece: Piece, band: Band, tiling: Tiling, statistics: Statistics) -> None:
+    """Gives the band and its rivals their columns and totals, and writes the wide output."""
     opened: dict[str, Tiles] = {}
     statistics.prepare(band)
-    for view, rows in zip(band.scored, each_rows, strict=True):
-        view.columns |= rows.columns
-        rows.segment_ends, rows.segment_table = view.segment_ends, view.segment_table
+    for view in band.scored:
+        view.columns |= view.arrays.columns
+        view.arrays.segment_ends, view.arrays.segment_table = view.segment_ends, view.segment_table
     try:
         for provider in piece.providers:
             opened[provider.role] = provider.open(band, tiling)
-        found = _run_passes(piece, band, tiling, opened, each_rows, top_values, statistics)
+        found = _call_kernels(piece, band, spans((0, band.math.classes), tiling.width), opened, statistics)
     finally:
         for tiles in opened.values():
             tiles.close()
@@ -37,59 +29,40 @@ def run_kernels(
         view.totals = totals if rounding is None else totals.plus(rounding)
 
 
-def _run_passes(
-    piece: Piece,
-    band: Band,
-    tiling: Tiling,
-    opened: dict[str, Tiles],
-    each_rows: Sequence[Rows],
-    top_values: Array | None,
-    statistics: Statistics,
+def _call_kernels(
+    piece: Piece, band: Band, class_ranges: list[Span], opened: Mapping[str, Tiles], statistics: Statistics
 ) -> list[Totals]:
-    backend, math, first = band.backend, band.math, each_rows[0]
-    all_spans = spans((0, math.classes), tiling.width)
+    backend, math = band.backend, band.math
+    viewers = [each.see_gradient for each in statistics.named if each.sees_gradient]
+    outputs = opened[piece.logits.role].outputs(piece.wide, viewers, class_ranges)
 
-    def tiles(span: Span, first_time: bool, output: Array | None = None) -> list[Tile]:
+    def tiles(class_range: Span, first_time: bool, output: Array | None = None) -> list[Tile]:
         """One for each scored input. They share the target's array, which is read or multiplied once."""
-        arrays = {role: own.get(span, first_time) for role, own in opened.items()}
+        arrays = {role: own.get(class_range) for role, own in opened.items()}
         if first_time:
             statistics.see(band, arrays)
         other = piece.target.provider and arrays[piece.target.provider.role]
-        return [Tile(span[0], arrays[logits.role], other, output) for logits in piece.scored]
+        return [Tile(class_range[0], arrays[logits.role], other, output) for logits in piece.scored]
 
-    sink = piece.wide_sink
-    viewers = [statistic.see_gradient for statistic in statistics if statistic.sees_gradient]
-    outputs: Iterator[tuple[Span, Array | None]]
-    if viewers or piece.wide_content == GRADIENT:
-        outputs = opened[piece.logits.role].gradient_tiles(sink, viewers)
-    elif sink is None:
-        outputs = ((span, None) for span in all_spans)
-    else:
-        outputs = output_tiles(band, tiling, sink)
-        if piece.coverage and math.log:
-            outputs = piece.coverage.blanking(band, outputs, -inf)
-
-    if len(all_spans) == 1 and first.top_logits is None and not any(each.sees_state for each in statistics):
+    if len(class_ranges) == 1 and not [each for each in statistics.named if each.sees_state]:
         # Whole rows: the kernel does every step while a row is in the cache.
         return [
-            backend.whole(math, rows, tile)
-            for span, output in outputs
-            for rows, tile in zip(each_rows, tiles(span, True, output), strict=True)
+            backend.whole(math, view.arrays, tile)
+            for class_range, output in outputs
+            for view, tile in zip(band.scored, tiles(class_range, True, output), strict=True)
         ]
 
-    states = [backend.tiled(math, rows) for rows in each_rows]
-    for span in all_spans:
-        for state, tile in zip(states, tiles(span, True), strict=True):
+    states = [backend.tiled(math, view.arrays) for view in band.scored]
+    for class_range in class_ranges:
+        for state, tile in zip(states, tiles(class_range, True), strict=True):
             state.reduce(tile)
-    for span in all_spans if compares_again(math) else ():
-        for state, tile in zip(states, tiles(span, False), strict=True):
+    for class_range in class_ranges if compares_again(math) else ():
+        for state, tile in zip(states, tiles(class_range, False), strict=True):
             state.compare(tile)
-    for statistic in statistics:
+    for statistic in statistics.named:
         statistic.see_state(band, states[0])
-    if top_values is not None:
-        states[0].emit(Tile(0, first.top_logits, output=top_values))
-    if second_passes(math, first.columns, sink is not None or bool(viewers)):
-        for span, output in outputs:
-            for state, tile in zip(states, tiles(span, False, output), strict=True):
+    if second_passes(math, band.arrays.columns, bool(piece.wide or viewers)):
+        for class_range, output in outputs:
+            for state, tile in zip(states, tiles(class_range, False, output), strict=True):
                 state.emit(tile)
     return [state.finish() for state in states]

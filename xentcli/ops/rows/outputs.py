@@ -11,7 +11,7 @@ from xentcli.dtypes import INT32, DType
 from xentcli.ops.context import Context
 from xentcli.ops.inputs.opening import value_dtype
 from xentcli.ops.logits.provider import Stored
-from xentcli.ops.rows.piece import TOP_CLASSES, TOP_VALUES, WIDE, Piece
+from xentcli.ops.rows.piece import Piece
 from xentcli.options.rows import RowOptions
 from xentcli.stores.boxes import Shape, grown, replaced, without
 from xentcli.stores.formats.arrays import ArraySource
@@ -19,6 +19,8 @@ from xentcli.stores.formats.flat import FlatSink
 from xentcli.stores.patterns import Joined, JoinedSink
 from xentcli.stores.protocol import Sink, Wanted
 
+# What an output may hold, if not a column. The first is the softmax or the gradient.
+WIDE, TOP_VALUES, TOP_CLASSES = "wide", "top values", "top classes"
 CLASS_NUMBERS = (TOP_CLASSES, *(name for name, column in COLUMNS.items() if column.holds_classes))
 
 # A chunk is written by one task, so a per-row chunk may cover only a few wide ones.
@@ -28,7 +30,7 @@ WIDEST_WHOLE_ROW, CLASSES_IN_CHUNK = 1 << 22, 1 << 20
 
 
 class RowOutput(NamedTuple):
-    # The name of a column, or one of the four contents in piece.py.
+    # The name of a column, or one of the three above.
     content: str
     dtype: DType
     # The length of its class axis; None if it has none.
@@ -43,20 +45,20 @@ def column_outputs(names: Iterable[str], float_dtype: DType) -> dict[str, RowOut
     return {name: RowOutput(name, float_dtype if c.dtype == "real" else INT32) for name, c in columns.items()}
 
 
-def with_outputs(piece: Piece, outputs: Mapping[str, RowOutput], context: Context) -> Piece:
-    """The piece with a sink for each of those outputs that was asked for."""
+def open_sinks(piece: Piece, outputs: Mapping[str, RowOutput], context: Context) -> None:
+    """Gives the piece a sink for each of those outputs that was asked for."""
     if isinstance(options := context.options, RowOptions) and options.missing == "skip":
         from xentcli.ops.rows.coverage import Coverage
 
         sources = {provider.role: provider.source for provider in piece.models}
         coverage = Coverage(sources, piece.frame, piece.axis, piece.pairing.start)
-        piece = piece._replace(coverage=coverage if coverage.absent.total() else None)
-    wanted = [(name, outputs[name]) for name in piece.pairing.outputs if name in outputs]
-    piece = piece._replace(
-        sinks=tuple((o.content, _open_sink(name, o, piece, context)) for name, o in wanted)
-    )
+        piece.coverage = coverage if coverage.absent.total() else None
+    for name in piece.pairing.outputs:
+        if (output := outputs.get(name)) and output.content == WIDE:
+            piece.wide = _open_sink(name, output, piece, context)
+        elif output:
+            piece.narrow = [*piece.narrow, (output.content, _open_sink(name, output, piece, context))]
     _uncross(piece, context)
-    return piece
 
 
 def piece_sink(name: str, wanted: Wanted, piece: Piece, context: Context, of_documents: bool = False) -> Sink:
@@ -90,12 +92,12 @@ def whole_job_sink(
 def _uncross(piece: Piece, context: Context) -> None:
     """Rechunks those of the stored inputs whose chunks lie across the others', or the wide output's."""
     stored = [each for each in piece.providers if isinstance(each, Stored)]
-    tensors = [*(each.source for each in stored), *filter(None, [piece.wide_sink])]
+    tensors = [*(each.source for each in stored), *filter(None, [piece.wide])]
     # A sparse input would be written out in full.
     if stored and len(tensors) > 1 and any(tensor.chunks for tensor in tensors) and not piece.coverage:
         from xentcli.engine.rechunk import uncrossed
 
-        sink = piece.wide_sink if piece.logits in stored else None
+        sink = piece.wide if piece.logits in stored else None
         sources = uncrossed([each.source for each in stored], sink, context.budget)
         for each, source in zip(stored, sources, strict=True):
             each.source = source
@@ -104,14 +106,14 @@ def _uncross(piece: Piece, context: Context) -> None:
 def _open_sink(name: str, output: RowOutput, piece: Piece, context: Context) -> Sink:
     pairing, axis, coverage = piece.pairing, piece.axis, piece.coverage
     # A wide output is laid out like the logits that it comes from.
-    like = pairing.part_of(piece.logits.role) if output.content in WIDE else pairing.part
+    like = pairing.part_of(piece.logits.role) if output.content == WIDE else pairing.part
     axes, frame = tuple(range(len(like.shape))), replaced(like.shape, axis, 1)
     chunks = _default_chunks(output, frame, piece, context)
     if output.width is None:
         wanted = Wanted(without(frame, axis), output.dtype, like, without(axes, axis), without(chunks, axis))
     else:
         width = (
-            CLASSES_IN_CHUNK if output.content in WIDE and output.width > WIDEST_WHOLE_ROW else output.width
+            CLASSES_IN_CHUNK if output.content == WIDE and output.width > WIDEST_WHOLE_ROW else output.width
         )
         wanted = Wanted(
             replaced(frame, axis, output.width), output.dtype, like, axes, replaced(chunks, axis, width)
@@ -125,9 +127,11 @@ def _open_sink(name: str, output: RowOutput, piece: Piece, context: Context) -> 
         blank=output.blank if coverage else 0.0,
     )
     sink = piece_sink(name, wanted, piece, context)
-    if coverage and sink.blank != output.blank:
-        coverage.visits_all = True
-    return sink
+    if not coverage:
+        return sink
+    coverage.visits_all |= sink.blank != output.blank
+    # The kernels give an ignored row 0, so a wide output mostly needs no second look.
+    return coverage.blanking(sink, output.blank) if output.content != WIDE or output.blank else sink
 
 
 def _default_chunks(output: RowOutput, frame: Shape, piece: Piece, context: Context) -> Shape:

@@ -1,61 +1,64 @@
 """A piece: rows that share their outputs. That is all of a job's rows, or one part of a pattern."""
 
+from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from xentcli.backends.protocol import Backend, RowMath, Rows
-from xentcli.dtypes import Array
+from xentcli.backends import schema
+from xentcli.backends.protocol import Backend, RowMath
 from xentcli.engine.work import Workspace
 from xentcli.ops.inputs.labels import Labelling
 from xentcli.ops.inputs.pairing import Pairing
 from xentcli.ops.logits.provider import Provider
 from xentcli.ops.rows.band import Band
-from xentcli.ops.scores.target import Target
-from xentcli.stores.boxes import Box, Shape, extent, replaced, without
+from xentcli.stores.boxes import Box, extent, replaced, without
 from xentcli.stores.protocol import Sink, Source
 
 if TYPE_CHECKING:
     from xentcli.ops.rows.coverage import Coverage
 
-# What an output may hold, if not a column. The first two are wide: they have a value for each class.
-PROBABILITIES, GRADIENT, TOP_VALUES, TOP_CLASSES = "probabilities", "gradient", "top values", "top classes"
-WIDE = (PROBABILITIES, GRADIENT)
+
+class Target:
+    """What logits are scored against. Sparse labels are the labelling's, and need nothing here."""
+
+    # Tensors with a few values for each row that `read` reads, and the memory that it takes for a row.
+    sources: tuple[Source, ...] = ()
+    row_bytes = 0
+    # How many classes it lists for each row.
+    listed = 0
+
+    def __init__(self, kind: schema.Target, provider: Provider | None = None) -> None:
+        """`provider` gives the dense labels or the reference's logits that go with each tile."""
+        self.kind, self.provider = kind, provider
+
+    def read(self, band: Band) -> None:
+        """Adds to `band.arrays` what the kernels need beside tiles, labels and weights."""
 
 
-class Piece(NamedTuple):
+class Piece:
     """Its rows begin at `pairing.start` in the inputs, which it may share, and at 0 in its sinks."""
 
-    pairing: Pairing
-    logits: Provider
-    # What the logits are scored against, and the labels, masks and weights that go with each row.
-    target: Target
-    labelling: Labelling
-    # Each with what it holds: the name of a column, or one of the four above.
-    sinks: tuple[tuple[str, Sink], ...] = ()
+    # The sink of the softmax or gradient. Then those with a few values for each row, each with its content.
+    wide: Sink | None = None
+    narrow: Sequence[tuple[str, Sink]] = ()
     # The rows to compute under --missing skip; None for all.
     coverage: "Coverage | None" = None
-    # Further logits that are scored against the same target. With these it has no sinks.
-    rivals: tuple[Provider, ...] = ()
 
-    @property
-    def axis(self) -> int:
-        return self.logits.axis
-
-    @property
-    def shape(self) -> Shape:
-        """Of its logits."""
-        return replaced(self.pairing.part.shape, self.axis, self.logits.classes)
-
-    @property
-    def frame(self) -> Shape:
-        """The shape with 1 on the class axis."""
-        return replaced(self.pairing.part.shape, self.axis, 1)
-
-    @property
-    def rows(self) -> int:
-        return prod(self.frame)
+    def __init__(
+        self, pairing: Pairing, scored: Sequence[Provider], target: Target, labelling: Labelling
+    ) -> None:
+        """`scored` has its logits, and any rivals. With rivals it gets no sinks."""
+        self.pairing, self.scored, self.target, self.labelling = pairing, scored, target, labelling
+        self.logits, self.axis = scored[0], scored[0].axis
+        # All that give tiles, and those of them that give logits and not labels.
+        self.providers = [*scored, target.provider] if target.provider else scored
+        self.models = self.providers if target.kind == "reference" else scored
+        # The shape of its logits, and that with 1 on the class axis.
+        self.shape = replaced(pairing.part.shape, self.axis, self.logits.classes)
+        self.frame = replaced(self.shape, self.axis, 1)
+        self.rows, self.is_strided = prod(self.frame), prod(self.frame[self.axis :]) > 1
 
     @property
     def lead(self) -> Source:
@@ -63,57 +66,28 @@ class Piece(NamedTuple):
         return next(iter(self.pairing.sources.values()))
 
     @property
-    def scored(self) -> list[Provider]:
-        return [self.logits, *self.rivals]
-
-    @property
-    def providers(self) -> list[Provider]:
-        """All that give tiles."""
-        other = self.target.provider
-        return [self.logits, *self.rivals] if other is None else [self.logits, *self.rivals, other]
-
-    @property
-    def models(self) -> list[Provider]:
-        """Those of them that give logits, and not labels."""
-        return self.providers if self.target.kind == "reference" else self.scored
-
-    @property
-    def wide_content(self) -> str | None:
-        return next((content for content, _ in self.sinks if content in WIDE), None)
-
-    @property
-    def wide_sink(self) -> Sink | None:
-        return next((sink for content, sink in self.sinks if content in WIDE), None)
-
-    @property
-    def narrow(self) -> list[tuple[str, Sink]]:
-        return [(content, sink) for content, sink in self.sinks if content not in WIDE]
+    def row_sources(self) -> list[Source]:
+        """The inputs with a few values for each row."""
+        return [*self.labelling.sources, *self.target.sources]
 
     def own_math(self, math: RowMath) -> RowMath:
         """The job's constants, with what depends on this piece's shape."""
-        strided = prod(self.pairing.part.shape[self.axis + 1 :]) > 1
-        return math if math.strided == strided else math._replace(strided=strided)
+        return math._replace(strided=True) if self.is_strided else math
 
-    def read_band(
-        self, number: int, box: Box, math: RowMath, backend: Backend, space: Workspace
-    ) -> tuple[Band, Rows]:
+    def read_band(self, number: int, box: Box, math: RowMath, backend: Backend, space: Workspace) -> Band:
         """Reads all that goes with those rows, but for their tiles. `number` is the piece's own."""
-        start = self.pairing.start
-        band = Band(number, self.shape, self.axis, start, box, self.own_math(math), backend, space)
+        band = Band(
+            number, self.shape, self.axis, self.pairing.start, box, self.own_math(math), backend, space
+        )
         band.labels, band.weights = self.labelling.read(band.input_box, space)
-        rows = Rows(band.outer, band.inner)
-        self.target.read(band, rows)
+        self.target.read(band)
         if self.coverage and not (covered := self.coverage.covered(box)).all():
             band.ignore(~np.broadcast_to(covered, extent(box)).reshape(-1))
-        rows.labels, rows.weights = band.labels, band.weights
-        return band, rows
+        band.arrays.labels, band.arrays.weights = band.labels, band.weights
+        return band
 
-    def blocks(self, step: Shape) -> Array | None:
-        """The numbers of the blocks of that shape that need doing; None if all do."""
-        return self.coverage and self.coverage.blocks(step)
-
-    def sink_box(self, sink: Sink, rows: Box) -> Box:
-        """All that a sink holds of those rows."""
-        if len(sink.shape) < len(rows):
-            return without(rows, self.axis)
-        return replaced(rows, self.axis, (0, sink.shape[self.axis]))
+    def sink_box(self, sink: Sink, box: Box) -> Box:
+        """All that a sink holds of the rows in that box."""
+        if len(sink.shape) < len(box):
+            return without(box, self.axis)
+        return replaced(box, self.axis, (0, sink.shape[self.axis]))

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from xentcli.backends.protocol import Rows
 from xentcli.backends.schema import NO_CLASS
 from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, INT32, Array, dtype_name, widen
@@ -11,7 +10,7 @@ from xentcli.errors import BadInputError, doubt_error
 from xentcli.ops.inputs.labels import refusal
 from xentcli.ops.logits.provider import Provider
 from xentcli.ops.rows.band import Band
-from xentcli.ops.scores.target import Target
+from xentcli.ops.rows.piece import Target
 from xentcli.options.rows import CompareOptions
 from xentcli.stores.boxes import Box, without
 from xentcli.stores.protocol import Source
@@ -26,9 +25,8 @@ HOW_TO_SAVE = "save log-probabilities, as xent softmax --top-k K --log does"
 
 
 class TopKReference(Target):
-    kind = "top_k"
-
     def __init__(self, values: Source, indices: Source, candidate: Provider, options: CompareOptions) -> None:
+        super().__init__("top_k")
         if indices.dtype.kind not in "iu":
             raise BadInputError(
                 f"{indices.name} has dtype {dtype_name(indices.dtype)}, but --reference-indices holds "
@@ -55,7 +53,7 @@ class TopKReference(Target):
         self.row_bytes = self.listed * BYTES_PER_ENTRY
 
     @np.errstate(all="ignore")
-    def read(self, band: Band, rows: Rows) -> None:
+    def read(self, band: Band) -> None:
         """Also ignores the rows that list nothing, and leaves the column "covered_mass"."""
         classes, logs = self._read_checked(band)
         classes, logs = self._in_order_of_class(classes, logs, band)
@@ -70,14 +68,15 @@ class TopKReference(Target):
             problem = f"the probabilities of row {{position}} sum to {{value:.4g}}, past 1; {HOW_TO_SAVE}"
             box = without(band.input_box, band.axis)
             raise refusal(self.values, box, covered > LARGEST_TOTAL, covered, problem)
-        rows.listed_classes = classes.astype(INT32)
-        rows.reference_top = rows.listed_classes[np.arange(band.rows), logs.argmax(axis=1)]
+        arrays = band.arrays
+        arrays.listed_classes = classes.astype(INT32)
+        arrays.reference_top = arrays.listed_classes[np.arange(band.rows), logs.argmax(axis=1)]
         if self.renormalise:
             relative = np.exp((logs - logs.max(axis=1, keepdims=True)) / band.math.temperature)
-            rows.listed_probabilities = relative / relative.sum(axis=1, keepdims=True)
-            rows.tail = np.zeros(band.rows)
+            arrays.listed_probabilities = relative / relative.sum(axis=1, keepdims=True)
+            arrays.tail = np.zeros(band.rows)
         else:
-            rows.listed_probabilities, rows.tail = probabilities, np.maximum(0, 1 - covered)
+            arrays.listed_probabilities, arrays.tail = probabilities, np.maximum(0, 1 - covered)
 
     def entries(self, box: Box, space: Workspace) -> tuple[Array, Array, Array]:
         """Classes, log-probabilities, and where they are no padding, each in the shape of the box."""

@@ -23,34 +23,34 @@ class SharedHead:
         self.kept_bytes = weight.nbytes if is_costly and weight.nbytes <= memory * KEPT_SHARE else 0
         self.kept, self.placed = KeptTiles(), KeptTiles()
 
-    def box(self, span: Span) -> Box:
-        box = (span, (0, self.head.features))
+    def box(self, class_range: Span) -> Box:
+        box = (class_range, (0, self.head.features))
         return box[::-1] if self.head.transposed else box
+
+    def count(self, classes: int, step: int, role: str, space: Workspace) -> None:
+        """Counts so many classes as read. To find absent chunks it reads them, `step` at a time."""
+        head = self.head
+        space.counts["bytes_read"] += 0 if head.bias is None else classes * head.bias.dtype.itemsize
+        if head.weight.chunks is None:
+            space.counts["bytes_read"] += classes * head.features * head.weight.dtype.itemsize
+            return
+        for box in map(self.box, spans((0, classes), step)):
+            space.read(head.weight, box, self.option, box, f"{role} head")
 
 
 class TileReader:
-    """One thread's `HeadReader`. Every band reads the head again, so only `count` counts its bytes."""
+    """One thread's `HeadReader`. Every band reads the head again, so this counts no bytes."""
 
     def __init__(self, shared: SharedHead, role: str, space: Workspace) -> None:
         self._shared, self._head, self._space = shared, shared.head, space
         self._slot = f"{role} head"
         self.on_device, self.placed = shared.head.weight.on_device, shared.placed
 
-    def weights(self, span: Span) -> Array:
+    def weights(self, class_range: Span) -> Array:
         shared = self._shared
-        read = partial(self._space.read, self._head.weight, shared.box(span), self._slot, None)
-        return shared.kept.get(span, lambda: read().copy()) if shared.kept_bytes else read()
+        read = partial(self._space.read, self._head.weight, shared.box(class_range), self._slot, None)
+        return shared.kept.get(class_range, lambda: read().copy()) if shared.kept_bytes else read()
 
-    def bias(self, span: Span) -> Array | None:
+    def bias(self, class_range: Span) -> Array | None:
         bias = self._head.bias
-        return None if bias is None else self._space.read(bias, (span,), f"{self._slot} bias", None)
-
-    def count(self, classes: int, step: int) -> None:
-        """Counts so many classes as read. To find absent chunks it reads them, `step` at a time."""
-        shared, space, head = self._shared, self._space, self._head
-        space.counts["bytes_read"] += 0 if head.bias is None else classes * head.bias.dtype.itemsize
-        if head.weight.chunks is None:
-            space.counts["bytes_read"] += classes * head.features * head.weight.dtype.itemsize
-            return
-        for box in map(shared.box, spans((0, classes), step)):
-            space.read(head.weight, box, shared.option, box, self._slot)
+        return None if bias is None else self._space.read(bias, (class_range,), f"{self._slot} bias", None)
