@@ -2,7 +2,6 @@ import doctest
 import inspect
 import logging
 import os
-import re
 
 import ml_dtypes
 import numpy as np
@@ -11,8 +10,8 @@ import pytest
 
 import xentcli
 from xentcli.api.calling import with_keywords
+from xentcli.ops.table import JOBS
 from xentcli.options.common import RunOptions
-from xentcli.options.jobs import JOBS
 
 TERMINAL_OPTIONS = {"json", "quiet"}
 
@@ -44,7 +43,7 @@ def test_signatures_and_docstrings_follow_the_options(command):
     assert parameters.keys() - {"config", "candidates"} == declared.keys() - TERMINAL_OPTIONS
     for name in declared.keys() & parameters.keys() if command in JOBS else ():
         option, default = declared[name], parameters[name].default
-        assert re.search(rf"^ +(\w+, )*{name}(, \w+)*: ", function.__doc__, re.MULTILINE), name
+        assert option.kind == "argument" or f"  {name}: " in function.__doc__
         if default not in (None, inspect.Parameter.empty):
             assert option.parse(default) == option.default, name
 

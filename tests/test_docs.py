@@ -8,8 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from xentcli.cli.commands import build
-from xentcli.ops.table import numbers_of
-from xentcli.options.jobs import JOBS
+from xentcli.ops.table import JOBS, numbers_of
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

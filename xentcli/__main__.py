@@ -1,7 +1,6 @@
 """The `xent` process: signals, one message for a failure, and the exit status."""
 
 import gc
-import io
 import os
 import signal
 import sys
@@ -54,8 +53,7 @@ def _unraisable(console: Console, details: "sys.UnraisableHookArgs") -> None:
 def _run(console: Console) -> int:
     # Collecting garbage while modules load finds none, and takes a tenth of a short job.
     gc.disable()
-    from xentcli.cli import actions
-    from xentcli.cli.plain_line import parse_plain_line
+    from xentcli.cli.job import parse_plain_line, perform_job
     from xentcli.ops.table import operation
 
     if (values := parse_plain_line(sys.argv[1:])) is not None:
@@ -63,7 +61,7 @@ def _run(console: Console) -> int:
     gc.freeze()
     gc.enable()
     if values is not None:
-        actions.job(sys.argv[1], console, **values)
+        perform_job(sys.argv[1], console, **values)
         return 0
     from xentcli.cli.commands import dispatch
 
@@ -75,9 +73,9 @@ def _prepare_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Python has None for a stream that was closed, as by `>&-`.
     sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A finished job must not fail because the locale cannot spell a name.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    # A finished job must not fail because the locale cannot spell a name. And with this buffer a summary
+    # goes out in one write, so that a reader such as `head` cannot close the pipe within it.
+    sys.stdout = open(os.dup(sys.stdout.fileno()), "w", 1 << 16, sys.stdout.encoding, "backslashreplace")  # noqa: SIM115
 
 
 def main() -> NoReturn:

@@ -36,4 +36,4 @@ def test_refusals(parse, given):
 
 def test_a_condition_holds_of_a_null():
     at_least = values.condition("accuracy >= 0.5")
-    assert [at_least.holds(value) for value in (0.4, 0.5, None)] == [False, True, True]
+    assert [bool(at_least.met_in({"accuracy": value})) for value in (0.4, 0.5, None)] == [False, True, True]

@@ -6,13 +6,15 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
+from glob import glob
 from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
-from xentcli.api.shared import JobKeywords, RowKeywords, ScoreKeywords
+from xentcli.api.keywords import ScoreKeywords
 from xentcli.errors import XentError
+from xentcli.ops.table import COMMON_NUMBERS, JOBS, parse_options
+from xentcli.ops.wording import warnings_of
 from xentcli.options.common import RunOptions
-from xentcli.options.jobs import JOBS
 from xentcli.options.values import Tensors
 
 P = ParamSpec("P")
@@ -20,7 +22,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 # A flag that stands as a word of its own, and perhaps the word after it.
 FLAG = r"(?<![^\s(])(-o|--[a-z][a-z-]*[a-z0-9])(?![\w/=-]|\.\w)(?: ([\w.-]*\w))?"
 # Keys of the summary that say how a job ran. A result's repr leaves them out.
-BOOKKEEPING = ("command", "backend", "device", "seconds", "bytes_read", "bytes_written", "blocks", "outputs")
+BOOKKEEPING = {"command", "backend", "device", "outputs", *COMMON_NUMBERS}
+CONVENTIONS = """
+    An input is a path, a pattern of paths, or an array: NumPy, CuPy, PyTorch, JAX, or any other with DLPack
+    or the array interface. An output is a path, an array to fill, or True for a new array.
+    The result has the outputs and the summary's keys as attributes. Every failure raises XentError.
+
+    Keywords:
+"""
 
 
 class Result(SimpleNamespace):
@@ -28,26 +37,18 @@ class Result(SimpleNamespace):
 
     def __repr__(self) -> str:
         """A few lines of figures, with arrays and long lists described and not listed."""
-        from textwrap import fill
-
         if "steps" in vars(self):
             return "\n".join(f"{step['command']}: {Result(**step)!r}" for step in self.steps)
-        # NUL holds each entry together while the lines are broken.
-        entries = [
-            f"{key}={_brief(value)}".replace(" ", "\0")
-            for key, value in sorted(vars(self).items(), key=lambda item: item[0] == "warnings")
-            if key not in BOOKKEEPING and _says_something(key, value)
-        ]
-        text = f"Result({', '.join(entries)})"
-        lines = fill(text, 100, subsequent_indent=" " * 7, break_long_words=False, break_on_hyphens=False)
-        return lines.replace("\0", " ")
-
-
-def _says_something(key: str, value: Any) -> bool:
-    if key in ("ignored", "nonfinite", "blocks_resumed", "missing_chunks") or isinstance(value, list | dict):
-        return bool(value)
-    # An output that was not asked for is None, and so is a mean that is undefined.
-    return value is not None or key.endswith("_mean")
+        lines = ["Result("]
+        for key, value in vars(self).items():
+            # An output that was not asked for is None, and so is a mean that is undefined.
+            is_absent = value is None and not key.endswith("_mean")
+            if not (key in BOOKKEEPING or is_absent or (isinstance(value, list) and not value)):
+                entry = f"{key}={_brief(value)}, "
+                if len(lines[-1] + entry) > 100:
+                    lines.append(" " * len("Result("))
+                lines[-1] += entry
+        return "\n".join(map(str.rstrip, lines)).removesuffix(",") + ")"
 
 
 def _brief(value: Any) -> str:
@@ -55,12 +56,8 @@ def _brief(value: Any) -> str:
         return f"{value:.7g}"
     if hasattr(value, "shape"):
         return f"<{'bfloat16' if str(value.dtype) == '|V2' else value.dtype} {tuple(value.shape)}>"
-    if isinstance(value, Sequence | dict) and not isinstance(value, str):
-        is_short = len(value) <= 5 and not isinstance(value, dict) and not isinstance(value[0], dict)
-        if is_short and len(listed := f"[{', '.join(map(_brief, value))}]") <= 60:
-            return listed
-        return f"<{len(value):,} {'entry' if len(value) == 1 else 'entries'}>"
-    return repr(value)
+    is_long = isinstance(value, list | dict) and (len(value) > 10 or len(repr(value)) > 60)
+    return f"<{len(value):,} {'entry' if len(value) == 1 else 'entries'}>" if is_long else repr(value)
 
 
 def with_keywords(message: str, given: Iterable[Any] = ()) -> str:
@@ -74,8 +71,6 @@ def with_keywords(message: str, given: Iterable[Any] = ()) -> str:
 
 def _paths(given: Iterable[Any]) -> Iterator[str]:
     """Among the arguments of a call, with the matches of patterns."""
-    from glob import glob
-
     for value in given:
         if isinstance(value, str | os.PathLike):
             yield (path := str(os.fspath(value)))
@@ -113,36 +108,28 @@ def failures_with_keywords(given: Sequence[Any]) -> Iterator[None]:
 
 def log_warnings(summary: dict[str, Any], given: Sequence[Any]) -> None:
     """Those of a job or a run. Also respells them in the summary."""
-    jobs = summary.get("steps", [summary])
-    if any(job["warnings"] for job in jobs):
+    for job in summary.get("steps", [summary]):
+        job["warnings"] = [with_keywords(warning, given) for warning in job["warnings"]]
+    for warning in warnings_of(summary):
         import logging
 
-        from xentcli.ops.wording import warnings_of
-
-        for job in jobs:
-            job["warnings"] = [with_keywords(warning, given) for warning in job["warnings"]]
-        for warning in warnings_of(summary):
-            logging.getLogger("xentcli").warning("%s", warning)
+        logging.getLogger("xentcli").warning("%s", warning)
 
 
-def full_signature(function: F) -> F:
-    """Spells out and explains the function's `**shared` keywords, for help() and a shell's completion."""
+def documented(function: F) -> F:
+    """For help() and completion: spells out `**shared`, and adds each option's help to the docstring."""
     options = JOBS.get(function.__name__, RunOptions).declared()
-    *own, _ = (signature := inspect.signature(function)).parameters.values()
-    # A run's defaults are in its file, and a Python call logs no progress unless asked to.
-    defaults = {name: option.default for name, option in options.items() if function.__name__ in JOBS}
-    defaults["progress_every"] = None
-    shared = [
-        inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name), annotation=hint.__forward_arg__
-        )
-        for name, hint in ScoreKeywords.__annotations__.items()
-        if name in options and name not in signature.parameters
-    ]
-    vars(function)["__signature__"] = signature.replace(parameters=[*own, *shared])
-    for keywords in (ScoreKeywords, RowKeywords, JobKeywords):
-        if keywords.__optional_keys__ <= options.keys():
-            function.__doc__ = f"{function.__doc__}{keywords.__doc__}"
+    *parameters, _ = (signature := inspect.signature(function)).parameters.values()
+    for name, hint in ScoreKeywords.__annotations__.items():
+        if name in options and name not in signature.parameters:
+            # A run's defaults are in its file.
+            default = options[name].default if function.__name__ in JOBS else None
+            kind, annotation = inspect.Parameter.KEYWORD_ONLY, hint.__forward_arg__
+            parameters.append(inspect.Parameter(name, kind, default=default, annotation=annotation))
+    vars(function)["__signature__"] = signature.replace(parameters=parameters)
+    keywords = (options[each.name] for each in parameters if each.kind == each.KEYWORD_ONLY)
+    explained = (f"        {option.name}: {with_keywords(option.help)}\n" for option in keywords)
+    function.__doc__ = f"{function.__doc__}{CONVENTIONS}{''.join(explained)}"
     return function
 
 
@@ -158,7 +145,6 @@ def job(declaration: Callable[P, None]) -> Callable[P, Result]:
     def call(*arguments: P.args, **keywords: P.kwargs) -> Result:
         from xentcli.ops.perform import check_thresholds, perform
         from xentcli.ops.progress import logged_if_asked
-        from xentcli.ops.table import parse_options
 
         # The declaration has no body: calling it raises TypeError for missing or surplus tensors.
         declaration(*arguments, **{k: v for k, v in keywords.items() if k in by_position})  # type: ignore[arg-type]
@@ -176,4 +162,4 @@ def job(declaration: Callable[P, None]) -> Callable[P, Result]:
         return Result(**summary | outputs)
 
     call.__annotations__["return"] = "Result"
-    return full_signature(call)
+    return documented(call)

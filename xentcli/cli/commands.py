@@ -9,11 +9,14 @@ import click
 import cloup
 from click.shell_completion import CompletionItem
 
-from xentcli.cli import actions
 from xentcli.cli.console import Console
-from xentcli.cli.plain_line import SHORT
+from xentcli.cli.job import SHORT, perform_job
+from xentcli.cli.terminal import show, watching
+from xentcli.ops.config import read_config
+from xentcli.ops.info import info
+from xentcli.ops.run import Run
+from xentcli.ops.table import JOBS, numbers_of
 from xentcli.options.common import Options, RunOptions
-from xentcli.options.jobs import JOBS
 from xentcli.options.option import Heading, Option
 from xentcli.printable import printable
 from xentcli.stores.io.failures import named_failure
@@ -81,8 +84,6 @@ def _complete(
     if option is None or option.is_path:
         return [CompletionItem(typed, type="file")]
     if option.name == "fail_if":
-        from xentcli.ops.table import numbers_of
-
         commands = [context.command.name] if context.command.name in JOBS else JOBS
         words = sorted({key for command in commands for key in numbers_of(command)})
     else:
@@ -99,24 +100,38 @@ def _parameters(options: type[Options]) -> Iterator[click.Parameter]:
             yield cloup.Argument([option.name], required=True, nargs=count, shell_complete=complete)
             continue
         has_default = option.kind == "value" and option.default not in (None, "") and "[" not in option.help
+        repeats = option.kind in ("many", "outputs")
         yield cloup.Option(
             [*filter(None, [SHORT.get(option.name)]), option.spelling],
             group=groups[option.heading],
             is_flag=option.kind == "flag" or None,
             multiple=option.repeats,
             metavar=option.metavar,
-            help=option.help + (f"  [default: {option.default}]" if has_default else ""),
+            help=option.help + " Repeatable." * repeats + f"  [default: {option.default}]" * has_default,
             shell_complete=complete,
         )
 
 
-def _command(name: str, callback: Callable[..., None], parameters: list[click.Parameter]) -> click.Command:
+def _run(console: Console, config: str, **given: Any) -> None:
+    parsed = read_config(config, given)
+    with watching(console, parsed.options) as terminal:
+        Run(parsed, terminal).perform()
+
+
+def _info(console: Console, tensor: tuple[str, ...] = (), **_: bool) -> None:
+    show(console, info(tensor))
+
+
+def _command(name: str, action: Callable[..., None], parameters: list[click.Parameter]) -> click.Command:
+    @click.pass_obj
+    def callback(console: Console, /, **values: Any) -> None:
+        # Click puts these in for an option that is absent.
+        action(console, **{key: value for key, value in values.items() if value not in (None, False, ())})
+
     text, *examples = HELP[name]
     # \b keeps click from rewrapping the paragraph.
     described = f"{text}\n\n\b\nExample:\n" + "\n".join(f"  {example}" for example in examples)
-    return _Command(
-        name, callback=click.pass_obj(callback), params=parameters, help=described, short_help=text
-    )
+    return _Command(name, callback=callback, params=parameters, help=described, short_help=text)
 
 
 def build() -> click.Group:
@@ -124,9 +139,9 @@ def build() -> click.Group:
     tensors = cloup.Argument(["tensor"], nargs=-1, shell_complete=partial(_complete, None))
     shown = [each for each in _parameters(RunOptions) if each.name in ("json", "quiet")]
     commands = [
-        *(_command(job, partial(actions.job, job), list(_parameters(JOBS[job]))) for job in JOBS),
-        _command("run", actions.run, [config, *_parameters(RunOptions)]),
-        _command("info", actions.info, [tensors, *shown]),
+        *(_command(job, partial(perform_job, job), list(_parameters(JOBS[job]))) for job in JOBS),
+        _command("run", _run, [config, *_parameters(RunOptions)]),
+        _command("info", _info, [tensors, *shown]),
     ]
     group = _Group(
         "xent",

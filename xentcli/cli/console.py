@@ -1,5 +1,6 @@
 """The process's two streams. This imports next to nothing, so that it can report the earliest failure."""
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -7,8 +8,7 @@ from itertools import takewhile
 
 from xentcli.printable import printable
 
-# A shorter result goes out in one write, so that a reader such as `head` cannot close the pipe within it.
-CHARACTERS_AT_ONCE = 1 << 16
+RED, YELLOW = 31, 33
 
 
 class Console:
@@ -21,41 +21,30 @@ class Console:
         # How far the job has got, as the end of "stopped by SIGTERM ...".
         self.position = ""
 
-    def say(self, prefix: str, message: str, style: str = "") -> None:
-        """On a terminal the prefix has that style, and lines break between words. A log gets one line."""
-        line = printable(prefix + message)
+    def say(self, prefix: str, message: str, colour: int) -> None:
+        """On a terminal the prefix stands out, and lines break between words. A log gets one line."""
+        text = printable(prefix + message)
         # A log that cannot be written is no reason for a job to fail.
         with suppress(OSError):
-            if not (prefix and sys.stderr.isatty()):
-                sys.stderr.write(line + "\n")
-                return
-            from textwrap import fill
+            if sys.stderr.isatty():
+                from textwrap import fill
 
-            from rich import console, text
-
-            screen = console.Console(stderr=True)
-            wrapped = text.Text(
-                fill(
-                    line, screen.width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+                width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+                text = fill(
+                    text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
                 )
-            )
-            wrapped.stylize(style, 0, len(prefix.rstrip()))
-            screen.print(wrapped, soft_wrap=True)
+                if not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+                    text = text.replace(prefix, f"\x1b[1;{colour}m{prefix}\x1b[0m", 1)
+            sys.stderr.write(text + "\n")
 
     def result(self, pieces: Iterable[str]) -> None:
-        text = ""
         for piece in pieces:
-            if len(text) > CHARACTERS_AT_ONCE:
-                self._has_result = True
-                sys.stdout.write(text)
-                text = ""
-            text += piece
-        self._has_result = True
-        sys.stdout.write(text + "\n")
-        sys.stdout.flush()
+            self._has_result = True
+            sys.stdout.write(piece)
+        print(flush=True)
 
     def fail(self, message: str, prefix: str = "error: ") -> None:
-        self.say(prefix, message, "bold red")
+        self.say(prefix, message, RED)
         self.fail_in_json(message)
 
     def fail_in_json(self, message: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from xentcli.cli.console import Console
+from xentcli.cli.console import YELLOW, Console
 from xentcli.cli.report import render
 from xentcli.engine.job import Summary
 from xentcli.engine.journal import Record
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # A job that ends sooner is not slowed by importing rich.
 BAR_AFTER_SECONDS = 0.09
+LOG_SECONDS = 60
 
 
 def show(console: Console, summary: Summary) -> None:
@@ -36,7 +37,7 @@ def show(console: Console, summary: Summary) -> None:
 
 def _warn(console: Console, summary: Summary) -> None:
     for warning in warnings_of(summary):
-        console.say("warning: ", warning, "bold yellow")
+        console.say("warning: ", warning, YELLOW)
 
 
 @contextmanager
@@ -45,7 +46,7 @@ def watching(console: Console, options: Options) -> Iterator["Terminal"]:
     has_bar = not options.quiet and sys.stderr.isatty()
     terminal = Terminal(console, options.command, has_bar)
     try:
-        with terminal.logging(None if options.quiet or has_bar else options.progress_every):
+        with terminal.logging(None if options.quiet or has_bar else options.progress_every or LOG_SECONDS):
             yield terminal
     finally:
         terminal.remove_bar()

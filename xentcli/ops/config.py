@@ -6,17 +6,15 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from xentcli.errors import UsageError
-from xentcli.ops.table import numbers_of, parse_options
+from xentcli.ops.table import JOBS, numbers_of, parse_options
 from xentcli.ops.wording import step_label
 from xentcli.options import values
 from xentcli.options.common import LAYOUT_OPTIONS, Options, RunOptions, unknown
-from xentcli.options.jobs import JOBS
-from xentcli.options.option import Option
 from xentcli.stores.formats.model_folder.files import is_model_folder
 from xentcli.stores.paths import absolute, ancestors, contains, is_url, suffix
 
@@ -66,7 +64,7 @@ class Config(NamedTuple):
         """The options that hold for the whole run if any step has them."""
         flags = ("json", "quiet", "dry_run", "resume")
         given: Table = {flag: any(getattr(step.options, flag) for step in self.steps) for flag in flags}
-        intervals = (s.options.progress_every for s in self.steps if s.options.is_given("progress_every"))
+        intervals = filter(None, (step.options.progress_every for step in self.steps))
         return RunOptions(given | {"progress_every": min(intervals, default=None)})
 
 
@@ -81,18 +79,19 @@ def read_config(given: object, options: Mapping[str, Any]) -> Config:
         document, folder = _read_document(path), os.path.dirname(path)
         for key in document.keys() - {"defaults", "steps"}:
             raise unknown("key", key, ("defaults", "steps"))
-        defaults, tables = as_table(document.get("defaults") or {}, "defaults"), document.get("steps")
+        defaults, tables = _as_table(document.get("defaults") or {}, "defaults"), document.get("steps")
         if not isinstance(tables, list) or not tables:
             raise UsageError("it has no list of steps; add one, in TOML as [[steps]]")
         with _within("defaults"):
-            used = [table.get("command") for table in tables if isinstance(table, dict)]
-            inherited = _defaults_by_command(defaults, used, folder)
-        steps = [_step(number, table, inherited, overrides, folder) for number, table in enumerate(tables, 1)]
+            keys = dict.fromkeys(name for job in JOBS.values() for name in job.declared())
+            for key in defaults.keys() - keys:
+                raise unknown("key", key, keys)
+            shared = _parse(RunOptions, {"fail_if": defaults.get("fail_if")}, folder)
+        steps = [_step(number, table, defaults, overrides, folder) for number, table in enumerate(tables, 1)]
         known = dict.fromkeys(key for step in steps for key in numbers_of(step.options.command))
-        for shared in (*inherited.values(), overrides):
-            for condition in shared.get("fail_if", ()):
-                if condition.key not in known:
-                    raise unknown("--fail-if key", condition.key, known)
+        for condition in (*shared.get("fail_if", ()), *overrides.get("fail_if", ())):
+            if condition.key not in known:
+                raise unknown("--fail-if key", condition.key, known)
     return Config(path, steps)
 
 
@@ -104,23 +103,9 @@ def _within(place: str) -> Iterator[None]:
         raise UsageError(f"{place}: {error}") from None
 
 
-def _defaults_by_command(defaults: Table, used: list[object], folder: str) -> dict[str, Table]:
-    """A default that no step takes is checked all the same."""
-    inherited: dict[str, Table] = {command: {} for command in JOBS}
-    for key, value in defaults.items():
-        commands = [command for command, job in JOBS.items() if key in job.declared()]
-        if not commands:
-            raise unknown("key", key, dict.fromkeys(name for job in JOBS.values() for name in job.declared()))
-        for command in [command for command in commands if command in used] or commands[-1:]:
-            inherited[command] |= _parse(command, {key: value}, folder)
-    return inherited
-
-
-def _step(
-    number: int, table: object, inherited: dict[str, Table], overrides: Table, folder: str
-) -> ConfigStep:
+def _step(number: int, table: object, defaults: Table, overrides: Table, folder: str) -> ConfigStep:
     with _within(step_label(number, None)):
-        own = as_table(table, "it")
+        own = _as_table(table, "it")
         name, command = own.pop("name", None), own.pop("command", None)
         if isinstance(name, list | dict) or isinstance(command, list | dict):
             raise UsageError("its name and its command must be text")
@@ -130,13 +115,15 @@ def _step(
             raise UsageError(f"it needs a command: {', '.join(JOBS)}")
         if command not in JOBS:
             raise unknown("command", command, JOBS)
-        # A null takes back a default.
-        own = dict.fromkeys(own) | _parse(command, own, folder)
-        in_place = (inherited[command] | own).get("in_place", False)
-        in_file = _applying(command, inherited[command], in_place) | own
+        job = JOBS[command]
+        # A step's own value takes the place of a default, even if it is null.
+        inherited = {key: defaults[key] for key in job.declared() if key in defaults and key not in own}
+        inherited, own = _parse(job, inherited, folder), _parse(job, own, folder)
+        in_place = (inherited | own).get("in_place", False)
+        in_file = _applying(command, inherited, in_place) | own
         given = _applying(command, overrides, in_place)
         if "fail_if" in given:
-            given["fail_if"] = list(dict.fromkeys([*(in_file.get("fail_if") or ()), *given["fail_if"]]))
+            given["fail_if"] = list(dict.fromkeys([*in_file.get("fail_if", ()), *given["fail_if"]]))
         return ConfigStep(label, name, parse_options(command, in_file | given))
 
 
@@ -147,14 +134,15 @@ def _applying(command: str, shared: Table, in_place: bool) -> Table:
     return applying | ({"fail_if": conditions} if conditions else {})
 
 
-def _parse(command: str, table: Table, folder: str) -> Table:
+def _parse(job: type[Options], table: Table, folder: str) -> Table:
     """The options' values, with variables filled in and paths taken from the config's folder."""
-    job = JOBS[command]
-    given = {key: _expanded(value) for key, value in table.items()}
-    for key, option in job.declared().items():
-        if given.get(key) is not None and (option.is_path or option.kind == "outputs"):
-            given[key] = _located(option, given[key], folder)
-    return job.parse_values(given)
+    parsed = job.parse_values({key: _expanded(value) for key, value in table.items()})
+    for key, value in parsed.items():
+        if (option := job.declared()[key]).kind == "outputs":
+            parsed[key] = {name: _located(key, place, folder) for name, place in value.items()}
+        elif option.is_path:
+            parsed[key] = _located(key, value, folder)
+    return parsed
 
 
 def _expanded(value: object, depth: int = 0) -> object:
@@ -173,26 +161,17 @@ def _expanded(value: object, depth: int = 0) -> object:
     return re.sub(r"\$\{([^}]*)\}", from_environment, value) if isinstance(value, str) else value
 
 
-def _located(option: Option[Any], value: object, folder: str) -> object:
-    def locate(given: object) -> str:
-        try:
-            # A config from Windows separates folders with backslashes.
-            path = values.path(given).replace("\\", "/")
-        except ValueError:
-            raise UsageError(f"{option.name} must be a path, not {values.shown(given)}") from None
-        return path if is_url(path) else os.path.join(folder, path)
-
-    if option.kind == "outputs":
-        # What does not parse is left as it is, for the usual message.
-        with suppress(ValueError):
-            return {name: locate(place) for name, place in option.parse(value).items()}
-        return value
-    if option.takes_several and isinstance(value, list):
-        return [locate(entry) for entry in value]
-    return locate(value)
+def _located(key: str, value: object, folder: str) -> Any:
+    if isinstance(value, values.Tensors):
+        return values.Tensors(_located(key, each, folder) for each in value)
+    if not isinstance(value, str):
+        raise UsageError(f"{key} must be a path, not {values.shown(value)}")
+    # A config from Windows separates folders with backslashes.
+    path = value.replace("\\", "/")
+    return path if is_url(path) else os.path.join(folder, path)
 
 
-def as_table(value: object, what: str) -> dict[str, Any]:
+def _as_table(value: object, what: str) -> dict[str, Any]:
     """The value, which must be a table, with `-` in its keys turned into `_`."""
     if not isinstance(value, dict):
         raise UsageError(f"{what} must be a table of keys and values")
@@ -220,9 +199,9 @@ def _parse_yaml(text: str) -> object:
                     raise UsageError(f"{key} is given twice near line {line}; keep one")
             mapping = super().construct_mapping(node, deep)
             merged = mapping.pop("<<", [])
-            table = as_table(mapping, "it")
+            table = _as_table(mapping, "it")
             for base in merged if isinstance(merged, list) else [merged]:
-                table = as_table(base, "what << merges") | table
+                table = _as_table(base, "what << merges") | table
             return table
 
         def construct_scalar(self, node: Any) -> Any:
@@ -244,7 +223,7 @@ def _read_document(path: str) -> Table:
         if len(text) > MAX_BYTES:
             raise UsageError("it is past the limit of 1 MiB; split it")
         document = tomllib.loads(text) if suffix(path) == ".toml" else _parse_yaml(text)
-        return as_table(document or {}, "the file")
+        return _as_table(document or {}, "the file")
     except OSError as error:
         raise UsageError(f"{error.strerror}; check the path") from None
     except UnicodeDecodeError:

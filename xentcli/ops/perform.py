@@ -13,7 +13,7 @@ from xentcli.engine.threads import usable_cores
 from xentcli.errors import ThresholdError, UsageError, XentError
 from xentcli.ops.context import Context
 from xentcli.ops.table import operation
-from xentcli.options.common import Options
+from xentcli.options.common import FREE_ON_RESUME, Options
 from xentcli.options.option import Option
 from xentcli.options.values import Tensors
 from xentcli.printable import redacted
@@ -66,7 +66,7 @@ def identity(options: Options) -> Record:
     return {"command": options.command} | {
         option.spelling: _stored(option, value)
         for name, option in options.declared().items()
-        if option.shapes_result and (value := getattr(options, name)) != option.default
+        if name not in FREE_ON_RESUME and (value := getattr(options, name)) != option.default
     }
 
 

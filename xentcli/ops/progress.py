@@ -91,8 +91,7 @@ class Progress(Observer):
 @contextmanager
 def logged_if_asked(options: Options) -> Iterator[Progress]:
     """For Python calls, which are silent unless they are given `progress_every`."""
-    progress, is_asked = Progress(options.command), options.is_given("progress_every") and not options.quiet
-    with progress.logging(options.progress_every if is_asked else None):
+    with (progress := Progress(options.command)).logging(None if options.quiet else options.progress_every):
         yield progress
 
 

@@ -1,19 +1,23 @@
-"""The operations, by command. The engine knows none by name."""
+"""The commands that run a job: the options of each, and its operation. The engine knows none by name."""
 
 from collections.abc import Mapping
-from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from xentcli.errors import UsageError
 from xentcli.options.common import Options, unknown
-from xentcli.options.jobs import JOBS
+from xentcli.options.fit import FitOptions
+from xentcli.options.members import MergeOptions, UpdateOptions
+from xentcli.options.rows import CompareOptions, LossOptions, SoftmaxOptions
 
+JOBS: dict[str, type[Options]] = {
+    options.command: options
+    for options in (SoftmaxOptions, LossOptions, FitOptions, UpdateOptions, MergeOptions, CompareOptions)
+}
 COMMON_NUMBERS = ("seconds", "bytes_read", "bytes_written", "blocks", "blocks_resumed", "missing_chunks")
 
 
-@cache
 def operation(command: str) -> ModuleType:
     """The module that is named after the command. It is imported only now, which keeps start-up short.
 
@@ -34,6 +38,6 @@ def parse_options(command: str, given: Mapping[str, Any]) -> Options:
         numbers = numbers_of(command)
         if condition.key not in numbers:
             raise unknown("--fail-if key", condition.key, numbers)
-        if (needed := numbers[condition.key]) and not options.is_set(needed):
+        if (needed := numbers[condition.key]) and vars(options).get(needed, False) is False:
             raise UsageError(f"--fail-if on {condition.key} needs {options.declared()[needed].spelling}")
     return options

@@ -8,9 +8,12 @@ from xentcli.backends import MODULES
 from xentcli.dtypes import FLOATS
 from xentcli.errors import UsageError
 from xentcli.options import values
-from xentcli.options.option import Heading, Option, choice, flag, free_on_resume, many, value
+from xentcli.options.option import Heading, Option, choice, flag, many, value
 
 LAYOUT_OPTIONS = ("chunks", "compression", "zarr_format")
+# These do not affect the result, so an interrupted job may be resumed with other values.
+FREE_ON_RESUME = {"json", "quiet", "progress_every", "overwrite", "resume", "dry_run", "strict", "as_given"}
+FREE_ON_RESUME |= {"fail_if", "memory", "threads", "device", "scheduler"}
 
 
 class Options:
@@ -18,36 +21,30 @@ class Options:
 
     command: ClassVar[str]
 
-    json = free_on_resume(flag("Print the summary as one JSON object."))
+    json = flag("Print the summary as one JSON object.")
 
     _files = Heading.FILES
-    overwrite = free_on_resume(flag("Replace existing outputs."))
+    overwrite = flag("Replace existing outputs.")
     dtype = choice(FLOATS, "Of every float output.", None)
     chunks = value(values.chunk_sizes, "64,-1", "Chunks of Zarr outputs; -1 is a whole axis.", None)
     compression = choice(("none", "zstd", "lz4"), "Of Zarr outputs.", None)
     zarr_format = choice((2, 3), "Of Zarr outputs.", None)
 
     _checks = Heading.CHECKS
-    dry_run = free_on_resume(flag("Check the inputs, print the plan and write nothing."))
-    strict = free_on_resume(flag("Fail on a warning, and publish nothing."))
-    as_given = free_on_resume(flag("Take inputs that look like a mistake as they are."))
-    fail_if = free_on_resume(many(values.condition, "KEY>X", "Exit with 3 if this holds of the summary."))
+    dry_run = flag("Check the inputs, show the plan and write nothing.")
+    strict = flag("Fail on a warning, and publish nothing.")
+    as_given = flag("Take inputs that look like a mistake as they are.")
+    fail_if = many(values.condition, "KEY>X", "Fail if this holds of the summary, as 'loss_mean>3' might.")
 
     _running = Heading.RUNNING
-    resume = free_on_resume(flag("Continue an interrupted job."))
-    memory = free_on_resume(
-        value(values.size, "SIZE", "The bound on one process's buffers.  [default: 512MiB]", 512 << 20)
-    )
-    threads = free_on_resume(
-        value(values.integer(1, 4096), "N", "How many compute.  [default: the usable cores]", None)
-    )
+    resume = flag("Continue an interrupted job.")
+    memory = value(values.size, "SIZE", "The bound on one process's buffers.  [default: 512MiB]", 512 << 20)
+    threads = value(values.integer(1, 4096), "N", "How many compute.  [default: the usable cores]", None)
     backend = choice(MODULES, "What computes.", "cpu")
-    device = free_on_resume(value(values.integer(0, 1023), "N", "Which of the backend's devices.", 0))
-    scheduler = free_on_resume(value(values.text, "ADDRESS", "Run on this Dask cluster.", None))
-    quiet = free_on_resume(flag("Show no progress."))
-    progress_every = free_on_resume(
-        value(values.number(0.01, 1e6), "SECONDS", "Off a terminal, log the progress this often.", 60)
-    )
+    device = value(values.integer(0, 1023), "N", "Which of the backend's devices.", 0)
+    scheduler = value(values.text, "ADDRESS", "Run on this Dask cluster.", None)
+    quiet = flag("Show no progress.")
+    progress_every = value(values.number(0.01, 1e6), "SECONDS", "Log the progress so often.", None)
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         vars(self).update(self.parse_values(given))
@@ -78,8 +75,10 @@ class Options:
                 try:
                     parsed[name] = declared[name].parse(raw)
                 except ValueError as error:
-                    found = values.shown(error.value if isinstance(error, values.EntryError) else raw)
-                    raise UsageError(f"{declared[name].spelling} must be {error}, not {found}") from None
+                    expected, found, *_ = *error.args, raw
+                    raise UsageError(
+                        f"{declared[name].spelling} must be {expected}, not {values.shown(found)}"
+                    ) from None
         return {name: entry for name, entry in parsed.items() if entry is not None}
 
     def conflicts(self) -> Iterator[str]:
@@ -96,10 +95,6 @@ class Options:
 
     def is_given(self, name: str) -> bool:
         return name in vars(self)
-
-    def is_set(self, name: str) -> bool:
-        """Given, and not as a flag that is off."""
-        return vars(self).get(name, False) is not False
 
     def replace(self, **changes: Any) -> Self:
         """None takes an option back to its default."""
@@ -122,13 +117,8 @@ class Options:
 
     def of_kind(self, *kinds: str) -> list[tuple[str, Any]]:
         """The names and values of those that were given."""
-        given = vars(self)
-        return [(name, given[name]) for name in self._names_of_kind(kinds) if name in given]
-
-    @classmethod
-    @cache
-    def _names_of_kind(cls, kinds: tuple[str, ...]) -> list[str]:
-        return [name for name, option in cls.declared().items() if option.kind in kinds]
+        given, declared = vars(self), self.declared().items()
+        return [(name, given[name]) for name, option in declared if name in given and option.kind in kinds]
 
 
 class RunOptions(Options):

@@ -25,12 +25,11 @@ WEIGHING = ("mask", "label_mask", "sample_weights", "class_weights", "label_smoo
 
 def _penalties(given: Any) -> tuple[float, ...]:
     """Each only once."""
-    parse = values.listed(POSITIVE, "a number above 0, or several such as 100,10,1")
-    return tuple(dict.fromkeys(parse(given)))
+    return tuple(dict.fromkeys(values.listed(POSITIVE, "a number above 0, or several: 100,10,1")(given)))
 
 
 class FitOptions(LossOptions):
-    """A fit minimises a loss. Those of its options that are not declared stay at their defaults."""
+    """A fit opens its rows as loss does. The options of loss that it does not offer keep their defaults."""
 
     command = "fit"
 
@@ -42,10 +41,10 @@ class FitOptions(LossOptions):
     validation_features = tensor_input("Score the head on these rows too.")
     validation_labels = tensor_input("The labels of those rows.")
     max_passes = value(values.integer(2), "N", "Read FEATURES at most N times for each L.", None)
+    classes = value(COUNT, "N", "The number of classes.  [default: the largest label + 1]", None)
 
-    _logits = Heading.LOGITS
-    classes = value(COUNT, "N", "How many there are.  [default: the largest label + 1]", None)
-    missing = choice(("fill", "skip"), "What becomes of rows whose chunks of features are absent.", None)
+    _rows = Heading.ROWS
+    missing = choice(("fill", "skip"), "Fill absent chunks of features, or skip their rows.", None)
 
     _reports = Heading.REPORTS
     plot = picture("Draw the objective by pass, and a sweep")

@@ -1,6 +1,7 @@
 """One argument or option: how it is spelt, parsed and explained."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from enum import Enum
 from itertools import takewhile
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
@@ -28,20 +29,19 @@ class Heading(Enum):
     RUNNING = "Running"
 
 
+@dataclass(eq=False)
 class Option(Generic[T]):
     """An attribute of an `Options` class. On an instance it reads as the value given, or the default."""
 
-    def __init__(
-        self, kind: Kind, parse: Callable[[Any], T], default: Any, metavar: str = "", help: str = ""
-    ) -> None:
-        self.kind, self.parse, self.metavar, self.help = kind, parse, metavar, help
-        self.default: T = default
-        # False if an interrupted job may be resumed with another value.
-        self.shapes_result = True
-        # The words that it takes, or for a table of outputs its names.
-        self.choices = tuple(metavar.split("|")) if "|" in metavar else ()
-        # An argument or input that may be a list of tensors.
-        self.takes_several = False
+    kind: Kind
+    parse: Callable[[Any], T]
+    default: Any
+    metavar: str = ""
+    help: str = ""
+    # The words that it takes, or for a table of outputs its names.
+    choices: tuple[str, ...] = ()
+    # An argument or input that may be a list of tensors.
+    takes_several: bool = False
 
     def __set_name__(self, owner: type, name: str) -> None:
         above = takewhile(lambda attribute: attribute is not self, vars(owner).values())
@@ -53,7 +53,7 @@ class Option(Generic[T]):
     @overload
     def __get__(self, options: object, owner: type) -> T: ...
 
-    def __get__(self, options: object, owner: type) -> Self | T:
+    def __get__(self, options: object, owner: type) -> Any:
         # A value that was given lies in the instance's dictionary, where Python looks first.
         return self if options is None else self.default
 
@@ -87,13 +87,9 @@ def picture(help: str) -> Option[str | None]:
     return Option("output", values.picture, None, "FILE", f"{help}: PNG, SVG or PDF.")
 
 
-def named_outputs(names: Iterable[str], help: str) -> Option[Mapping[str, Destination]]:
-    names = tuple(names)
-    option: Option[Mapping[str, Destination]] = Option(
-        "outputs", values.destinations(names), {}, "NAME=OUT", f"{help}: {', '.join(names)}. Repeatable."
-    )
-    option.choices = names
-    return option
+def named_outputs(*names: str) -> Option[Mapping[str, Destination]]:
+    help = f"Write more outputs, by name: {', '.join(names)}."
+    return Option("outputs", values.destinations(names), {}, "NAME=OUT", help, names)
 
 
 def flag(help: str) -> Option[bool]:
@@ -105,19 +101,14 @@ def value(parse: Callable[[Any], T], metavar: str, help: str, default: D) -> Opt
 
 
 def choice(choices: Iterable[T], help: str, default: D) -> Option[T | D]:
-    choices = tuple(choices)
-    return value(values.choice(*choices), "|".join(map(str, choices)), help, default)
+    by_word = {str(each): each for each in choices}
+    return Option("value", values.choice(by_word), default, "|".join(by_word), help, tuple(by_word))
 
 
 def many(parse: Callable[[Any], T], metavar: str, help: str) -> Option[tuple[T, ...]]:
-    return Option("many", values.many(parse), (), metavar, f"{help} Repeatable.")
+    return Option("many", values.many(parse), (), metavar, help)
 
 
 def several(option: Option[Any], parse: Callable[[Any], T]) -> Option[T]:
     option.parse, option.takes_several = parse, True
-    return option
-
-
-def free_on_resume(option: Option[T]) -> Option[T]:
-    option.shapes_result = False
     return option

@@ -33,7 +33,7 @@ HEAD_GRADIENTS = ("head_backprop", "head_bias_backprop")
 def _write(targets: tuple[Target, ...], *others: str) -> Option[Mapping[str, Destination]]:
     """Offers the columns that the schema allows with these targets, and the other outputs."""
     columns = [name for name, column in COLUMNS.items() if set(targets) & set(column.writable)]
-    return named_outputs([*columns, *others], "Write one more output")
+    return named_outputs(*columns, *others)
 
 
 class RowOptions(Options):
@@ -41,7 +41,7 @@ class RowOptions(Options):
 
     _heads = Heading.HEADS
     head = tensor_input("The input holds hidden states; this matrix or model makes them logits.")
-    head_bias = tensor_input("The bias of --head, in place of its own.")
+    head_bias = tensor_input("A bias for the head, in place of its own.")
     final_norm = flag("The hidden states were saved before the model's final norm; apply it.")
     plain_head = flag("Use each head's matrix and bias alone, without the model's other steps.")
 
@@ -50,7 +50,7 @@ class RowOptions(Options):
     softcap = value(POSITIVE, "C", "Use C * tanh(x / C) for each logit x.", None)
     from_probs = flag("The stored values are probabilities.")
     classes = value(COUNT, "N", "Use the first N classes alone, for a padded vocabulary.", None)
-    missing = choice(("fill", "skip"), "What becomes of rows whose chunks of logits are absent.", None)
+    missing = choice(("fill", "skip"), "Fill absent chunks of logits, or skip their rows.", None)
 
     _files = Heading.FILES
     ome = flag("Write each Zarr output as an OME-Zarr image.")
@@ -78,7 +78,6 @@ class RowOptions(Options):
         return {role: name for role, name in names.items() if not self.head_option(role)}
 
     def conflicts(self) -> Iterator[str]:
-        yield from super().conflicts()
         if self.head_bias is not None and self.head is None:
             yield "--head-bias needs --head"
         for name in ("final_norm", "plain_head"):
@@ -103,7 +102,7 @@ class ScoreOptions(RowOptions):
     _rows = Heading.ROWS
     shift = flag("Score position i against label i + 1.")
     mask = tensor_input("Ignore rows where this is 0.")
-    label_mask = tensor_input("Ignore rows whose label has a 0 here; it moves with the labels under --shift.")
+    label_mask = tensor_input("Ignore rows whose label has a 0 here; it shifts with the labels.")
     ignore_index = value(values.integer(), "I", "Ignore rows with this label.", -100)
 
     _score = Heading.SCORE
@@ -139,12 +138,12 @@ class SoftmaxOptions(RowOptions):
     output = tensor_output("Write the probabilities.")
     log = flag("Write their logarithms.")
     top_k = value(COUNT, "K", "Keep the K largest of each row, largest first.", None)
-    indices = tensor_output("Write the classes of the top K, or without --top-k the argmax.")
+    indices = tensor_output("Write the classes of the top K, or else the argmax.")
     write = _write(("none",))
 
     _files = Heading.FILES
-    indices_dtype = choice(("uint8", "uint16", "int32"), "Of --indices.", "int32")
-    dtype = choice((*FLOATS, "uint8"), "Of every float output; uint8 makes -o round(255 p).", None)
+    indices_dtype = choice(("uint8", "uint16", "int32"), "The dtype of the indices.", "int32")
+    dtype = choice((*FLOATS, "uint8"), "Of every float output; uint8 writes round(255 p).", None)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -211,7 +210,7 @@ class CompareOptions(ScoreOptions):
     divergence = choice(DIVERGENCES, "How REFERENCE and CANDIDATE are compared.", "kl")
     beta = value(values.number(0, 1), "B", "The reference's weight in the mixture of js.", 0.5)
     reference_indices = tensor_input("REFERENCE holds the log-probabilities of these K classes.")
-    tail = choice(("bucket", "renormalise"), "What becomes of the classes that are not listed.", "bucket")
+    tail = choice(("bucket", "renormalise"), "Pool the unlisted classes, or leave them out.", "bucket")
 
     _reports = Heading.REPORTS
     write = _write(("reference",), *SEQUENCE_OUTPUTS)

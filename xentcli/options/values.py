@@ -1,4 +1,7 @@
-"""Parsers of option values. Each takes a string or a Python value, and raises ValueError."""
+"""Parsers of option values. Each takes a string or a Python value.
+
+Its ValueError holds what was expected, and then the entry at fault if the value has several.
+"""
 
 import math
 import operator
@@ -18,14 +21,6 @@ from xentcli.tensors import Destination, Tensor
 T = TypeVar("T")
 ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
 COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-
-
-class EntryError(ValueError):
-    """One entry of a repeated option is wrong."""
-
-    def __init__(self, expected: object, value: Any) -> None:
-        super().__init__(expected)
-        self.value = value
 
 
 class Tensors(tuple[Tensor, ...]):
@@ -57,10 +52,9 @@ def text(value: Any) -> str:
 
 
 def path(value: Any) -> str:
-    try:
+    with suppress(TypeError, ValueError):
         return os.path.expanduser(text(os.fspath(value)))
-    except (TypeError, ValueError):
-        raise ValueError("a path") from None
+    raise ValueError("a path")
 
 
 def tensor(value: Any) -> Tensor:
@@ -95,20 +89,14 @@ def destinations(names: tuple[str, ...]) -> Callable[[Any], Mapping[str, Destina
     """A table from names to outputs, or entries of the form NAME=OUT."""
     expected = f"NAME=OUT, with NAME one of {', '.join(names)}"
 
-    def pair(entry: Any) -> tuple[str, str]:
-        if not isinstance(entry, str) or "=" not in entry:
-            raise ValueError(expected)
-        name, _, place = entry.partition("=")
-        return name, place
-
     def parse(value: Any) -> Mapping[str, Destination]:
         table = {}
-        for spelt, place in value.items() if isinstance(value, Mapping) else many(pair)(value):
-            name = str(spelt).replace("-", "_")
-            if name not in names:
-                raise EntryError(expected, spelt)
+        for entry in value.items() if isinstance(value, Mapping) else many(str)(value):
+            spelt, place = entry.partition("=")[::2] if isinstance(entry, str) else entry
+            if (name := str(spelt).replace("-", "_")) not in names or (isinstance(entry, str) and not place):
+                raise ValueError(expected, spelt)
             if name in table:
-                raise EntryError("given once for each NAME", f"twice for {name}")
+                raise ValueError("given once for each NAME", f"twice for {name}")
             table[name] = None if place is None else destination(place)
         return {name: table[name] for name in names if table.get(name) is not None}  # type: ignore[misc]
 
@@ -128,40 +116,30 @@ def integer(least: int = -(2**63), most: int = 2**64 - 1) -> Callable[[Any], int
 
 def number(least: float = -math.inf, most: float = math.inf) -> Callable[[Any], float]:
     def parse(value: Any) -> float:
-        try:
-            result = (
-                float(value) if isinstance(value, str | Real) and not isinstance(value, bool) else math.nan
-            )
-        except (ValueError, OverflowError):
-            result = math.nan
-        if not (math.isfinite(result) and least <= result <= most):
-            raise ValueError(
-                f"a number from {least:g} to {most:g}" if least > -math.inf else "a finite number"
-            )
-        return result
+        with suppress(ValueError, OverflowError):
+            is_number = isinstance(value, str | Real) and not isinstance(value, bool)
+            if is_number and math.isfinite(result := float(value)) and least <= result <= most:
+                return result
+        raise ValueError(f"a number from {least:g} to {most:g}" if least > -math.inf else "a finite number")
 
     return parse
 
 
-def choice(*choices: T) -> Callable[[Any], T]:
+def choice(by_word: Mapping[str, T]) -> Callable[[Any], T]:
     def parse(value: Any) -> T:
         # For a dtype, Python callers may also give NumPy's type.
         word = dtype_name(np.dtype(value)) if isinstance(value, np.dtype | type) else str(value)
-        for option in choices:
-            if word == str(option):
-                return option
-        raise ValueError(f"one of {', '.join(map(str, choices))}")
+        if word not in by_word:
+            raise ValueError(f"one of {', '.join(by_word)}")
+        return by_word[word]
 
     return parse
 
 
 def axis(value: Any) -> int | str:
-    if isinstance(value, str) and re.match(r"[^\W\d]", value):
-        return text(value)
-    try:
-        return integer()(value)
-    except ValueError:
-        raise ValueError("a whole number, or the name of an axis") from None
+    with suppress(ValueError):
+        return text(value) if isinstance(value, str) and re.match(r"[^\W\d]", value) else integer()(value)
+    raise ValueError("a whole number, or the name of an axis")
 
 
 def size(value: Any) -> int:
@@ -206,13 +184,11 @@ class Condition(NamedTuple):
     comparison: str
     limit: float
 
-    def holds(self, value: float | None) -> bool:
-        return value is None or bool(COMPARISONS[self.comparison](value, self.limit))
-
     def met_in(self, summary: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-        """Where it holds: in those of several candidates that have its key, or else in the summary."""
+        """The candidates of which it holds, or if they lack its key the summary. It holds of a null."""
+        compare = COMPARISONS[self.comparison]
         own = [each for each in summary.get("candidates", ()) if self.key in each]
-        return [each for each in own or [summary] if self.holds(each.get(self.key))]
+        return [e for e in own or [summary] if e.get(self.key) is None or compare(e[self.key], self.limit)]
 
     def __str__(self) -> str:
         return f"{self.key}{self.comparison}{self.limit:g}"
@@ -232,6 +208,6 @@ def many(parse: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:
         try:
             return parse(entry)
         except ValueError as error:
-            raise EntryError(error, entry) from None
+            raise ValueError(error, entry) from None
 
     return lambda value: tuple(map(parse_entry, value if type(value) in (list, tuple) else [value]))

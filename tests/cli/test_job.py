@@ -3,8 +3,8 @@
 import random
 
 from xentcli.cli.commands import build
-from xentcli.cli.plain_line import parse_plain_line
-from xentcli.options.jobs import JOBS
+from xentcli.cli.job import parse_plain_line
+from xentcli.ops.table import JOBS
 
 VALUES = ["a.npy", "1", "-1", "", "x=y", "é *", "--json", "-"]
 ODD_WORDS = ["--", "-h", "--help", "-o", "-q", "-qo", "-ox.npy", "-o=x", "--out", "--json=1", "--dry_run"]

@@ -1,4 +1,4 @@
-"""Reading a job's ordinary command line without click, whose import takes a tenth of a short job.
+"""A job on the command line. Its ordinary spelling is read without click, whose import is slow.
 
 Anything else is left to click: help, completion, the other commands, and every mistake.
 """
@@ -6,7 +6,11 @@ Anything else is left to click: help, completion, the other commands, and every 
 from collections.abc import Sequence
 from typing import Any
 
-from xentcli.options.jobs import JOBS
+from xentcli.cli.console import Console
+from xentcli.cli.terminal import show, watching
+from xentcli.errors import UsageError
+from xentcli.ops.perform import check_thresholds, perform
+from xentcli.ops.table import JOBS, parse_options
 
 SHORT = {"output": "-o", "quiet": "-q"}
 
@@ -38,3 +42,18 @@ def parse_plain_line(words: Sequence[str]) -> dict[str, Any] | None:
     if len(positional) != len(arguments):
         return None
     return values | {argument.name: word for argument, word in zip(arguments, positional, strict=True)}
+
+
+def perform_job(command: str, console: Console, /, **given: Any) -> None:
+    for name, option in JOBS[command].declared().items():
+        # The last of two masks, or of two heads, is seldom all that was meant.
+        if option.kind == "input" and not option.takes_several and name in given:
+            given[name], *others = dict.fromkeys(given[name])
+            if others:
+                raise UsageError(f"{option.spelling} is both {given[name]} and {others[0]}; keep one")
+    options = parse_options(command, given)
+    with watching(console, options) as terminal:
+        summary, _ = perform(options, terminal)
+    if options.dry_run:
+        show(console, summary)
+    check_thresholds(options, summary)
