@@ -2,6 +2,7 @@ import doctest
 import inspect
 import logging
 import os
+import re
 
 import ml_dtypes
 import numpy as np
@@ -43,7 +44,7 @@ def test_signatures_and_docstrings_follow_the_options(command):
     assert parameters.keys() - {"config", "candidates"} == declared.keys() - TERMINAL_OPTIONS
     for name in declared.keys() & parameters.keys() if command in JOBS else ():
         option, default = declared[name], parameters[name].default
-        assert option.kind == "argument" or f"  {name}: " in function.__doc__
+        assert option.kind == "argument" or re.search(f"  {name}[=:]", function.__doc__)
         if default not in (None, inspect.Parameter.empty):
             assert option.parse(default) == option.default, name
 

@@ -127,8 +127,11 @@ def documented(function: F) -> F:
             kind, annotation = inspect.Parameter.KEYWORD_ONLY, hint.__forward_arg__
             parameters.append(inspect.Parameter(name, kind, default=default, annotation=annotation))
     vars(function)["__signature__"] = signature.replace(parameters=parameters)
-    keywords = (options[each.name] for each in parameters if each.kind == each.KEYWORD_ONLY)
-    explained = (f"        {option.name}: {with_keywords(option.help)}\n" for option in keywords)
+    explained = []
+    for option in (options[each.name] for each in parameters if each.kind == each.KEYWORD_ONLY):
+        # The help refers to a number by its letter, and a choice needs its words.
+        value = f"={option.metavar}" if option.kind == "value" else ""
+        explained.append(f"        {option.name}{value}: {with_keywords(option.help)}\n")
     function.__doc__ = f"{function.__doc__}{CONVENTIONS}{''.join(explained)}"
     return function
 

@@ -25,26 +25,26 @@ class Options:
 
     _files = Heading.FILES
     overwrite = flag("Replace existing outputs.")
-    dtype = choice(FLOATS, "Of every float output.", None)
+    dtype = choice(FLOATS, "The dtype of every float output.", None)
     chunks = value(values.chunk_sizes, "64,-1", "Chunks of Zarr outputs; -1 is a whole axis.", None)
-    compression = choice(("none", "zstd", "lz4"), "Of Zarr outputs.", None)
-    zarr_format = choice((2, 3), "Of Zarr outputs.", None)
+    compression = choice(("none", "zstd", "lz4"), "The codec of Zarr outputs.", None)
+    zarr_format = choice((2, 3), "The format of Zarr outputs.", None)
 
     _checks = Heading.CHECKS
     dry_run = flag("Check the inputs, show the plan and write nothing.")
     strict = flag("Fail on a warning, and publish nothing.")
     as_given = flag("Take inputs that look like a mistake as they are.")
-    fail_if = many(values.condition, "KEY>X", "Fail if this holds of the summary, as 'loss_mean>3' might.")
+    fail_if = many(values.condition, "KEY>X", "Fail if the summary meets this, as in 'loss_mean>3'.")
 
     _running = Heading.RUNNING
     resume = flag("Continue an interrupted job.")
     memory = value(values.size, "SIZE", "The bound on one process's buffers.  [default: 512MiB]", 512 << 20)
-    threads = value(values.integer(1, 4096), "N", "How many compute.  [default: the usable cores]", None)
+    threads = value(values.integer(1, 4096), "N", "Compute on N.  [default: the usable cores]", None)
     backend = choice(MODULES, "What computes.", "cpu")
     device = value(values.integer(0, 1023), "N", "Which of the backend's devices.", 0)
     scheduler = value(values.text, "ADDRESS", "Run on this Dask cluster.", None)
     quiet = flag("Show no progress.")
-    progress_every = value(values.number(0.01, 1e6), "SECONDS", "Log the progress so often.", None)
+    progress_every = value(values.number(0.01, 1e6), "SECONDS", "Log progress at this interval.", None)
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         vars(self).update(self.parse_values(given))

@@ -50,7 +50,7 @@ class FitOptions(LossOptions):
     plot = picture("Draw the objective by pass, and a sweep")
 
     _files = Heading.FILES
-    dtype = choice(("float32", "float64"), "Of the head.", None)
+    dtype = choice(("float32", "float64"), "The dtype of the head.", None)
 
     @classmethod
     @cache

@@ -37,7 +37,7 @@ def _write(targets: tuple[Target, ...], *others: str) -> Option[Mapping[str, Des
 
 
 class RowOptions(Options):
-    axis = value(values.axis, "A", "The class axis, by number or by name.", -1)
+    axis = value(values.axis, "A", "The class axis, by number or name, unless the file names one.", -1)
 
     _heads = Heading.HEADS
     head = tensor_input("The input holds hidden states; this matrix or model makes them logits.")
@@ -95,10 +95,6 @@ class ScoreOptions(RowOptions):
     backprop: Option[Destination | None]
     write: Option[Mapping[str, Destination]]
 
-    _heads = Heading.HEADS
-    head_backprop = tensor_output("Write the gradient with respect to the head's matrix.")
-    head_bias_backprop = tensor_output("Write the gradient with respect to the head's bias.")
-
     _rows = Heading.ROWS
     shift = flag("Score position i against label i + 1.")
     mask = tensor_input("Ignore rows where this is 0.")
@@ -112,6 +108,8 @@ class ScoreOptions(RowOptions):
     worst = value(values.integer(0, MAX_WORST), "N", "List the N highest rows.", 0)
     per_file = flag("Report the means of each file of a pattern.")
     plot = picture("Draw the rows' values")
+    head_backprop = tensor_output("Write the gradient with respect to the head's matrix.")
+    head_bias_backprop = tensor_output("Write the gradient with respect to the head's bias.")
 
     @property
     def sums_sequences(self) -> bool:
@@ -143,7 +141,7 @@ class SoftmaxOptions(RowOptions):
 
     _files = Heading.FILES
     indices_dtype = choice(("uint8", "uint16", "int32"), "The dtype of the indices.", "int32")
-    dtype = choice((*FLOATS, "uint8"), "Of every float output; uint8 writes round(255 p).", None)
+    dtype = choice((*FLOATS, "uint8"), "The dtype of float outputs; uint8 writes round(255 p).", None)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -166,7 +164,7 @@ class LossOptions(ScoreOptions):
     _score = Heading.SCORE
     class_weights = tensor_input("One weight for each class.")
     sample_weights = tensor_input("One weight for each row; 0 ignores it.")
-    label_smoothing = value(values.number(0, 1), "E", "Share spread over all classes.", 0.0)
+    label_smoothing = value(values.number(0, 1), "E", "Spread this share of each label evenly.", 0.0)
     z_loss = value(values.number(0, 1e30), "L", "Add L * logsumexp^2 to each row.", 0.0)
 
     _reports = Heading.REPORTS

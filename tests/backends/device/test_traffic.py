@@ -62,7 +62,6 @@ def test_sycl_calls_on_device_arrays_allocate_nothing_and_launch_once_or_twice(c
         (1, counted(xentcli.softmax, logits, output=output)),
         (2, counted(xentcli.loss, logits, labels, backprop=output)),
         (1, counted(xentcli.update, logits, other, op="lerp", scale=0.5, output=output)),
-        (1, counted(xentcli.update, output, other, op="add", in_place=True, as_given=True)),
     ]:
         assert (cost["launches"], cost["allocated"]) == (launches, 0)
         assert cost["moved"] < LITTLE / 4

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from math import prod
 
-from xentcli.device_array import on_device
 from xentcli.dtypes import is_float
 from xentcli.engine.job import Passes, Summary
 from xentcli.errors import UsageError
-from xentcli.ops.arrays import empty_like, is_writeable, overlaps
+from xentcli.ops.arrays import empty_like, is_writeable
 from xentcli.ops.context import Context, Plan
 from xentcli.ops.inputs.pairing import refuse_patterns
 from xentcli.ops.members.formula import Formula, InputMembers, Member
@@ -31,18 +30,16 @@ def wanted_like(params: Source, context: Context, kept: bool = False) -> Wanted:
     return Wanted(shape, dtype, params, tuple(range(len(shape))), chunks, same_quantity=True, kept=kept)
 
 
-def plan_members(
-    context: Context, formula: Formula, members: list[Member], known: Summary, rewrites_array: bool = False
-) -> Plan:
+def plan_members(context: Context, formula: Formula, members: list[Member], known: Summary) -> Plan:
     """`known` has the summary's keys that do not depend on any value, but for `elements`."""
     main = MembersPass(context, formula, members)
     elements = sum(prod(member.sink.shape) for member in members if not member.is_kept)
 
     def passes() -> Passes[Summary]:
         _judge((yield main) or MemberTally(), formula, context)
-        if rewrites_array:
+        if not isinstance(params := context.options.rewritten, str | None):
             # The new values were staged like a file's, so that an error or an interrupt leaves it all old.
-            own = ArraySink("params", context.options.rewritten)
+            own = ArraySink("params", params)
             own.write(whole(own.shape), members[0].sink.view(whole(own.shape)), Buffers())
         return {"tensors": known["tensors"], "elements": elements} | known
 
@@ -116,8 +113,7 @@ def combine(
         Member(inputs, key, sink) if key in combined else Member(unchanged, key, sink, is_kept=True)
         for key, sink in sinks.items()
     ]
-    is_staged = in_place and params.path is None and not _is_rewritten_at_once(context)
-    return plan_members(context, formula, members, known | (listed or {}), is_staged)
+    return plan_members(context, formula, members, known | (listed or {}))
 
 
 def _check_storable(
@@ -142,14 +138,4 @@ def _in_place_sinks(params: Container, wanted: dict[str, Wanted], context: Conte
         raise UsageError("in_place needs params to be a writeable array or a path")
     if wanted[""].dtype != params.members[""].dtype:
         raise UsageError("in_place cannot change an array's dtype; use output")
-    return {"": ArraySink("params", array if _is_rewritten_at_once(context) else empty_like(array))}
-
-
-def _is_rewritten_at_once(context: Context) -> bool:
-    """One launch on a device writes the whole array, so it need be staged only if it may be refused."""
-    options = context.options
-    params = options.rewritten
-    others = [each for each in options.input_tensors().values() if each is not params]
-    is_plain = all(on_device(array) and array.flags.c_contiguous for array in (params, *others))
-    may_be_refused = options.strict or not options.as_given
-    return is_plain and not may_be_refused and not any(overlaps(params, other) for other in others)
+    return {"": ArraySink("params", empty_like(array))}

@@ -1,9 +1,10 @@
 """Checkpoints that would come out broken, though their shapes agree. Mostly there are only names to go by."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from xentcli.errors import BadInputError
+from xentcli.ops.members.formula import Formula
 from xentcli.stores.inputs import listing
 from xentcli.stores.protocol import Container, Source
 
@@ -19,7 +20,7 @@ EMBEDDINGS = r"embed|wte|shared|tok_emb|word_emb"
 HEAD = r"(?:lm_head|decoder|embed_out|proj_out|output)\.weight$"
 
 
-def is_coded(source: Source) -> bool:
+def _is_coded(source: Source) -> bool:
     """Whether its values may be quantised weights, which mean something only with a scale."""
     if source.opaque:
         return re.match(r"(?i)f(loat)?[468]", source.opaque) is not None
@@ -39,18 +40,17 @@ def _scaled_weights(names: Iterable[str], coded: Collection[str]) -> Iterator[tu
             yield from ((key, name) for key in dict.fromkeys(spellings) if key in coded and key != name)
 
 
-def refuse_quantised(
-    checkpoint: Container, is_chosen: Callable[[str], bool], is_scaled: bool, replaces: bool
-) -> None:
+def refuse_quantised(checkpoint: Container, combined: Collection[str], formula: Formula) -> None:
     """Weights and their scales must be left alone together, or replaced together."""
-    coded = {key for key, source in checkpoint.chosen.items() if is_coded(source)}
+    coded = {key for key, source in checkpoint.chosen.items() if _is_coded(source)}
+    replaces = formula.op == "assign" and not formula.is_scaled
     touched: dict[str, str] = {}
     for weight, scale in _scaled_weights(checkpoint.chosen if coded else (), coded):
-        chosen = is_chosen(weight), is_chosen(scale)
+        chosen = weight in combined, scale in combined
         if any(chosen) and not (replaces and all(chosen)):
             touched[weight] = f"{weight} (with {scale})"
-    for key in sorted(coded) if is_scaled else ():
-        if re.search(PLAIN_WEIGHT, key) and is_chosen(key):
+    for key in sorted(coded) if formula.is_scaled else ():
+        if re.search(PLAIN_WEIGHT, key) and key in combined:
             touched.setdefault(key, key)
     if touched:
         raise BadInputError(

@@ -1,10 +1,10 @@
 """Which members of PARAMS are combined with those of the other inputs, and which are kept."""
 
-import heapq
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import NamedTuple
 
 from xentcli.device_array import to_host
@@ -20,9 +20,6 @@ from xentcli.stores.inputs import listing, require_numbers
 from xentcli.stores.paths import is_zarr_folder
 from xentcli.stores.protocol import Container, Source
 
-# A hint for --strip-prefix must be quick among 250,000 names. So only some names propose prefixes,
-# only some prefixes are tried, and each is judged on only some names.
-HINT_SAMPLES, HINT_CANDIDATES, HINT_JUDGES = 8, 32, 1000
 # Weights beside a model's that no loader takes for them: an optimiser's state, and a trainer's saved steps.
 NO_SECOND_COPY = r"optim[^/]*$|^checkpoint-\d+/"
 
@@ -33,8 +30,6 @@ class Matches(NamedTuple):
     # Not excluded, and in PARAMS alone or in the other input alone.
     alone: list[str]
     extra: list[str]
-    # The `--strip-prefix` options that would pair the extra members, if any would.
-    hint: str = ""
 
 
 def _is_excluded(patterns: Sequence[str], *names: str) -> bool:
@@ -75,49 +70,43 @@ def _match(params: Container, other: Container, exclude: Sequence[str], prefixes
     ours, theirs = _by_short_name(params, prefixes), _by_short_name(other, prefixes)
     if len(ours) == len(theirs) == 1:
         theirs = dict(zip(ours, theirs.values(), strict=True))
-    names, alone = {}, {}
+    names, alone = {}, []
     for short, name in ours.items():
         own = theirs.pop(short, None)
         if exclude and _is_excluded(exclude, short, name, own or ""):
             continue
         if own is None:
-            alone[short] = name
+            alone.append(name)
         else:
             names[name] = own
-    extra = {short: name for short, name in theirs.items() if not _is_excluded(exclude, short, name)}
-    hint = _prefix_hint(params, alone, other, extra, len(names)) if extra and alone else ""
-    return Matches(names, list(alone.values()), list(extra.values()), hint)
+    extra = [name for short, name in theirs.items() if not _is_excluded(exclude, short, name)]
+    return Matches(names, alone, extra)
 
 
-def _prefix_hint(
-    params: Container, alone: Mapping[str, str], other: Container, extra: Mapping[str, str], matched: int
-) -> str:
-    """The prefixes whose removal would pair the most members, if that is more than are paired now."""
-    shorts = list(extra)
-    candidates: set[tuple[str, str]] = set()
-    for name in shorts[:: max(1, len(shorts) // HINT_SAMPLES)]:
-        # Each ending that starts at a component, such as `weight` and `wte.weight`.
-        for start in (0, *(found.end() for found in re.finditer(r"[./](?=.)", name[:200]))):
-            ending = name[start:]
-            heads = (ours.removesuffix(ending) for ours in alone if ours.endswith(ending))
-            whole = (head for head in heads if not head[-1:].isalnum())
-            candidates |= {(name[:start], head) for head in heapq.nsmallest(HINT_CANDIDATES, whole, key=len)}
-    judges = shorts[:: max(1, len(shorts) // HINT_JUDGES)]
+def _prefix_hint(params: Container, other: Container, found: Matches) -> str:
+    """The `--strip-prefix` options that would pair the most members, if that is more than are paired now."""
+    # There may be 250,000 names, so only samples of them propose prefixes and judge those.
+    alone, judges = set(found.alone), _sample(found.extra, 200)
 
-    def is_paired(short: str, prefixes: tuple[str, str]) -> bool:
-        rest = short.removeprefix(prefixes[0])
-        ours = alone.get(prefixes[1] + rest) or alone.get(rest)
-        return ours is not None and params.members[ours].shape == other.members[extra[short]].shape
+    def prefixes(names: list[str]) -> list[str]:
+        ends = ((name, mark.end()) for name in _sample(names, 8) for mark in re.finditer("[./]", name[:100]))
+        return sorted({"", *(name[:end] for name, end in ends)}, key=lambda prefix: (len(prefix), prefix))[
+            :30
+        ]
 
-    def paired(prefixes: tuple[str, str]) -> float:
-        return sum(is_paired(short, prefixes) for short in judges) * len(shorts) / len(judges)
+    def paired(pair: tuple[str, str]) -> float:
+        ours = {pair[1] + name.removeprefix(pair[0]): other.members[name].shape for name in judges}
+        fitting = sum(name in alone and params.members[name].shape == ours[name] for name in ours)
+        return fitting * len(found.extra) / len(judges)
 
-    shortest = sorted(candidates, key=lambda pair: (len("".join(pair)), pair))[:HINT_CANDIDATES]
-    best = max(shortest, key=paired, default=None)
+    best = max(product(prefixes(found.extra), prefixes(found.alone)), key=paired)
     # Two models' different heads also have a `weight` and a `bias` each, but do not belong together.
-    if best is None or paired(best) <= matched:
-        return ""
-    return " ".join(f"--strip-prefix {prefix}" for prefix in best if prefix)
+    is_better = paired(best) > len(found.names)
+    return " ".join(f"--strip-prefix {prefix}" for prefix in best if prefix and is_better)
+
+
+def _sample(names: list[str], count: int) -> list[str]:
+    return names[:: max(1, len(names) // count)]
 
 
 def check_pair(formula: Formula, params: Source, other: Source, context: Context, lone: bool) -> None:
@@ -171,8 +160,8 @@ class MemberSelection:
         self._is_lone &= len(other.chosen) == 1
         if not self._is_lone:
             if len(self.inputs) == 1:
-                self._refuse_quantised(self.params, found.names.__contains__)
-            self._refuse_quantised(other, {*found.names.values(), *found.extra}.__contains__)
+                hazards.refuse_quantised(self.params, found.names, self.formula)
+            hazards.refuse_quantised(other, {*found.names.values(), *found.extra}, self.formula)
         if len(found.names) < len(other.chosen):
             self._refuse_extra(other, found)
         if len(found.names) < len(self.params.chosen):
@@ -282,10 +271,6 @@ class MemberSelection:
         elif os.path.isdir(path):
             self._folders.append((name, path))
 
-    def _refuse_quantised(self, checkpoint: Container, is_chosen: Callable[[str], bool]) -> None:
-        replaces = self.formula.op == "assign" and not self.formula.is_scaled
-        hazards.refuse_quantised(checkpoint, is_chosen, self.formula.is_scaled, replaces)
-
     def _refuse_extra(self, other: Container, found: Matches) -> None:
         """For members of the other input that go with none of PARAMS."""
         params = self.params
@@ -296,7 +281,7 @@ class MemberSelection:
                 f"{params.name}; merge it into its base model first, as PEFT's merge_and_unload does"
             )
         if found.extra:
-            hint = f"try {found.hint}, or " if found.hint else ""
+            hint = (prefixes := _prefix_hint(params, other, found)) and f"try {prefixes}, or "
             tied = None if hint else hazards.tied_copy(other, found.extra)
             cause = f"; {params.name} probably has {tied[0]} tied to its embeddings" if tied else ""
             raise BadInputError(

@@ -11,8 +11,15 @@ from xentcli.dtypes import FLOAT64, Array, is_float, widen
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
 from xentcli.ops.logits.heads.config import Checkpoint, ModelConfig
-from xentcli.ops.logits.heads.families import FAMILIES
-from xentcli.ops.logits.heads.family import Activation, Delegate, DenseLayer, Family, NormLayer, Row
+from xentcli.ops.logits.heads.families import (
+    FAMILIES,
+    Activation,
+    Delegate,
+    DenseLayer,
+    Family,
+    NormLayer,
+    Row,
+)
 from xentcli.ops.logits.heads.finding import QUANTISED_PARTS, Head, may_be_head, require_matrix
 from xentcli.ops.logits.heads.steps import CameOutOfNorm, NotThroughNorm, StatesCheck
 from xentcli.stores.boxes import whole
