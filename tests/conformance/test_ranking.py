@@ -51,7 +51,8 @@ def test_the_standard_error_with_dense_labels(xent, given):
     soft, weights = oracle.softmax(noisy(x, 1, 1)).astype("f4"), np.arange(84.0).reshape(12, 7) % 3
     expected = oracle.standard_error(oracle.loss(x, soft).output, weights != 0)
     assert xent.loss(given(x), soft, sample_weights=weights).loss_stderr == pytest.approx(expected, rel=1e-5)
-    assert xent.loss(x, soft, class_weights=np.arange(6.0)).loss_stderr is None
+    weighted = xent.loss(given(x), soft, sample_weights=weights, class_weights=np.arange(6.0))
+    assert weighted.loss_stderr == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(3000,), (15, 200)])

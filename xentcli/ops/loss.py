@@ -19,7 +19,7 @@ from xentcli.ops.rows.outputs import WIDE, RowOutput, column_outputs
 from xentcli.ops.rows.piece import Piece, Target
 from xentcli.ops.scores.shared import main_pass, open_labelling, passes_before_scoring, score_statistics
 from xentcli.ops.statistics.checks import LabelDistributions, logit_checks
-from xentcli.ops.statistics.errors import NoStandardError, StandardErrors
+from xentcli.ops.statistics.errors import StandardErrors, UnweightedErrors
 from xentcli.ops.statistics.statistic import Statistic
 from xentcli.ops.statistics.totals import Accuracy, Faults, MeanLoss, TopKAccuracy
 from xentcli.options.rows import LossOptions
@@ -84,8 +84,7 @@ def _statistics(
     statistics += [LabelDistributions(inputs.names("labels"))] if dense and not options.as_given else []
     means: list[Statistic[Any]] = [MeanLoss(weighted, class_weights), *([] if dense else [Accuracy()])]
     means += _means_on_request(options, logits.classes, class_weights)
-    # With dense labels the class weights are inside a row's sum, so no unweighted loss is at hand.
-    errors = NoStandardError() if dense and class_weights is not None else StandardErrors("loss_stderr")
+    errors = (UnweightedErrors if dense and class_weights is not None else StandardErrors)("loss_stderr")
     listed = {"predicted": "predicted", "label": "label"}
     statistics += [*means, errors, *score_statistics(options, inputs, means, "loss", listed)]
     return [*statistics, *_outputs_on_request(options, names["logits"])]
@@ -98,18 +97,18 @@ def _means_on_request(
     if options.top_k:
         yield TopKAccuracy(options.top_k)
     if options.calibration:
-        from xentcli.ops.statistics.calibration import Calibration
+        from xentcli.ops.statistics.classifier import Calibration
 
         yield Calibration()
     if options.per_class:
-        from xentcli.ops.statistics.per_class import PerClass
+        from xentcli.ops.statistics.classifier import PerClass
 
         yield PerClass(classes, options.sample_weights is not None, class_weights, options.ignore_index)
 
 
 def _outputs_on_request(options: LossOptions, title: str) -> Iterator[Statistic[Any]]:
     if "confusion" in options.write:
-        from xentcli.ops.statistics.confusion import Confusion
+        from xentcli.ops.statistics.classifier import Confusion
 
         yield Confusion()
     if options.plot is not None:

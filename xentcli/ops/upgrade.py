@@ -162,18 +162,19 @@ def _result(record: Record, job: Job) -> Any:
         if isinstance(statistic, DivergenceErrors):
             if statistic.has_sequences or not partial.get("spread"):
                 return None
-            result[statistic.name] = _errors_over_rows(partial, result)
+            result[statistic.name] = _errors_over_rows(statistic.keys, partial, result)
     return result
 
 
-def _errors_over_rows(partial: Record, result: Record) -> Scatters:
+def _errors_over_rows(keys: Sequence[str], partial: Record, result: Record) -> Scatters:
     rows, mean, squares = partial["spread"][:3]
     matches = result["totals"].matches
     terms = [(rows * mean, squares), (matches, matches * (rows - matches) / rows)]
     if drift := result.get("label_drift"):
         gaps, squared_gaps = drift["gap"].total(), drift.pop("gap^2").total()
         terms.append((gaps, squared_gaps - gaps * gaps / rows))
-    return Scatters([Scatter.of_single_rows(rows, *term) for term in terms], [], {}, {})
+    of_rows = {key: Scatter.of_single_rows(rows, *term) for key, term in zip(keys, terms, strict=True)}
+    return Scatters(of_rows, {}, {}, {})
 
 
 def _value(name: str, stored: Any) -> Any:

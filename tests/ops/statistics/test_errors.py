@@ -104,3 +104,14 @@ def test_what_is_kept_does_not_grow_with_the_sequences(tmp_path, monkeypatch):
         assert xentcli.loss(x, labels, memory="300KiB", threads=1).blocks >= sequences // 25
         largest.append(max(sizes))
     assert largest[1] < 1.1 * largest[0]
+
+
+@pytest.mark.parametrize("source", ["chunks", "head"])
+def test_class_weights_leave_the_error_of_dense_labels_alone(tmp_path, source):
+    random = np.random.default_rng(3)
+    hidden, head = random.standard_normal((12, 9, 8), "f4"), random.standard_normal((3000, 8), "f4")
+    soft, options = random.dirichlet([0.1] * 3000, (12, 9)), {"backprop": True, "mask": hidden[..., 0] < 1}
+    x = hidden if source == "head" else write_zarr(tmp_path / "x.zarr", hidden @ head.T, (5, 4, 700))
+    options |= {"head": head} if source == "head" else {}
+    weighted = xentcli.loss(x, soft, class_weights=random.uniform(0, 9, 3000), **options)
+    assert weighted.loss_stderr == pytest.approx(xentcli.loss(x, soft, **options).loss_stderr, rel=1e-6)

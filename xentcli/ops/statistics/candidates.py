@@ -81,7 +81,7 @@ class Differences(StandardErrors):
     def prepare(self, band: Band) -> None:
         """Each candidate's own standard errors have asked for the sums."""
 
-    def scatters_of_rows(self, band: Band) -> list[Scatter]:
+    def scatters_of_rows(self, band: Band) -> dict[str, Scatter]:
         values = [view.live_column("value") for view in band.scored]
         return self.scatters_of(np.array([np.ones(band.live_rows), *values], FLOAT64))
 
@@ -89,8 +89,8 @@ class Differences(StandardErrors):
         return np.array([band.segment_table[0], *(view.segment_table[1] for view in band.scored)])
 
     @np.errstate(all="ignore")
-    def scatters_of(self, table: Array) -> list[Scatter]:
-        return [Scatter.of(table[0], table[1:] - sums) for sums in table[1:]]
+    def scatters_of(self, table: Array) -> dict[str, Scatter]:
+        return {str(at): Scatter.of(table[0], table[1:] - sums) for at, sums in enumerate(table[1:])}
 
     def report(self, value: Scatters | None, findings: Findings) -> Summary:
         entries = [
@@ -100,7 +100,7 @@ class Differences(StandardErrors):
         means = {at: mean for at, entry in enumerate(entries) if (mean := entry[self.mean_key]) is not None}
         if means:
             best = min(means, key=means.__getitem__)
-            paired = self.finished(value)[1][best]
+            paired = self.finished(value)[1][str(best)]
             for at, mean in means.items():
                 error = paired._replace(mean=paired.mean[at], squares=paired.squares[at]).standard_error()
                 entries[at] |= {"difference": mean - means[best], "difference_stderr": error}

@@ -44,15 +44,12 @@ def logit_checks(
     return [*checks, UnlikeProbabilities(stored, whole)]
 
 
-class _Check(Statistic[list[str]]):
-    """Its value lists the signs that any band has seen, each as "ROLE SIGN"."""
+class _Check(Statistic[dict[str, int]]):
+    """Its value counts the bands that have seen each sign, under "ROLE SIGN"."""
 
     def __init__(self, names: Mapping[str, str]) -> None:
         """The name of each input to look at, by role."""
         self.names = names
-
-    def merge(self, earlier: list[str], later: list[str]) -> list[str]:
-        return earlier if earlier == later else sorted({*earlier, *later})
 
 
 def _first_values(tile: Array) -> list[float]:
@@ -110,7 +107,7 @@ class LikeProbabilities(_Check):
             else:
                 seen[role] = _with_tile(seen.get(role), tile)
 
-    def of(self, band: Band) -> list[str]:
+    def of(self, band: Band) -> dict[str, int]:
         signs = []
         for role, found in band.notes.get(self.name, {}).items():
             largest = None if found is None else _largest_probabilities(found)
@@ -122,10 +119,10 @@ class LikeProbabilities(_Check):
                 raise self._refusal(role)
             elif len(largest):
                 signs.append(f"{role} fractions" if (largest < 1).any() else f"{role} one-hot")
-        return signs
+        return dict.fromkeys(signs, 1)
 
-    def report(self, value: list[str] | None, findings: Findings) -> Summary:
-        signs = value or []
+    def report(self, value: dict[str, int] | None, findings: Findings) -> Summary:
+        signs = value or {}
         for role in self.names:
             is_one_hot = f"{role} one-hot" in signs and findings.rows >= ENOUGH_ROWS
             if f"{role} logits" not in signs and (is_one_hot or f"{role} fractions" in signs):
@@ -145,20 +142,15 @@ def _is_outside(values: list[float]) -> bool:
 @np.errstate(all="ignore")
 def _with_tile(found: Array | None, tile: Array) -> Array | None:
     """The rows' least values, largest values and sums, with one more tile. None if they are logits."""
-    is_first = found is None
-    found = np.empty((3, tile.shape[0], tile.shape[2]), np.float32) if found is None else found
+    if found is None:
+        found = np.empty((3, tile.shape[0], tile.shape[2]), np.float32)
+        found[0], found[1], found[2] = np.inf, -np.inf, 0
     for place, values in _in_parts(tile):
         least, largest, sums = values.min(axis=1), values.max(axis=1), values.sum(axis=1)
         if ((least < largest) & ((least < -SLACK) | (largest > 1 + SLACK))).any():
             return None
-        if not is_first:
-            before = found[:, *place]
-            least, largest, sums = (
-                np.minimum(least, before[0]),
-                np.maximum(largest, before[1]),
-                sums + before[2],
-            )
-        found[:, *place] = least, largest, sums
+        before = found[:, *place]
+        before[...] = np.minimum(least, before[0]), np.maximum(largest, before[1]), sums + before[2]
     return found
 
 
@@ -224,11 +216,11 @@ class SortedRows(_Check):
                 if (values[:, 1:] < values[:, :-1]).any():
                     signs.add(f"{role} falls")
 
-    def of(self, band: Band) -> list[str]:
-        return sorted(band.space.memo[self.name])
+    def of(self, band: Band) -> dict[str, int]:
+        return dict.fromkeys(band.space.memo[self.name], 1)
 
-    def report(self, value: list[str] | None, findings: Findings) -> Summary:
-        classes, signs = findings.math.classes, value or []
+    def report(self, value: dict[str, int] | None, findings: Findings) -> Summary:
+        classes, signs = findings.math.classes, value or {}
         names = [
             n for role, n in self.names.items() if f"{role} falls" in signs and f"{role} rises" not in signs
         ]

@@ -1,13 +1,16 @@
 """Standard errors of means, over sequences where enough of them count, and else over rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 from math import isfinite, prod, sqrt
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from xentcli.backends.protocol import Rows, Tile
 from xentcli.dtypes import INT64, Array
 from xentcli.engine.job import Summary
+from xentcli.engine.results import added
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
@@ -21,8 +24,8 @@ LEAST_SEQUENCES = 10
 # For each term and each sequence of a band: its lines of the kernels' table, and NumPy's copies.
 RUN_BYTES = 64
 PARTLY_KNOWN = "an older version of xent began this job, so it has no standard error; run it afresh for one"
-# An array's own method goes through Python first, which a tiny job would feel.
-_sum = np.add.reduce
+# Along the last axis. Not by the BLAS, whose sums depend on its number of threads.
+_dot = partial(np.einsum, "...i,...i->...")
 
 
 class Scatter(NamedTuple):
@@ -41,12 +44,12 @@ class Scatter(NamedTuple):
     @np.errstate(all="ignore")
     def of(cls, rows: Array, sums: Array) -> "Scatter":
         """The groups lie along the last axis. Those without rows do not count."""
-        if not (total := float(_sum(rows))):
+        if not (total := float(rows.sum())):
             return cls()
-        mean = _sum(sums, -1) / total
+        mean = sums.sum(-1) / total
         apart = sums - rows * mean[..., None]
-        counts = int(np.count_nonzero(rows)), total, float(_sum(rows * rows))
-        return cls(*counts, mean, _sum(apart * apart, -1), _sum(rows * apart, -1))
+        counts = int(np.count_nonzero(rows)), total, float(_dot(rows, rows))
+        return cls(*counts, mean, _dot(apart, apart), _dot(rows, apart))
 
     @classmethod
     def of_single_rows(cls, rows: float, total: float, squares: float) -> "Scatter":
@@ -74,18 +77,14 @@ class Scatter(NamedTuple):
 class Scatters(NamedTuple):
     """A table here has a line for the rows that count, then one for each term's sums."""
 
-    # One for each term, or none. The first lacks the bands that show by themselves that it will not be used.
-    of_rows: list[Scatter]
-    of_sequences: list[Scatter]
+    # By term. The first lacks the bands that show by themselves that it will not be used.
+    of_rows: dict[str, Scatter]
+    of_sequences: dict[str, Scatter]
     # Tables of the sequences that a block's bands have only part of, by their box.
     in_block: dict[Box, Array]
     # Tables of those that may go on in the next block, by their piece and box. As blocks are merged in C
     # order, a sequence has ended once a block lacks it. So memory does not grow with their number.
     unfinished: dict[str, Array]
-
-
-def _added(earlier: list[Scatter], later: list[Scatter]) -> list[Scatter]:
-    return list(map(Scatter.plus, earlier, later)) if earlier and later else earlier or later
 
 
 class StandardErrors(Statistic[Scatters]):
@@ -137,39 +136,33 @@ class StandardErrors(Statistic[Scatters]):
 
     def of(self, band: Band) -> Scatters:
         if not self.has_sequences:
-            return Scatters(self.scatters_of_rows(band), [], {}, {})
+            return Scatters(self.scatters_of_rows(band), {}, {}, {})
         table = self.table_of(band)
-        of_rows = self.scatters_of_rows(band) if np.count_nonzero(table[0]) < LEAST_SEQUENCES else []
+        of_rows = self.scatters_of_rows(band) if np.count_nonzero(table[0]) < LEAST_SEQUENCES else {}
         if self._holds_whole(band.piece, band.box):
             return Scatters(of_rows, self.scatters_of(table), {}, {})
-        return Scatters(of_rows, [], {self._sequences(band.piece, band.box): table}, {})
+        return Scatters(of_rows, {}, {self._sequences(band.piece, band.box): table}, {})
 
-    def scatters_of_rows(self, band: Band) -> list[Scatter]:
+    def scatters_of_rows(self, band: Band) -> dict[str, Scatter]:
         table = band.segment_table
         if table.shape[1] > 1:
             from xentcli.backends.segments import joined_segments
 
             table = joined_segments(table, np.array([table.shape[1]]))
         rows, *sums = table.ravel().tolist()
-        return [Scatter.of_single_rows(rows, *sums[at : at + 2]) for at in range(0, len(sums), 2)]
+        terms = zip(self.keys, sums[::2], sums[1::2], strict=True)
+        return {key: Scatter.of_single_rows(rows, total, squares) for key, total, squares in terms}
 
     def table_of(self, band: Band) -> Array:
         return band.segment_table.take([0, *range(1, len(band.segment_table), 2)], axis=0)
 
-    def scatters_of(self, table: Array) -> list[Scatter]:
-        return [Scatter.of(table[0], sums) for sums in table[1:]]
+    def scatters_of(self, table: Array) -> dict[str, Scatter]:
+        return {key: Scatter.of(table[0], sums) for key, sums in zip(self.keys, table[1:], strict=True)}
 
-    @np.errstate(all="ignore")
     def merge(self, earlier: Scatters, later: Scatters) -> Scatters:
-        of_sequences, unfinished = _added(earlier.of_sequences, later.of_sequences), dict(later.unfinished)
-        for box, table in later.in_block.items():
-            earlier.in_block[box] = earlier.in_block.get(box, 0) + table
-        for key, table in earlier.unfinished.items():
-            if key in unfinished:
-                unfinished[key] = table + unfinished[key]
-            else:
-                of_sequences = _added(of_sequences, self.scatters_of(table))
-        return Scatters(_added(earlier.of_rows, later.of_rows), of_sequences, earlier.in_block, unfinished)
+        for key in [key for key in earlier.unfinished if key not in later.unfinished]:
+            added(earlier.of_sequences, self.scatters_of(earlier.unfinished.pop(key)))
+        return cast(Scatters, added(earlier, later))
 
     def after_block(
         self, value: Scatters | None, piece: int, block: Box, space: Workspace
@@ -185,30 +178,43 @@ class StandardErrors(Statistic[Scatters]):
         if self._holds_whole(piece, block):
             return Scatters(value.of_rows, self.scatters_of(table), {}, {})
         if self.starts is None:
-            return Scatters(value.of_rows, [], {}, {f"{piece} {box}": table})
+            return Scatters(value.of_rows, {}, {}, {f"{piece} {box}": table})
         ends = {f"{piece} {box[0][0] + at}": table[:, [at]] for at in (0, table.shape[1] - 1)}
         return Scatters(value.of_rows, self.scatters_of(table[:, 1:-1]), {}, ends)
 
-    def finished(self, value: Scatters | None) -> tuple[str, list[Scatter]]:
+    def finished(self, value: Scatters | None) -> tuple[str, dict[str, Scatter]]:
         """The unit of the errors, and the scatters in that unit."""
-        if value is None:
-            return "row", []
-        of_sequences = value.of_sequences
-        for table in value.unfinished.values():
-            of_sequences = _added(of_sequences, self.scatters_of(table))
-        is_enough = of_sequences and of_sequences[0].groups >= LEAST_SEQUENCES
-        return ("sequence", of_sequences) if is_enough else ("row", value.of_rows)
+        of_rows, of_sequences, _, unfinished = value or Scatters({}, {}, {}, {})
+        of_sequences = reduce(added, map(self.scatters_of, unfinished.values()), dict(of_sequences))
+        is_enough = any(each.groups >= LEAST_SEQUENCES for each in of_sequences.values())
+        return ("sequence", of_sequences) if is_enough else ("row", of_rows)
 
     def report(self, value: Scatters | None, findings: Findings) -> Summary:
         unit, scatters = self.finished(value)
-        if scatters and scatters[0].rows == findings.live_rows:
-            return dict(zip(self.keys, map(Scatter.standard_error, scatters), strict=True), stderr_unit=unit)
-        if findings.live_rows:
+        if scatters.get(self.keys[0], Scatter()).rows != findings.live_rows:
             # Not through `warn`: this is no fault of the input, so --strict lets it pass.
             findings.context.warnings.append(PARTLY_KNOWN)
-        return dict.fromkeys(self.keys) | {"stderr_unit": None if findings.live_rows else unit}
+            return dict.fromkeys((*self.keys, "stderr_unit"))
+        errors = {key: scatters.get(key, Scatter()).standard_error() for key in self.keys}
+        return errors | {"stderr_unit": unit}
 
 
-class NoStandardError(Statistic[None]):
-    def report(self, value: None, findings: Findings) -> Summary:
-        return {"loss_stderr": None, "stderr_unit": None}
+class UnweightedErrors(StandardErrors):
+    """Class weights are inside the sum of a row of dense labels, so tiles are scored again without them."""
+
+    # The kernels' state of a row.
+    row_bytes = 256
+
+    def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
+        if self.name not in band.notes:
+            rows = Rows(band.outer, band.inner, weights=band.weights)
+            rows.segment_ends, rows.segment_table = band.segment_ends, band.segment_table
+            band.notes[self.name] = 0, band.backend.tiled(band.math._replace(class_weights=None), rows)
+        start, state = band.notes[self.name]
+        state.reduce(Tile(start, tiles["logits"], tiles["labels"]))
+        band.notes[self.name] = start + tiles["logits"].shape[1], state
+
+    def of(self, band: Band) -> Scatters:
+        # This replaces the table that the weighted rows have left.
+        band.notes.pop(self.name)[1].finish()
+        return super().of(band)
