@@ -70,6 +70,7 @@ JOBS = {
         {"head": "wide.npy", "head_backprop": "OUT.npy"},
     ),
     "a head's steps": ("softmax", ["wide.npy"], {"head": "model", "final_norm": True, "output": "OUT.npy"}),
+    "fit": ("fit", ["short.npy", "short_labels.npy"], {"max_passes": 2, "output": "OUT.safetensors"}),
     "update": ("update", ["wide.npy", "columns.zarr"], {"op": "lerp", "scale": 0.5, "output": "OUT.npy"}),
     "merge": ("merge", [["wide.npy", "wide.npy", "one_chunk.zarr"]], {"output": "OUT.npy"}),
 }

@@ -1,9 +1,12 @@
 """Fitting a linear head to stored features. docs/fit.md describes the method."""
 
+import threading
+from functools import cache
 from math import inf, prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from xentcli.dtypes import FLOAT32, FLOAT64, DType
 from xentcli.engine.job import Milestone, Passes, Summary
@@ -11,7 +14,7 @@ from xentcli.errors import BadInputError
 from xentcli.ops.context import Context, Plan
 from xentcli.ops.fitting.dataset import Dataset, Layer
 from xentcli.ops.fitting.moments import feature_groups
-from xentcli.ops.fitting.objective import Objective, Point, one_blas_thread
+from xentcli.ops.fitting.objective import Objective, Point
 from xentcli.ops.fitting.search import TOLERANCE, Search, remembered_steps
 from xentcli.ops.inputs.pairing import refuse_patterns
 from xentcli.ops.scores.shared import passes_before_scoring
@@ -20,6 +23,7 @@ from xentcli.ops.wording import finite
 from xentcli.options.fit import FitOptions
 from xentcli.stores.boxes import grown, whole
 from xentcli.stores.formats.arrays import ArraySource
+from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Sink, Wanted
 
 VALIDATION_KEYS = ("validation_loss_mean", "validation_accuracy")
@@ -32,6 +36,9 @@ NUMBERS = {
 CURVE_SPACING = 1.03
 # Temporaries: of the head's size while a step is made, and of a group's covariances while they are factored.
 WORKING_VECTORS, WORKING_MATRICES = 10, 6
+
+_blas_lock = threading.Lock()
+_thread_pools = cache(ThreadpoolController)
 
 
 class Sweep(NamedTuple):
@@ -51,7 +58,19 @@ class Sweep(NamedTuple):
 
 def plan(options: FitOptions, context: Context) -> Plan:
     fit = Fit(options, context)
-    return fit.survey, fit.passes()
+    return fit.survey, _on_one_blas_thread(fit.passes())
+
+
+def _on_one_blas_thread(passes: Passes[Summary]) -> Passes[Summary]:
+    """Between the passes: a BLAS orders its sums by its threads, which are one setting for the process."""
+    result = None
+    while True:
+        with _blas_lock, _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+            try:
+                work = passes.send(result)
+            except StopIteration as end:
+                return cast(Summary, end.value)
+        result = yield work
 
 
 class Fit:
@@ -60,7 +79,7 @@ class Fit:
         self.training = training = Dataset(options.of_training(), context)
         has_validation = options.validation_features is not None
         self.validation = Dataset(options.of_validation(), context, training) if has_validation else None
-        self.held = _optimiser_bytes(training)
+        self.held = _optimiser_bytes(training, is_url(str(options.output)))
         self.survey = training.first_reading("pass 1", self.held)
         if self.validation:
             self.check = self.validation.first_reading("checking the validation rows", self.held)
@@ -81,8 +100,7 @@ class Fit:
         while True:
             sweep = yield Milestone(sweep)
             search = sweep.search
-            with one_blas_thread():
-                goes_on = not search.has_converged(objective)
+            goes_on = not search.has_converged(objective)
             # A head that is written in a narrower type takes one more pass, to score it.
             passes_left = (self.options.max_passes or inf) - search.passes - (search.real != self.dtype)
             if goes_on and not search.is_stuck and passes_left > 0:
@@ -102,9 +120,7 @@ class Fit:
         zeros = Layer(np.zeros((data.classes, data.width), self.dtype), np.zeros(data.classes, self.dtype))
         if self.validation:
             self._doubt_padding((yield from self.validation.scored(self.check, zeros)))
-        tally = yield from data.scored(self.survey, zeros)
-        with one_blas_thread():
-            objective = Objective(data, tally)
+        objective = Objective(data, (yield from data.scored(self.survey, zeros)))
         if count := len(absent := objective.absent):
             listed = ", ".join(map(str, absent[:5])) + (f" and {count - 5:,} more" if count > 5 else "")
             result = "; such a class gets weights of 0 and a bias of -inf" if objective.has_bias else ""
@@ -124,11 +140,9 @@ class Fit:
 
     def _stepped(self, sweep: Sweep) -> Passes[Sweep]:
         search, curve = sweep.search, sweep.curve
-        with one_blas_thread():
-            head = self.objective.head(search.trial(self.objective), search.real)
+        head = self.objective.head(search.trial(self.objective), search.real)
         found = yield from self._visited(sweep, head)
-        with one_blas_thread():
-            sweep = sweep._replace(search=search.after(found, self.objective))
+        sweep = sweep._replace(search=search.after(found, self.objective))
         if not curve or curve[-1][0] != search.l2 or sweep.passes > CURVE_SPACING * curve[-1][1]:
             value = self.objective.reported(sweep.search.point, search.l2)
             curve = [*curve, [search.l2, sweep.passes, value]]
@@ -141,15 +155,13 @@ class Fit:
         if search.point.slope is not None:
             name += f", objective {self.objective.reported(search.point, search.l2):.6g}"
         tally = yield from self.training.scored(self.training.reading(name, search.real, self.held), head)
-        with one_blas_thread():
-            return self.objective.point(head, tally)
+        return self.objective.point(head, tally)
 
     def _finished(self, sweep: Sweep) -> Passes[Sweep]:
         """Scores the head as it would be written, and keeps it if it is the best so far."""
         search, objective = sweep.search, self.objective
         point, passes, name = search.point, search.passes, self.training.name
-        with one_blas_thread():
-            head, least = objective.head(point.parameters, self.dtype), search.least(objective)
+        head, least = objective.head(point.parameters, self.dtype), search.least(objective)
         if point.slope is None or search.real != self.dtype:
             point, passes = (yield from self._visited(sweep, head)), passes + 1
         converged = objective.value(point, search.l2) <= (1 + TOLERANCE) * least
@@ -215,15 +227,15 @@ def _best(fits: list[Summary]) -> Summary:
     return fits[ranks.index(min(ranks))]
 
 
-def _optimiser_bytes(data: Dataset) -> int:
+def _optimiser_bytes(data: Dataset, is_remote: bool) -> int:
     """The most that a fit holds beside its passes' blocks."""
     parameters, group = data.classes * (data.width + 1), feature_groups(data.width)[0][1]
     vector, products = 8 * parameters, 8 * data.width * group
     history = max(2 * remembered_steps(parameters, real) * real.itemsize for real in (FLOAT32, FLOAT64))
     # The first pass's result, a point with its slope, the best head, the steps, and a pass under way.
     journalled = products + 5 * vector + history * parameters
-    # A journal is a third larger in base64, and is held three times while it is written.
-    stepping = 5 * journalled + products + WORKING_VECTORS * vector
+    # The journal takes a copy, and another to send to an object store. No step is made meanwhile.
+    stepping = journalled + products + max((1 + is_remote) * journalled, WORKING_VECTORS * vector + products)
     return max(stepping, 4 * products + WORKING_MATRICES * 8 * group * group)
 
 

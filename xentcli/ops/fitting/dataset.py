@@ -100,8 +100,8 @@ class Dataset:
         )
         rows = RowPass(context, pieces, math, {}, [])
         rows.demands = rows.demands._replace(budget=context.budget._replace(memory=max(1, memory)))
-        has_runs = sum_head_gradient(rows)
-        assert has_runs, "only an output can ask for other blocks"
+        is_summed = sum_head_gradient(rows)
+        assert is_summed, "only an output can ask for other blocks"
         return rows
 
     def first_reading(self, name: str, held: int) -> RowPass:

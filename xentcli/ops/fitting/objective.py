@@ -4,14 +4,9 @@
 of the centred features, which depends on the matrix far less than the stored bias does.
 """
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from xentcli.dtypes import FLOAT64, Array, DType
 from xentcli.errors import BadInputError
@@ -27,16 +22,6 @@ FLATTENING = 0.2
 LARGEST_MEAN = 1000
 # A share of each feature's sum of squares, which outweighs the rounding in the covariances.
 RIDGE = 1e-12
-
-_blas_lock = threading.RLock()
-_thread_pools = cache(ThreadpoolController)
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """A BLAS orders its sums by its number of threads, which is one setting for the whole process."""
-    with _blas_lock, _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
-        yield
 
 
 class Point(NamedTuple):
