@@ -47,6 +47,7 @@ ZARR_PYTHON = {
     "shards": {"chunks": INNER, "shards": CHUNKS},
     "numcodecs": {"compressors": [extra("shuffle", elementsize=4), extra("zlib"), extra("fletcher32")]},
     "filter": {"filters": [extra("astype", encode_dtype="f8", decode_dtype="f4")]},
+    "transposed filter": {"filters": [TURN, extra("astype", encode_dtype="f8", decode_dtype="f4")]},
 }
 
 
@@ -203,3 +204,18 @@ def test_an_unknown_codec_is_named_before_any_work(codec):
     forms.edit_json("v2.zarr/.zarray", compressor={"id": name})
     with refused("v2.zarr", f"codec {name}"):
         xentcli.softmax("v2.zarr", output="p.npy", dry_run=True)
+
+
+def test_a_filter_that_is_not_next_to_the_stored_bytes_is_refused():
+    forms.write_v3("x.zarr", sample(SHAPE), CHUNKS)
+    for later in ([TURN, BYTES], [BIG_ENDIAN], [sharded(INNER)]):
+        forms.edit_json("x.zarr/zarr.json", codecs=[extra("delta", dtype="f4"), *later])
+        with refused("x.zarr", "codec delta before"):
+            xentcli.softmax("x.zarr", output=True)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_mask_of_packed_bits(zarr_format):
+    mask, packing = sample(SHAPE) > 0, numcodecs.PackBits() if zarr_format == 2 else extra("packbits")
+    zarr.create_array("x.zarr", data=mask, chunks=CHUNKS, filters=[packing], zarr_format=zarr_format)
+    np.testing.assert_array_equal(forms.values("x.zarr", mask), mask)

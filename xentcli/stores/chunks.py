@@ -15,6 +15,11 @@ def grid_span(box: Box, step: Shape) -> Box:
     return tuple([(a // n, -(-b // n)) for (a, b), n in zip(box, step, strict=True)])
 
 
+def first_position(box: Box, step: Shape) -> Array:
+    """Where in that grid the box starts."""
+    return np.array([start // n for (start, _), n in zip(box, step, strict=True)], np.int64)
+
+
 def cell_at(position: Iterable[int], step: Shape) -> Box:
     return tuple([(i * n, (i + 1) * n) for i, n in zip(position, step, strict=True)])
 
@@ -85,6 +90,9 @@ class Inventory:
     def positions(self, most: int = 1 << 14) -> Iterator[Array]:
         for first in range(0, len(self.numbers), most):
             yield _unravelled(self.numbers[first : first + most], self.counts)
+
+    def cells(self) -> Iterator[Box]:
+        return (cell_at(position, self.step) for some in self.positions() for position in some.tolist())
 
     def holes(self, box: Box) -> Holes:
         holes = Holes.all_over(box, self.step)

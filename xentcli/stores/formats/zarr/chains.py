@@ -3,7 +3,6 @@
 A shard is a chunk made of smaller chunks in one segment of bytes, with an index of where each lies.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from math import prod
 from typing import Any, Literal, TypeAlias
@@ -12,63 +11,42 @@ import numpy as np
 
 from xentcli.dtypes import Array, DType, is_bfloat16
 from xentcli.stores.boxes import Box, Shape, cells, index, whole
-from xentcli.stores.chunks import Holes, cell_at, grid_span
-from xentcli.stores.formats.zarr.codecs import Codec, Steps
+from xentcli.stores.chunks import Holes, cell_at, first_position, grid_span
+from xentcli.stores.formats.zarr.codecs import Codec, Pipeline
 
+Chain: TypeAlias = "DirectChain | ShardChain"
 Endian: TypeAlias = Literal["<", ">"]
 INDEX_DTYPE: DType = np.dtype("uint64")
 # A shard's index has this as both the offset and the size of a chunk that is not stored.
 ABSENT = 2**64 - 1
 
 
-def carrier(dtype: DType) -> DType:
-    """A type of the same size that codecs know, and that has a byte order."""
-    return np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
+class DirectChain:
+    """The values in some order of axes and of bytes, and then through the codecs."""
 
-
-class Chain(ABC):
-    steps: Steps
-    # The stored bytes are the values, in C order and native byte order.
-    plain = False
-
-    def __init__(self, shape: Shape, dtype: DType) -> None:
-        self.shape, self.dtype = shape, dtype
+    def __init__(self, shape: Shape, dtype: DType, endian: Endian, order: Shape, codecs: list[Codec]) -> None:
+        self.shape, self.dtype, self.order = shape, dtype, order
         self.nbytes = prod(shape) * dtype.itemsize
-
-    @abstractmethod
-    def decode(self, data: Any, spare: Array | None, holes: list[Holes]) -> Array:
-        """The values, in any layout; they may lie in `data`, or in `spare`, which is one chunk.
-
-        If the chunk is made of smaller ones, those that are absent are added to `holes`.
-        """
-
-    @abstractmethod
-    def encode(self, chunk: Array) -> Any: ...
-
-
-class DirectChain(Chain):
-    """The values in some order of axes and of bytes, and then the steps."""
-
-    def __init__(self, shape: Shape, dtype: DType, endian: Endian, order: Shape, steps: list[Codec]) -> None:
-        super().__init__(shape, dtype)
-        self.stored, self.order = carrier(dtype).newbyteorder(endian), order
-        self.steps = Steps(steps, self.nbytes, exact=True)
+        # bfloat16 goes as a type that codecs know, and that has a byte order.
+        self._native = np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
+        self.stored = self._native.newbyteorder(endian)
+        self.pipeline = Pipeline(codecs, self.nbytes, exact=True)
+        # The stored bytes are the values, in C order and native byte order.
+        self.plain = not codecs and self.stored.isnative and order == tuple(sorted(order))
         self._stored_shape = tuple(shape[axis] for axis in order)
         self._inverse = tuple(order.index(axis) for axis in range(len(order)))
-        self.plain = not steps and self.stored.isnative and order == tuple(sorted(order))
 
-    def decode(self, data: Any, spare: Array | None, holes: list[Holes]) -> Array:
-        data = self.steps.decode(data, spare)
+    def decode(self, data: Any, out: Array | None, holes: list[Holes]) -> Array:
+        """The values, in any layout; they may lie in `data`, or in `out`, which is one chunk."""
+        data = self.pipeline.decode(data, out)
         if len(data) != self.nbytes:
             raise ValueError(f"{self.nbytes} bytes expected, {len(data)} found")
         values = np.ndarray(self._stored_shape, self.stored, data).transpose(self._inverse)
-        if is_bfloat16(self.dtype):
-            return values.astype(np.uint16, copy=False).view(self.dtype)
-        return values
+        return values.astype(self._native, copy=False).view(self.dtype) if is_bfloat16(self.dtype) else values
 
     def encode(self, chunk: Array) -> Any:
-        values = chunk.view(carrier(self.dtype)).transpose(self.order)
-        return self.steps.encode(np.ascontiguousarray(values, self.stored).reshape(-1))
+        values = chunk.view(self._native).transpose(self.order)
+        return self.pipeline.encode(np.ascontiguousarray(values, self.stored).reshape(-1))
 
 
 def stored_entries(table: Array) -> Array:
@@ -76,11 +54,13 @@ def stored_entries(table: Array) -> Array:
     return (table != ABSENT).any(-1)
 
 
-class ShardChain(Chain):
+class ShardChain:
     """The boxes that its methods take and give are relative to the shard's corner.
 
     `decode` is for a shard that cannot be read in part, as it lies in another or is compressed as a whole.
     """
+
+    plain = False
 
     def __init__(
         self,
@@ -89,22 +69,21 @@ class ShardChain(Chain):
         index_chain: Chain,
         index_at_end: bool,
         fill: Array,
-        steps: list[Codec],
+        codecs: list[Codec],
     ) -> None:
-        super().__init__(shape, fill.dtype)
-        self.chain, self.index_chain, self.index_at_end, self.fill = chain, index_chain, index_at_end, fill
-        if index_chain.steps.fixed_size is None:
+        self.shape, self.nbytes, self.fill = shape, prod(shape) * fill.itemsize, fill
+        self.chain, self.index_chain = chain, index_chain
+        if index_chain.pipeline.fixed_size is None:
             raise ValueError("a compressed shard index")
-        self.index_bytes: int = index_chain.steps.fixed_size
+        self.index_bytes: int = index_chain.pipeline.fixed_size
         # Negative counts from the end.
         self.index_start = -self.index_bytes if index_at_end else 0
-        most = prod(index_chain.shape[:-1]) * chain.steps.most_bytes + self.index_bytes
-        self.steps = Steps(steps, most, exact=False)
+        most = prod(index_chain.shape[:-1]) * chain.pipeline.most_bytes + self.index_bytes
+        self.pipeline: Pipeline = Pipeline(codecs, most, exact=False)
 
     def locate(self, table: Array, box: Box) -> Iterator[tuple[Box, int, int]]:
         """Each stored chunk that the box touches, with the offset and the size of its bytes."""
-        span = grid_span(box, self.chain.shape)
-        part, corner = table[index(span)], np.array([start for start, _ in span], np.int64)
+        part, corner = table[index(grid_span(box, self.chain.shape))], first_position(box, self.chain.shape)
         for position in np.argwhere(stored_entries(part)):
             start, size = part[tuple(position)].tolist()
             yield cell_at((position + corner).tolist(), self.chain.shape), start, size
@@ -112,20 +91,21 @@ class ShardChain(Chain):
     def pack(self, chunks: Iterable[tuple[Box, Any]]) -> bytearray:
         """A shard of these encoded chunks; any others are absent."""
         table = np.full(self.index_chain.shape, ABSENT, INDEX_DTYPE)
-        stored = bytearray(0 if self.index_at_end else self.index_bytes)
+        stored = bytearray(0 if self.index_start else self.index_bytes)
         for cell, chunk in chunks:
             table[tuple(a // (b - a) for a, b in cell)] = len(stored), len(chunk)
             stored += memoryview(chunk)
-        start = len(stored) if self.index_at_end else 0
+        start = len(stored) if self.index_start else 0
         stored[start : start + self.index_bytes] = memoryview(self.index_chain.encode(table))
         return stored
 
-    def decode(self, data: Any, spare: Array | None, holes: list[Holes]) -> Array:
-        stored = memoryview(self.steps.decode(data))
+    def decode(self, data: Any, out: Array | None, holes: list[Holes]) -> Array:
+        """Adds the absent chunks to `holes`."""
+        stored = memoryview(self.pipeline.decode(data))
         if len(stored) < self.index_bytes:
             raise ValueError("it is cut short")
         table = self.index_chain.decode(stored[self.index_start :][: self.index_bytes], None, [])
-        values = np.empty(self.shape, self.dtype) if spare is None else spare
+        values = np.empty(self.shape, self.fill.dtype) if out is None else out
         if (absent := ~stored_entries(table)).any():
             holes.append(Holes((0,) * len(self.shape), self.chain.shape, np.asarray(absent)))
             values[...] = self.fill
@@ -138,6 +118,7 @@ class ShardChain(Chain):
         return values
 
     def encode(self, chunk: Array) -> Any:
-        chain = self.chain
-        encoded = ((cell, chain.encode(chunk[index(cell)])) for cell in cells(whole(self.shape), chain.shape))
-        return self.steps.encode(self.pack(encoded))
+        inner = cells(whole(self.shape), self.chain.shape)
+        return self.pipeline.encode(
+            self.pack((cell, self.chain.encode(chunk[index(cell)])) for cell in inner)
+        )

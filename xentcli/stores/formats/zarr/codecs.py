@@ -1,6 +1,6 @@
-"""The codecs that xent knows, and the steps from bytes to bytes that end every chain.
+"""The codecs that turn a chunk's bytes into other bytes: compressors, checksums and filters.
 
-Steps are compressors, checksums, and v2's filters. None may make a chunk much larger than is expected.
+None may make a chunk much larger than is expected.
 Damage raises ValueError, or whatever the codec's library raises.
 """
 
@@ -9,13 +9,12 @@ import inspect
 import json
 import lzma
 import zlib
-from collections.abc import Iterator
 from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from xentcli.dtypes import BYTE, Array
+from xentcli.dtypes import BYTE, Array, DType
 from xentcli.errors import BadInputError
 from xentcli.stores.io.reading import as_bytes
 
@@ -24,10 +23,12 @@ Codec: TypeAlias = dict[str, Any]
 
 COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "lz4", "bz2", "lzma")
 CHECKSUMS = ("crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3")
+# These take bytes of any kind.
+BYTE_CODECS = (*COMPRESSORS, *CHECKSUMS, "shuffle")
 # These work on values, and may change their type.
 FILTERS = ("delta", "fixedscaleoffset", "quantize", "bitround", "astype", "packbits", "zfpy", "pcodec")
 BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
-EXACT = (*COMPRESSORS, *CHECKSUMS, "bytes", "transpose", "shuffle", "pcodec")
+EXACT = (*BYTE_CODECS, "pcodec")
 CHECKSUM_BYTES = 4
 # A filter can widen each byte to a float64.
 MOST_WIDENING = 8
@@ -35,7 +36,7 @@ MOST_WIDENING = 8
 BLOSC_LIBRARIES = ("blosclz", "lz4", "snappy", "zlib", "zstd")
 BLOSC_STORED_AS_IS = 2
 ZSTD_MAGIC, ZSTD_SKIPPABLE, ZSTD_BLOCK_BYTES = 0xFD2FB528, 0x184D2A50, 128 << 10
-ZSTD_RUN, ZSTD_COMPRESSED = 1, 2
+ZSTD_REPEAT, ZSTD_COMPRESSED = 1, 2
 
 
 class MissingCodecError(Exception):
@@ -48,60 +49,28 @@ class MissingCodecError(Exception):
         )
 
 
-def require_codec(kind: Any) -> None:
-    from numcodecs.registry import codec_registry
-
-    # By name, because numcodecs would also unpickle.
-    if kind not in (*COMPRESSORS, *CHECKSUMS, *FILTERS, "shuffle") or kind not in codec_registry:
-        raise MissingCodecError(kind)
-
-
 def name_and_settings(codec: Any) -> tuple[str, dict[str, Any]]:
     """Splits a v3 codec, data type or key encoding, each of which may also be a bare name."""
     return (codec, {}) if isinstance(codec, str) else (codec["name"], codec.get("configuration") or {})
 
 
-def v2_steps(document: dict[str, Any]) -> list[Codec]:
-    return [*(document.get("filters") or []), *filter(None, [document.get("compressor")])]
+def from_v3(name: str, settings: dict[str, Any]) -> Codec:
+    kind = name.removeprefix("numcodecs.")
+    if kind == "blosc" and isinstance(shuffle := settings.get("shuffle"), str):
+        settings = settings | {"shuffle": BLOSC_SHUFFLES.index(shuffle)}
+        settings.pop("typesize", None)
+    return settings | {"id": kind}
 
 
-def _flattened(codecs: list[Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for kind, settings in map(name_and_settings, codecs):
-        if kind == "sharding_indexed":
-            yield from _flattened(settings["codecs"])
-        else:
-            yield kind.removeprefix("numcodecs."), settings
-
-
-def _is_exact(kind: str, settings: dict[str, Any], declared: str) -> bool:
-    if kind == "packbits":
-        return declared in ("bool", "|b1")
-    if kind == "delta":
-        # Differences of integers wrap around and back; those of floats are rounded.
-        given = np.dtype(settings.get("dtype") or declared)
-        stored = np.dtype(settings.get("astype") or given)
-        return given.kind in "iu" and stored.kind == given.kind and stored.itemsize >= given.itemsize
-    if kind == "astype":
-        given, stored = np.dtype(settings.get("decode_dtype") or declared), np.dtype(settings["encode_dtype"])
-        same_kind = np.dtype(declared).kind == given.kind == stored.kind
-        return same_kind and stored.itemsize >= given.itemsize
-    return kind in EXACT
-
-
-def lossy_codec(document: dict[str, Any]) -> str | None:
-    """The name of an array's first codec that is not known to keep every value."""
-    codecs: list[tuple[str, dict[str, Any]]]
-    if document["zarr_format"] == 2:
-        codecs, declared = [(step["id"], step) for step in v2_steps(document)], document["dtype"]
-    else:
-        codecs, declared = list(_flattened(document["codecs"])), name_and_settings(document["data_type"])[0]
-    for kind, settings in codecs:
-        try:
-            if not _is_exact(kind, settings, declared):
-                return kind
-        except (TypeError, KeyError):
-            return kind
-    return None
+def is_exact(codec: Codec, dtype: DType) -> bool:
+    """Whether it is known to keep every value of an array of that dtype."""
+    if (kind := codec["id"]) not in ("delta", "astype"):
+        return kind in EXACT or (kind, dtype.kind) == ("packbits", "b")
+    made = _numcodec(json.dumps(codec))
+    given, stored = (made.dtype, made.astype) if kind == "delta" else (made.decode_dtype, made.encode_dtype)
+    # Differences of integers wrap around and back; those of floats are rounded.
+    kinds = "iu" if kind == "delta" else dtype.kind
+    return given.kind == stored.kind and given.kind in kinds and stored.itemsize >= given.itemsize
 
 
 def _number(data: memoryview, start: int, length: int) -> int:
@@ -161,7 +130,7 @@ def _zstd_bound(data: memoryview) -> tuple[int, bool]:
             header = _number(data, start, 3)
             last, kind, length = header & 1, header >> 1 & 3, header >> 3
             bound += ZSTD_BLOCK_BYTES if kind == ZSTD_COMPRESSED else length
-            start += 3 + (1 if kind == ZSTD_RUN else length)
+            start += 3 + (1 if kind == ZSTD_REPEAT else length)
         total, stated = total + (bound if claimed is None else claimed), stated and claimed is not None
         start += checksum_bytes
     return total, stated
@@ -180,23 +149,27 @@ def _zstd(data: memoryview, size: int | None, most: int, out: Array | None) -> A
     return zstd.decompress(data, np.empty(size, BYTE) if out is None else out)
 
 
-def _new_stream(step: Codec) -> Any:
-    if step["id"] == "lzma":
-        raw = step.get("format") == lzma.FORMAT_RAW
+# Each is given the data, the result's size if that is known, a bound on it, and perhaps room of that size.
+SIZED_DECOMPRESSORS = {"blosc": _blosc, "lz4": _lz4, "zstd": _zstd}
+
+
+def _new_stream(codec: Codec) -> Any:
+    if codec["id"] == "lzma":
+        raw = codec.get("format") == lzma.FORMAT_RAW
         return (
-            lzma.LZMADecompressor(lzma.FORMAT_RAW, None, step["filters"]) if raw else lzma.LZMADecompressor()
+            lzma.LZMADecompressor(lzma.FORMAT_RAW, None, codec["filters"]) if raw else lzma.LZMADecompressor()
         )
-    if step["id"] == "bz2":
+    if codec["id"] == "bz2":
         return bz2.BZ2Decompressor()
-    return zlib.decompressobj(zlib.MAX_WBITS + 16 * (step["id"] == "gzip"))
+    return zlib.decompressobj(zlib.MAX_WBITS + 16 * (codec["id"] == "gzip"))
 
 
-def _streams(step: Codec, data: Any, size: int | None, most: int) -> bytes:
+def _streams(codec: Codec, data: Any, size: int | None, most: int) -> bytes:
     """gzip, zlib, bz2 and LZMA state no size, and may be several streams followed by padding."""
     pieces: list[bytes] = []
     length = 0
     while not pieces or (data and data[0] and length != size):
-        stream = _new_stream(step)
+        stream = _new_stream(codec)
         pieces.append(stream.decompress(data, most + 1 - length))
         if (length := length + len(pieces[-1])) > most:
             raise ValueError(f"it holds over {most} bytes, which is more than a chunk")
@@ -206,18 +179,15 @@ def _streams(step: Codec, data: Any, size: int | None, most: int) -> bytes:
     return b"".join(pieces)
 
 
-def _decompress(step: Codec, data: Any, size: int | None, most: int, out: Array | None) -> Any:
-    """`size` is the exact result's, where that is known; `out` has that size, and may be used for it."""
-    sized = {"blosc": _blosc, "lz4": _lz4, "zstd": _zstd}.get(step["id"])
-    return sized(memoryview(data), size, most, out) if sized else _streams(step, data, size, most)
-
-
 @cache
-def _numcodec(step: str) -> Any:
+def _numcodec(codec: str) -> Any:
+    """`codec` is in JSON."""
     from numcodecs.registry import codec_registry
 
-    settings = json.loads(step)
-    kind = settings.pop("id")
+    settings = json.loads(codec)
+    # By name, because numcodecs would also unpickle.
+    if (kind := settings.pop("id")) not in (*BYTE_CODECS, *FILTERS) or kind not in codec_registry:
+        raise MissingCodecError(kind)
     if kind in COMPRESSORS:
         # Another library's hints on how to compress do not change what the bytes mean.
         known = inspect.signature(codec_registry[kind]).parameters
@@ -234,16 +204,18 @@ def _with_room(size: int) -> int:
     return size + size // 4 + 4096
 
 
-class Steps:
+class Pipeline:
+    """Codecs, one after another."""
+
     def __init__(self, codecs: list[Codec], most: int, exact: bool) -> None:
         """`codecs` are in the order of encoding. The first takes `most` bytes or, unless `exact`, fewer."""
         self.codecs = codecs
-        self._keys = [json.dumps(step) for step in codecs]
+        self._keys = [json.dumps(codec) for codec in codecs]
         # What goes into each: its size where that is fixed, and a bound.
         self._sizes: list[tuple[int | None, int]] = []
-        for step, key in zip(codecs, self._keys, strict=True):
-            require_codec(kind := step["id"])
-            if kind not in COMPRESSORS:
+        for codec, key in zip(codecs, self._keys, strict=True):
+            # A compressor's settings matter only for writing, so wrong ones must not stop a reader.
+            if (kind := codec["id"]) not in COMPRESSORS:
                 _numcodec(key)
             self._sizes.append((most if exact else None, _with_room(most)))
             most = most * (MOST_WIDENING if kind in FILTERS else 1) + CHECKSUM_BYTES * (kind in CHECKSUMS)
@@ -251,14 +223,17 @@ class Steps:
         self.fixed_size = most if exact else None
         self.most_bytes = _with_room(most)
 
-    def decode(self, data: Any, spare: Array | None = None) -> Any:
-        """The result may lie in `spare`, which is as large as it should be."""
-        for position in reversed(range(len(self.codecs))):
-            if (step := self.codecs[position])["id"] in COMPRESSORS:
-                out = as_bytes(spare) if position == 0 and spare is not None else None
-                data = _flat_bytes(_decompress(step, data, *self._sizes[position], out))
+    def decode(self, data: Any, out: Array | None = None) -> Any:
+        """The result may lie in `out`, which is as large as it should be."""
+        for position, codec in reversed(list(enumerate(self.codecs))):
+            if decompress := SIZED_DECOMPRESSORS.get(codec["id"]):
+                target = as_bytes(out) if position == 0 and out is not None else None
+                data = decompress(memoryview(data), *self._sizes[position], target)
+            elif codec["id"] in COMPRESSORS:
+                data = _streams(codec, data, *self._sizes[position])
             else:
-                data = _flat_bytes(_numcodec(self._keys[position]).decode(data))
+                data = _numcodec(self._keys[position]).decode(data)
+            data = _flat_bytes(data)
         return data
 
     def encode(self, data: Any) -> Array:

@@ -1,8 +1,8 @@
 """Finding an array's chunks among its files, and fetching their bytes."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 from math import prod
 from typing import Any, TypeVar
@@ -12,17 +12,18 @@ import numpy as np
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError, XentError
 from xentcli.stores.boxes import Box, cells, extent, overlap, relative, whole
-from xentcli.stores.chunks import Holes, Inventory, cell_at, grid_span, positions_in
+from xentcli.stores.chunks import Holes, Inventory, cell_at, first_position, grid_span, positions_in
 from xentcli.stores.formats.table import refuse_pointer
 from xentcli.stores.formats.zarr.chains import Chain, ShardChain, stored_entries
 from xentcli.stores.formats.zarr.codecs import MissingCodecError
 from xentcli.stores.formats.zarr.metadata import ArrayMetadata
 from xentcli.stores.formats.zarr.nodes import CHUNK_KEY
-from xentcli.stores.io.folders import Folder, Request
+from xentcli.stores.io.folders import Folder, NoListingError, Request
 
 # Chunks are looked for this many at a time, since a box of tiny ones may hold millions.
 BATCH = 1024
 T = TypeVar("T")
+_listing_lock = threading.Lock()
 
 
 def batches(items: Iterable[T], size: int = BATCH) -> Iterator[list[T]]:
@@ -38,22 +39,26 @@ def damaged(name: str, cause: object) -> BadInputError:
 class ChunkFiles:
     def __init__(self, name: str, folder: Folder, metadata: ArrayMetadata) -> None:
         self.name, self.folder, self.metadata = name, folder, metadata
-        # Once one file was absent, a listing is quicker than asking for each of many.
-        self._met_absent = False
-        self._keys_checked = False
+        self._listed: Inventory | None = None
+        self._has_listed = False
 
     def fetch(self, requests: list[Request]) -> Iterator[Any]:
-        for data in self.folder.fetch_chunks(requests):
+        """A buffer for each; None for a file that is absent."""
+        for request, data in zip(requests, self.folder.fetch_chunks(requests), strict=True):
             if data is None:
-                self._met_absent = True
-                self.check_keys()
+                self.confirm_absent(request.key)
             yield data
 
-    def decode(self, chain: Chain, request: Request, data: Any, spare: Array, holes: list[Holes]) -> Array:
+    def confirm_absent(self, key: str) -> None:
+        """A file that could not be found reads as the fill value only if the listing lacks it too."""
+        if (listed := self._listing()) and listed.holds(np.array(self.metadata.position(key), np.int64)):
+            raise XentError(f"{self.folder.path(key)} is listed but cannot be found; check its storage")
+
+    def decode(self, chain: Chain, request: Request, data: Any, out: Array, holes: list[Holes]) -> Array:
         try:
             if request.size is not None and len(data) != request.size:
                 raise ValueError("it is cut short")
-            return chain.decode(data, spare, holes)
+            return chain.decode(data, out, holes)
         except MemoryError:
             raise
         except MissingCodecError as error:
@@ -62,46 +67,36 @@ class ChunkFiles:
             refuse_pointer(f"{self.name}/{request.key}", bytes(data[:64]))
             raise damaged(f"{self.name}/{request.key}", error) from None
 
-    @cached_property
-    def listed(self) -> Inventory | None:
+    def _listing(self) -> Inventory | None:
         """The files of chunks, or of shards, that exist; None if the store gives no listing."""
-        metadata, complete = self.metadata, False
+        with _listing_lock:
+            if not self._has_listed:
+                with suppress(NoListingError):
+                    self._listed = Inventory(self.metadata.shape, self.metadata.file_shape, self._list())
+                self._has_listed = True
+        return self._listed
 
-        def positions() -> Iterator[tuple[int, ...]]:
-            nonlocal complete
-            for key in self.folder.keys():  # noqa: SIM118
-                complete |= key == metadata.marker
-                if (position := metadata.position(key)) is not None:
-                    yield position
-
-        try:
-            rows = (np.array(batch, np.int64) for batch in batches(positions()))
-            found = Inventory(metadata.shape, metadata.file_shape, rows)
-        except (XentError, OSError):
-            return None
-        # A listing without the metadata that was just read proves nothing about the chunks.
-        return found if complete else None
-
-    def check_keys(self) -> None:
-        """Raises if the array has chunks, but all under keys of another form than its metadata gives."""
-        if not self._keys_checked and (stray := self._stray_chunk()):
-            first = self.metadata.key(((0, 1),) * len(self.metadata.shape))
+    def _list(self) -> Iterator[Array]:
+        metadata, has_chunks = self.metadata, False
+        stray, has_marker, is_empty = None, False, True
+        for keys in batches(self.folder.keys()):
+            has_marker, is_empty = has_marker or metadata.marker in keys, False
+            if positions := [each for each in map(metadata.position, keys) if each is not None]:
+                has_chunks = True
+                yield np.array(positions, np.int64)
+            elif not stray:
+                stray = next(filter(CHUNK_KEY.fullmatch, keys), None)
+        if is_empty:
+            raise XentError(f"{self.folder.root} can no longer be found; check its storage")
+        if stray and not has_chunks:
+            first = metadata.key(((0, 1),) * len(metadata.shape))
             raise BadInputError(
                 f"{self.name} has chunks such as {stray}, but its metadata calls the first {first}, so none "
                 "would be read; correct the separator or the key encoding there"
             )
-        self._keys_checked = True
-
-    def _stray_chunk(self) -> str | None:
-        stray = None
-        # What stands in the way of the chunks themselves is reported when they are read.
-        with suppress(XentError, OSError):
-            for key in self.folder.keys():  # noqa: SIM118
-                if self.metadata.position(key) is not None:
-                    return None
-                stray = stray or (key if CHUNK_KEY.fullmatch(key) else None)
-            return stray
-        return None
+        # A listing without the metadata that was just read proves nothing about the chunks.
+        if not has_marker:
+            raise NoListingError.of(self.folder.root)
 
     def _files(self, box: Box) -> Iterator[Box]:
         """The cells of the grid of files that the box touches, less some that are known to be absent."""
@@ -110,8 +105,9 @@ class ChunkFiles:
             yield from cells(box, step)
             return
         for positions in positions_in(span, BATCH):
-            if self._met_absent and self.listed is not None:
-                positions = positions[self.listed.holds(positions)]
+            # Once one file was absent there is a listing, which is quicker than asking for each of many.
+            if self._listed:
+                positions = positions[self._listed.holds(positions)]
             yield from (cell_at(position, step) for position in positions.tolist())
 
     def _indexes(
@@ -134,7 +130,7 @@ class ChunkFiles:
 
     def locate(self, box: Box, indexes: dict[str, Array | None]) -> Iterator[tuple[Box, Request]]:
         """Each chunk that the box touches and that may be stored, and where its bytes would be."""
-        metadata, most = self.metadata, self.metadata.chain.steps.most_bytes
+        metadata, most = self.metadata, self.metadata.chain.pipeline.most_bytes
         if (sharding := metadata.sharding) is None:
             yield from ((cell, Request(metadata.key(cell), most=most)) for cell in self._files(box))
             return
@@ -144,26 +140,20 @@ class ChunkFiles:
                 yield tuple(cell), Request(key, start, size, most)
 
     def stored_chunks(self) -> Inventory:
-        metadata = self.metadata
-        if self.listed is None:
-            files = self._files(whole(metadata.shape))
-        else:
-            listed = (position for some in self.listed.positions() for position in some.tolist())
-            files = (cell_at(position, metadata.file_shape) for position in listed)
+        metadata, listed = self.metadata, self._listing()
+        files = listed.cells() if listed else cells(whole(metadata.shape), metadata.file_shape)
         if metadata.sharding is None:
-            return self.listed or Inventory(metadata.shape, metadata.chunks, self._probed(files))
+            return listed or Inventory(metadata.shape, metadata.chunks, self._probed(files))
         positions = (
-            np.argwhere(stored_entries(table)) + self._position(shard)
+            np.argwhere(stored_entries(table)) + first_position(shard, metadata.chunks)
             for shard, _, table in self._indexes(metadata.sharding, files, {})
         )
         return Inventory(metadata.shape, metadata.chunks, positions)
 
-    def _position(self, cell: Box) -> Array:
-        return np.array([start for start, _ in grid_span(cell, self.metadata.chunks)], np.int64)
-
     def _probed(self, chunks: Iterable[Box]) -> Iterator[Array]:
+        """The positions of those that exist, by asking for each."""
         for batch in batches(chunks):
             replies = self.fetch([Request(self.metadata.key(cell), 0, 1) for cell in batch])
-            yield from (
-                self._position(c)[None] for c, data in zip(batch, replies, strict=True) if data is not None
-            )
+            for cell, data in zip(batch, replies, strict=True):
+                if data is not None:
+                    yield first_position(cell, self.metadata.chunks)[None]

@@ -8,7 +8,7 @@ from xentcli.dtypes import DType, dtype_name, is_bfloat16
 from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.boxes import Shape
 from xentcli.stores.formats.attributes import for_another_quantity
-from xentcli.stores.formats.zarr.codecs import BLOSC_SHUFFLES, COMPRESSORS, Codec
+from xentcli.stores.formats.zarr.codecs import BLOSC_SHUFFLES, CHECKSUMS, COMPRESSORS, Codec
 from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata
 from xentcli.stores.formats.zarr.nodes import Document
 from xentcli.stores.formats.zarr.ome import Level, unit_level
@@ -23,35 +23,35 @@ CRC32C = {"name": "crc32c"}
 SHARDS_IN_BUDGET = 8
 
 
-def _compressor(steps: list[Codec], zarr_format: int) -> Codec | None:
+def _compressor(codecs: list[Codec], zarr_format: int) -> Codec | None:
     """The input's, or the nearest that every reader of this format knows."""
-    step = next((step for step in steps if step["id"] in COMPRESSORS), None)
-    if step is None:
+    codec = next((codec for codec in codecs if codec["id"] in COMPRESSORS), None)
+    if codec is None:
         return None
-    kind, level = step["id"], step.get("level", 1)
+    kind, level = codec["id"], codec.get("level", 1)
     if kind in ("gzip", "zlib") and level == -1:
         level = 6  # zlib's default, which v3 and TensorStore want spelt out
     if kind == "blosc":
-        step = {key: value for key, value in step.items() if value != "snappy"}  # numcodecs lacks it
+        codec = {key: value for key, value in codec.items() if value != "snappy"}  # numcodecs lacks it
         return {
-            key: step[key] if type(step.get(key)) is type(usual) else usual for key, usual in BLOSC.items()
+            key: codec[key] if type(codec.get(key)) is type(usual) else usual for key, usual in BLOSC.items()
         }
     if kind in ("zstd", "gzip") or (zarr_format == 2 and kind in ("zlib", "bz2")):
-        checked = {"checksum": True} if zarr_format == 3 and step.get("checksum") else {}
+        checked = {"checksum": True} if zarr_format == 3 and codec.get("checksum") else {}
         return {"id": kind, "level": level} | checked
     if kind == "zlib":
         return {"id": "gzip", "level": level}
     return NAMED_COMPRESSORS["lz4" if kind == "lz4" else "zstd"]
 
 
-def _v3_codec(step: Codec, dtype: DType) -> Document:
-    settings = {key: value for key, value in step.items() if key != "id"}
-    if step["id"] == "blosc":
-        shuffle = dict(enumerate(BLOSC_SHUFFLES)).get(step["shuffle"], "shuffle")
+def _v3_codec(codec: Codec, dtype: DType) -> Document:
+    settings = {key: value for key, value in codec.items() if key != "id"}
+    if codec["id"] == "blosc":
+        shuffle = dict(enumerate(BLOSC_SHUFFLES)).get(codec["shuffle"], "shuffle")
         settings |= {"shuffle": shuffle, "typesize": dtype.itemsize}
-    elif step["id"] == "zstd":
+    elif codec["id"] == "zstd":
         settings.setdefault("checksum", False)
-    return {"name": step["id"], "configuration": settings}
+    return {"name": codec["id"], "configuration": settings}
 
 
 def _v2_dtype(dtype: DType, order: str = "<") -> str:
@@ -127,10 +127,10 @@ def new_metadata(
 ) -> ArrayMetadata:
     """`coordinates` are for xarray's attribute of that name, and `level` is the array's place in an image."""
     like, dtype = wanted.like.zarr, wanted.dtype
-    steps = like.chain.steps.codecs if like else []
+    followed = like.chain.pipeline.codecs if like else []
     chunks, shards = _grids(name, wanted, layout)
     compressor = (
-        NAMED_COMPRESSORS[layout.compression] if layout.compression else _compressor(steps, zarr_format)
+        NAMED_COMPRESSORS[layout.compression] if layout.compression else _compressor(followed, zarr_format)
     )
     same = like is not None and wanted.same_quantity and like.format == zarr_format
     inherited = like.attributes if like else {}
@@ -155,7 +155,7 @@ def new_metadata(
         document |= {"compressor": compressor, "dimension_separator": separator}
         return ArrayMetadata(name, document, attributes | {V2_DIMENSIONS: names})
     codecs: list[Any] = [LITTLE_ENDIAN, *([_v3_codec(compressor, dtype)] if compressor else [])]
-    codecs += [CRC32C] if {"id": "crc32c"} in steps else []
+    codecs += [CRC32C] if {"id": "crc32c"} in followed else []
     if shards:
         inner = {"chunk_shape": chunks, "codecs": codecs, "index_codecs": [LITTLE_ENDIAN, CRC32C]}
         codecs = [{"name": "sharding_indexed", "configuration": inner | {"index_location": "end"}}]
@@ -174,7 +174,7 @@ def retyped(name: str, metadata: ArrayMetadata, dtype: DType) -> ArrayMetadata:
     """The same layout for another float dtype, for an update in place."""
     if dtype == metadata.dtype:
         return metadata
-    if metadata.document.get("filters") or "numcodecs." in json.dumps(metadata.document.get("codecs")):
+    if any(codec["id"] not in (*COMPRESSORS, *CHECKSUMS) for codec in metadata.codecs):
         raise UsageError(f"{name} has filters that depend on its dtype; drop --dtype, or use -o")
 
     def resized(part: Document) -> Document:

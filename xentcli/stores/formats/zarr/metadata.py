@@ -10,18 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.dtypes import BFLOAT16, BYTE, Array, DType, is_bfloat16, is_float, is_number, narrow
+from xentcli.dtypes import BFLOAT16, BYTE, Array, DType, is_bfloat16, is_float, narrow
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape, checked_shape
 from xentcli.stores.formats.zarr.chains import INDEX_DTYPE, Chain, DirectChain, Endian, ShardChain
 from xentcli.stores.formats.zarr.codecs import (
-    BLOSC_SHUFFLES,
-    CHECKSUMS,
-    COMPRESSORS,
+    BYTE_CODECS,
+    FILTERS,
     Codec,
     MissingCodecError,
+    from_v3,
     name_and_settings,
-    v2_steps,
 )
 from xentcli.stores.formats.zarr.nodes import Document, Node, parsing
 from xentcli.stores.formats.zarr.ome import Level
@@ -30,6 +29,8 @@ MAX_CHUNK_BYTES = 1 << 40
 V2_DIMENSIONS = "_ARRAY_DIMENSIONS"
 NUMBER_NAME = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 POSITION = re.compile(r"0|[1-9][0-9]{0,17}")
+V3_SERIALIZERS = {"numcodecs.zfpy", "numcodecs.pcodec"}
+V3_FILTERS = {f"numcodecs.{kind}" for kind in FILTERS} - V3_SERIALIZERS
 ENDIANS: dict[str, Endian] = {"little": "<", "big": ">"}
 
 
@@ -68,7 +69,10 @@ class ArrayMetadata(Node):
         self.prefix: list[str]
         if self.format == 2:
             self.prefix, self.separator = [], document.get("dimension_separator") or "."
-            self.chain = _v2_chain(document, self._grid(document["chunks"], name), stored)
+            order = tuple(range(len(self.shape)))[:: {"C": 1, "F": -1}[document.get("order", "C")]]
+            codecs = [*(document.get("filters") or []), *filter(None, [document.get("compressor")])]
+            step = self._grid(document["chunks"], name)
+            self.chain = DirectChain(step, self.dtype, ">" if stored.str[0] == ">" else "<", order, codecs)
         else:
             grid, (encoding, keys) = document["chunk_grid"], name_and_settings(document["chunk_key_encoding"])
             if grid["name"] != "regular" or document.get("storage_transformers"):
@@ -77,7 +81,7 @@ class ArrayMetadata(Node):
             self.separator = keys.get("separator", separator)
             step = self._grid(grid["configuration"]["chunk_shape"], name)
             self.chain = _v3_chain(document["codecs"], step, self.fill)
-        if isinstance(self.chain, ShardChain) and not self.chain.steps.codecs:
+        if isinstance(self.chain, ShardChain) and not self.chain.pipeline.codecs:
             self.sharding, self.chain = self.chain, self.chain.chain
         self.chunks = self.chain.shape
         if self.separator not in (".", "/"):
@@ -99,6 +103,18 @@ class ArrayMetadata(Node):
     def file_shape(self) -> Shape:
         """What one file holds."""
         return self.sharding.shape if self.sharding else self.chunks
+
+    @property
+    def chains(self) -> list[Chain]:
+        """That of a chunk and, where that is itself a shard, those within it."""
+        chains = [self.chain]
+        while isinstance(chains[-1], ShardChain):
+            chains.append(chains[-1].chain)
+        return chains
+
+    @property
+    def codecs(self) -> list[Codec]:
+        return [codec for chain in self.chains for codec in chain.pipeline.codecs]
 
     @property
     def dimension_names(self) -> tuple[str | None, ...] | None:
@@ -131,7 +147,6 @@ def _number_type(declared: Any, zarr_format: int) -> "DType | None":
 
 @np.errstate(all="ignore")
 def _fill_value(value: Any, dtype: DType) -> Array:
-    assert is_number(dtype)
     if dtype.kind == "c" and isinstance(value, list):
         parts = [_fill_value(part, np.dtype(f"f{dtype.itemsize // 2}")) for part in value]
         return np.stack(parts).view(dtype).reshape(())
@@ -150,38 +165,12 @@ def parse_array(name: str, node: Node) -> ArrayMetadata:
         return ArrayMetadata(name, node.document, node.attributes)
 
 
-def _v2_chain(document: dict[str, Any], shape: Shape, stored: DType) -> Chain:
-    order = tuple(range(len(shape)))[:: {"C": 1, "F": -1}[document.get("order", "C")]]
-    return DirectChain(
-        shape, stored.newbyteorder("="), ">" if stored.str[0] == ">" else "<", order, v2_steps(document)
-    )
-
-
-def byte_step(kind: str, settings: dict[str, Any]) -> Codec | None:
-    """A v3 codec from bytes to bytes as a step; None for any other."""
-    kind = kind.removeprefix("numcodecs.")
-    if kind == "blosc" and isinstance(shuffle := settings.get("shuffle"), str):
-        settings = settings | {"shuffle": BLOSC_SHUFFLES.index(shuffle)}
-        settings.pop("typesize", None)
-    return settings | {"id": kind} if kind in (*COMPRESSORS, *CHECKSUMS, "shuffle") else None
-
-
-def _axis_order(transposes: list[dict[str, Any]], rank: int) -> Shape:
-    """What these transposes come to, one after another."""
-    order = tuple(range(rank))
-    for settings in transposes:
-        if sorted(settings["order"]) != list(range(rank)):
-            raise ValueError("the transpose order")
-        order = tuple(order[axis] for axis in settings["order"])
-    return order
-
-
 def _transposes(order: Shape) -> list[Any]:
     return [] if order == tuple(sorted(order)) else [{"name": "transpose", "configuration": {"order": order}}]
 
 
 def _shard_chain(
-    settings: dict[str, Any], order: Shape, shape: Shape, fill: Array, steps: list[Codec]
+    settings: dict[str, Any], order: Shape, shape: Shape, fill: Array, codecs: list[Codec]
 ) -> ShardChain:
     """To transpose a shard is to transpose its chunks and its index."""
     chunks = tuple(size for _, size in sorted(zip(order, settings["chunk_shape"], strict=True)))
@@ -195,22 +184,30 @@ def _shard_chain(
         _v3_chain(index_codecs, (*counts, 2), np.zeros((), INDEX_DTYPE)),
         {"start": False, "end": True}[settings.get("index_location", "end")],
         fill,
-        steps,
+        codecs,
     )
 
 
-def _v3_chain(codecs: list[Any], shape: Shape, fill: Array) -> Chain:
-    named = [name_and_settings(codec) for codec in codecs]
-    steps: list[Codec] = []
-    while step := byte_step(*named[-1]):
-        steps.insert(0, step)
-        named.pop()
-    *before, (last, settings) = named
-    if last not in ("bytes", "sharding_indexed") or any(kind != "transpose" for kind, _ in before):
-        from xentcli.stores.formats.zarr.general_chain import GeneralChain
-
-        return GeneralChain(codecs[: len(named)], shape, fill, steps)
-    order = _axis_order([settings for _, settings in before], len(shape))
-    if last == "sharding_indexed":
-        return _shard_chain(settings, order, shape, fill, steps)
-    return DirectChain(shape, fill.dtype, ENDIANS[settings.get("endian") or "little"], order, steps)
+def _v3_chain(listed: list[Any], shape: Shape, fill: Array) -> Chain:
+    named, order = [name_and_settings(codec) for codec in listed], tuple(range(len(shape)))
+    while named[0][0] == "transpose":
+        if sorted(axes := named.pop(0)[1]["order"]) != sorted(order):
+            raise ValueError("the transpose order")
+        order = tuple(order[axis] for axis in axes)
+    filters = []
+    while named[0][0] in V3_FILTERS:
+        filters.append(from_v3(*named.pop(0)))
+    (serializer, settings), *later = named
+    endian = ENDIANS[settings.get("endian") or "little"]
+    # A filter sees one chunk's values, just before they are stored in native byte order.
+    if filters and (serializer in ("transpose", "sharding_indexed") or endian == ">"):
+        raise MissingCodecError(f"{filters[-1]['id']} before shards, a transpose or big-endian bytes")
+    if serializer not in ("bytes", "sharding_indexed", *V3_SERIALIZERS):
+        raise MissingCodecError(serializer.removeprefix("numcodecs."))
+    codecs = [from_v3(*each) for each in later]
+    if unknown := [codec["id"] for codec in codecs if codec["id"] not in BYTE_CODECS]:
+        raise MissingCodecError(unknown[0])
+    if serializer == "sharding_indexed":
+        return _shard_chain(settings, order, shape, fill, codecs)
+    filters += [] if serializer == "bytes" else [from_v3(serializer, settings)]
+    return DirectChain(shape, fill.dtype, endian, order, filters + codecs)

@@ -10,7 +10,7 @@ from xentcli.errors import BadInputError, UsageError
 from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap, relative
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.zarr import ome
-from xentcli.stores.formats.zarr.codecs import lossy_codec
+from xentcli.stores.formats.zarr.codecs import is_exact
 from xentcli.stores.formats.zarr.layout import image_level, new_metadata, retyped
 from xentcli.stores.formats.zarr.metadata import ArrayMetadata
 from xentcli.stores.formats.zarr.nodes import (
@@ -137,7 +137,8 @@ class ZarrOutput(Output):
     def _add(self, key: str, tensor: Wanted, level: ome.Level | None = None) -> None:
         source, like = tensor.like, tensor.like.zarr
         rewritten = like if self.layout.in_place else None
-        lossy = rewritten and not source.opaque and lossy_codec(rewritten.document)
+        codecs = rewritten.codecs if rewritten and not source.opaque else []
+        lossy = next((codec["id"] for codec in codecs if not is_exact(codec, source.dtype)), None)
         if lossy and not tensor.kept:
             raise BadInputError(
                 f"{source.name} is stored through the codec {lossy}, which can change or wrap the new "

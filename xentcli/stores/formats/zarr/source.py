@@ -11,14 +11,13 @@ from xentcli.dtypes import Array, DType
 from xentcli.errors import XentError
 from xentcli.stores.boxes import Box, Shape, cells, extent, index, overlap, relative, whole
 from xentcli.stores.buffers import Buffers
-from xentcli.stores.chunks import Holes, Inventory, cell_at, grid_span
+from xentcli.stores.chunks import Holes, Inventory, first_position, grid_span
 from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.formats.attributes import epoch, read_packing, unpacked
 from xentcli.stores.formats.flat import FlatSource
-from xentcli.stores.formats.zarr.chains import ShardChain
-from xentcli.stores.formats.zarr.codecs import MissingCodecError, Steps, name_and_settings
+from xentcli.stores.formats.zarr.codecs import MissingCodecError, Pipeline, from_v3, name_and_settings
 from xentcli.stores.formats.zarr.files import BATCH, ChunkFiles, batches, damaged
-from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata, byte_step, parse_array
+from xentcli.stores.formats.zarr.metadata import V2_DIMENSIONS, ArrayMetadata, parse_array
 from xentcli.stores.formats.zarr.nodes import Node, read_node
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import Folder, LocalFolder, Request
@@ -64,12 +63,6 @@ class ZarrSource(Source):
         self.overhead = copies * prod(metadata.chunks) * self.dtype.itemsize
         self.overhead += 2 * metadata.sharding.index_bytes if metadata.sharding else 0
 
-    @property
-    def doubts(self) -> tuple[str, ...]:
-        if not self.opaque:
-            self.files.check_keys()
-        return super().doubts
-
     def coordinate(self, axis: int) -> Source | None:
         name = self.dimension_names and self.dimension_names[axis]
         array = open_in_group(self.parent, name) if self.parent and name else None
@@ -88,16 +81,11 @@ class ZarrSource(Source):
         return None if texts is None else ArraySource(self.name, texts)
 
     def stored_chunks(self) -> Inventory:
-        self.files.check_keys()
         with named_failure(self.name):
-            stored = self.files.stored_chunks()
-        chain = self.zarr.chain
-        while isinstance(chain, ShardChain):
-            chain = chain.chain
-        if chain is self.zarr.chain:
+            stored, step = self.files.stored_chunks(), self.zarr.chains[-1].shape
+        if len(self.zarr.chains) == 1:
             return stored
-        shards = (cell_at(position, stored.step) for some in stored.positions() for position in some.tolist())
-        return Inventory(self.shape, chain.shape, (self._stored_within(each, chain.shape) for each in shards))
+        return Inventory(self.shape, step, (self._stored_within(shard, step) for shard in stored.cells()))
 
     def _stored_within(self, shard: Box, step: Shape) -> Array:
         """The positions of the chunks in a shard that must be decoded whole to tell which it has."""
@@ -106,7 +94,7 @@ class ZarrSource(Source):
         for holes in self.read(box, np.empty(extent(box), self.dtype), Buffers(), ""):
             for cell in holes.cells():
                 stored[index(grid_span(cell, step), span)] = False
-        return np.argwhere(stored) + np.array([start for start, _ in span])
+        return np.argwhere(stored) + first_position(shard, step)
 
     def view(self, box: Box) -> Array | None:
         metadata = self.zarr
@@ -115,7 +103,7 @@ class ZarrSource(Source):
         cell = tuple([(a - a % n, a - a % n + n) for (a, _), n in zip(box, metadata.chunks, strict=True)])
         if overlap(cell, box) != box or cell[1:] != box[1:]:
             return None
-        request = Request(metadata.key(cell), most=metadata.chain.steps.most_bytes)
+        request = Request(metadata.key(cell), most=metadata.chain.pipeline.most_bytes)
         with named_failure(self.name):
             (data,) = self.files.fetch([request])
         if data is None:
@@ -160,8 +148,8 @@ class ZarrSource(Source):
         memo: _Memo = buffers.memo[slot]
         if not direct:
             memo.cell = memo.values = None
-        spare = part if direct else buffers.take(f"{slot} chunk", extent(cell), self.dtype)
-        values = self.files.decode(self.zarr.chain, request, data, spare, holes)
+        target = part if direct else buffers.take(f"{slot} chunk", extent(cell), self.dtype)
+        values = self.files.decode(self.zarr.chain, request, data, target, holes)
         holes = [each.moved(start for start, _ in cell) for each in holes]
         if not direct:
             memo.cell, memo.values, memo.holes = cell, values, holes
@@ -193,8 +181,7 @@ class LargeChunkSource(ZarrSource):
             try:
                 found = os.path.getsize(chunk.paths[0])
             except (FileNotFoundError, NotADirectoryError):
-                self.folder.confirm_absent(key)
-                self.files.check_keys()
+                self.files.confirm_absent(key)
                 return None
         if found != chunk.nbytes:
             raise damaged(chunk.name, f"{chunk.nbytes} bytes expected, {found} found")
@@ -251,14 +238,14 @@ def _read_texts(folder: Folder, node: Node) -> Array | None:
         kind, settings = name_and_settings(document["data_type"])
         dtype = np.dtype(object if kind == "string" else f"<U{settings['length_bytes'] // 4}")
         prefix = "c" + name_and_settings(document["chunk_key_encoding"])[1].get("separator", "/")
-        codecs = [byte_step(*name_and_settings(codec)) for codec in document["codecs"]]
+        codecs = [from_v3(*name_and_settings(codec)) for codec in document["codecs"][1:]]
     if max(length, step) > MOST_TEXTS:
         return None
-    steps, values = Steps(list(filter(None, codecs)), MOST_TEXT_CHUNK_BYTES, exact=False), []
+    pipeline, values = Pipeline(list(filter(None, codecs)), MOST_TEXT_CHUNK_BYTES, exact=False), []
     for number in range(-(-length // step)):
         if (stored := folder.get(f"{prefix}{number}")) is None:
             return None
-        data = bytes(steps.decode(stored))
+        data = bytes(pipeline.decode(stored))
         if dtype.hasobject and int.from_bytes(data[:4], "little") != step:
             return None
         chunk = VLenUTF8().decode(data) if dtype.hasobject else np.frombuffer(data, dtype)

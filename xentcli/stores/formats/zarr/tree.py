@@ -35,7 +35,8 @@ class ZarrTree(Container):
         super().__init__(name, {}, folder.holder)
         self.folder, self.above = folder, above
         self.groups: dict[str, Node] = {}
-        self._declared: set[str] = set()
+        # The store gives no listing, so the members are those that some metadata names.
+        self._is_unlisted = False
         self._orphans: list[str] = []
         self._add("", folder, root)
         if (lone := self.members.get("")) is not None and lone.refusal:
@@ -53,11 +54,23 @@ class ZarrTree(Container):
             return
         node.require_understood(name)
         self.groups[key] = node
-        for child in sorted(self._children(key, folder), key=natural_order):
+        try:
+            children = folder.subfolders()
+        except NoListingError:
+            # Only the names are taken from these lists, which may be stale.
+            image = ome.read_image(name, node)
+            declared = {*consolidated_paths(folder, node), *(image.levels if image else ())}
+            if not (declared or self._is_unlisted):
+                raise
+            self._is_unlisted = True
+            children = [path for path in declared if {"", ".", ".."}.isdisjoint(path.split("/"))]
+        for child in sorted(children, key=natural_order):
             if not self._add_if_node(below(key, child), folder.below(child)):
                 self._search_below(below(key, child), folder.below(child))
 
     def _add_if_node(self, key: str, folder: Folder) -> bool:
+        if key in self.members or key in self.groups:
+            return True
         try:
             if (node := read_node(below(self.name, key), folder)) is None:
                 return False
@@ -68,35 +81,17 @@ class ZarrTree(Container):
 
     def _search_below(self, key: str, folder: Folder) -> None:
         """The folder is no node, but may hold some, as some writers make no groups above their arrays."""
-        try:
+        with suppress(NoListingError):
             nodes, orphans = _contents_of_bare_folder(folder.keys())
-        except NoListingError:
-            declared = (path.removeprefix(f"{key}/") for path in self._declared if path.startswith(f"{key}/"))
-            nodes, orphans = _contents_of_bare_folder(f"{path}/zarr.json" for path in declared)
-        for path in sorted(nodes, key=natural_order):
-            self._add_if_node(below(key, path), folder.below(path))
-        self._orphans += (below(key, path) for path in orphans)
+            for path in sorted(nodes, key=natural_order):
+                self._add_if_node(below(key, path), folder.below(path))
+            self._orphans += (below(key, path) for path in orphans)
 
     def unread_weights(self) -> Iterator[str]:
         yield from self._orphans
         for key in self.groups if isinstance(self.folder, LocalFolder) else ():
             files = (entry.name for entry in os.scandir(self.folder.path(key)) if entry.is_file())
             yield from (below(key, file) for file in files if holds_weights(file))
-
-    def _children(self, key: str, folder: Folder) -> Iterable[str]:
-        try:
-            return folder.subfolders()
-        except NoListingError:
-            # Only the names are taken from these lists, which may be stale.
-            group = self.groups[key]
-            image = ome.read_image(below(self.name, key), group)
-            declared = [*consolidated_paths(folder, group), *(image.levels if image else ())]
-            self._declared.update(below(key, path) for path in declared)
-            if not self._declared:
-                raise
-        prefix = f"{key}/" if key else ""
-        inside = (path.removeprefix(prefix) for path in self._declared if path.startswith(prefix))
-        return {path.partition("/")[0] for path in inside} - {"", ".", ".."}
 
     def _find_level(self, key: str, metadata: ArrayMetadata) -> None:
         """An array can be used whatever is wrong above it, so only `sole` raises for a faulty image."""

@@ -52,9 +52,6 @@ class ZipFolder(Folder):
                     cursor = read_part(entry, descriptor, start, data, cursor)
                 yield data
 
-    def confirm_absent(self, key: str) -> None:
-        """The archive's directory is its listing, and the key was not found there."""
-
     def subfolders(self) -> list[str]:
         return list({key.partition("/")[0] for key in self.keys() if "/" in key} - {""})
 

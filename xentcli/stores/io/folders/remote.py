@@ -113,7 +113,7 @@ class RemoteFolder(Folder):
                 replies = [None if no else reply for no, reply in zip(forbidden, replies, strict=True)]
             return tuple(map(_data, replies))
 
-    def _fetch_strictly(self, requests: list[Request]) -> Iterator[Any]:
+    def fetch_chunks(self, requests: list[Request]) -> Iterator[Any]:
         for first in range(0, len(requests), CONCURRENCY):
             with self._store() as store:
                 found = list(map(_data, self._replies(store, requests[first : first + CONCURRENCY])))
