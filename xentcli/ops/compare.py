@@ -9,11 +9,9 @@ from xentcli.dtypes import dtype_name
 from xentcli.engine.job import Passes, Summary
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context, Plan
-from xentcli.ops.inputs.opening import Inputs, open_inputs, open_logits, row_math, value_dtype
+from xentcli.ops.inputs.opening import Inputs, open_inputs, open_logits, row_math
 from xentcli.ops.inputs.pairing import Pairing
-from xentcli.ops.inputs.shapes import is_per_row, mismatch, require_real
 from xentcli.ops.logits.provider import Provider
-from xentcli.ops.rows.outputs import WIDE, RowOutput, column_outputs
 from xentcli.ops.rows.piece import Piece, Target
 from xentcli.ops.scores.shared import main_pass, open_labelling, passes_before_scoring, score_statistics
 from xentcli.ops.scores.top_k import TopKReference
@@ -30,7 +28,7 @@ from xentcli.ops.statistics.divergence import (
 from xentcli.ops.statistics.statistic import Statistic
 from xentcli.ops.statistics.totals import Faults
 from xentcli.options.rows import CompareOptions
-from xentcli.stores.boxes import Shape, replaced, without
+from xentcli.stores.boxes import replaced, without
 
 NUMBERS = {
     **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", "difference", "difference_stderr")),
@@ -49,12 +47,10 @@ def plan(options: CompareOptions, context: Context) -> Plan:
     roles = (*options.models, "reference_indices", "labels", "mask", "label_mask")
     inputs = open_inputs(options, context, *roles)
     # For each pairing, the logits of every candidate.
-    candidates = list(
-        zip(*(open_logits(options, context, inputs, r) for r in options.candidates), strict=True)
-    )
-    targets = _targets(options, context, inputs, [first for first, *_ in candidates])
-    pieces = [_piece(options, *each) for each in zip(inputs.pairings, candidates, targets, strict=True)]
-    candidate, providers = pieces[0].logits, pieces[0].providers
+    scored = list(zip(*(open_logits(options, context, inputs, r) for r in options.candidates), strict=True))
+    targets = _targets(options, context, inputs, [candidates[0] for candidates in scored])
+    pieces = [_piece(options, *each) for each in zip(inputs.pairings, scored, targets, strict=True)]
+    providers = pieces[0].providers
     if not context.heads and (other := next((p for p in providers if p.dtype != providers[-1].dtype), None)):
         both = " and ".join(
             f"{inputs.parts[p.role].name} is {dtype_name(p.dtype)}" for p in (providers[-1], other)
@@ -62,20 +58,14 @@ def plan(options: CompareOptions, context: Context) -> Plan:
         label = DIVERGENCES[options.divergence].label
         context.warn(f"{both}, so rounding is part of the {label}; store both in one dtype to leave it out")
 
-    math = row_math(options, context, pieces[0])._replace(
-        ignore_index=options.ignore_index, divergence=options.divergence, beta=options.beta
-    )
-    outputs = column_outputs(options.write, value_dtype(context, *providers)) | {
-        "output": RowOutput("value", value_dtype(context, *providers)),
-        "backprop": RowOutput(WIDE, context.output_dtype(candidate.dtype), candidate.read_width),
-    }
-    rows = main_pass(options, context, pieces, math, outputs, _statistics(options, inputs, pieces[0]))
+    math = row_math(options, context, pieces[0], divergence=options.divergence, beta=options.beta)
+    main = main_pass(options, context, pieces, math, _statistics(options, inputs, pieces[0]))
 
     def passes() -> Passes[Summary]:
-        yield from passes_before_scoring(options, rows, context)
-        return (yield from rows.reported(context))
+        yield from passes_before_scoring(options, main, context)
+        return (yield from main.reported(context))
 
-    return rows, passes()
+    return main, passes()
 
 
 def _statistics(options: CompareOptions, inputs: Inputs, piece: Piece) -> list[Statistic[Any]]:
@@ -126,16 +116,14 @@ def _targets(
             TopKReference(each.sources["reference"], each.sources["reference_indices"], candidate, options)
             for each, candidate in zip(inputs.pairings, candidates, strict=True)
         ]
-    references = open_logits(options, context, inputs, "reference")
-    for reference, candidate in zip(references, candidates, strict=True):
-        _require_same_shape(options, reference, candidate)
-    return [Target("reference", reference) for reference in references]
+    return [Target("reference", each) for each in open_logits(options, context, inputs, "reference")]
 
 
 def _require_same_shape(options: CompareOptions, reference: Provider, candidate: Provider) -> None:
     if reference.shape == candidate.shape:
         return
-    axis, one, other = reference.axis, _padded_shape(reference), _padded_shape(candidate)
+    axis = reference.axis
+    one, other = (replaced(each.shape, axis, each.padded_classes) for each in (reference, candidate))
     differing = [at for at, sizes in enumerate(zip(one, other, strict=False)) if sizes[0] != sizes[1]]
     if len(one) == len(other) and without(one, axis) == without(other, axis):
         remedy = f"if one vocabulary is padded, add --classes {min(reference.classes, candidate.classes)}"
@@ -156,20 +144,9 @@ def _require_same_shape(options: CompareOptions, reference: Provider, candidate:
     raise BadInputError(f"{first} has shape {one} but {second} has {other}; {remedy}")
 
 
-def _padded_shape(logits: Provider) -> Shape:
-    return replaced(logits.shape, logits.axis, logits.padded_classes)
-
-
 def _piece(
     options: CompareOptions, pairing: Pairing, candidates: Sequence[Provider], target: Target
 ) -> Piece:
-    candidate, *rivals = candidates
-    for rival in rivals:
-        _require_same_shape(options, target.provider or candidate, rival)
-    shape, axis = candidate.shape, candidate.axis
-    if (labels := pairing.sources.get("labels")) is not None:
-        require_real(labels)
-        if labels.shape != shape and not is_per_row(labels.shape, shape, axis):
-            raise mismatch(labels, candidate.source.name, shape, axis, may_be_dense=False)
-    labelling = open_labelling(options, pairing, candidate, labels)
-    return Piece(pairing, candidates, target, labelling)
+    for candidate in candidates:
+        _require_same_shape(options, target.provider or candidates[0], candidate)
+    return Piece(pairing, candidates, target, open_labelling(options, pairing, candidates[0], target))

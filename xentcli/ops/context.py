@@ -39,7 +39,7 @@ class Context:
         self.warnings: list[str] = []
         # For what is read or written outside the blocks, with its counts of bytes.
         self.space = Workspace()
-        # Absolute, of everything that is read.
+        # Absolute, of everything that is read. Some may come more than once.
         self.input_paths: list[str] = []
         # By option: the name of each tensor that serves as a head, or as the bias of one.
         self.heads: dict[str, str] = {}
@@ -109,12 +109,10 @@ class Context:
 
     def reads(self, sources: Iterable[Source], copied: Iterable[Source] = ()) -> None:
         """The job computes with `sources`. It only passes on those in `copied`, so says nothing of them."""
-        paths: dict[str, None] = {}
-        for source in sources:
-            for message in source.doubts:
-                self.doubt(message)
-            paths |= dict.fromkeys(source.paths)
-        self.input_paths += paths | {path: None for source in copied for path in source.paths}
+        sources = list(sources)
+        for message in [message for source in sources for message in source.doubts]:
+            self.doubt(message)
+        self.input_paths += [path for source in (*sources, *copied) for path in source.paths]
 
     def read_now(self, source: Source, box: Box, role: str) -> Array:
         """For a small input that planning needs."""

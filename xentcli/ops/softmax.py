@@ -35,7 +35,7 @@ def plan(options: SoftmaxOptions, context: Context) -> Plan:
         Piece(pairing, [own], Target("none"), Labelling(own.shape, own.axis))
         for pairing, own in zip(inputs.pairings, all_logits, strict=True)
     ]
-    math = row_math(options, context, pieces[0])._replace(log=options.log)
+    math = row_math(options, context, pieces[0], log=options.log)
     statistics = [*logit_checks(options, [logits], names), Faults(names)]
     statistics += [_TopK(options.top_k)] if options.top_k else []
     main = RowPass(context, pieces, math, _outputs(options, logits, context), statistics)

@@ -32,11 +32,12 @@ def test_nine_passes_settle_it_at_any_scale(kind, classes):
             probes.append(inverse)
             return Probe(inverse, mean.sum() - z[range(500), labels].sum(), (p * (z - mean) ** 2).sum())
 
-        search = find_zero()
+        def without_a_pass(inverse, probe=probe):
+            yield from ()
+            return probe(inverse)
+
         with pytest.raises(StopIteration) as end:
-            inverse = next(search)
-            while True:
-                inverse = search.send(probe(inverse))
+            next(find_zero(without_a_pass, "logits"))
         found = end.value.value
         assert len(probes) <= 9
         assert probe(found * 0.999).slope < 0 < probe(found * 1.001).slope

@@ -17,9 +17,9 @@ from xentcli.ops.inputs.pairing import LABELLING
 from xentcli.ops.inputs.shapes import require_real
 from xentcli.ops.logits.heads.opening import array_logits
 from xentcli.ops.logits.heads.provider import projection_of
-from xentcli.ops.loss import labelled_piece, read_class_weights, takes_dense_labels
 from xentcli.ops.passes.head_sums import sum_head_gradient
 from xentcli.ops.passes.rows import RowPass
+from xentcli.ops.scores.cross_entropy import labelled_pieces, read_class_weights
 from xentcli.ops.statistics.checks import AbsentChunks, LabelDistributions
 from xentcli.ops.statistics.statistic import Statistic, Tally
 from xentcli.options.fit import FitOptions
@@ -88,13 +88,11 @@ class Dataset:
         options, context, pairings = self.options, self.context, self.inputs.pairings
         weight = np.broadcast_to(real.type(0), (self.classes, self.width))
         logits = array_logits(context, FEATURES, self.sources, weight, weight[:, 0])
-        dense = takes_dense_labels(options, pairings[0], logits[0])
-        pieces = [labelled_piece(options, *each, dense) for each in zip(pairings, logits, strict=True)]
+        pieces = labelled_pieces(options, pairings, logits)
         if self.class_weights is None:
             self.class_weights = read_class_weights(options, context, logits[0])
         math = row_math(options, context, pieces[0])._replace(
             real=real,
-            ignore_index=options.ignore_index,
             smoothing=options.label_smoothing,
             class_weights=None if self.class_weights is None else self.class_weights.astype(real),
         )

@@ -22,22 +22,22 @@ class Labelling(NamedTuple):
     # Of the logits.
     shape: Shape
     axis: int
+    ignore_index: int = -100
+    shift: bool = False
+    as_given: bool = False
+    # The logits could be hidden states that were given without their head.
+    may_be_hidden: bool = False
+    # Where the rows are files of `(positions, classes)` end to end: the row at which each begins.
+    document_starts: Array | None = None
     # Class numbers, or one-hot rows that stand for them.
     labels: Source | None = None
     mask: Source | None = None
     label_mask: Source | None = None
     sample_weights: Source | None = None
-    ignore_index: int = -100
-    shift: bool = False
-    # The logits could be hidden states that were given without their head.
-    may_be_hidden: bool = False
-    # Where the rows are files of `(positions, classes)` end to end: the row at which each begins.
-    document_starts: Array | None = None
-    as_given: bool = False
 
     @property
     def sources(self) -> list[Source]:
-        return [s for s in (self.labels, self.mask, self.label_mask, self.sample_weights) if s is not None]
+        return list(filter(None, (self.labels, self.mask, self.label_mask, self.sample_weights)))
 
     @property
     def position_axis(self) -> int:
@@ -61,49 +61,46 @@ class Labelling(NamedTuple):
         if self.labels is not None and self.passes_labels_on:
             self.checked_labels(self.labels, box, box, space)
 
+    def with_next(self, box: Box) -> Box:
+        """The box with one more position, unless it has the last."""
+        along = self.position_axis
+        return replaced(box, along, (box[along][0], min(box[along][1] + 1, self.shape[along])))
+
     def read(self, own: Box, space: Workspace) -> tuple[Array | None, Array | None]:
         """Flat labels and weights, as `Band` holds them."""
-        if not self.sources and not self.shift:
-            return None, None
-        box, along = own, self.position_axis
-        if self.shift:
-            box = replaced(own, along, (own[along][0], min(own[along][1] + 1, self.shape[along])))
-        labels = None
-        if self.labels is not None and self.passes_labels_on:
-            labels = space.read(self.labels, fitted := self._fitted(self.labels, box), "labels", fitted)
-            labels = labels.view(np.uint8) if labels.dtype.kind == "b" else labels
-        elif self.labels is not None:
-            labels = self.checked_labels(self.labels, box, own, space)
-        weights = self._weights(self.sample_weights, box, own, space) if self.sample_weights else None
-        mask = self.mask_values(self.mask, "mask", box, own, space) if self.mask else None
-        kept = None
-        if self.label_mask:
-            kept = self.mask_values(self.label_mask, "label_mask", box, own, space) != 0
+        box = self.with_next(own) if self.shift else own
 
-        def following(values: Any, last: Any) -> Array:
-            """Each position's successor."""
-            moved, before = np.full(extent(own), last, values.dtype), (slice(None),) * along
-            moved[(*before, slice(values.shape[along] - 1))] = values[(*before, slice(1, None))]
+        def scored(values: Any, at_end: Any) -> Array:
+            """What each row is scored by: its own position's value, or under --shift the next one's."""
+            if not self.shift:
+                return values.reshape(-1)
+            moved, before = np.full(extent(own), at_end, values.dtype), (slice(None),) * self.position_axis
+            moved[(*before, slice(values.shape[len(before)] - 1))] = values[(*before, slice(1, None))]
             if self.document_starts is not None:
-                moved[np.flatnonzero(self.positions(box)[1:] == 0)] = last
-            return moved
+                moved[np.flatnonzero(self.positions(box)[1:] == 0)] = at_end
+            return moved.reshape(-1)
 
-        if self.shift:
-            if mask is None and labels is None:
-                # Something must ignore the last position.
-                mask = np.ones(extent(box), bool)
-            labels = None if labels is None else following(labels, -1)
-            weights = None if weights is None else following(weights, 0)
-            kept = None if kept is None else following(kept, False)
-            if mask is not None:
-                mask = continues(mask[tuple(map(slice, extent(own)))], following(mask, 0))
-        elif mask is not None:
-            mask = mask != 0
-        for counts in (mask, kept):
-            if counts is not None:
-                weights = counts.astype(FLOAT64) if weights is None else weights * counts
-        flat_labels, flat_weights = (None if each is None else each.reshape(-1) for each in (labels, weights))
-        return flat_labels, flat_weights
+        labels = weights = None
+        if self.labels and self.passes_labels_on:
+            labels = space.read(self.labels, fitted := self._fitted(self.labels, box), "labels", fitted)
+            labels = (labels.view(np.uint8) if labels.dtype.kind == "b" else labels).reshape(-1)
+        elif self.labels:
+            labels = scored(self.checked_labels(self.labels, box, own, space), -1)
+        if self.sample_weights:
+            weights = scored(self._weights(self.sample_weights, box, own, space), 0)
+        kept = []
+        if self.mask:
+            mask = self.mask_values(self.mask, "mask", box, own, space)
+            here = mask[tuple(map(slice, extent(own)))].reshape(-1)
+            kept.append(continues(here, scored(mask, 0)) if self.shift else here != 0)
+        elif self.shift and labels is None:
+            # Something must ignore the last position.
+            kept.append(scored(np.ones(extent(box), bool), False))
+        if self.label_mask:
+            kept.append(scored(self.mask_values(self.label_mask, "label_mask", box, own, space) != 0, False))
+        for counts in kept:
+            weights = counts.astype(FLOAT64) if weights is None else weights * counts
+        return labels, weights
 
     def mask_values(self, source: Source, role: str, box: Box, counted: Box, space: Workspace) -> Array:
         mask = self.values(source, role, box, counted, space)
@@ -125,10 +122,8 @@ class Labelling(NamedTuple):
         return box if len(source.shape) == len(box) else without(box, self.axis)
 
     def _refuse(self, source: Source, box: Box, bad: Array, values: Array, problem: str) -> BadInputError:
-        sparse = is_per_row(source.shape, self.shape, self.axis)
-        return refusal(
-            source, self._fitted(source, box) if sparse else without(box, self.axis), bad, values, problem
-        )
+        has_axis = source.shape == replaced(self.shape, self.axis, 1)
+        return refusal(source, box if has_axis else without(box, self.axis), bad, values, problem)
 
     def checked_labels(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
         """Checked, as int64, and -1 where ignored."""
@@ -159,32 +154,25 @@ class Labelling(NamedTuple):
 
     def _from_one_hot(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
         classes, labels, ones = self.shape[self.axis], np.zeros(extent(box), np.int64), np.zeros(extent(box))
-        width = max(1, ONE_HOT_ELEMENTS // prod(extent(box)))
+        axis, width = self.axis, max(1, ONE_HOT_ELEMENTS // prod(extent(box)))
         for start in range(0, classes, width):
-            span = (start, min(classes, start + width))
-            tile = space.read(
-                source, replaced(box, self.axis, span), "labels", replaced(own, self.axis, span)
-            )
-            tile = widen(to_host(tile), FLOAT64)
+            class_range = (start, min(classes, start + width))
+            read, counted = (replaced(each, axis, class_range) for each in (box, own))
+            tile = widen(to_host(space.read(source, read, "labels", counted)), FLOAT64)
             # Any value but 0 and 1 counts twice, which spoils its row.
-            ones += np.where(tile == 1, 1, 2 * (tile != 0)).sum(self.axis, keepdims=True)
-            labels += np.where(
-                tile.any(self.axis, keepdims=True), start + tile.argmax(self.axis, keepdims=True), 0
-            )
+            ones += np.where(tile == 1, 1, 2 * (tile != 0)).sum(axis, keepdims=True)
+            labels += np.where(tile.any(axis, keepdims=True), start + tile.argmax(axis, keepdims=True), 0)
         if (ones > 1).any():
-            raise self._refuse(
-                source, box, ones > 1, ones, "row {position} is not one-hot; give class numbers"
-            )
+            problem = "row {position} is not one-hot; give class numbers"
+            raise self._refuse(source, box, ones > 1, ones, problem)
         # A row of zeros is padding, as it is among dense labels.
         return np.where(ones == 0, -1, labels)
 
     def _weights(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
         weights = self.values(source, "sample_weights", box, own, space).astype(FLOAT64, copy=False)
-        usable = np.isfinite(weights)
-        if not usable.all():
-            raise self._refuse(
-                source, box, ~usable, weights, "weight {value} at {position} is not finite; correct it"
-            )
+        if not (usable := np.isfinite(weights)).all():
+            problem = "weight {value} at {position} is not finite; correct it"
+            raise self._refuse(source, box, ~usable, weights, problem)
         return weights
 
 

@@ -10,15 +10,7 @@ from xentcli.backends.protocol import RowMath, least_real
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_name, is_float
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
-from xentcli.ops.inputs.pairing import (
-    LABELLING,
-    Pairing,
-    are_cases,
-    as_documents,
-    may_share_bands,
-    pair,
-    unlike_names,
-)
+from xentcli.ops.inputs.pairing import LABELLING, Pairing, pair, pair_rows, unlike_names
 from xentcli.ops.inputs.shapes import NO_SIGMOID
 from xentcli.ops.logits.provider import Provider, Stored
 from xentcli.ops.rows.piece import Piece
@@ -29,7 +21,7 @@ from xentcli.stores.inputs import Parts, open_parts
 from xentcli.stores.protocol import Source
 
 if TYPE_CHECKING:
-    from xentcli.ops.logits.heads.reading import SharedHead
+    from xentcli.ops.logits.heads.provider import SharedHead
 
 # Outputs that describe all rows together, and so stay one file when the inputs are patterns.
 WHOLE_JOB_OUTPUTS = ("plot", "confusion", *HEAD_GRADIENTS)
@@ -58,7 +50,7 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
     parts = {
         role: open_parts(given[role], role).unpacked(missing.get(role)) for role in roles if role in given
     }
-    context.reads(source for each in parts.values() for source in each.sources)
+    context.reads([source for each in parts.values() for source in each.sources])
     lead = next(iter(parts.values()))
     axis = _class_axis(lead.sources[0], options)
     context.layout = context.layout._replace(ome=options.ome)
@@ -80,11 +72,8 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
 def _of_patterns(
     parts: dict[str, Parts], outputs: dict[str, Any], axis: int, options: RowOptions, context: Context
 ) -> Inputs:
+    parts, pairings, axis = pair_rows(parts, outputs, axis)
     lead = next(iter(parts.values()))
-    shares_bands = may_share_bands(lead, outputs, axis)
-    if shares_bands and lead.ragged and axis == 2 and (documents := as_documents(parts)):
-        parts, lead, axis = documents, next(iter(documents.values())), 1
-    pairings = pair(parts, outputs, axis == 0 and are_cases(parts, outputs), shares_bands)
     rank = len(lead.sources[0].shape)
     if axis == 1 and rank == 2 and isinstance(options, ScoreOptions):
         starts = _document_starts(parts, options, context)
@@ -105,7 +94,7 @@ def _document_starts(parts: dict[str, Parts], options: ScoreOptions, context: Co
     """Where each file begins, if the logits are a pattern of `(positions, classes)` files."""
     lead = next(iter(parts.values()))
     starts = {
-        role: [0, *accumulate(source.shape[0] for source in each.sources[:-1])]
+        role: [0, *accumulate([source.shape[0] for source in each.sources[:-1]])]
         for role, each in parts.items()
         if each.stems is not None and each.sources[0].shape
     }
@@ -129,16 +118,15 @@ def _check_logits(source: Source, options: RowOptions) -> None:
                 f"{source.name} holds integers, which have no logits of their own; drop --softcap, --z-loss "
                 "and --write logsumexp"
             )
-    elif not is_float(source.dtype) and options.has_head:
-        raise BadInputError(
-            f"{source.name} has dtype {dtype_name(source.dtype)}, but a head needs floats; convert it, or "
-            "check the order of the arguments"
-        )
     elif not is_float(source.dtype):
-        remedy = "add --from-probs if it holds probabilities" if is_unsigned else "convert it"
+        rule = (
+            "a head needs floats" if options.has_head else "logits are float16, bfloat16, float32 or float64"
+        )
+        may_be_probabilities = is_unsigned and not options.has_head
+        remedy = "add --from-probs if it holds probabilities" if may_be_probabilities else "convert it"
         raise BadInputError(
-            f"{source.name} has dtype {dtype_name(source.dtype)}, but logits are float16, bfloat16, float32 "
-            f"or float64; {remedy}, or check the order of the arguments"
+            f"{source.name} has dtype {dtype_name(source.dtype)}, but {rule}; {remedy}, or check the order "
+            "of the arguments"
         )
     if not source.shape:
         raise BadInputError(f"{source.name} is a scalar, but logits need a class axis")
@@ -209,11 +197,11 @@ def require_top_k(top_k: int | None, logits: Provider) -> None:
 
 def value_dtype(context: Context, *logits: Provider) -> DType:
     """Of an output with one float for each row."""
-    return context.output_dtype(FLOAT64 if any(each.dtype == FLOAT64 for each in logits) else FLOAT32)
+    return context.output_dtype(FLOAT64 if FLOAT64 in [each.dtype for each in logits] else FLOAT32)
 
 
-def row_math(options: RowOptions, context: Context, piece: Piece) -> RowMath:
-    """The constants that all row jobs have."""
+def row_math(options: RowOptions, context: Context, piece: Piece, **own: Any) -> RowMath:
+    """The constants that all row jobs have, with the command's own."""
     target, classes, logits = piece.target, piece.logits.classes, piece.models
     if classes == 1:
         context.doubt(
@@ -227,8 +215,9 @@ def row_math(options: RowOptions, context: Context, piece: Piece) -> RowMath:
         temperature=options.temperature,
         softcap=options.softcap or 0.0,
         from_probs=options.from_probs,
+        ignore_index=options.ignore_index if isinstance(options, ScoreOptions) else None,
         listed=target.listed,
+        **own,
     )
-    return math._replace(
-        real=least_real(math, value_dtype(context, *logits), *(each.dtype for each in logits))
-    )
+    dtypes = [each.dtype for each in logits]
+    return math._replace(real=least_real(math, value_dtype(context, *logits), *dtypes))

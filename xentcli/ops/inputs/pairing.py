@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError, UsageError
 from xentcli.ops.inputs.shapes import is_dense, is_per_row
-from xentcli.stores.boxes import without
 from xentcli.stores.formats.flat import FlatSource
 from xentcli.stores.inputs import Parts
 from xentcli.stores.paths import natural_order, suffix
@@ -46,7 +45,7 @@ def refuse_patterns(lead: str, outputs: list[Any]) -> None:
 
 def unlike_names(lead: Parts, other: Parts) -> str | None:
     """A doubt about patterns that share some of their files' names, but pair others with each other."""
-    if other is lead or not lead.stems or not other.stems or len(lead.stems) != len(other.stems):
+    if not lead.stems or not other.stems or lead.stems == other.stems or len(lead.stems) != len(other.stems):
         return None
     # By their numbers, so that 007 is 7.
     ours, theirs = (
@@ -61,7 +60,22 @@ def unlike_names(lead: Parts, other: Parts) -> str | None:
     )
 
 
-def are_cases(inputs: dict[str, Parts], outputs: dict[str, Any]) -> bool:
+def pair_rows(
+    inputs: dict[str, Parts], outputs: dict[str, Any], axis: int
+) -> tuple[dict[str, Parts], list[Pairing], int]:
+    """For a job over rows: the inputs as they are paired, the pairings, and the class axis in those."""
+    lead = next(iter(inputs.values()))
+    sizes = list(map(prod, [source.shape for source in lead.sources]))
+    # Flat files take any box of rows.
+    are_flat = all(isinstance(n, str) and suffix(n) in (".npy", ".safetensors") for n in outputs.values())
+    are_small = sum(sizes) < FEW_ROWS * len(sizes) * lead.sources[0].shape[axis]
+    shares_bands = lead.stems is not None and axis > 0 and are_flat and are_small
+    if shares_bands and lead.ragged and axis == 2 and (documents := _as_documents(inputs)):
+        inputs, axis = documents, 1
+    return inputs, pair(inputs, outputs, axis == 0 and _are_cases(inputs, outputs), shares_bands), axis
+
+
+def _are_cases(inputs: dict[str, Parts], outputs: dict[str, Any]) -> bool:
     """Whether each file of a class-first pattern is a whole case, rather than some classes of one."""
     lead = next(iter(inputs.values()))
     if lead.stems is None:
@@ -80,20 +94,11 @@ def are_cases(inputs: dict[str, Parts], outputs: dict[str, Any]) -> bool:
     )
 
 
-def may_share_bands(lead: Parts, outputs: dict[str, Any], axis: int) -> bool:
-    """Whether its files are small, and the outputs are flat files, which take any box of rows."""
-    rows = sum(prod(without(source.shape, axis)) for source in lead.sources)
-    are_flat = all(
-        isinstance(name, str) and suffix(name) in (".npy", ".safetensors") for name in outputs.values()
-    )
-    return lead.stems is not None and axis > 0 and are_flat and rows < FEW_ROWS * len(lead.sources)
-
-
-def as_documents(inputs: dict[str, Parts]) -> dict[str, Parts] | None:
+def _as_documents(inputs: dict[str, Parts]) -> dict[str, Parts] | None:
     """Files of `(1, positions, classes)` without that first axis, if all inputs can then be joined."""
     lead = next(iter(inputs.values()))
     lengths, documents = [source.shape[:2] for source in lead.sources], {}
-    if len(lead.sources[0].shape) != 3 or any(batch != 1 for batch, _ in lengths):
+    if len(lead.sources[0].shape) != 3 or {batch for batch, _ in lengths} != {1}:
         return None
     for role, parts in inputs.items():
         flat = [each for each in parts.sources if isinstance(each, FlatSource) and not each.fortran]
@@ -114,17 +119,12 @@ def pair(
     if lead.stems is None:
         refuse_patterns(lead.name, starred)
     by_file = by_file or lead.ragged
-    reason = (
-        "differ in shape"
-        if lead.ragged or lead.dropped
-        else "have their classes first"
-        if by_file
-        else "are written one by one"
-    )
-    if not by_file and not (starred and lead.stems) and not (lead.dropped and outputs):
-        joined = {role: parts.joined() for role, parts in inputs.items()}
+    joined = {} if by_file else {role: parts.joined() for role, parts in inputs.items()}
+    if joined and not (starred and lead.stems) and not (lead.dropped and outputs):
         return [Pairing(joined, outputs, joined[lead_role])]
 
+    reason = "have their classes first" if by_file else "are written one by one"
+    reason = "differ in shape" if lead.ragged or lead.dropped else reason
     assert lead.stems is not None
     for option, name in outputs.items():
         if not isinstance(name, str) or name.count("*") != len(lead.stems[0]) or not lead.stems[0]:
@@ -133,12 +133,10 @@ def pair(
                 f"as that has, such as '{option}_*.npy'"
             )
     names = [{option: filled(name, stems) for option, name in outputs.items()} for stems in lead.stems]
-    if not by_file:
-        joined = {role: parts.joined() for role, parts in inputs.items()}
-        if shares_bands and isinstance(joined[lead_role], Joined):
-            paths = {option: [each[option] for each in names] for option in outputs}
-            return [Pairing(joined, paths, joined[lead_role])]
-        starts = getattr(joined[lead_role], "starts", [0])
+    if joined:
+        starts = getattr(whole := joined[lead_role], "starts", [0])
+        if shares_bands and isinstance(whole, Joined):
+            return [Pairing(joined, {option: [each[option] for each in names] for option in outputs}, whole)]
         return [Pairing(joined, *entry) for entry in zip(names, lead.sources, starts, strict=False)]
     for parts in inputs.values():
         if len(parts.sources) != len(lead.sources):

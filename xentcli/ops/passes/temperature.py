@@ -4,7 +4,8 @@ The loss is convex in b = 1 / temperature, so its slope rises with b and has at 
 pass over the logits gives the slope and the curvature at one b.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable
+from itertools import count
 from math import exp, inf, isfinite, log, log1p, sqrt
 from typing import NamedTuple
 
@@ -38,33 +39,26 @@ class _Derivatives(Summing):
         return {name: KeyedSums.of(band, (), band.columns[name]) for name in self.columns}
 
 
-def fit_temperature(rows: RowPass) -> Passes[float]:
-    search = find_zero()
-    inverse, number = next(search), 0
-    try:
-        while True:
-            number += 1
-            trial = rows.without_outputs(f"fitting the temperature, pass {number}", [_Derivatives()])
-            trial.math = rows.math._replace(temperature=1 / inverse)
-            sums = ((yield trial) or {}).get(_Derivatives.name)
-            slope, curvature = (sums[name].total() if sums else 0.0 for name in _Derivatives.columns)
-            inverse = search.send(Probe(inverse, slope, curvature))
-    except StopIteration as end:
-        return float(f"{1 / end.value:.{SIGNIFICANT_DIGITS}g}")
-    except NoMinimumError as error:
-        name = rows.pieces[0].logits.source.name
-        raise BadInputError(f"no temperature from {LOWEST:g} to {HIGHEST:g} fits {name}: {error}") from None
+def fit_temperature(main: RowPass) -> Passes[float]:
+    numbers = count(1)
+
+    def probe(inverse: float) -> Passes[Probe]:
+        trial = main.without_outputs(f"fitting the temperature, pass {next(numbers)}", [_Derivatives()])
+        trial.math = main.math._replace(temperature=1 / inverse)
+        sums = ((yield trial) or {}).get(_Derivatives.name)
+        return Probe(inverse, *(sums[name].total() if sums else 0.0 for name in _Derivatives.columns))
+
+    inverse = yield from find_zero(probe, main.pieces[0].logits.source.name)
+    return float(f"{1 / inverse:.{SIGNIFICANT_DIGITS}g}")
 
 
-class NoMinimumError(Exception):
-    pass
-
-
-def find_zero() -> Generator[float, Probe, float]:
-    """Yields each inverse temperature that it wants probed, and returns the one at which the slope is 0."""
-    low = yield 1 / HIGHEST
-    high = yield 1 / LOWEST
-    _require_zero_between(low, high)
+def find_zero(probe: Callable[[float], Passes[Probe]], name: str) -> Passes[float]:
+    """The inverse temperature at which the slope is 0. `name` is that of the logits."""
+    failure = f"no temperature from {LOWEST:g} to {HIGHEST:g} fits {name}"
+    low = yield from probe(1 / HIGHEST)
+    high = yield from probe(1 / LOWEST)
+    if reason := _why_no_zero(low, high):
+        raise BadInputError(f"{failure}: {reason}")
     # The slope levels off at both ends, where Newton's method would leap far away. Its log-odds between
     # those two levels are close to a straight line in log b.
     bottom, top = low.slope - low.inverse * low.curvature, high.slope + high.inverse * high.curvature / 2
@@ -83,13 +77,13 @@ def find_zero() -> Generator[float, Probe, float]:
         longest = LONGEST_STEP * log(high.inverse / low.inverse)
         steps = [(newton(low), low), (newton(high), high)]
         guesses = sorted((abs(step), end.inverse * exp(step)) for step, end in steps if abs(step) < longest)
-        found = yield guesses[0][1] if guesses else sqrt(low.inverse * high.inverse)
+        found = yield from probe(guesses[0][1] if guesses else sqrt(low.inverse * high.inverse))
         if abs(found.slope) <= LAST_STEP * found.inverse * found.curvature:
             return found.inverse - (found.slope and found.slope / found.curvature)
         low, high = (found, high) if found.slope < 0 else (low, found)
-    raise NoMinimumError(
-        f"the least loss lies between {1 / high.inverse:.4g} and {1 / low.inverse:.4g}, but {MOST_PASSES} "
-        "passes did not settle it; give one of those as --temperature"
+    raise BadInputError(
+        f"{failure}: the least loss lies between {1 / high.inverse:.4g} and {1 / low.inverse:.4g}, but "
+        f"{MOST_PASSES} passes did not settle it; give one of those as --temperature"
     )
 
 
@@ -99,18 +93,19 @@ def _straightened(odds: float) -> tuple[float, float]:
     return (height, 1.0) if height < 0 else (log1p(height), 1 / (1 + height))
 
 
-def _require_zero_between(low: Probe, high: Probe) -> None:
+def _why_no_zero(low: Probe, high: Probe) -> str | None:
     if not all(map(isfinite, (*low, *high))):
-        raise NoMinimumError("the loss is not finite; look for NaN, infinities and labels of probability 0")
+        return "the loss is not finite; look for NaN, infinities and labels of probability 0"
     if low.slope == high.slope == 0:
-        raise NoMinimumError("the loss does not depend on it; check the labels, mask and weights")
+        return "the loss does not depend on it; check the labels, mask and weights"
     if high.slope <= 0:
-        raise NoMinimumError(
+        return (
             "the loss falls all the way to the lowest, as when every prediction is right; fit on rows that "
             "the model was not trained on"
         )
     if low.slope >= 0:
-        raise NoMinimumError(
+        return (
             "the loss falls all the way to the highest, so the logits do no better than a guess; check that "
             "the labels belong to them, and --shift"
         )
+    return None

@@ -3,40 +3,41 @@
 from collections.abc import Mapping
 from typing import Any
 
+from xentcli.backends.protocol import RowMath
 from xentcli.dtypes import Array
 from xentcli.engine.job import Passes
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
 from xentcli.ops.inputs.labels import Labelling
-from xentcli.ops.inputs.opening import Inputs
-from xentcli.ops.inputs.pairing import Pairing
+from xentcli.ops.inputs.opening import Inputs, value_dtype
+from xentcli.ops.inputs.pairing import LABELLING, Pairing
 from xentcli.ops.inputs.shapes import is_per_row, mismatch, require_real
 from xentcli.ops.logits.provider import Provider, Stored
 from xentcli.ops.passes.rows import RowPass
+from xentcli.ops.rows.outputs import WIDE, RowOutput, column_outputs
+from xentcli.ops.rows.piece import Piece, Target
 from xentcli.ops.statistics.statistic import Statistic
 from xentcli.ops.statistics.worst import WorstRows
 from xentcli.options.rows import ScoreOptions
-from xentcli.stores.protocol import Source
 
 
-def open_labelling(
-    options: ScoreOptions, pairing: Pairing, logits: Provider, labels: Source | None
-) -> Labelling:
-    """`labels` are the sparse ones, if any, and are checked already."""
+def open_labelling(options: ScoreOptions, pairing: Pairing, logits: Provider, target: Target) -> Labelling:
     shape, axis, name = logits.shape, logits.axis, logits.source.name
-    per_row = [pairing.sources.get(role) for role in ("mask", "label_mask", "sample_weights")]
-    for source in filter(None, per_row):
+    sources = {role: pairing.sources[role] for role in LABELLING if role in pairing.sources}
+    if target.kind == "dense":
+        del sources["labels"]
+    for role, source in sources.items():
         require_real(source)
-        if not is_per_row(source.shape, shape, axis):
-            raise mismatch(source, name, shape, axis, may_be_dense=False)
+        # Labels in the logits' shape are one-hot.
+        if not is_per_row(source.shape, shape, axis) and (role, source.shape) != ("labels", shape):
+            raise mismatch(
+                source, name, shape, axis, may_be_dense=(role, target.kind) == ("labels", "sparse")
+            )
     if options.shift and len(shape) < 2:
         raise BadInputError(f"{name} is a single row, so --shift has no positions to move along")
-    mask, label_mask, weights = per_row
     may_be_hidden = isinstance(logits, Stored) and axis == len(shape) - 1 and not options.from_probs
-    return Labelling(
-        shape, axis, labels, mask, label_mask, weights, options.ignore_index, options.shift, may_be_hidden,
-        pairing.document_starts, options.as_given,
-    )  # fmt: skip
+    settings = options.ignore_index, options.shift, options.as_given, may_be_hidden, pairing.document_starts
+    return Labelling(shape, axis, *settings, *map(sources.get, LABELLING))
 
 
 def score_statistics(
@@ -56,27 +57,39 @@ def score_statistics(
     return statistics
 
 
-def main_pass(options: ScoreOptions, *arguments: Any) -> RowPass:
-    """A `RowPass` of those arguments, which also sums the head's gradients if they are wanted."""
+def main_pass(
+    options: ScoreOptions,
+    context: Context,
+    pieces: list[Piece],
+    math: RowMath,
+    statistics: list[Statistic[Any]],
+) -> RowPass:
+    logits, dtype = pieces[0].logits, value_dtype(context, *pieces[0].models)
+    outputs = column_outputs(options.write, dtype) | {
+        "output": RowOutput("value", dtype),
+        "backprop": RowOutput(WIDE, context.output_dtype(logits.dtype), logits.read_width),
+    }
     if not options.head_gradients:
-        return RowPass(*arguments)
+        return RowPass(context, pieces, math, outputs, statistics)
     from xentcli.ops.passes.head_gradient import HeadGradientPass
 
-    return HeadGradientPass(*arguments)
+    return HeadGradientPass(context, pieces, math, outputs, statistics)
 
 
 def passes_before_scoring(
-    options: ScoreOptions, rows: RowPass, context: Context, class_weights: Array | None = None
+    options: ScoreOptions, main: RowPass, context: Context, class_weights: Array | None = None
 ) -> Passes[None]:
     """Each is imported only if it is wanted, which keeps start-up short."""
-    labelling, has_top_k = rows.pieces[0].labelling, bool(rows.math.listed)
-    are_sequences = options.shift or 1 < labelling.axis == len(labelling.shape) - 1
-    if not options.as_given and ((options.shift and labelling.mask) or (has_top_k and are_sequences)):
+    piece = main.pieces[0]
+    are_sequences = options.shift or 1 < piece.axis == len(piece.shape) - 1
+    if not options.as_given and (
+        (options.shift and piece.labelling.mask) or (main.math.listed and are_sequences)
+    ):
         from xentcli.ops.passes.alignment import check_alignment
 
-        yield from check_alignment(rows.pieces, context)
-    if options.reduction == "mean" and (options.backprop is not None or options.head_gradients):
+        yield from check_alignment(main.pieces, context)
+    if options.reduction == "mean" and (piece.wide or piece.logits.goes_back):
         from xentcli.ops.passes.total_weight import TotalWeight
 
-        total = yield TotalWeight(rows, class_weights)
-        rows.math = rows.math._replace(gradient_scale=1 / total if total else 0.0)
+        total = yield TotalWeight(main, class_weights)
+        main.math = main.math._replace(gradient_scale=1 / total if total else 0.0)

@@ -10,8 +10,7 @@ from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
 from xentcli.ops.logits.heads.config import Checkpoint, checkpoint_of
 from xentcli.ops.logits.heads.finding import Head, may_be_head, plain_head, require_width
-from xentcli.ops.logits.heads.provider import Projected, Projection, StateStep, array_head
-from xentcli.ops.logits.heads.reading import SharedHead
+from xentcli.ops.logits.heads.provider import Projected, Projection, SharedHead, StateStep, array_head
 from xentcli.ops.logits.provider import Provider
 from xentcli.options.rows import HEAD_GRADIENTS, RowOptions
 from xentcli.stores.inputs import is_pattern, open_container, open_parts
