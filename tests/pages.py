@@ -2,9 +2,9 @@
 
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
+
+from command import xent
 
 ROOT = Path(__file__).resolve().parents[1]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -53,9 +53,7 @@ def run_page(page, folder, monkeypatch, capsys, tolerance=2e-3):
         elif language == "console":
             for session in text.replace("\\\n", "").split("$ xent ")[1:]:
                 line, _, shown = session.partition("\n")
-                command = [sys.executable, "-m", "xentcli", *shlex.split(line)]
-                done = subprocess.run(command, capture_output=True, text=True)
-                assert done.returncode == 0, done.stderr
+                done = xent(*shlex.split(line))
                 assert_shows(done.stderr + done.stdout, shown, tolerance)
                 checked += 1
     assert checked

@@ -72,10 +72,11 @@ def _prepare_process() -> None:
     # Idle BLAS threads would spin on the cores that xent's own threads need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Python has None for a stream that was closed, as by `>&-`.
-    sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
+    stdout = sys.stdout.fileno() if sys.stdout else os.open(os.devnull, os.O_WRONLY)
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     # A finished job must not fail because the locale cannot spell a name. And with this buffer a summary
     # goes out in one write, so that a reader such as `head` cannot close the pipe within it.
-    sys.stdout = open(os.dup(sys.stdout.fileno()), "w", 1 << 16, sys.stdout.encoding, "backslashreplace")  # noqa: SIM115
+    sys.stdout = open(stdout, "w", 1 << 16, sys.stderr.encoding, "backslashreplace", closefd=False)  # noqa: SIM115
 
 
 def main() -> NoReturn:

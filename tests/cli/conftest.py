@@ -1,6 +1,4 @@
-import subprocess
-import sys
-
+import command
 import numpy as np
 import pytest
 
@@ -18,10 +16,4 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def xent(folder):
-    def run(*arguments, status=0):
-        done = subprocess.run([sys.executable, "-m", "xentcli", *arguments], capture_output=True, text=True)
-        assert done.returncode == status, done.stderr
-        assert "Traceback" not in done.stderr
-        return done
-
-    return run
+    return command.xent

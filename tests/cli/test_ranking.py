@@ -36,6 +36,11 @@ def test_a_condition_holds_if_it_does_for_any_candidate(xent, models):
     xentcli.compare(*LINE[1:], fail_if=["kl_mean>10", "difference>10", "bytes_read<1"])
 
 
+def test_a_printed_result_has_each_candidate_s_mean(models):
+    result = xentcli.compare(*LINE[1:])
+    assert f"near.npy: Result(kl_mean={result.candidates[1]['kl_mean']:.7g}, difference=0)" in repr(result)
+
+
 def test_the_reference_is_read_once(models):
     assert xentcli.compare(*LINE[1:]).bytes_read == 4 * np.load("ref.npy").nbytes
 

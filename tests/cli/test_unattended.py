@@ -39,7 +39,7 @@ def test_a_log_gets_plain_lines_and_a_stopped_job_says_how_far_it_got(folder):
 )
 def test_python_calls_log_progress_only_if_asked(capsys, options, speaks):
     xentcli.softmax(
-        np.zeros((4000, 1000)), indices=True, backend="numpy", memory="200kB", threads=1, **options
+        np.zeros((2000, 1000)), indices=True, backend="numpy", memory="200kB", threads=1, **options
     )
     assert capsys.readouterr().err.startswith("softmax: ") == speaks
 

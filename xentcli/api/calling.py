@@ -41,14 +41,16 @@ class Result(SimpleNamespace):
             return "\n".join(f"{step['command']}: {Result(**step)!r}" for step in self.steps)
         lines = ["Result("]
         for key, value in vars(self).items():
-            # An output that was not asked for is None, and so is a mean that is undefined.
-            is_absent = value is None and not key.endswith("_mean")
-            if not (key in BOOKKEEPING or is_absent or (isinstance(value, list) and not value)):
+            if not (key in BOOKKEEPING or value is None or (isinstance(value, list) and not value)):
                 entry = f"{key}={_brief(value)}, "
                 if len(lines[-1] + entry) > 100:
                     lines.append(" " * len("Result("))
                 lines[-1] += entry
-        return "\n".join(map(str.rstrip, lines)).removesuffix(",") + ")"
+        lines[-1] = lines[-1].removesuffix(", ") + ")"
+        for each in vars(self).get("candidates", ()):
+            means = {key: value for key, value in each.items() if key.endswith(("_mean", "difference"))}
+            lines.append(f"  {each['name']}: {Result(**means)!r}")
+        return "\n".join(map(str.rstrip, lines))
 
 
 def _brief(value: Any) -> str:

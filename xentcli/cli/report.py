@@ -201,7 +201,7 @@ def _candidates(summary: Summary) -> Iterator[str]:
     yield (
         f"{_columns(judged, figures, align_right=False)}\n"
         f"Errors are standard errors over {summary['stderr_unit']}s. "
-        f"Worse means over {REAL_DIFFERENCE} of them from the best."
+        f"Worse means a difference of over {REAL_DIFFERENCE} times its error."
     )
     for name, _, entry in ranked:
         yield from (f"{printable(name)}, {table}" for table in _lists(entry))

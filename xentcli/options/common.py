@@ -131,6 +131,6 @@ def unknown(what: str, key: Any, known: Iterable[str]) -> UsageError:
     from difflib import get_close_matches
 
     known = list(known)
-    nearest = get_close_matches(str(key), known, 1)
+    nearest = get_close_matches(str(key), known, 1, cutoff=0.75)
     hint = f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(known)}"
     return UsageError(f"unknown {what} {key}; {hint}")

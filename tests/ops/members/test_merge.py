@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import oracle
 import pytest
+from command import xent
 from stores import forms
 from stores.forms import refused, sample
 
@@ -82,19 +83,8 @@ def test_a_pattern_gives_one_input_for_each_match_in_natural_order():
 
 def test_the_command_and_a_config_file():
     names = [save(f"c{seed}", checkpoint(seed)) for seed in (1, 2)]
-    line = [
-        sys.executable,
-        "-m",
-        "xentcli",
-        "merge",
-        *names,
-        "--weights",
-        "-0.5,1.5",
-        "-o",
-        "a.zarr",
-        "--json",
-    ]
-    assert json.loads(subprocess.check_output(line))["weights"] == [-0.5, 1.5]
+    done = xent("merge", *names, "--weights", "-0.5,1.5", "-o", "a.zarr", "--json")
+    assert json.loads(done.stdout)["weights"] == [-0.5, 1.5]
     Path("job.toml").write_text(
         f'[[steps]]\ncommand = "merge"\ninputs = {names}\nweights = [-0.5, 1.5]\noutput = "b.zarr"'
     )

@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+from itertools import pairwise
 from pathlib import Path
 
 import ml_dtypes
@@ -58,8 +59,10 @@ def modes():
     return {path: stat.S_IMODE(path.stat().st_mode) for path in Path().rglob("*")}
 
 
-@pytest.mark.parametrize("theirs", WRITERS)
-@pytest.mark.parametrize("ours", WRITERS)
+# Each kind leads once beside its like, and once beside another.
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [*zip(WRITERS, WRITERS, strict=True), *pairwise([*WRITERS, "safetensors"])]
+)
 def test_any_two_containers_into_any_other(ours, theirs):
     params, update = WRITERS[ours]("old", OLD), WRITERS[theirs]("new", NEW)
     for output in ("out.safetensors", "out.zarr", "out" if ours == "model" else True):

@@ -1,9 +1,6 @@
 """Every example in configs/ runs with the real command, and does what its comments say."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -96,17 +93,10 @@ CHECKS = {
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "configs").iterdir()))
-def test_example_runs_twice(name, tmp_path):
-    out = tmp_path / "out"
+def test_example_runs_twice(name, tmp_path, xent, monkeypatch):
+    monkeypatch.setenv("OUT_DIR", str(out := tmp_path / "out"))
     for options in ([], ["--overwrite"]):
-        done = subprocess.run(
-            [sys.executable, "-m", "xentcli", "run", ROOT / "configs" / name, "--json", *options],
-            env=os.environ | {"OUT_DIR": str(out)},
-            cwd=tmp_path,
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stderr
+        done = xent("run", ROOT / "configs" / name, "--json", *options)
         CHECKS[name](json.loads(done.stdout)["steps"], out)
 
 

@@ -74,11 +74,11 @@ def test_a_layer_s_state_and_a_head_in_parts():
         (
             {"in.weight": OTHER, "out.weight": HEAD},
             {},
-            r"2 of its members fit.*in\.weight.*out\.weight.*m/in",
+            r"no single member fits.*in\.weight.*out\.weight.*m/in",
         ),
         (TIED, {"tie_word_embeddings": False}, r"not tied.*wte\.weight \(11, 4\)"),
         (TIED, {"text_config": {"tie_word_embeddings": False}}, "not tied"),
-        (TIED, {"vocab_size": 10}, r"no member has shape \(10, 4\); its head could be wte\.weight"),
+        (TIED, {"vocab_size": 10}, r"no single member fits; its head could be wte\.weight"),
         (
             {"wte.weight": HEAD[:, :3].copy(), "x": BIAS},
             {},

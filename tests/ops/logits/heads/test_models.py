@@ -1,14 +1,13 @@
 """A model's own logits from its folder, and what is refused. tests/peers has every family."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import model_folders as models
 import numpy as np
 import oracle
 import pytest
+from command import xent
 from model_folders import random
 
 import xentcli
@@ -263,8 +262,7 @@ def test_the_check_passes_rounded_states_outliers_dead_weights_and_padding(model
 def test_the_table_shows_steps_beyond_the_product(model):
     def shown_for(states, option):
         np.save("states.npy", states)
-        command = [sys.executable, "-m", "xentcli", "softmax", "states.npy", "--head", "m", option]
-        return subprocess.check_output([*command, "--indices", f"{option[2:]}.npy"], text=True)
+        return xent("softmax", "states.npy", "--head", "m", option, "--indices", f"{option[2:]}.npy").stdout
 
     model(LLAMA, model_type="beam")
     shown = shown_for(BEFORE_NORM, "--final-norm")

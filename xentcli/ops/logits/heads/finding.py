@@ -72,21 +72,15 @@ def _head_member(checkpoint: Checkpoint, hidden: Source, flag: str) -> str:
     may_be_tied, vocabulary = config.is_tied("text_config", True), config.vocabulary
     matrices = {key: member.shape for key, member in members.items() if len(member.shape) == 2}
     tall = [key for key, shape in matrices.items() if vocabulary in (None, shape[0])]
-    wide = [key for key, shape in matrices.items() if shape[1] == hidden.shape[-1]]
-    fitting = [key for key in tall if key in wide]
+    # A lone matrix of another width is refused later, by name.
+    fitting = [key for key in tall if matrices[key][1] == hidden.shape[-1]] or tall
     if len(fitting) == 1 and may_be_tied:
         return fitting[0]
-    if not fitting and len(tall) == 1 and may_be_tied:
-        return tall[0]  # to be refused for its width or dtype, by name
-    candidates = fitting or sorted(wide or tall or matrices, key=lambda key: -matrices[key][0])
-    if not candidates:
+    if not (candidates := sorted(fitting or matrices, key=lambda key: -matrices[key][0])):
         raise BadInputError(f"{checkpoint.name} holds no matrix that could be a head; check {flag}")
-    if not may_be_tied:
-        reason = f"{config.name} says that its embeddings are not tied"
-    elif fitting:
-        reason = f"{len(fitting)} of its members fit {hidden.name}"
-    else:
-        reason = f"no member has shape ({vocabulary or 'classes'}, {hidden.shape[-1]})"
+    reason = (
+        "no single member fits" if may_be_tied else f"{config.name} says that its embeddings are not tied"
+    )
     raise BadInputError(
         f"{checkpoint.name} has no {USUAL_WEIGHT}, and {reason}; its head could be "
         f"{listing([f'{key} {matrices[key]}' for key in candidates])}: "
