@@ -121,8 +121,7 @@ def test_a_file_that_is_still_growing():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", SWMR_WRITER], **pipes) as writer:
         writer.stdout.readline()
-        with refused("x.h5", "being written", "SWMR"):
+        with refused("x.h5", "being written"):
             xentcli.softmax("x.h5", indices=True)
-        assert xentcli.softmax("x.h5", indices=True, as_given=True).indices.tolist() == [1, 0]
         writer.communicate(b"\n")
     assert xentcli.softmax("x.h5", indices=True).indices.tolist() == [1, 0]

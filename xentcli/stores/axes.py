@@ -4,7 +4,7 @@ import numpy as np
 
 from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
-from xentcli.stores.boxes import Box, cells, extent, grown, overlap, whole, without
+from xentcli.stores.boxes import Box, boxes_of, extent, without
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.protocol import Source
 
@@ -51,12 +51,14 @@ def unlike_axes(first: Source, other: Source, class_axis: int | None = None) -> 
 
     `other` may lack the class axis of `first`, as sparse labels do.
     """
-    for axis, other_axis in _shared_axes(first, other, class_axis):
+    for other_axis, (axis, name, theirs) in enumerate(_paired_names(first, other, class_axis)):
+        if not name or (name, first.shape[axis]) != (theirs, other.shape[other_axis]):
+            continue
         one, two = first.coordinate(axis), other.coordinate(other_axis)
         if one and two and not same_coordinate(one, two):
             return (
                 f"{first.name} and {other.name} have different values of the coordinate "
-                f"{one.name.rpartition('/')[2]}, but are paired by position; align them, as xarray.align does"
+                f"{name}, but are paired by position; align them, as xarray.align does"
             )
     return _swapped_axes(first, other, class_axis)
 
@@ -105,29 +107,19 @@ def _paired_names(
     return [(axis, ours[axis], name) for axis, name in zip(axes, theirs, strict=True)]
 
 
-def _shared_axes(first: Source, other: Source, class_axis: int | None) -> list[tuple[int, int]]:
-    """The paired axes that have one name and one length."""
-    return [
-        (axis, other_axis)
-        for other_axis, (axis, name, theirs) in enumerate(_paired_names(first, other, class_axis))
-        if name and name == theirs and first.shape[axis] == other.shape[other_axis]
-    ]
-
-
 def same_coordinate(one: Source, two: Source) -> bool:
     """Whether two arrays give the same labels to an axis, however each is stored."""
     if (one.paths, one.name) == (two.paths, two.name) and one.paths:
         return True
     if one.shape != two.shape or (one.epoch and two.epoch and one.epoch != two.epoch):
         return False
-    everything, buffers = whole(one.shape), Buffers()
+    buffers = Buffers()
 
     def values(source: Source, box: Box, slot: str) -> Array:
         source.read(box, out := np.empty(extent(box), source.dtype), buffers, slot)
         return out
 
-    step = grown((1,) * len(one.shape), one.shape, COMPARED_AT_ONCE)
-    boxes = (overlap(cell, everything) for cell in cells(everything, step))
+    boxes = boxes_of(one.shape, COMPARED_AT_ONCE)
     return all(_same_values(values(one, box, "one"), values(two, box, "two")) for box in boxes)
 
 

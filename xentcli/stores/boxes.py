@@ -75,3 +75,9 @@ def grown(unit: Shape, shape: Shape, elements: int, fortran: bool = False) -> Sh
         if step[axis] < size:
             break
     return tuple(step)
+
+
+def boxes_of(shape: Shape, elements: int) -> Iterator[Box]:
+    """Boxes of up to that many elements that cover a tensor."""
+    step = grown((1,) * len(shape), shape, elements)
+    return (overlap(cell, whole(shape)) for cell in cells(whole(shape), step))

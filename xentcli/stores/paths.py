@@ -8,6 +8,7 @@ from typing import Any
 
 DIGITS = re.compile(r"([0-9]+)")
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+ZARR_DOCUMENTS = (*ZARR_MARKERS, ".zattrs", ".zmetadata")
 # File systems allow 255 bytes, of which `.NAME.xent-journal.draft` needs 20 for itself.
 LONGEST_WHOLE_NAME, SHORTENED_NAME = 235, 200
 # Of files that hold a model's weights, or an optimiser's state.

@@ -6,7 +6,7 @@ Sources and sinks are plain picklable values that hold no open file, and any thr
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xentcli.dtypes import BYTE, Array, DType
 from xentcli.errors import BadInputError
@@ -139,12 +139,13 @@ class Sink(TensorInfo, ABC):
 class Container:
     """Named tensors. A lone array is the member with the empty name."""
 
-    # The absolute path or URL; None for an array in memory.
-    path: str | None = None
     # The member that the user named, if any.
     selected: str | None = None
+    # What a safetensors header holds beside its tensors.
+    metadata: Any = None
 
     def __init__(self, name: str, members: Mapping[str, Source], path: str | None = None) -> None:
+        """`path` is absolute or a URL, and None for an array in memory."""
         self.name, self.members, self.path = name, members, path
 
     @property

@@ -4,7 +4,7 @@ import numpy as np
 
 from xentcli.device_array import on_device
 from xentcli.dtypes import BFLOAT16, Array, is_bfloat16
-from xentcli.stores.boxes import Box, cells, extent, grown, index, overlap, whole
+from xentcli.stores.boxes import Box, boxes_of, extent, index
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes
 from xentcli.stores.protocol import Sink, Source, TensorInfo
@@ -45,9 +45,7 @@ class ArraySink(_InMemory, Sink):
         if not self.on_device:
             self.array[...] = np.zeros((), self.dtype)
             return
-        step = grown((1,) * len(self.shape), self.shape, CLEARED_AT_ONCE)
-        for cell in cells(everything := whole(self.shape), step):
-            box = overlap(cell, everything)
+        for box in boxes_of(self.shape, CLEARED_AT_ONCE):
             self.array[index(box)] = np.zeros(extent(box), self.dtype)
 
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:

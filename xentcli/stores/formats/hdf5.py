@@ -12,9 +12,9 @@ import numpy as np
 
 from xentcli.dtypes import BFLOAT16, Array, DType, is_bfloat16, is_number
 from xentcli.errors import BadInputError, XentError
-from xentcli.stores.boxes import Box, Shape, cells, checked_shape, grown, index, overlap
+from xentcli.stores.boxes import Box, Shape, cells, checked_shape, extent, grown, index, overlap, whole
 from xentcli.stores.buffers import Buffers
-from xentcli.stores.chunks import Holes, Inventory
+from xentcli.stores.chunks import Holes, Inventory, grid_span
 from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.formats.attributes import epoch, read_packing, unpacked
 from xentcli.stores.formats.flat import FlatSource
@@ -32,24 +32,18 @@ with suppress(ImportError):
 MOST_CHUNKS_IN_A_READ = 256
 
 
-def _open_file(path: str) -> Any:
-    try:
-        return h5py.File(path, "r", rdcc_nbytes=0)
-    except OSError as error:
-        if "already open for write" not in str(error):
-            raise
-        return h5py.File(path, "r", rdcc_nbytes=0, swmr=True)
-
-
 @contextmanager
 def _opened(name: str, path: str) -> Iterator[Any]:
     """For one use only: a file that stayed open could not be written by the caller afterwards."""
     try:
-        with _open_file(path) as file:
+        with h5py.File(path, "r", rdcc_nbytes=0) as file:
             yield file
     except (OSError, RuntimeError, ValueError, TypeError, KeyError, OverflowError) as error:
         if isinstance(error, BlockingIOError) or "open for write" in str(error) or "SWMR" in str(error):
-            raise XentError(f"{name} is being written by another program; wait until it is closed") from None
+            raise XentError(
+                f"{name} is being written by another program, or was never closed; wait until it is closed, "
+                "or after a crash run h5clear -s on it"
+            ) from None
         if isinstance(error, OSError) and error.errno:
             raise XentError(f"{name}: {os.strerror(error.errno)}; check the path and its storage") from None
         cause = str(error).partition("\n")[0]
@@ -69,15 +63,6 @@ class _Described(Source):
         self.dimension_names = tuple(names) if any(names) else None
         self.key, self.epoch = dataset.name, epoch(dataset.attrs)
         self.packing = read_packing(dataset.attrs, self.dtype)
-        self.is_growing = dataset.file.swmr_mode
-
-    @property
-    def doubts(self) -> tuple[str, ...]:
-        unfinished = (
-            f"{self.name} is being written by another program (SWMR), or was never closed, so it may be "
-            "incomplete; wait until it is closed"
-        )
-        return (unfinished,) if self.is_growing else super().doubts
 
     def coordinate(self, axis: int) -> Source | None:
         with _opened(self.name, self.paths[0]) as file:
@@ -113,9 +98,7 @@ class _Dataset(_Described):
         corners = array("q")
         with _opened(self.name, self.paths[0]) as file:
             handle = file[self.key].id
-            if handle.get_num_chunks() >= prod(
-                -(-size // n) for size, n in zip(self.shape, step, strict=True)
-            ):
+            if handle.get_num_chunks() >= prod(extent(grid_span(whole(self.shape), step))):
                 return None
             handle.chunk_iter(lambda chunk: corners.extend(chunk.chunk_offset))
         return Inventory(self.shape, step, [np.asarray(corners).reshape(-1, len(step)) // step])
@@ -142,6 +125,8 @@ def _refusal(name: str, dataset: Any) -> str | None:
     settings = dataset.id.get_create_plist()
     if dataset.shape is None:
         return f"{name} has no shape and no values; name another dataset"
+    if not is_number(dataset.dtype):
+        return f"{name} has dtype {dataset.dtype}, which xent cannot compute with; convert it"
     if dataset.is_virtual or settings.get_external_count():
         # HDF5 would give the fill value for one that is missing, and a change to one would go unseen.
         return f"{name} takes its values from other files; name those, or save a copy of it"
@@ -157,7 +142,6 @@ def _refusal(name: str, dataset: Any) -> str | None:
 
 def _member(name: str, dataset: Any) -> Source:
     try:
-        stored = dataset.dtype
         if refusal := _refusal(name, dataset):
             return Unreadable(name, refusal)
         shape = checked_shape(dataset.shape, name)
@@ -165,16 +149,12 @@ def _member(name: str, dataset: Any) -> Source:
         return Unreadable(name, str(error))
     except TypeError:
         return Unreadable(name, f"{name} has a type that NumPy lacks; convert it")
-    if not is_number(stored):
-        return Unreadable(name, f"{name} has dtype {stored}, which xent cannot compute with; convert it")
-    stored, path = (
-        BFLOAT16 if is_bfloat16(stored) else np.dtype(stored.str),
-        os.path.abspath(dataset.file.filename),
-    )
+    stored = BFLOAT16 if is_bfloat16(dataset.dtype) else np.dtype(dataset.dtype.str)
+    path = os.path.abspath(dataset.file.filename)
     member: _Described
     # The offset of a dataset without storage is meaningless in a file that has a user block.
-    whole_segment = dataset.id.get_storage_size() == prod(shape) * stored.itemsize > 0
-    offset = dataset.id.get_offset() if whole_segment and dataset.chunks is None else None
+    is_stored = dataset.id.get_storage_size() == prod(shape) * stored.itemsize > 0
+    offset = dataset.id.get_offset() if is_stored and dataset.chunks is None else None
     if offset is not None and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype):
         member = _Contiguous(name, path, offset, shape, stored)
     else:
@@ -183,43 +163,44 @@ def _member(name: str, dataset: Any) -> Source:
     return member
 
 
-def _walk(name: str, group: Any, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Source, bool]]:
-    """Each dataset, and whether it is a dimension scale. Links are followed, but never in a circle."""
+def _walk(name: str, group: Any, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, tuple[Source, bool]]]:
+    """Each dataset by its path, and whether it is a scale. Links are followed, but never in a circle."""
     for key in sorted(group, key=lambda key: natural_order(str(key))):
         label = f"{name}/{key}"
         try:
             item = group[key]
         except (KeyError, RuntimeError):
             cause = f"{label} is a link to nothing or to itself, or is damaged; check what it points to"
-            yield key, Unreadable(label, cause), False
+            yield key, (Unreadable(label, cause), False)
             continue
         if isinstance(item, h5py.Dataset):
-            yield key, _member(label, item), item.is_scale
+            yield key, (_member(label, item), item.is_scale)
         elif isinstance(item, h5py.Group) and item not in (group, *above):
-            for inner, member, is_scale in _walk(label, item, (group, *above)):
-                yield f"{key}/{inner}", member, is_scale
+            yield from ((f"{key}/{inner}", each) for inner, each in _walk(label, item, (group, *above)))
 
 
 class Hdf5Group(Container):
     """Dimension scales only label the axes of other datasets, so one is a member only if it is named."""
 
-    def __init__(self, name: str, path: str, datasets: list[tuple[str, Source, bool]]) -> None:
-        super().__init__(name, {key: member for key, member, is_scale in datasets if not is_scale}, path)
-        self.file, self.datasets = path, datasets
+    path: str
+
+    def __init__(self, name: str, path: str, datasets: dict[str, tuple[Source, bool]]) -> None:
+        super().__init__(
+            name, {key: each for key, (each, is_scale) in datasets.items() if not is_scale}, path
+        )
+        self.datasets = datasets
 
     def select(self, member: str) -> Container | None:
+        if member in self.datasets:
+            self.members = {**self.members, member: self.datasets[member][0]}
+            return super().select(member)
         prefix = f"{member}/"
-        inside = [
-            (key.removeprefix(prefix), source, is_scale)
-            for key, source, is_scale in self.datasets
-            if key.startswith(prefix)
-        ]
-        if inside:
-            return Hdf5Group(f"{self.name}/{member}", self.file, inside)
-        self.members = {**self.members, **{key: source for key, source, _ in self.datasets if key == member}}
-        return super().select(member)
+        inside = {
+            key.removeprefix(prefix): each for key, each in self.datasets.items() if key.startswith(prefix)
+        }
+        return Hdf5Group(f"{self.name}/{member}", self.path, inside) if inside else None
 
 
 def open_hdf5(name: str, path: str) -> Container:
     with _opened(name, path) as file:
-        return Hdf5Group(name, path, list(_walk(name, file)))
+        return Hdf5Group(name, path, dict(_walk(name, file)))

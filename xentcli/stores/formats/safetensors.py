@@ -5,7 +5,6 @@ A header is kept as a compact table, and a source is made when it is needed.
 
 import json
 import os
-from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import prod
@@ -25,8 +24,6 @@ from xentcli.stores.protocol import Container, Output, OutputSpec, Place, Sink, 
 
 # Parsed, each value of JSON takes up to 100 bytes, however short its text. A tensor has about eight.
 MAX_HEADER_BYTES, MAX_HEADER_VALUES = 16 << 20, 1_000_000
-# The limit for all the files of a model folder together.
-MAX_TENSORS = 250_000
 CODES = {
     "BOOL": "?", "U8": "u1", "I8": "i1", "U16": "<u2", "I16": "<i2", "U32": "<u4", "I32": "<i4",
     "U64": "<u8", "I64": "<i8", "F16": "<f2", "BF16": BFLOAT16, "F32": "<f4", "F64": "<f8", "C64": "<c8",
@@ -42,26 +39,12 @@ class TensorKind(NamedTuple):
     nbytes: int
 
 
-class TensorTable:
-    """The tensors of a file, in the order of their data."""
-
-    def __init__(self, names: list[str], kinds: list[TensorKind], starts: "array[int]") -> None:
-        self.rows = {name: row for row, name in enumerate(names)}
-        # By row. Starts count from the end of the header.
-        self.kinds, self.starts = kinds, starts
+class Table(dict[str, tuple[int, TensorKind]]):
+    """A file's tensors in the order of their data, each with its start after the header."""
 
 
 # The checkpoints of one model have equal tables, so a merge of a thousand holds only one.
-_tables_in_use: WeakValueDictionary[int, TensorTable] = WeakValueDictionary()
-
-
-def _shared(table: TensorTable) -> TensorTable:
-    known = _tables_in_use.setdefault(hash((*table.rows, *table.kinds)), table)
-    return known if vars(known) == vars(table) else table
-
-
-def too_many_tensors(name: str) -> BadInputError:
-    return BadInputError(f"{name} has over {MAX_TENSORS:,} tensors, the limit; split it into several models")
+_tables_in_use: WeakValueDictionary[int, Table] = WeakValueDictionary()
 
 
 def has_too_many_values(text: bytes) -> bool:
@@ -69,60 +52,22 @@ def has_too_many_values(text: bytes) -> bool:
     return sum(map(text.count, b",[{")) > MAX_HEADER_VALUES
 
 
-def _read_header(name: str, path: str) -> tuple[TensorTable, int, Any]:
-    """The tensors, where their data starts, and the metadata."""
-    with open(path, "rb") as file:
-        file_bytes = os.fstat(file.fileno()).st_size
-        length = int.from_bytes(start := file.read(8), "little")
-        if 8 + length > file_bytes:
-            refuse_pointer(name, start + file.read(64))
-            raise BadInputError(
-                f"{name} is not a safetensors file, or is cut short: it claims a header of {length} "
-                f"bytes and has {file_bytes} in all; download or save it again"
-            )
-        text = file.read(min(length, MAX_HEADER_BYTES))
-    if length > MAX_HEADER_BYTES or has_too_many_values(text):
-        raise BadInputError(
-            f"{name} has a header past the limit of 16 MiB or {MAX_HEADER_VALUES:,} values; "
-            "split it into shards"
-        )
-    try:
-        entries = json.loads(text.decode())
-        metadata = entries.pop("__metadata__", None)
-        table = _table(name, entries)
-    except JSON_ERRORS:
-        raise BadInputError(f"{name}: its header is damaged; download or save it again") from None
-    expected, found = sum(kind.nbytes for kind in table.kinds), file_bytes - 8 - length
-    if expected != found:
-        raise BadInputError(
-            f"{name}: {expected} bytes of data expected, {found} found; download or save it again"
-        )
-    return _shared(table), 8 + length, metadata
-
-
-def _table(name: str, entries: dict[str, Any]) -> TensorTable:
-    names = sorted(entries, key=lambda key: entries[key]["data_offsets"])
-    kinds: list[TensorKind] = []
-    distinct: dict[TensorKind, TensorKind] = {}
-    starts, end = array("q"), 0
-    for key in names:
-        start, stop = entries[key]["data_offsets"]
-        if type(start) is not int or type(stop) is not int or start != end or stop < start:
+def _table(name: str, entries: dict[str, Any]) -> Table:
+    """Empties `entries` as it goes, as they take ten times the memory."""
+    table, kinds, end = Table(), dict[TensorKind, TensorKind](), 0
+    for key in sorted(entries, key=lambda key: entries[key]["data_offsets"]):
+        entry = entries.pop(key)
+        (start, stop), code = entry["data_offsets"], entry["dtype"]
+        if (type(start), type(stop), type(code)) != (int, int, str) or not end == start <= stop:
             raise ValueError
-        kind = _kind(f"{name}/{key}", entries.pop(key), stop - start)
-        kinds.append(distinct.setdefault(kind, kind))
-        starts.append(start)
-        end = stop
-    return TensorTable(names, kinds, starts)
-
-
-def _kind(name: str, entry: dict[str, Any], nbytes: int) -> TensorKind:
-    shape, code = checked_shape(entry["shape"], name), entry["dtype"]
-    if not isinstance(code, str):
-        raise TypeError
-    if code in DTYPES and (expected := prod(shape) * DTYPES[code].itemsize) != nbytes:
-        raise BadInputError(f"{name}: {expected} bytes of data expected, {nbytes} found; save it again")
-    return TensorKind(code, shape, nbytes)
+        kind = TensorKind(code, checked_shape(entry["shape"], f"{name}/{key}"), stop - start)
+        if code in DTYPES and (expected := prod(kind.shape) * DTYPES[code].itemsize) != kind.nbytes:
+            raise BadInputError(
+                f"{name}/{key}: {expected} bytes of data expected, {kind.nbytes} found; save it again"
+            )
+        table[key], end = (start, kinds.setdefault(kind, kind)), stop
+    known = _tables_in_use.setdefault(hash((*table, *table.values())), table)
+    return known if known == table else table
 
 
 class OpaqueMember(FlatSource):
@@ -142,22 +87,46 @@ def _source(name: str, path: str, offset: int, kind: TensorKind) -> Source:
     return FlatSource(name, path, offset, kind.shape, DTYPES[kind.code])
 
 
-class Shard(NamedTuple):
-    """One file's tensors."""
+class Shard:
+    """One file's header."""
 
-    name: str
-    path: str
-    data_start: int
-    table: TensorTable
-    # Comes before their names, in a container of several files.
-    prefix: str = ""
+    def __init__(self, name: str, path: str, prefix: str = "") -> None:
+        """`prefix` comes before the names of its tensors, in a container of several files."""
+        self.name, self.path, self.prefix = name, path, prefix
+        note_file(path)
+        with open(path, "rb") as file:
+            file_bytes = os.fstat(file.fileno()).st_size
+            length = int.from_bytes(start := file.read(8), "little")
+            if 8 + length > file_bytes:
+                refuse_pointer(name, start + file.read(64))
+                raise BadInputError(
+                    f"{name} is not a safetensors file, or is cut short: it claims a header of {length} "
+                    f"bytes and has {file_bytes} in all; download or save it again"
+                )
+            text = file.read(min(length, MAX_HEADER_BYTES))
+        if length > MAX_HEADER_BYTES or has_too_many_values(text):
+            raise BadInputError(
+                f"{name} has a header past the limit of 16 MiB or {MAX_HEADER_VALUES:,} values; "
+                "split it into shards"
+            )
+        try:
+            entries = json.loads(text.decode())
+            self.metadata = entries.pop("__metadata__", None)
+            self.table, self.data_start = _table(name, entries), 8 + length
+        except JSON_ERRORS:
+            raise BadInputError(f"{name}: its header is damaged; download or save it again") from None
+        expected, found = sum(kind.nbytes for _, kind in self.table.values()), file_bytes - self.data_start
+        if expected != found:
+            raise BadInputError(
+                f"{name}: {expected} bytes of data expected, {found} found; download or save it again"
+            )
 
     def find(self, member: str) -> Source | None:
         key = member.removeprefix(self.prefix)
-        if not member.startswith(self.prefix) or (row := self.table.rows.get(key)) is None:
+        if not member.startswith(self.prefix) or key not in self.table:
             return None
-        offset = self.data_start + self.table.starts[row]
-        return _source(f"{self.name}/{key}", self.path, offset, self.table.kinds[row])
+        start, kind = self.table[key]
+        return _source(f"{self.name}/{key}", self.path, self.data_start + start, kind)
 
 
 class ShardMembers(Mapping[str, Source]):
@@ -174,18 +143,16 @@ class ShardMembers(Mapping[str, Source]):
         raise KeyError(member)
 
     def __iter__(self) -> Iterator[str]:
-        return (shard.prefix + key for shard in self.shards for key in shard.table.rows)
+        return (shard.prefix + key for shard in self.shards for key in shard.table)
 
     def __len__(self) -> int:
-        return sum(len(shard.table.rows) for shard in self.shards)
+        return sum(len(shard.table) for shard in self.shards)
 
 
-class SafetensorsFile(Container):
-    def __init__(self, name: str, path: str, prefix: str = "") -> None:
-        note_file(path)
-        table, data_start, self.metadata = _read_header(name, path)
-        self.shard = Shard(name, path, data_start, table, prefix)
-        super().__init__(name, ShardMembers([self.shard]), path)
+def open_safetensors(name: str, path: str) -> Container:
+    container = Container(name, ShardMembers([shard := Shard(name, path)]), path)
+    container.metadata = shard.metadata
+    return container
 
 
 class FileLayout:
@@ -206,11 +173,9 @@ class FileLayout:
                 raise BadInputError(
                     f"{name}: safetensors cannot hold the {kind} of {tensor.like.name}; use Zarr"
                 )
-            start, self.data_bytes = (
-                self.data_bytes,
-                self.data_bytes + prod(tensor.shape) * tensor.dtype.itemsize,
-            )
-            entries[key] = {"dtype": code, "shape": shape, "data_offsets": [start, self.data_bytes]}
+            end = self.data_bytes + prod(tensor.shape) * tensor.dtype.itemsize
+            entries[key] = {"dtype": code, "shape": shape, "data_offsets": [self.data_bytes, end]}
+            self.data_bytes = end
         text = json.dumps(entries, separators=(",", ":")).encode()
         text += b" " * (-(len(text) + 8) % 64)
         self.header = len(text).to_bytes(8, "little") + text
@@ -227,7 +192,7 @@ class SafetensorsOutput(Output):
     def __init__(self, spec: OutputSpec) -> None:
         super().__init__(spec.name)
         named = {key or spec.role: tensor for key, tensor in spec.wanted.items()}
-        self.layout = FileLayout(spec.name, self.place, "", named, getattr(spec.origin, "metadata", None))
+        self.layout = FileLayout(spec.name, self.place, "", named, spec.origin and spec.origin.metadata)
         self.sinks = {key: self.layout.sinks[key or spec.role] for key in spec.wanted}
 
     def create(self) -> None:

@@ -42,7 +42,9 @@ HDF5 = Format("HDF5", (".h5", ".hdf5"), "hdf5:open_hdf5")
 FORMATS = (
     Format(".npy", (".npy",), "npy:open_npy", "npy:NpyOutput"),
     Format(".npz", (".npz",), "npz:open_npz"),
-    Format(".safetensors", (".safetensors",), "safetensors:SafetensorsFile", "safetensors:SafetensorsOutput"),
+    Format(
+        ".safetensors", (".safetensors",), "safetensors:open_safetensors", "safetensors:SafetensorsOutput"
+    ),
     HDF5,
     ZARR,
     Format("zipped Zarr", (".zip",), "zarr.zipped:open_zipped_zarr"),

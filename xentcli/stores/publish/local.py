@@ -27,9 +27,11 @@ DISTINCT_NANOSECONDS = 3 * 10**9
 
 
 class LocalStaging(Staging):
-    def __init__(self, path: str, output: Output, in_place: bool = False) -> None:
-        super().__init__(path, output, in_place)
-        self.scratch, self._lock = scratch_folder(path), Lock(path)
+    _lock: Lock
+
+    def __init__(self, path: str, output: Output, in_place: bool) -> None:
+        super().__init__(path, output, Lock(path), in_place)
+        self.scratch = scratch_folder(path)
 
     def check(self, overwrite: bool) -> None:
         super().check(overwrite)
@@ -44,23 +46,17 @@ class LocalStaging(Staging):
         return os.path.lexists(self.path)
 
     def _obstacle(self) -> str | None:
-        if not os.path.isdir(self.path):
-            if self.output.is_folder and os.path.exists(self.path):
-                return "it is a file, not a tensor's folder"
-            return (
-                None if os.path.isfile(self.path) or os.path.islink(self.path) else "it is not a regular file"
-            )
-        if not self.output.is_folder:
-            return "it is a folder"
-        return super()._obstacle() if os.listdir(self.path) else None
+        if os.path.isdir(self.path):
+            if not self.output.is_folder:
+                return "it is a folder"
+            return super()._obstacle() if os.listdir(self.path) else None
+        if self.output.is_folder and os.path.exists(self.path):
+            return "it is a file, not a tensor's folder"
+        return None if os.path.isfile(self.path) or os.path.islink(self.path) else "it is not a regular file"
 
-    def _acquire(self, shared: SharedLocks) -> bool:
-        if acquired := self._lock.acquire(shared):
-            move_back(self.path)
-        return acquired
-
-    def unlock(self) -> None:
-        self._lock.release()
+    def lock(self, shared: SharedLocks) -> None:
+        super().lock(shared)
+        move_back(self.path)
 
     def remove_empty_parents(self) -> None:
         self._lock.remove_empty_parents()

@@ -11,15 +11,13 @@ from xentcli.errors import XentError
 from xentcli.stores.io.folders import Request
 from xentcli.stores.io.folders.remote import RemoteFolder
 from xentcli.stores.io.leases import Lease
-from xentcli.stores.io.locks import SharedLocks
-from xentcli.stores.paths import ZARR_MARKERS, beside
+from xentcli.stores.paths import ZARR_DOCUMENTS, ZARR_MARKERS, beside
 from xentcli.stores.protocol import Output, Place
 from xentcli.stores.publish.staging import Staging, new_attempt
 
 # Names the attempt whose chunks lie under its prefix. A job that has lost its lease, or a Dask task that
 # has outlived its client, finds another name there and stops.
 CLAIM = ".xent-job"
-METADATA = (*ZARR_MARKERS, ".zattrs", ".zmetadata")
 
 
 def _claimed_by(root: str) -> str:
@@ -32,7 +30,7 @@ def check_claim(place: Place) -> None:
 
 
 def _is_metadata(key: str) -> bool:
-    return key.rpartition("/")[2] in METADATA
+    return key.rpartition("/")[2] in ZARR_DOCUMENTS
 
 
 def _checksum(root: str) -> str:
@@ -43,10 +41,10 @@ def _checksum(root: str) -> str:
 
 class RemoteStaging(Staging):
     def __init__(self, path: str, output: Output) -> None:
-        super().__init__(path, output)
+        super().__init__(path, output, Lease(path), in_place=False)
         self.folder, self.sibling = RemoteFolder(path), RemoteFolder(beside(path, "xent"))
         self.scratch = output.place.root = path
-        self._lease, self._spares = Lease(path), RemoteFolder(beside(path, "xent-spare"))
+        self._spares = RemoteFolder(beside(path, "xent-spare"))
 
     def _occupied(self) -> bool:
         # What an unfinished job has left is ours to replace, whatever it looks like.
@@ -54,12 +52,6 @@ class RemoteStaging(Staging):
 
     def _holds_tensor(self) -> bool:
         return any(data is not None for data in self.folder.fetch([Request(key) for key in ZARR_MARKERS]))
-
-    def _acquire(self, shared: SharedLocks) -> bool:
-        return self._lease.acquire(shared)
-
-    def unlock(self) -> None:
-        self._lease.release()
 
     def _claim(self, folder: RemoteFolder, job_id: str) -> None:
         attempt = new_attempt(job_id)

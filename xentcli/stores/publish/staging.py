@@ -2,10 +2,14 @@
 
 import os
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 from xentcli.errors import XentError
-from xentcli.stores.io.locks import SharedLocks
+from xentcli.stores.io.locks import Lock, SharedLocks
 from xentcli.stores.protocol import Output, Place
+
+if TYPE_CHECKING:
+    from xentcli.stores.io.leases import Lease
 
 
 def new_attempt(job_id: str) -> str:
@@ -25,8 +29,8 @@ class Staging(ABC):
     # The folder of `spare_place`, if that was asked for.
     spare: Place | None = None
 
-    def __init__(self, path: str, output: Output, in_place: bool = False) -> None:
-        self.path, self.output, self.in_place = path, output, in_place
+    def __init__(self, path: str, output: Output, lock: "Lock | Lease", in_place: bool) -> None:
+        self.path, self.output, self._lock, self.in_place = path, output, lock, in_place
 
     def spare_place(self) -> Place:
         """A folder for other files of the job, from `begin` or `adopt` until `discard`."""
@@ -58,16 +62,13 @@ class Staging(ABC):
 
     def lock(self, shared: SharedLocks) -> None:
         """`shared` is the same for all of a job's outputs."""
-        if not self._acquire(shared):
+        if not self._lock.acquire(shared):
             raise XentError(
                 f"{self.output.name} is being written by another job; wait for it, or choose another path"
             )
 
-    @abstractmethod
-    def _acquire(self, shared: SharedLocks) -> bool: ...
-
-    @abstractmethod
-    def unlock(self) -> None: ...
+    def unlock(self) -> None:
+        self._lock.release()
 
     def remove_empty_parents(self) -> None:  # noqa: B027
         """Removes the folders that `lock` made, if nothing was published in them."""

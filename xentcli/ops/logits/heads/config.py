@@ -83,12 +83,10 @@ def _with_other_files(given: Container, path: str) -> Mapping[str, Source] | Non
     from xentcli.stores.formats.model_folder.source import ModelFolder, read_index
 
     leading = files.leading_file(folder)
-    listed = {}
-    if leading and leading.is_index:
-        listed = read_index(f"{name}/{leading.name}", os.path.join(folder, leading.name))
+    listed = read_index(f"{name}/{leading}", os.path.join(folder, leading)) if leading else {}
     if file not in listed.values():
         # Also a variant, such as model.fp16.safetensors.
-        is_whole = re.split("[.-]", file)[0] in files.STEMS or (leading and leading.name == file)
+        is_whole = re.split("[.-]", file)[0] in files.STEMS or leading == file
         return given.members if is_whole else None
     if all(os.path.isfile(os.path.join(folder, shard)) for shard in set(listed.values())):
         with named_failure(name):

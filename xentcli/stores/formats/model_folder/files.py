@@ -4,7 +4,8 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 from xentcli.errors import JSON_ERRORS, BadInputError
 
@@ -19,29 +20,17 @@ CONFIG = "config.json"
 MAX_JSON_BYTES = 32 << 20
 
 
-class LeadingFile(NamedTuple):
-    """A file of weights, or the index of their shards. They sort in the order that loaders prefer."""
-
-    has_variant: bool
-    stem: int
-    # False for the variant fp32, so that it comes before fp16.
-    is_narrow: bool
-    is_index: bool
-    name: str
-
-
-def leading_file(folder: str) -> LeadingFile | None:
+def leading_file(folder: str) -> str | None:
+    """The file of weights that loaders prefer or, if it ends in .json, the index of their shards."""
     names = os.listdir(folder)
     if CONFIG in names and (named := _named_in_config(folder)):
-        return LeadingFile(False, 0, True, named.endswith(".index.json"), named)
+        return named
     found = []
     for name in names:
         if name.startswith(STEMS) and (match := re.fullmatch(_LEADING_FILE, name)):
-            variant = match[2] or match[3] or match[5]
-            found.append(
-                LeadingFile(bool(variant), STEMS.index(match[1]), variant != "fp32", bool(match[4]), name)
-            )
-    return min(found, default=None)
+            variant, is_index = match[2] or match[3] or match[5], bool(match[4])
+            found.append((bool(variant), STEMS.index(match[1]), variant != "fp32", is_index, name))
+    return min(found)[-1] if found else None
 
 
 def _named_in_config(folder: str) -> str | None:
@@ -64,9 +53,7 @@ def _named_in_config(folder: str) -> str | None:
 
 
 def is_model_folder(path: str) -> bool:
-    if os.path.lexists(os.path.join(path, "model.safetensors")) or os.path.isfile(
-        os.path.join(path, PIPELINE)
-    ):
+    if os.path.lexists(f"{path}/model.safetensors") or os.path.isfile(f"{path}/{PIPELINE}"):
         return True
     return os.path.isdir(path) and os.access(path, os.R_OK) and leading_file(path) is not None
 
@@ -78,23 +65,21 @@ def read_json_text(name: str, path: str) -> bytes:
         return file.read()
 
 
-def components(path: str) -> Iterator[tuple[str, LeadingFile]]:
-    """The parts that hold weights."""
-    for folder in part_folders(path):
-        if os.path.isdir(inner := os.path.join(path, folder)) and (file := leading_file(inner)):
-            yield folder, file
+def leading_files(path: str) -> dict[str, str]:
+    """Of each part that holds weights, by its folder. The paths are relative to the model's."""
+    folders = (each for each in part_folders(path) if os.path.isdir(f"{path}/{each}"))
+    return {
+        each: os.path.join(each, file) for each in folders if (file := leading_file(os.path.join(path, each)))
+    }
 
 
 def part_folders(path: str) -> list[str]:
     """The folder itself as "", and the subfolders that it lists. A list that cannot be read lists none."""
     found: list[Any] = []
     for file in (PIPELINE, MODULES):
-        try:
-            with open(os.path.join(path, file), "rb") as stream:
-                listing = json.loads(stream.read(1 << 20))
+        with suppress(OSError, *JSON_ERRORS):
+            listing = json.loads(read_json_text(file, os.path.join(path, file)))
             found += list(listing) if file == PIPELINE else [module["path"] for module in listing]
-        except (OSError, *JSON_ERRORS):
-            continue
     return ["", *(entry for entry in sorted(os.listdir(path)) if entry in found)]
 
 
@@ -104,7 +89,3 @@ def walk(folder: str, is_wanted: Callable[[str], bool] = bool) -> Iterator[tuple
         prefix = "" if parent == folder else os.path.relpath(parent, folder)
         folders[:] = [each for each in folders if is_wanted(os.path.join(prefix, each))]
         yield prefix, list(filter(is_wanted, (os.path.join(prefix, file) for file in files)))
-
-
-def all_files(folder: str, is_wanted: Callable[[str], bool] = bool) -> Iterator[str]:
-    return (file for _, files in walk(folder, is_wanted) for file in files)

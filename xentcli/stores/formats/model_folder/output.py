@@ -9,13 +9,12 @@ from math import prod
 from xentcli.dtypes import FLOATS, dtype_name, is_float
 from xentcli.stores.formats.model_folder.files import (
     CONFIG,
-    all_files,
-    components,
     is_model_folder,
+    leading_files,
     read_json_text,
     walk,
 )
-from xentcli.stores.formats.model_folder.source import Component, ModelFolder, read_index
+from xentcli.stores.formats.model_folder.source import ModelFolder, read_index
 from xentcli.stores.formats.safetensors import FileLayout
 from xentcli.stores.io.durable import remove_file
 from xentcli.stores.io.permissions import copy_mode, copy_with_mode
@@ -40,26 +39,15 @@ class ModelFolderOutput(Output):
     def __init__(self, spec: OutputSpec) -> None:
         super().__init__(spec.name)
         assert isinstance(spec.origin, ModelFolder)
-        self.source, self.carries = str(spec.origin.path), spec.layout.carries
+        self.origin, self.source, self.carries = spec.origin, spec.origin.path, spec.layout.carries
         self.layouts: dict[str, FileLayout] = {}
-        # By file: what an index is the index of, and the new dtype for a config to name.
-        self.indexed: dict[str, list[str]] = {}
-        self.config_dtypes: dict[str, str] = {}
-        for component in spec.origin.components:
-            self._plan_component(component, spec.wanted)
-
-    def _plan_component(self, component: Component, wanted: dict[str, Wanted]) -> None:
-        tensors: list[Wanted] = []
-        for file, old in component.shards.items():
-            inside = {key: wanted[old.shard.prefix + key] for key in old.shard.table.rows}
-            layout = self.layouts[file] = FileLayout(self.name, self.place, file, inside, old.metadata)
-            self.sinks |= {old.shard.prefix + key: sink for key, sink in layout.sinks.items()}
-            tensors += inside.values()
-        if component.index_file:
-            self.indexed[component.index_file] = list(component.shards)
-        config = os.path.join(component.folder, CONFIG)
-        if (dtype := _new_dtype(tensors)) and os.path.isfile(os.path.join(self.source, config)):
-            self.config_dtypes[config] = dtype
+        # By the folder of each part of the model.
+        self.tensors: dict[str, list[Wanted]] = {folder: [] for folder in self.origin.leading}
+        for file, shard in self.origin.shards.items():
+            inside = {key: spec.wanted[shard.prefix + key] for key in shard.table}
+            layout = self.layouts[file] = FileLayout(self.name, self.place, file, inside, shard.metadata)
+            self.sinks |= {shard.prefix + key: sink for key, sink in layout.sinks.items()}
+            self.tensors[shard.prefix.rstrip("/")] += inside.values()
 
     def create(self) -> None:
         for folder, files in walk(self.source, self.carries):
@@ -73,16 +61,22 @@ class ModelFolderOutput(Output):
             layout.create(os.path.join(self.place.root, file))
 
     def seal(self) -> None:
-        for file, shards in self.indexed.items():
-            old, index = (json.loads(self._original(file)) for _ in range(2))
-            for shard in shards:
-                index["weight_map"] |= dict.fromkeys(self.layouts[shard].sinks, os.path.basename(shard))
-            if isinstance(index.get("metadata"), dict):
-                index["metadata"]["total_size"] = sum(self.layouts[shard].data_bytes for shard in shards)
-            if index != old:
-                self._rewrite(file, json.dumps(index, indent=2).encode())
-        for file, dtype in self.config_dtypes.items():
-            self._rewrite(file, re.sub(CONFIG_DTYPE, rf'\1"{dtype}"'.encode(), self._original(file)))
+        for folder, leading in self.origin.leading.items():
+            if leading.endswith(".json"):
+                self._update_index(leading, folder)
+            config = os.path.join(folder, CONFIG)
+            if (dtype := _new_dtype(self.tensors[folder])) and os.path.isfile(f"{self.source}/{config}"):
+                self._rewrite(config, re.sub(CONFIG_DTYPE, rf'\1"{dtype}"'.encode(), self._original(config)))
+
+    def _update_index(self, file: str, folder: str) -> None:
+        old, index = (json.loads(self._original(file)) for _ in range(2))
+        layouts = {path: each for path, each in self.layouts.items() if os.path.dirname(path) == folder}
+        for path, layout in layouts.items():
+            index["weight_map"] |= dict.fromkeys(layout.sinks, os.path.basename(path))
+        if isinstance(index.get("metadata"), dict):
+            index["metadata"]["total_size"] = sum(layout.data_bytes for layout in layouts.values())
+        if index != old:
+            self._rewrite(file, json.dumps(index, indent=2).encode())
 
     def _original(self, file: str) -> bytes:
         return read_json_text(path := os.path.join(self.source, file), path)
@@ -97,11 +91,10 @@ class ModelFolderOutput(Output):
     def obstacle(self, path: str) -> str | None:
         if not is_model_folder(path):
             return "it is a folder of other files"
-        replaceable = set(all_files(self.source, self.carries))
-        for folder, leading in components(path):
-            file = os.path.join(folder, leading.name)
-            shards = read_index(f"{self.name}/{file}", os.path.join(path, file)) if leading.is_index else {}
-            if any(os.path.dirname(ours) == folder for ours in self.layouts):
-                replaceable |= {file, *(os.path.join(folder, shard) for shard in shards.values())}
-        lost = set(all_files(path)) - replaceable
+        lost = {file for _, files in walk(path) for file in files}
+        lost -= {file for _, files in walk(self.source, self.carries) for file in files}
+        for folder, leading in leading_files(path).items():
+            if folder in self.origin.leading:
+                shards = read_index(f"{self.name}/{leading}", os.path.join(path, leading)).values()
+                lost -= {leading, *(os.path.join(folder, shard) for shard in shards)}
         return f"it holds other files, such as {min(lost)}" if lost else None

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 from xentcli.errors import JSON_ERRORS, BadInputError
 from xentcli.stores.io.folders import Folder, Request
-from xentcli.stores.paths import natural_order
+from xentcli.stores.paths import ZARR_MARKERS, natural_order
 
 Document: TypeAlias = dict[str, Any]
-METADATA_KEYS = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
+NODE_FILES = (*ZARR_MARKERS, ".zattrs")
 MAX_METADATA_BYTES = 32 << 20
 # Matches a chunk's key under any of Zarr's key encodings.
 CHUNK_KEY = re.compile(r"c([./][0-9]+)*|[0-9]+([./][0-9]+)*")
@@ -20,10 +20,6 @@ ARRAY_FIELDS = (
     "zarr_format", "node_type", "attributes", "shape", "data_type", "chunk_grid", "chunk_key_encoding",
     "fill_value", "codecs", "storage_transformers", "dimension_names",
 )  # fmt: skip
-
-
-def encode_json(document: Any) -> bytes:
-    return json.dumps(document, indent=2).encode()
 
 
 class Node:
@@ -42,6 +38,9 @@ class Node:
         if self.format == 3:
             return {"zarr.json": self.document}
         return ({".zattrs": self.attributes} if self.attributes else {}) | {self.marker: self.document}
+
+    def files(self) -> dict[str, bytes]:
+        return {file: json.dumps(document, indent=2).encode() for file, document in self.documents().items()}
 
     @property
     def marker(self) -> str:
@@ -75,8 +74,8 @@ def parsing(file: str) -> Iterator[None]:
 
 def read_node(name: str, folder: Folder) -> Node | None:
     """The array or group at the folder's root, from its own files: consolidated copies go stale."""
-    replies = folder.fetch([Request(key, most=MAX_METADATA_BYTES) for key in METADATA_KEYS])
-    texts = {key: text for key, text in zip(METADATA_KEYS, replies, strict=True) if text is not None}
+    replies = folder.fetch([Request(key, most=MAX_METADATA_BYTES) for key in NODE_FILES])
+    texts = {key: text for key, text in zip(NODE_FILES, replies, strict=True) if text is not None}
     marker = next((key for key in texts if key != ".zattrs"), None)
     if marker is None:
         return None
@@ -136,4 +135,4 @@ def consolidated(group: Node, nodes: dict[str, Node]) -> tuple[str, bytes]:
         for key, node in nodes.items()
         if key
     }
-    return "zarr.json", encode_json(group.document | _inline(members))
+    return "zarr.json", json.dumps(group.document | _inline(members), indent=2).encode()

@@ -13,31 +13,15 @@ from xentcli.stores.formats.zarr import ome
 from xentcli.stores.formats.zarr.codecs import is_exact
 from xentcli.stores.formats.zarr.layout import image_level, new_metadata, retyped
 from xentcli.stores.formats.zarr.metadata import ArrayMetadata
-from xentcli.stores.formats.zarr.nodes import (
-    CHUNK_KEY,
-    METADATA_KEYS,
-    Node,
-    below,
-    consolidated,
-    encode_json,
-    new_group,
-    read_node,
-    walk,
-)
-from xentcli.stores.formats.zarr.parents import (
-    Coordinates,
-    groups_above,
-    kept_coordinates,
-    parent_doubts,
-    update_groups_above,
-)
+from xentcli.stores.formats.zarr.nodes import CHUNK_KEY, Node, below, consolidated, new_group, read_node, walk
+from xentcli.stores.formats.zarr.parents import Parents
 from xentcli.stores.formats.zarr.tree import ZarrTree
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import Folder, LocalFolder, open_folder
 from xentcli.stores.io.permissions import copy_with_mode
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
-from xentcli.stores.paths import is_url, splits
-from xentcli.stores.protocol import Layout, Output, OutputSpec, Place, Sink, Wanted
+from xentcli.stores.paths import ZARR_DOCUMENTS, is_url, splits
+from xentcli.stores.protocol import Output, OutputSpec, Place, Sink, Wanted
 
 
 class ZarrSink(Sink):
@@ -80,19 +64,17 @@ class ZarrSink(Sink):
         chunks = self._cells(overlap(cell, box), self.metadata.chunks)
         return sharding.pack((relative(each, cell), self._chunk(each, box, data, buffers)) for each in chunks)
 
-    def _files(self, box: Box, data: Array, buffers: Buffers) -> Iterator[tuple[str, Any]]:
-        for cell in self._cells(box, self.chunks):
-            yield below(self.key, self.metadata.key(cell)), self._file(cell, box, data, buffers)
-
     def write(self, box: Box, data: Array, buffers: Buffers) -> None:
         if self.remote:
             from xentcli.stores.publish.remote import check_claim
 
             check_claim(self.place)
+        files = (
+            (below(self.key, self.metadata.key(cell)), self._file(cell, box, data, buffers))
+            for cell in self._cells(box, self.chunks)
+        )
         with named_failure(self.name):
-            open_folder(self.place.root).put(
-                self._files(box, data, buffers), buffers, self.nbytes >= LEAST_DIRECT_TENSOR
-            )
+            open_folder(self.place.root).put(files, buffers, self.nbytes >= LEAST_DIRECT_TENSOR)
 
 
 class ZarrOutput(Output):
@@ -102,37 +84,31 @@ class ZarrOutput(Output):
         super().__init__(spec.name)
         self.path, self.layout, wanted = spec.path, spec.layout, spec.wanted
         self.tree = spec.whole_origin if isinstance(spec.whole_origin, ZarrTree) else None
-        above = groups_above(self.name, self.path)
-        self.format = self._choose_format(wanted, spec.layout, [node for node in above.values() if node])
+        self.parents = Parents(self.name, self.path)
+        above = [group.format for group in self.parents.groups.values() if group]
+        if above and self.layout.zarr_format not in (None, above[0]):
+            raise UsageError(f"{self.name} lies in a Zarr v{above[0]} group; drop --zarr-format")
+        followed = [tensor.like.zarr.format for tensor in wanted.values() if tensor.like.zarr]
+        self.format = self.layout.zarr_format or [*([] if self.layout.in_place else above), *followed, 3][0]
         self.nodes: dict[str, Node] = {}
         # The arrays whose files are copied as they are.
         self.copied: set[str] = set()
-        self.coordinates, self.is_label = Coordinates({}, []), False
         if len(wanted) != 1 or (self.tree and self.tree.groups):
             self.nodes = self._groups(wanted)
             for key, tensor in wanted.items():
                 self._add(key, tensor)
         elif spec.layout.ome:
-            self._add_image(spec.role, *wanted.values())
+            (tensor,) = wanted.values()
+            level, self.parents.is_label = image_level(self.name, tensor), tensor.holds_classes
+            title = self.path.rpartition("/")[2].partition(".")[0] or spec.role
+            self.nodes[""] = ome.image_group(title, level, self.format, tensor.holds_classes)
+            self._add(ome.ONLY_LEVEL, tensor, level)
         else:
             (tensor,) = wanted.values()
-            if above and not spec.layout.in_place:
-                self.coordinates = kept_coordinates(tensor, self.format)
+            if self.parents.groups and not spec.layout.in_place:
+                self.parents.keep_coordinates(tensor, self.format)
             self._add("", tensor)
-        self.doubts = parent_doubts(self.name, above, self.is_label, self.coordinates)
-
-    def _choose_format(self, wanted: dict[str, Wanted], layout: Layout, groups: list[Node]) -> int:
-        followed = [tensor.like.zarr.format for tensor in wanted.values() if tensor.like.zarr]
-        above = [group.format for group in groups]
-        if above and layout.zarr_format not in (None, above[0]):
-            raise UsageError(f"{self.name} lies in a Zarr v{above[0]} group; drop --zarr-format")
-        return layout.zarr_format or [*([] if layout.in_place else above), *followed, 3][0]
-
-    def _add_image(self, role: str, tensor: Wanted) -> None:
-        level, self.is_label = image_level(self.name, tensor), tensor.holds_classes
-        title = self.path.rpartition("/")[2].partition(".")[0] or role
-        self.nodes[""] = ome.image_group(title, level, self.format, self.is_label)
-        self._add(ome.ONLY_LEVEL, tensor, level)
+        self.doubts = tuple(self.parents.doubts())
 
     def _add(self, key: str, tensor: Wanted, level: ome.Level | None = None) -> None:
         source, like = tensor.like, tensor.like.zarr
@@ -158,9 +134,7 @@ class ZarrOutput(Output):
         if rewritten:
             metadata = retyped(source.name, rewritten, tensor.dtype)
         else:
-            metadata = new_metadata(
-                self.name, tensor, self.layout, self.format, self.coordinates.listed, level
-            )
+            metadata = new_metadata(self.name, tensor, self.layout, self.format, self.parents.listed, level)
         self.nodes[key] = metadata
         name = self.name if level else below(self.name, key)
         self.sinks[key] = ZarrSink(name, self.place, key, metadata, is_url(self.path), tensor)
@@ -170,7 +144,7 @@ class ZarrOutput(Output):
         groups = {key: new_group(self.format, group.attributes) for key, group in known.items()}
         for key in wanted:
             parts = key.split("/") if key else []
-            if any(part in ("", ".", "..", *METADATA_KEYS) or "\0" in part for part in parts):
+            if any(part in ("", ".", "..", *ZARR_DOCUMENTS) or "\0" in part for part in parts):
                 raise BadInputError(f"{key} cannot be the name of a Zarr array; write safetensors")
             for parent, _ in splits(key):
                 if parent in wanted:
@@ -183,7 +157,7 @@ class ZarrOutput(Output):
     def _is_ours(self, key: str) -> bool:
         """True for a file that the sinks or `seal` write."""
         for node, rest in splits(key):
-            if node in self.nodes and rest in (*METADATA_KEYS, ".zmetadata"):
+            if node in self.nodes and rest in ZARR_DOCUMENTS:
                 return True
             if node in self.sinks:
                 return bool(CHUNK_KEY.fullmatch(rest))
@@ -213,7 +187,7 @@ class ZarrOutput(Output):
         folder = open_folder(self.place.root)
         # The root comes last: on an object store that is the moment of publication.
         for key, node in sorted(self.nodes.items(), reverse=True):
-            files = {file: encode_json(document) for file, document in node.documents().items()}
+            files = node.files()
             if self.tree and key in self.tree.groups and self.tree.is_consolidated(key):
                 prefix = f"{key}/" if key else ""
                 inside = {k.removeprefix(prefix): n for k, n in self.nodes.items() if k.startswith(prefix)}
@@ -239,7 +213,7 @@ class ZarrOutput(Output):
         return stray and f"it holds other files, such as {stray}"
 
     def update_parents(self, present: bool = True) -> None:
-        update_groups_above(self.name, self.path, self.format, present, self.is_label, self.coordinates)
+        self.parents.update(self.format, present)
 
 
 def _strays(folder: Folder, nodes: dict[str, Node]) -> Iterator[str]:
@@ -252,6 +226,6 @@ def _strays(folder: Folder, nodes: dict[str, Node]) -> Iterator[str]:
     for key, _, _ in folder.files():
         parent, _, name = key.rpartition("/")
         is_chunk = any(node in arrays and CHUNK_KEY.fullmatch(rest) for node, rest in splits(key))
-        is_metadata = name in (*METADATA_KEYS, ".zmetadata") and parent in known
+        is_metadata = name in ZARR_DOCUMENTS and parent in known
         if not (is_chunk or is_metadata or name == ".DS_Store"):
             yield key

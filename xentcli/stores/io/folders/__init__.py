@@ -58,9 +58,10 @@ class LocalFolder(Folder):
                     os.ftruncate(descriptor, len(data))
             buffers.dirty.update((self.path(key), self.path(os.path.dirname(key))))
 
-    def replace(self, key: str, data: bytes, synced: bool = True) -> None:
+    def replace(self, key: str, data: bytes) -> None:
         """Writes a small file whole or not at all."""
-        replace_file(self.path(key), [data], synced)
+        self.make_folder(os.path.dirname(key), set())
+        replace_file(self.path(key), [data])
 
     def remove(self, keys: list[str]) -> None:
         for key in keys:

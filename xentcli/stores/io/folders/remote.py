@@ -27,7 +27,7 @@ KEYS_PER_S3_DELETE = 1000
 TRIES = 10
 TRANSIENT_CODES = ("InternalError", "ServiceUnavailable", "SlowDown", "RequestTimeout", "500", "503")
 LOST_RACE_CODES = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey", "404")
-WEB = ("http", "https")
+WEB, S3 = ("http", "https"), ("s3", "s3a")
 VERSION_FIELDS = ("ETag", "etag", "LastModified", "last_modified", "mtime", "updated", "created")
 
 
@@ -76,13 +76,9 @@ class RemoteFolder(Folder):
         except XentError:
             raise
         except Exception as error:  # Each store's client has exceptions of its own.
-            cause = str(error) or type(error).__name__
-            is_busy = _s3_code(error) in TRANSIENT_CODES
-            remedy = (
-                "the store is busy or failing, so try later"
-                if is_busy
-                else "check the address, bucket and credentials"
-            )
+            cause, remedy = str(error) or type(error).__name__, "check the address, bucket and credentials"
+            if _s3_code(error) in TRANSIENT_CODES:
+                remedy = "the store is busy or failing, so try later"
             # Not chained: a traceback would show the client's own message, with any credentials in the URL.
             raise XentError(f"{self.root}: {cause}; {remedy}") from None
 
@@ -104,13 +100,9 @@ class RemoteFolder(Folder):
         with self._store() as store:
             replies = self._replies(store, requests)
             # To those who may not list a bucket, S3 says "forbidden" of every absent key.
-            forbidden = [isinstance(reply, PermissionError) for reply in replies]
-            if (
-                any(forbidden)
-                and any(isinstance(reply, bytes) for reply in replies)
-                and not self._is_listable()
-            ):
-                replies = [None if no else reply for no, reply in zip(forbidden, replies, strict=True)]
+            readable = [None if isinstance(reply, PermissionError) else reply for reply in replies]
+            if None in readable and bytes in map(type, readable) and not self._is_listable():
+                replies = readable
             return tuple(map(_data, replies))
 
     def fetch_chunks(self, requests: list[Request]) -> Iterator[Any]:
@@ -124,16 +116,15 @@ class RemoteFolder(Folder):
         with self._store() as store, buffers.waiting():
             store.pipe(contents, **({"batch_size": CONCURRENCY} if store.async_impl else {}))
 
-    def replace(self, key: str, data: bytes, synced: bool = True) -> None:
+    def replace(self, key: str, data: bytes) -> None:
         self.put([(key, data)], Buffers())
 
     def swap(self, key: str, old: str | None, new: str) -> bool:
         """Writes the text if the file still holds `old`, or for None is absent. On S3 that is one step."""
-        with self._store() as store:
-            if (
-                hasattr(store, "call_s3")
-                and (done := _swap_on_s3(store, self.path(key), old, new)) is not None
-            ):
+        if self._protocol in S3:
+            with self._store() as store:
+                done = _swap_on_s3(store, self.path(key), old, new)
+            if done is not None:
                 # A write whose answer was lost is sent again, and then refused.
                 return done or self.get(key) == new.encode()
         if self.get(key) != (None if old is None else old.encode()):
@@ -155,12 +146,9 @@ class RemoteFolder(Folder):
     def remove(self, keys: list[str]) -> None:
         paths = [self.path(key) for key in keys]
         with self._store() as store, ThreadPoolExecutor(CONCURRENCY) as pool:
-            if hasattr(store, "call_s3"):
-                batches = (
-                    paths[n : n + KEYS_PER_S3_DELETE] for n in range(0, len(paths), KEYS_PER_S3_DELETE)
-                )
-                for batch in batches:
-                    _remove_from_s3(store, batch)
+            if self._protocol in S3:
+                for first in range(0, len(paths), KEYS_PER_S3_DELETE):
+                    _remove_from_s3(store, paths[first : first + KEYS_PER_S3_DELETE])
             else:
                 list(pool.map(lambda path: _remove_one(store, path), paths))
 
@@ -187,7 +175,7 @@ class RemoteFolder(Folder):
         with self._listing() as store:
             entries = store.ls(self.root, detail=True)
         names = (
-            entry["name"].rstrip("/").rpartition("/")[2] for entry in entries if entry["type"] == "directory"
+            each["name"].rstrip("/").rpartition("/")[2] for each in entries if each["type"] == "directory"
         )
         return [name for name in names if not is_scratch(name)]
 
@@ -216,11 +204,8 @@ def _asked_for(request: Request, reply: Any) -> Any:
 
 def _data(reply: Any) -> Any:
     # s3fs raises the same for a missing bucket, and for whatever else has the status 404.
-    if isinstance(reply, FileNotFoundError | NotADirectoryError) and _s3_code(reply) in (
-        None,
-        "NoSuchKey",
-        "404",
-    ):
+    is_absent = isinstance(reply, FileNotFoundError | NotADirectoryError)
+    if is_absent and _s3_code(reply) in (None, "NoSuchKey", "404"):
         return None
     if isinstance(reply, BaseException):
         raise reply
@@ -265,8 +250,6 @@ def _remove_from_s3(store: Any, paths: list[str]) -> None:
         if lasting := [failure for failure in failures if failure.get("Code") not in TRANSIENT_CODES]:
             break
         time.sleep(0.1 * 1.7**tried)
-    failure, remedy = (
-        (lasting[0], "allow that, or write to another path") if lasting else (failures[0], "try later")
-    )
+    failure, remedy = (lasting or failures)[0], "allow that, or write elsewhere" if lasting else "try later"
     cause = failure.get("Message") or failure.get("Code")
     raise XentError(f"s3://{buckets[0]}/{failure.get('Key')} cannot be deleted ({cause}); {remedy}")
