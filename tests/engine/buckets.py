@@ -38,31 +38,40 @@ class Bucket:
         return [line.removeprefix(start) for line in lines if line.startswith(start)]
 
 
-@pytest.fixture(scope="module")
+def use_only(settings, patch):
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        patch.delenv(name)
+    for name, value in settings.items():
+        patch.setenv(name, value)
+
+
+@pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     boto3, *_ = map(pytest.importorskip, ("boto3", "moto", "s3fs"))
     log = tmp_path_factory.mktemp("s3") / "requests"
     command = [sys.executable, Path(__file__).with_name("s3_server.py"), log]
+    settings = {name.upper(): value for name, value in CREDENTIALS.items()}
+    settings |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
+    settings |= {"AWS_CONFIG_FILE": os.devnull, "no_proxy": "127.0.0.1"}
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
-            patch.delenv(name)
-        settings = {name.upper(): value for name, value in CREDENTIALS.items()}
-        settings |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
-        settings |= {"AWS_CONFIG_FILE": os.devnull, "no_proxy": "127.0.0.1"}
-        for name, value in settings.items():
-            patch.setenv(name, value)
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            try:
-                endpoint = f"http://127.0.0.1:{int(process.stdout.readline())}"
-                settings |= {"AWS_ENDPOINT_URL": endpoint, "AWS_ENDPOINT_URL_S3": endpoint}
-                yield boto3.client("s3", endpoint_url=endpoint, **CREDENTIALS), log, settings
-            finally:
-                process.kill()
+        use_only(settings, patch)
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    with process:
+        try:
+            endpoint = f"http://127.0.0.1:{int(process.stdout.readline())}"
+            settings |= {"AWS_ENDPOINT_URL": endpoint, "AWS_ENDPOINT_URL_S3": endpoint}
+            with pytest.MonkeyPatch.context() as patch:
+                use_only(settings, patch)
+                client = boto3.client("s3", endpoint_url=endpoint, **CREDENTIALS)
+            yield client, log, settings
+        finally:
+            process.kill()
 
 
 @pytest.fixture
-def s3(s3_server, xent):
+def s3(s3_server, xent, monkeypatch):
     client, log, settings = s3_server
+    use_only(settings, monkeypatch)
     xent.environment |= settings
-    xent.preload = ["s3fs", "xentcli.stores.io.folders.remote"]
+    xent.preload = ["warm_s3"]
     return Bucket(client, log, xent)

@@ -11,11 +11,13 @@ from engine.harness import Launcher, Workplace, write_inputs  # noqa: E402
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]
 
 
-@pytest.fixture(scope="module")
-def launcher(tmp_path_factory):
-    started = Launcher(tmp_path_factory.mktemp("logs"))
+@pytest.fixture(scope="session")
+def launchers(tmp_path_factory):
+    """The second is for jobs that need large libraries, which slow every later fork."""
+    started = [Launcher(tmp_path_factory.mktemp("logs")) for _ in range(2)]
     yield started
-    started.close()
+    for each in started:
+        each.close()
 
 
 @pytest.fixture(scope="session")
@@ -26,5 +28,5 @@ def engine_inputs(tmp_path_factory):
 
 
 @pytest.fixture
-def xent(launcher, engine_inputs, tmp_path):
-    return Workplace(launcher, engine_inputs, tmp_path.resolve() / "work")
+def xent(launchers, engine_inputs, tmp_path):
+    return Workplace(launchers, engine_inputs, tmp_path.resolve() / "work")

@@ -76,10 +76,14 @@ class Launcher:
 class Workplace:
     """A folder of inputs, in which xent runs. The user's state folder is in it too."""
 
-    def __init__(self, launcher, inputs, folder):
-        self.launcher, self.inputs, self.folder = launcher, inputs, folder
+    def __init__(self, launchers, inputs, folder):
+        self.launchers, self.inputs, self.folder = launchers, inputs, folder
         self.environment, self.preload = {"XDG_STATE_HOME": str(folder / "state")}, []
         self.reset()
+
+    @property
+    def launcher(self):
+        return self.launchers[bool(self.preload)]
 
     def __truediv__(self, name):
         return self.folder / name

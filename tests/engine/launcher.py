@@ -4,8 +4,11 @@ It reads one JSON request a line, and answers with the child's process id and th
 """
 
 import ctypes
+import gc
 import json
 import os
+import pkgutil
+import re
 import resource
 import signal
 import sys
@@ -18,17 +21,14 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import places
 
+import xentcli
 from xentcli import __main__ as command
 from xentcli.engine import checkpoints, cluster, journal, plan, threads, work
 from xentcli.stores.io import filesystems
 from xentcli.stores.publish import local as staging
 
-PRELOADED = (
-    "xentcli.backends.cpu xentcli.cli.commands xentcli.ops.run xentcli.ops.compare xentcli.ops.loss "
-    "xentcli.ops.softmax xentcli.ops.update xentcli.stores.formats.npy "
-    "xentcli.stores.formats.zarr.output "
-    "xentcli.stores.publish.remote xentcli.engine.cluster xentcli.engine.rechunk numpy.ma"
-)
+# All other modules of xent are imported before the first fork.
+NOT_PRELOADED = r"cuda|sycl|device\.|onednn|hdf5|general_chain|remote|leases"
 CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.link")
 CAPABILITY_HEADER = 0x20080522, 0
 
@@ -182,7 +182,10 @@ def at_put(name, folder, act):
 def serve():
     # A kill loses no cached write, so the children only go through the motions of waiting for the disk.
     os.fsync = filesystems.libc.syncfs = lambda descriptor: 0
-    for module in PRELOADED.split():
+    for module in pkgutil.walk_packages(xentcli.__path__, "xentcli."):
+        if not re.search(NOT_PRELOADED, module.name):
+            import_module(module.name)
+    for module in ("numpy.ma", "xentcli.backends.cpu._core"):
         import_module(module)
     for line in sys.stdin:
         request = json.loads(line)
@@ -192,6 +195,7 @@ def serve():
             continue
         for module in request.get("preload", ()):
             import_module(module)
+        gc.freeze()
         if (pid := os.fork()) == 0:
             try:
                 # Nothing outlives a test that hangs.

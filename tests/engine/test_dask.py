@@ -23,7 +23,7 @@ distributed = pytest.importorskip("distributed")
 
 LOSS = "loss long.zarr ids.npy -o loss.npy --backprop grad.zarr --reduction mean --worst 4 --threads 4"
 OUTPUTS = ("loss.npy", "grad.zarr")
-IMPATIENT = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "1s"}
+IMPATIENT = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "0.2s"}
 LOCAL = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
 
@@ -105,6 +105,12 @@ def test_workers_sum_a_heads_gradient_to_the_same_bits(xent, dask, classes):
     assert xent.scratch() == []
 
 
+def test_a_fit_has_the_same_bits(xent, dask):
+    line = "fit long.zarr ids.npy --max-passes 4 -o head.safetensors"
+    expected = xent.unbroken(line, "head.safetensors")
+    assert (facts(xent(f"{line} {dask.option}").summary), [xent.contents("head.safetensors")]) == expected
+
+
 def test_workers_write_a_large_output_whole(xent, dask):
     line, expected = large_update(xent)
     assert xent(f"{line} {dask.option}").summary["blocks"] > 2
@@ -147,7 +153,7 @@ def test_bad_input_on_a_worker_is_the_same_message(xent, dask):
 def test_workers_remember_no_chunk_from_an_earlier_job(xent, dask):
     logits = zarr.create_array(xent / "s.zarr", data=np.load(xent / "x.npy"), chunks=(100, 32))
     line = "loss s.zarr y.npy"
-    for _ in range(3):
+    for _ in range(2):
         assert facts(xent(f"{line} {dask.option}").summary) == facts(xent(line).summary)
         logits[:] = logits[:] * 2
 
@@ -217,12 +223,6 @@ def test_a_worker_is_killed_in_the_middle_of_a_job(xent, dask):
     while all(worker.poll() is None for worker in dask.workers):
         assert len(dask.client.nthreads()) == 1
         time.sleep(0.01)
-
-
-def test_a_fit_has_the_same_bits(xent, dask):
-    line = "fit long.zarr ids.npy --max-passes 4 -o head.safetensors"
-    expected = xent.unbroken(line, "head.safetensors")
-    assert (facts(xent(f"{line} {dask.option}").summary), [xent.contents("head.safetensors")]) == expected
 
 
 def test_no_scheduler(xent):

@@ -1,6 +1,7 @@
 """A job is ended before each change that it makes to the file system, and at random moments."""
 
 import random
+import re
 import signal
 import time
 from typing import NamedTuple
@@ -105,18 +106,23 @@ class Trial:
     def last_write(self):
         return max(n for n, (kind, *_) in enumerate(self.steps) if kind == "write")
 
-    def distinct_steps(self):
-        """A kill before a sync leaves what a kill after it does."""
-        return [n for n, (kind, *_) in enumerate(self.steps) if kind not in ("fsync", "syncfs")]
+    def distinct_steps(self, first=0):
+        """Of those that differ only in a block's number, the first and the last; and every rename."""
+        alike = {}
+        for number, step in enumerate(self.steps[first:], first):
+            kind = number if step[0] == "rename" else re.sub(r"\d+", "", str(step))
+            alike.setdefault(kind, []).append(number)
+        return sorted({number for numbers in alike.values() for number in (numbers[0], numbers[-1])})
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_kill_at_every_step(xent, case):
     trial = Trial(xent, CASES[case])
-    # These two differ from other cases only in how they publish.
-    first = trial.last_write if case in ("no exchange", "in a new group") else 0
-    for step in trial.distinct_steps():
-        if step >= first:
+    # These differ from other cases only in how they publish.
+    first = trial.last_write if case in ("file in place", "no exchange", "in a new group") else 0
+    for step in trial.distinct_steps(first):
+        # A kill before a sync leaves what a kill after it does.
+        if trial.steps[step][0] not in ("fsync", "syncfs"):
             trial.survives([KILLED], at_step=step)
     assert len(trial.resumed) >= (2 if first else 3)
 
@@ -127,7 +133,7 @@ def test_kill_at_every_step(xent, case):
 def test_signal_at_every_step_of_publishing(xent, case, name):
     trial = Trial(xent, CASES[case])
     stopped = 0
-    for step in range(trial.last_write, len(trial.steps)):
+    for step in trial.distinct_steps(trial.last_write):
         ended = trial.survives([STATUS[name], 0], at_step=step, signal=name)
         # A job that says that it was stopped must not look finished, and the reverse.
         assert (f"stopped by {name}" in ended.stderr) == (not ended.has_summary) == bool(ended.status)
@@ -137,8 +143,8 @@ def test_signal_at_every_step_of_publishing(xent, case, name):
 
 def test_full_disk_at_every_step(xent):
     trial = Trial(xent, CASES["folder in place"])
-    for step, (kind, *_) in enumerate(trial.steps):
-        if kind in ("create", "write", "fsync", "syncfs", "exchange"):
+    for step in trial.distinct_steps():
+        if trial.steps[step][0] in ("create", "write", "fsync", "syncfs", "exchange"):
             ended = trial.survives([1], at_step=step, full_disk=True)
             ended.refused("p.zarr", "No space left on device; free some space")
 

@@ -135,11 +135,9 @@ def test_a_second_job_is_refused_until_the_first_is_killed(xent, s3):
     assert not [key for key in s3.objects() if "xent" in key]
 
 
-def test_a_lease_from_another_machine_holds_while_it_is_renewed(s3, s3_server, monkeypatch):
+def test_a_lease_from_another_machine_holds_while_it_is_renewed(s3, monkeypatch):
     from xentcli.stores.io import leases
 
-    for name, value in s3_server[2].items():
-        monkeypatch.setenv(name, value)
     monkeypatch.setattr(leases, "RENEW_SECONDS", 0.05)
     shared, held = {}, [leases.Lease(f"{s3.url}/{name}") for name in "ab"]
     assert all(lease.acquire(shared) for lease in held)
