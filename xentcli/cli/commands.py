@@ -17,7 +17,7 @@ from xentcli.ops.info import info
 from xentcli.ops.run import Run
 from xentcli.ops.table import JOBS, numbers_of
 from xentcli.options.common import Options, RunOptions
-from xentcli.options.option import Heading, Option
+from xentcli.options.option import HelpGroup, Option
 from xentcli.printable import printable
 from xentcli.stores.io.failures import named_failure
 
@@ -92,8 +92,8 @@ def _complete(
 
 
 def _parameters(options: type[Options]) -> Iterator[click.Parameter]:
-    groups = {heading: cloup.OptionGroup(heading.value) for heading in Heading}
-    for option in sorted(options.declared().values(), key=lambda each: list(Heading).index(each.heading)):
+    groups = {group: cloup.OptionGroup(group.value) for group in HelpGroup}
+    for option in sorted(options.declared().values(), key=lambda each: list(groups).index(each.help_group)):
         complete = partial(_complete, option)
         if option.kind == "argument":
             count = -1 if option.takes_several else 1
@@ -103,7 +103,7 @@ def _parameters(options: type[Options]) -> Iterator[click.Parameter]:
         repeats = option.kind in ("many", "outputs")
         yield cloup.Option(
             [*filter(None, [SHORT.get(option.name)]), option.spelling],
-            group=groups[option.heading],
+            group=groups[option.help_group],
             is_flag=option.kind == "flag" or None,
             multiple=option.repeats,
             metavar=option.metavar,

@@ -91,22 +91,22 @@ PER_CLASS_COLUMNS = {
 }
 
 
-def _table(rows: Iterable[Sequence[str]], align_right: bool = False) -> str:
-    """A column that is blank below the first row is left out."""
-    # One string for each row takes a fifth of the memory of its cells, which counts for --worst 100000.
-    lines: list[str] = []
+def _table(lines: Iterable[Sequence[str]], align_right: bool = False) -> str:
+    """A column that is blank below the first line is left out."""
+    # One string for each line takes a fifth of the memory of its cells, which counts for --worst 100000.
+    joined: list[str] = []
     widths: dict[int, int] = {}
     filled: set[int] = set()
-    for row in rows:
-        cells = [printable(cell, LONGEST_CELL) for cell in row]
+    for line in lines:
+        cells = [printable(cell, LONGEST_CELL) for cell in line]
         for column, cell in enumerate(cells):
             widths[column] = max(widths.get(column, 0), len(cell))
-            if lines and cell != BLANK:
+            if joined and cell != BLANK:
                 filled.add(column)
-        lines.append("\t".join(cells))
+        joined.append("\t".join(cells))
     shown = sorted(filled or widths)
     pad = str.rjust if align_right else str.ljust
-    split = (line.split("\t") for line in lines)
+    split = (line.split("\t") for line in joined)
     return "\n".join("  ".join(pad(cells[each], widths[each]) for each in shown).rstrip() for cells in split)
 
 
@@ -121,8 +121,8 @@ def _number(value: object, form: str = ".7g", absent: str = "undefined") -> str:
 
 def _columns(entries: Iterable[Summary], figures: dict[str, Figure], align_right: bool = True) -> str:
     """A line for each entry, and a column for each of those keys."""
-    rows = ([_number(entry.get(key), f.form, BLANK) for key, f in figures.items()] for entry in entries)
-    return _table(chain([[figure.label for figure in figures.values()]], rows), align_right)
+    lines = ([_number(entry.get(key), f.form, BLANK) for key, f in figures.items()] for entry in entries)
+    return _table(chain([[figure.label for figure in figures.values()]], lines), align_right)
 
 
 def _figures(summary: Summary) -> Iterator[tuple[str, str]]:
@@ -166,8 +166,8 @@ def _calibration(bins: list[Summary]) -> str:
 def _worst(entries: list[Summary]) -> str:
     header = [key.replace("_", " ") for key in entries[0]]
     # Whole numbers here are classes, which take no thousands' separator.
-    rows = ([str(v) if type(v) is int else _number(v) for v in entry.values()] for entry in entries)
-    return f"worst rows:\n{_table(chain([header], rows))}"
+    lines = ([str(v) if type(v) is int else _number(v) for v in entry.values()] for entry in entries)
+    return f"worst rows:\n{_table(chain([header], lines))}"
 
 
 def _files(entries: list[Summary]) -> str:
@@ -244,14 +244,14 @@ def _plan(summary: Summary) -> str:
     plan = summary["plan"]
     if "after" in plan:
         return f"reads what {printable(plan['after'])} writes, so it is planned when it runs"
-    rows = [
+    lines = [
         ("would read", size(plan["input_bytes"])),
         ("blocks", _number(summary["blocks"])),
         ("threads", _number(plan["threads"])),
         ("buffers", size(plan["memory"])),
         ("backend", f"{summary['backend']} ({summary['device']})"),
     ]
-    return _table(rows) + (f"\n\nwould write:\n{_tensors(plan['tensors'])}" if plan["tensors"] else "")
+    return _table(lines) + (f"\n\nwould write:\n{_tensors(plan['tensors'])}" if plan["tensors"] else "")
 
 
 def _heads(summary: Summary) -> Iterator[tuple[str, str]]:

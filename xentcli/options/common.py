@@ -8,7 +8,7 @@ from xentcli.backends import MODULES
 from xentcli.dtypes import FLOATS
 from xentcli.errors import UsageError
 from xentcli.options import values
-from xentcli.options.option import Heading, Option, choice, flag, many, value
+from xentcli.options.option import HelpGroup, Option, choice, flag, many, value
 
 LAYOUT_OPTIONS = ("chunks", "compression", "zarr_format")
 # These do not affect the result, so an interrupted job may be resumed with other values.
@@ -23,20 +23,20 @@ class Options:
 
     json = flag("Print the summary as one JSON object.")
 
-    _files = Heading.FILES
+    _files = HelpGroup.FILES
     overwrite = flag("Replace existing outputs.")
     dtype = choice(FLOATS, "The dtype of every float output.", None)
     chunks = value(values.chunk_sizes, "64,-1", "Chunks of Zarr outputs; -1 is a whole axis.", None)
     compression = choice(("none", "zstd", "lz4"), "The codec of Zarr outputs.", None)
     zarr_format = choice((2, 3), "The format of Zarr outputs.", None)
 
-    _checks = Heading.CHECKS
+    _checks = HelpGroup.CHECKS
     dry_run = flag("Check the inputs, show the plan and write nothing.")
     strict = flag("Fail on a warning, and publish nothing.")
     as_given = flag("Take inputs that look like a mistake as they are.")
     fail_if = many(values.condition, "KEY>X", "Fail if the summary meets this, as in 'loss_mean>3'.")
 
-    _running = Heading.RUNNING
+    _running = HelpGroup.RUNNING
     resume = flag("Continue an interrupted job.")
     memory = value(values.size, "SIZE", "The bound on one process's buffers.  [default: 512MiB]", 512 << 20)
     threads = value(values.integer(1, 4096), "N", "Compute on N.  [default: the usable cores]", None)

@@ -7,7 +7,7 @@ from typing import Any, Self
 from xentcli.options import values
 from xentcli.options.common import Options
 from xentcli.options.option import (
-    Heading,
+    HelpGroup,
     Option,
     argument,
     choice,
@@ -43,13 +43,13 @@ class FitOptions(LossOptions):
     max_passes = value(values.integer(2), "N", "Read FEATURES at most N times for each L.", None)
     classes = value(COUNT, "N", "The number of classes.  [default: the largest label + 1]", None)
 
-    _rows = Heading.ROWS
+    _rows = HelpGroup.ROWS
     missing = choice(("fill", "skip"), "Fill absent chunks of features, or skip their rows.", None)
 
-    _reports = Heading.REPORTS
+    _reports = HelpGroup.REPORTS
     plot = picture("Draw the objective by pass, and a sweep")
 
-    _files = Heading.FILES
+    _files = HelpGroup.FILES
     dtype = choice(("float32", "float64"), "The dtype of the head.", None)
 
     @classmethod

@@ -15,7 +15,7 @@ D = TypeVar("D")
 Kind: TypeAlias = Literal["argument", "input", "output", "outputs", "flag", "value", "many"]
 
 
-class Heading(Enum):
+class HelpGroup(Enum):
     """The groups of --help, the most used first. A class of options names one above the options for it."""
 
     MAIN = "Main options"
@@ -45,7 +45,7 @@ class Option(Generic[T]):
 
     def __set_name__(self, owner: type, name: str) -> None:
         above = takewhile(lambda attribute: attribute is not self, vars(owner).values())
-        self.name, self.heading = name, [Heading.MAIN, *(a for a in above if type(a) is Heading)][-1]
+        self.name, self.help_group = name, [HelpGroup.MAIN, *(a for a in above if type(a) is HelpGroup)][-1]
 
     @overload
     def __get__(self, options: None, owner: type) -> Self: ...

@@ -7,7 +7,7 @@ from xentcli.dtypes import FLOATS
 from xentcli.options import values
 from xentcli.options.common import Options
 from xentcli.options.option import (
-    Heading,
+    HelpGroup,
     Option,
     argument,
     choice,
@@ -39,20 +39,20 @@ def _write(targets: tuple[Target, ...], *others: str) -> Option[Mapping[str, Des
 class RowOptions(Options):
     axis = value(values.axis, "A", "The class axis, by number or name, unless the file names one.", -1)
 
-    _heads = Heading.HEADS
+    _heads = HelpGroup.HEADS
     head = tensor_input("The input holds hidden states; this matrix or model makes them logits.")
     head_bias = tensor_input("A bias for the head, in place of its own.")
     final_norm = flag("The hidden states were saved before the model's final norm; apply it.")
     plain_head = flag("Use each head's matrix and bias alone, without the model's other steps.")
 
-    _logits = Heading.LOGITS
+    _logits = HelpGroup.LOGITS
     temperature = value(POSITIVE, "T", "Divide the logits by T.", 1.0)
     softcap = value(POSITIVE, "C", "Use C * tanh(x / C) for each logit x.", None)
     from_probs = flag("The stored values are probabilities.")
     classes = value(COUNT, "N", "Use the first N classes alone, for a padded vocabulary.", None)
     missing = choice(("fill", "skip"), "Fill absent chunks of logits, or skip their rows.", None)
 
-    _files = Heading.FILES
+    _files = HelpGroup.FILES
     ome = flag("Write each Zarr output as an OME-Zarr image.")
 
     @property
@@ -62,7 +62,7 @@ class RowOptions(Options):
 
     @property
     def has_head(self) -> bool:
-        return self.head is not None
+        return any(map(self.head_option, self.models))
 
     @property
     def needs_absolute_logits(self) -> bool:
@@ -95,16 +95,16 @@ class ScoreOptions(RowOptions):
     backprop: Option[Destination | None]
     write: Option[Mapping[str, Destination]]
 
-    _rows = Heading.ROWS
+    _rows = HelpGroup.ROWS
     shift = flag("Score position i against label i + 1.")
     mask = tensor_input("Ignore rows where this is 0.")
     label_mask = tensor_input("Ignore rows whose label has a 0 here; it shifts with the labels.")
     ignore_index = value(values.integer(), "I", "Ignore rows with this label.", -100)
 
-    _score = Heading.SCORE
+    _score = HelpGroup.SCORE
     reduction = choice(("sum", "mean"), "The total whose gradients are written.", "sum")
 
-    _reports = Heading.REPORTS
+    _reports = HelpGroup.REPORTS
     worst = value(values.integer(0, MAX_WORST), "N", "List the N highest rows.", 0)
     per_file = flag("Report the means of each file of a pattern.")
     plot = picture("Draw the rows' values")
@@ -139,7 +139,7 @@ class SoftmaxOptions(RowOptions):
     indices = tensor_output("Write the classes of the top K, or else the argmax.")
     write = _write(("none",))
 
-    _files = Heading.FILES
+    _files = HelpGroup.FILES
     indices_dtype = choice(("uint8", "uint16", "int32"), "The dtype of the indices.", "int32")
     dtype = choice((*FLOATS, "uint8"), "The dtype of float outputs; uint8 writes round(255 p).", None)
 
@@ -161,13 +161,13 @@ class LossOptions(ScoreOptions):
     output = tensor_output("Write each row's loss.")
     backprop = tensor_output("Write the gradient with respect to the logits.")
 
-    _score = Heading.SCORE
+    _score = HelpGroup.SCORE
     class_weights = tensor_input("One weight for each class.")
     sample_weights = tensor_input("One weight for each row; 0 ignores it.")
     label_smoothing = value(values.number(0, 1), "E", "Spread this share of each label evenly.", 0.0)
     z_loss = value(values.number(0, 1e30), "L", "Add L * logsumexp^2 to each row.", 0.0)
 
-    _reports = Heading.REPORTS
+    _reports = HelpGroup.REPORTS
     top_k = value(COUNT, "K", "Report how often the label is among the K likeliest classes.", None)
     per_class = flag("Report each class's precision, recall, Dice, IoU and loss.")
     calibration = flag("Report the calibration error, Brier score and mean entropy.")
@@ -197,20 +197,20 @@ class CompareOptions(ScoreOptions):
     labels = tensor_input("Also report both perplexities on these labels.")
     backprop = tensor_output("Write the gradient with respect to the candidate.")
 
-    _heads = Heading.HEADS
+    _heads = HelpGroup.HEADS
     reference_head = tensor_input("As --head, for REFERENCE alone.")
     candidate_head = several(
         tensor_input("As --head, for the candidates alone: once for all, or once for each."),
         values.one_or_more(rank=2),
     )
 
-    _score = Heading.SCORE
+    _score = HelpGroup.SCORE
     divergence = choice(DIVERGENCES, "How REFERENCE and CANDIDATE are compared.", "kl")
     beta = value(values.number(0, 1), "B", "The reference's weight in the mixture of js.", 0.5)
     reference_indices = tensor_input("REFERENCE holds the log-probabilities of these K classes.")
     tail = choice(("bucket", "renormalise"), "Pool the unlisted classes, or leave them out.", "bucket")
 
-    _reports = Heading.REPORTS
+    _reports = HelpGroup.REPORTS
     write = _write(("reference",), *SEQUENCE_OUTPUTS)
 
     @property
@@ -223,10 +223,6 @@ class CompareOptions(ScoreOptions):
     @property
     def models(self) -> list[str]:
         return ["reference", *self.candidates]
-
-    @property
-    def has_head(self) -> bool:
-        return bool(self.head_option("reference") or self.head_option("candidate"))
 
     def head_option(self, role: str) -> str | None:
         kind = role.partition("[")[0]

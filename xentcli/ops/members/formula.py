@@ -100,3 +100,6 @@ class Member(NamedTuple):
 
     def sources(self) -> Iterator[Source]:
         return (each.source(self.key) for each in self.inputs)
+
+    def sources_read(self, formula: Formula) -> list[Source]:
+        return list(map(self.source, [0] if self.is_kept else formula.read))

@@ -74,8 +74,8 @@ class MemberPlanner:
         sums = real.itemsize * sums_per_value(compensated) * (2 if sink.dtype.kind == "c" else 1)
         # A SYCL device mirrors both the earlier sums and the new.
         sum_bytes = 0 if in_one_call else sums * (3 if self.mirrored else 1)
-        read = sources if member.is_kept else [sources[position] for position in formula.read]
-        return MemberPlan(*self._blocks(read, sink, sum_bytes, step), real, compensated)
+        grid, memory = self._blocks(member.sources_read(formula), sink, sum_bytes, step)
+        return MemberPlan(grid, memory, real, compensated)
 
     def _blocks(
         self, sources: list[Source], sink: Sink, sum_bytes: int, step: Shape | None
@@ -94,13 +94,13 @@ class MemberPlanner:
             inputs = slots * max(each) if take_turns else sum(each)
             return inputs + plan.box_bytes(sink, prod(step)) + spare * prod(step)
 
-        runs = [
+        least_boxes = [
             tuple(map(max, zip(*(plan.long_run(tensor, run_bytes) for tensor in tensors), strict=True)))
             for run_bytes in plan.run_lengths(tensors)
         ]
         read = plan.common_unit(shape, [source.chunks for source in sources])
         lead = max(sources, key=lambda source: prod(source.chunks or ())).chunks
-        units = plan.candidate_units(shape, lead, read, plan.common_unit(shape, [sink.chunks]), runs)
+        units = plan.candidate_units(shape, lead, read, plan.common_unit(shape, [sink.chunks]), least_boxes)
         unit = units[plan.first_fitting([cost(unit) for unit in units], budget)]
         elements = self.block_bytes // pairs // sink.dtype.itemsize
         step = step or plan.grown_to_fit(unit, shape, elements, cost, budget, sources[0].fortran)

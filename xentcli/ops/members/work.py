@@ -16,7 +16,7 @@ from xentcli.ops.members.formula import Formula, Member
 from xentcli.ops.members.plan import MemberPlan, MemberPlanner
 from xentcli.stores.boxes import Box, Shape, moved
 
-# Terms are read into slots numbered from 0.
+# A slot names a buffer. Those of the terms are numbered from 0.
 BASE_SLOT = -1
 # Values checked at a time, which bounds the temporaries.
 STRIP = 1 << 16
@@ -107,9 +107,8 @@ class MembersPass(Pass):
         self.formula, self.as_given = formula, context.options.as_given
         self.input_bytes, remote = 0, False
         for member in members:
-            sources = list(member.sources())
-            remote |= member.sink.remote or sources[0].remote
-            read = sources if member.is_kept else [sources[position] for position in formula.read]
+            read = member.sources_read(formula)
+            remote |= member.sink.remote or read[0].remote
             self.input_bytes += prod(member.sink.shape) * sum(source.dtype.itemsize for source in read)
         block_bytes = context.budget.block_bytes(self.backend.block_bytes * (1 + remote), self.input_bytes)
         self.planner = MemberPlanner(formula, context.budget, block_bytes, self.backend.name == "sycl")
@@ -174,8 +173,8 @@ class MembersPass(Pass):
 
     def _read(self, member: Member, position: int, slot: int, box: Box, space: Workspace) -> Array:
         source, within = member.source(position), moved(box, member.start)
-        # A source remembers its last decoded chunk, or its place in a compressed stream, under its role.
-        # A place is small and costly to find again, so only chunks must share their roles.
+        # Under its role, a source keeps its last decoded chunk or its position in a compressed stream.
+        # Chunks are large, so inputs that share a slot share that role. Each may keep its own position.
         role = f"slot {slot}" if source.chunks else f"input {position}"
         return space.read(source, within, role, within, f"slot {slot}")
 

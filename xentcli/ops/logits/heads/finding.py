@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from xentcli.dtypes import dtype_name, is_float
 from xentcli.errors import BadInputError
-from xentcli.ops.logits.heads.config import Checkpoint
+from xentcli.ops.logits.heads.checkpoint import Checkpoint
 from xentcli.stores.inputs import listing, require_numbers
 from xentcli.stores.protocol import Source
 

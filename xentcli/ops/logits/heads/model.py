@@ -1,4 +1,4 @@
-"""A model's own head: its family's row, with the tensors and numbers that its folder has for it."""
+"""A model's own head: its family's entry, with the tensors and numbers that its folder has for it."""
 
 import re
 from collections import defaultdict
@@ -10,15 +10,15 @@ from xentcli.backends.row_steps import Norm, RowStep
 from xentcli.dtypes import FLOAT64, Array, is_float, widen
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
-from xentcli.ops.logits.heads.config import Checkpoint, ModelConfig
+from xentcli.ops.logits.heads.checkpoint import Checkpoint, ModelConfig
 from xentcli.ops.logits.heads.families import (
     FAMILIES,
     Activation,
     Delegate,
     DenseLayer,
+    Entry,
     Family,
     NormLayer,
-    Row,
 )
 from xentcli.ops.logits.heads.finding import QUANTISED_PARTS, Head, may_be_head, require_matrix
 from xentcli.ops.logits.heads.steps import CameOutOfNorm, NotThroughNorm, StatesCheck
@@ -144,12 +144,10 @@ class Model:
         weight, bias = np.ones(features), np.zeros(features)
         if layer.names:
             # The first BERT models have gamma and beta.
-            sources = [
-                self._member(layer.names, ".weight", ".gamma"),
-                self._member(layer.names, ".bias", ".beta"),
-            ]
-            if sources[0] is None:
+            gain = self._member(layer.names, ".weight", ".gamma")
+            if gain is None:
                 return None
+            sources = gain, self._member(layer.names, ".bias", ".beta")
             for source, values in zip(sources, (weight, bias), strict=True):
                 if source is None:
                     continue
@@ -220,35 +218,29 @@ def _family_of(config: ModelConfig) -> tuple[Family, ModelConfig, str, list[str]
                 "name its matrix, such as classifier.weight, after the folder, or add --plain-head"
             )
     types, scope = [str(config.model_type)], ""
-    row = _row_of(types[-1], config)
-    if isinstance(row, Delegate):
-        config, scope = config.section(row.section), row.scope
-        types.append(config.model_type or str(row.default_type))
-        row = _row_of(types[-1], config)
-    if not isinstance(row, Family):
-        problem = (
-            f"whose head xent cannot apply ({row})" if isinstance(row, str) else "which xent does not know"
-        )
+    entry = _entry_of(types[-1], config)
+    if isinstance(entry, Delegate):
+        config, scope = config.section(entry.section), entry.scope
+        types.append(config.model_type or str(entry.default_type))
+        entry = _entry_of(types[-1], config)
+    if not isinstance(entry, Family):
+        problem = f"whose head xent cannot apply ({entry})" if entry else "which xent does not know"
         raise UnknownHeadError(f"{config.name} has model_type {types[-1]}, {problem}; {PLAIN}")
-    own = config.section(row.section)
-    if row.wraps:
-        types.append(own.model_type or row.wraps if own is not config else row.wraps)
-        if isinstance(inner := _row_of(types[-1], own), Family):
-            defaults = {**inner.defaults, **row.defaults}
-            row = row._replace(final_norm=inner.final_norm, embeddings=inner.embeddings, defaults=defaults)
-    tied = config.is_tied(row.section, row.defaults.get("tie_word_embeddings", False))
-    return (
-        row,
-        own._replace(settings={**row.defaults, **own.settings, "tie_word_embeddings": tied}),
-        scope,
-        types,
-    )
+    own = config.section(entry.section)
+    if entry.wraps:
+        types.append(own.model_type or entry.wraps if own is not config else entry.wraps)
+        if isinstance(inner := _entry_of(types[-1], own), Family):
+            entry = entry._replace(final_norm=inner.final_norm, embeddings=inner.embeddings)
+            entry = entry._replace(defaults={**inner.defaults, **entry.defaults})
+    tied = config.is_tied(entry.section, entry.defaults.get("tie_word_embeddings", False))
+    settings = {**entry.defaults, **own.settings, "tie_word_embeddings": tied}
+    return entry, own._replace(settings=settings), scope, types
 
 
-def _row_of(model_type: str, config: ModelConfig) -> Row | None:
-    row = FAMILIES.get(model_type)
-    if not (isinstance(row, Family) and row.variant):
-        return row
-    key, other = row.variant
-    default = row.defaults.get(key)
-    return row if bool(config.settings.get(key, default)) == bool(default) else other
+def _entry_of(model_type: str, config: ModelConfig) -> Entry | None:
+    entry = FAMILIES.get(model_type)
+    if not (isinstance(entry, Family) and entry.variant):
+        return entry
+    key, other = entry.variant
+    default = entry.defaults.get(key)
+    return entry if bool(config.settings.get(key, default)) == bool(default) else other

@@ -8,7 +8,7 @@ from xentcli.backends.products.protocol import Factors
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType
 from xentcli.errors import BadInputError
 from xentcli.ops.context import Context
-from xentcli.ops.logits.heads.config import Checkpoint, checkpoint_of
+from xentcli.ops.logits.heads.checkpoint import Checkpoint, checkpoint_of
 from xentcli.ops.logits.heads.finding import Head, may_be_head, plain_head, require_width
 from xentcli.ops.logits.heads.provider import Projected, Projection, SharedHead, StateStep, array_head
 from xentcli.ops.logits.provider import Provider
@@ -82,18 +82,9 @@ def project(
     # The heads that are kept in memory take no more of it than two could, however many there are.
     room = 2 * context.budget.memory // max(2, len(options.models))
 
-    def factors(matrix: Head, hidden_dtype: DType) -> Factors:
-        return Factors(
-            rows=rows,
-            features=matrix.features,
-            classes=matrix.classes,
-            hidden_dtype=hidden_dtype,
-            head_dtype=matrix.weight.dtype,
-            transposed=matrix.transposed,
-            real=real,
-            backward=False,
-            on_device=first.on_device,
-        )
+    def factors(matrix: Head, dtype: DType) -> Factors:
+        sizes, dtypes = (rows, matrix.features, matrix.classes), (dtype, matrix.weight.dtype)
+        return Factors(*sizes, *dtypes, matrix.transposed, real, backward=False, on_device=first.on_device)
 
     before, features, dtype = list(steps.checks), first.shape[-1], first.dtype
     for _, layer in steps.layers:
