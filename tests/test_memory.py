@@ -16,7 +16,7 @@ import zarr
 import xentcli
 
 BUDGET, ALLOWANCE = 32 << 20, 150 << 20
-SHAPE = (1600, 40_000)
+SHAPE = (1200, 40_000)
 # What a job's own imports, threads and allocator take beside its buffers.
 SLACK = 12 << 20
 # The peak of a dry run is that of a process which has done all but the blocks.
@@ -33,7 +33,7 @@ print(json.dumps([projected, before, peak(), bytes_read]))
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("large"), np.random.default_rng(0)
-    logits = np.tile(random.normal(size=(100, SHAPE[1])).astype(np.float32), (16, 1))
+    logits = np.tile(random.normal(size=(100, SHAPE[1])).astype(np.float32), (12, 1))
     assert logits.nbytes > BUDGET + ALLOWANCE
     np.save(folder / "wide.npy", logits)
     np.save(folder / "fortran.npy", logits.reshape(SHAPE[::-1]).T)
@@ -59,6 +59,7 @@ JOBS = {
     ),
     "Fortran order": ("loss", ["fortran.npy", "labels.npy"], {"output": "OUT.zarr"}),
     "short rows": ("loss", ["short.npy", "short_labels.npy"], {"output": "OUT.npy", "worst": 100}),
+    "short masked rows": ("loss", ["short.npy", "short_labels.npy"], {"label_mask": "short_labels.npy"}),
     "short sequences": ("loss", ["pairs.npy", "pairs_labels.npy"], {"write": {"sequence_sum": "OUT.zarr"}}),
     "columns": ("softmax", ["columns.zarr"], {"output": "OUT.zarr"}),
     "one chunk": ("softmax", ["one_chunk.zarr"], {"top_k": 5, "output": "OUT.npy"}),
@@ -85,7 +86,7 @@ def test_the_peak_is_near_the_projection(data, tmp_path, name):
     projected, before, peak, bytes_read = json.loads(subprocess.check_output(arguments, cwd=data))
     assert bytes_read >= SHAPE[0] * SHAPE[1] * 4
     assert projected <= BUDGET
-    assert projected / 2 - SLACK / 2 <= peak - before <= projected + SLACK
+    assert projected / 2 - SLACK / 3 <= peak - before <= projected + SLACK
     assert peak <= BUDGET + ALLOWANCE
     shutil.rmtree(tmp_path)
 

@@ -11,8 +11,9 @@ from xentcli.ops.logits.provider import Tiling
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.statistics.statistic import Statistic
 
-# For each row: an input with its widened and shifted copies; a column with NumPy's temporaries.
-INPUT_BYTES, COLUMN_BYTES = 40, 16
+# Measured, for each row: the widened and shifted copies of a label, mask or weight; finding the class of a
+# one-hot label; and NumPy's temporaries while statistics go through their columns.
+COPY_BYTES, ONE_HOT_BYTES, TEMPORARY_BYTES = 20, 48, 16
 
 
 class Demands(NamedTuple):
@@ -34,7 +35,7 @@ class Footprint:
 
     def __init__(self, demands: Demands, piece: Piece) -> None:
         self.piece, self.backend, self.math = piece, demands.backend, piece.own_math(demands.math)
-        columns = {content for content, _ in piece.narrow if content in COLUMNS}
+        columns: set[str] = set()
         self.row_bytes, self.block_row_bytes = piece.target.row_bytes, 0
         self.keeps_states, is_emitted = False, piece.wide is not None
         for each in demands.statistics:
@@ -43,15 +44,18 @@ class Footprint:
             self.block_row_bytes += each.block_row_bytes
             self.keeps_states |= each.sees_state
             is_emitted |= each.sees_gradient
+        self.row_bytes += TEMPORARY_BYTES * bool(columns)
+        columns.update([content for content, _ in piece.narrow if content in COLUMNS])
         self.shown_twice = compares_again(self.math) or bool(second_passes(self.math, columns, is_emitted))
 
-        labelling, sources = piece.labelling, piece.labelling.sources
-        inputs = len(sources) + bool(piece.coverage) + labelling.shift + (self.math.class_weights is not None)
-        if inputs == 1 and labelling.passes_labels_on:
-            self.row_bytes += 2 * sources[0].dtype.itemsize
-        else:
-            self.row_bytes += INPUT_BYTES * inputs
-        self.row_bytes += COLUMN_BYTES * len(columns)
+        labelling, labels = piece.labelling, piece.labelling.labels
+        copies = len(labelling.sources) - labelling.passes_labels_on
+        copies += (
+            bool(piece.coverage) + (self.math.class_weights is not None) + (labelling.shift and not labels)
+        )
+        self.row_bytes += sum([source.dtype.itemsize for source in labelling.sources]) + COPY_BYTES * copies
+        self.row_bytes += ONE_HOT_BYTES * bool(labels and labels.shape == labelling.shape)
+        self.row_bytes += self.math.real.itemsize * len(columns)
         self.fixed_bytes = demands.thread_bytes + sum([source.overhead for source in piece.row_sources])
 
     def of(self, rows: int, block_rows: int, tiling: Tiling) -> int:
