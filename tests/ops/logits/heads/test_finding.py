@@ -98,6 +98,13 @@ def test_a_head_that_is_unclear_or_wrong_is_refused(model, tmp_path, members, co
     assert [path.name for path in tmp_path.iterdir()] == ["m"]
 
 
+def test_logits_are_not_taken_for_the_states_of_a_transposed_head():
+    head = RANDOM.normal(size=(32_000, FEATURES))
+    with pytest.raises(xentcli.XentError, match="if it holds logits drop head"):
+        xentcli.softmax(HIDDEN @ head.T, head=head, indices=True)
+    assert xentcli.softmax(HIDDEN @ head.T, head=head, indices=True, as_given=True).classes == FEATURES
+
+
 def test_a_damaged_config_is_refused(model, tmp_path):
     folder = model(TIED)
     (tmp_path / "m/config.json").write_text("[1")

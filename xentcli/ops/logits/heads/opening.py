@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from xentcli.backends.row_steps import RowStep
     from xentcli.ops.logits.heads.model import Model
 
+# Hidden states are narrower than this, and a language model's logits are not.
+LEAST_VOCABULARY = 30_000
+
 
 class HeadSteps(NamedTuple):
     """All that turns one input's hidden states into logits, in order."""
@@ -140,6 +143,11 @@ def _find_steps(options: RowOptions, context: Context, option: str, hidden: Sour
         checkpoint = checkpoint_of(open_container(given, option))
     model = _model_of(checkpoint, context, options.plain_head)
     head = model.head() if model else plain_head(checkpoint, hidden, flag)
+    if head.transposed and head.features >= LEAST_VOCABULARY:
+        context.doubt(
+            f"{hidden.name} has {head.features} values in a row, as the logits of {head.weight.name} would; "
+            f"if it holds logits drop {flag}, else store the head as (classes, features)"
+        )
     given_bias = None if options.head_bias is None else open_parts(options.head_bias, "head_bias").joined()
     head = head.with_bias(given_bias or head.bias)
     if model and not options.plain_head:
