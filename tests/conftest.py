@@ -1,7 +1,11 @@
 """Options that turn skips into failures, so that a missing backend cannot pass for a working one."""
 
+import compileall
+
 import cuda_emulator
 import pytest
+
+import xentcli
 
 
 def pytest_addoption(parser):
@@ -20,6 +24,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
+    compileall.compile_dir(xentcli.__path__[0], quiet=1)
     if config.getoption("cuda") == "emulator":
         cuda_emulator.install()
 
