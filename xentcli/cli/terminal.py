@@ -64,9 +64,7 @@ class Terminal(Progress):
 
     def advanced(self, fraction: float) -> None:
         super().advanced(fraction)
-        if (current := self.current) is None:
-            return
-        self.console.position = f"at {percent(fraction)} of {current.label or 'the job'}"
+        self.console.position = f"at {percent(fraction)} of {self.label or 'the job'}"
         if (
             self.bar is None
             and self.has_bar
@@ -75,7 +73,7 @@ class Terminal(Progress):
         ):
             self.bar = _started_bar()
         if self.bar is not None:
-            label, pace = printable(current.label or self.command, 60), self.timing(current)
+            label, pace = printable(self.label or self.command, 60), ", ".join(self.timing())
             self.bar.update(
                 self.bar.task_ids[0], completed=fraction, description=label, pace=pace, refresh=True
             )

@@ -107,11 +107,6 @@ def digest(value: Any) -> str:
     return f"{zlib.crc32(json.dumps(value, sort_keys=True).encode()):08x}"
 
 
-def as_stored(value: Any) -> Any:
-    """What the value would be after a trip through a journal."""
-    return json.loads(json.dumps(value))
-
-
 def changed_option(earlier: Record, now: Record) -> tuple[str, str] | None:
     """The first option in which two identities of a job differ, and in words what it was before."""
     for key in {**now, **earlier}:

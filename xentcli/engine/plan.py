@@ -1,7 +1,7 @@
 """Cutting tensors into blocks that are aligned to their chunks and fit the memory budget.
 
 A *block* is a box that one thread takes as one piece of work. A *unit* is the smallest block that a plan
-allows, and a *step* the shape of its blocks, a multiple of that. A *run* is a file's adjacent bytes.
+allows, and a *step* the shape of its blocks, a multiple of that.
 """
 
 from bisect import bisect_right
@@ -15,10 +15,10 @@ from xentcli.stores.boxes import Box, Shape, grown
 from xentcli.stores.buffers import HUGE_PAGE, LEAST_ON_HUGE_PAGES
 from xentcli.stores.protocol import Sink, TensorInfo
 
-# Runs to aim for in a flat file, best first: each costs a system call.
-RUN_BYTES = (64 << 10, 4 << 10, 0)
-# Where one file is in C order and another in Fortran order, a longer run in one shortens those in the other.
-OPPOSED_RUN_BYTES = (64 << 10, 4 << 10, 2 << 10, 1 << 10, 512, 256, 128, 64, 32, 0)
+# How many adjacent bytes of a flat file to move at once, best first: each move costs a system call.
+ADJACENT_BYTES = (64 << 10, 4 << 10, 0)
+# Where one file is in C order and another in Fortran order, more in one means fewer in the other.
+OPPOSED_ADJACENT_BYTES = (64 << 10, 4 << 10, 2 << 10, 1 << 10, 512, 256, 128, 64, 32, 0)
 # Each file that a block writes is remembered until it is synced, which counts once there are very many.
 FEW_FILES, BYTES_PER_FILE = 1 << 14, 512
 # Smaller blocks than this do not hide Python's overhead, so small jobs are not cut further.
@@ -113,30 +113,36 @@ def rounded_up(least: Shape, unit: Shape, shape: Shape) -> Shape:
     return tuple(max(1, min(size, -(-a // u) * u)) for a, u, size in zip(least, unit, shape, strict=True))
 
 
-def run_lengths(tensors: Iterable[TensorInfo]) -> tuple[int, ...]:
-    """The runs to aim for in the flat files among these, best first."""
-    return OPPOSED_RUN_BYTES if len({tensor.fortran for tensor in tensors if tensor.flat}) > 1 else RUN_BYTES
+def adjacent_sizes(tensors: Iterable[TensorInfo]) -> tuple[int, ...]:
+    """The adjacent bytes to aim for in the flat files among these, best first."""
+    return (
+        OPPOSED_ADJACENT_BYTES
+        if len({tensor.fortran for tensor in tensors if tensor.flat}) > 1
+        else ADJACENT_BYTES
+    )
 
 
-def long_run(tensor: TensorInfo, run_bytes: int) -> Shape:
-    """The smallest box that is reached in runs of that length, if the tensor is a flat file."""
+def adjacent_box(tensor: TensorInfo, adjacent_bytes: int) -> Shape:
+    """The smallest box that has so many adjacent bytes, if the tensor is a flat file."""
     ones = (1,) * len(tensor.shape)
     return (
-        grown(ones, tensor.shape, run_bytes // tensor.dtype.itemsize, tensor.fortran) if tensor.flat else ones
+        grown(ones, tensor.shape, adjacent_bytes // tensor.dtype.itemsize, tensor.fortran)
+        if tensor.flat
+        else ones
     )
 
 
 def candidate_units(
-    shape: Shape, lead: Shape | None, read: Shape, written: Shape, runs: list[Shape]
+    shape: Shape, lead: Shape | None, read: Shape, written: Shape, wishes: list[Shape]
 ) -> list[Shape]:
     """Units, best first. All are multiples of `written`, so that no two blocks write one chunk.
 
     `read` holds whole chunks of every input, and `lead` is the chunk of the input with the largest.
-    First come units aligned to all chunks, one for each of `runs`; then one aligned to `lead` alone
+    First come units aligned to all chunks, one for each of `wishes`; then one aligned to `lead` alone
     among the inputs; then one aligned to none, whose chunks may be decoded once more along each axis.
     """
     aligned = common_unit(shape, [read, written])
-    units = [rounded_up(run, aligned, shape) for run in runs]
+    units = [rounded_up(wish, aligned, shape) for wish in wishes]
     return [
         *units,
         common_unit(shape, [lead, written]),

@@ -2,8 +2,8 @@
 
 No block of bounded size holds whole chunks of both, so each chunk would be decoded again for every
 block that touches it, and the time would grow with the square of the size. Such an input is decoded
-once into a temporary file instead. It is written in *slabs* of its own chunks, and read in *windows*
-that suit the other tensors; each part that a slab and a window share is one run of that file.
+once into a temporary file instead. It is written in *sheets* of its own chunks, and read in *windows*
+that suit the other tensors; each part that a sheet and a window share is contiguous in that file.
 """
 
 import os
@@ -15,7 +15,7 @@ from math import prod
 import numpy as np
 
 from xentcli.dtypes import Array
-from xentcli.engine.plan import Budget, long_run
+from xentcli.engine.plan import Budget, adjacent_box
 from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap, whole
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes
@@ -28,8 +28,8 @@ from xentcli.stores.protocol import Sink, Source, TensorInfo
 CROSSING_BYTES, CROSSING_RATIO = 16 << 20, 8
 WINDOW_BYTES = 4 << 20
 # What counts as a chunk of a flat file.
-RUN_BYTES = 1 << 10
-MOST_SLAB_BYTES, SLABS_IN_BUDGET = 64 << 20, 8
+ADJACENT_BYTES = 1 << 10
+MOST_SHEET_BYTES, SHEETS_IN_BUDGET = 64 << 20, 8
 # Temporary files that a process keeps, and those that one block may need.
 KEPT_FILES, MOST_RECHUNKED = 16, 8
 
@@ -47,14 +47,14 @@ class _Copy:
     """The temporary file, which has no name and so outlasts no process."""
 
     def __init__(self) -> None:
-        # One slab is decoded at a time, which bounds the memory.
+        # One sheet is decoded at a time, which bounds the memory.
         self.lock = threading.Lock()
-        # The slabs that it holds, each with its absent chunks.
-        self.slabs: dict[Box, list[Holes]] = {}
+        # The sheets that it holds, each with its absent chunks.
+        self.sheets: dict[Box, list[Holes]] = {}
         self.descriptor: int | None = None
         self.failed = False
 
-    def add(self, slab: Box, holes: list[Holes], data: Array, offset: int) -> None:
+    def add(self, sheet: Box, holes: list[Holes], data: Array, offset: int) -> None:
         import tempfile
 
         try:
@@ -63,11 +63,11 @@ class _Copy:
                     self.descriptor = os.dup(file.fileno())
                 weakref.finalize(self, os.close, self.descriptor)
             write_all(self.descriptor, as_bytes(data), offset)
-            self.slabs[slab] = holes
+            self.sheets[sheet] = holes
         except OSError:
             # Without room for it the job is slow, but still right.
             self.failed = True
-            if self.descriptor is not None and not self.slabs:
+            if self.descriptor is not None and not self.sheets:
                 os.ftruncate(self.descriptor, 0)
 
 
@@ -90,42 +90,42 @@ class Rechunked(Source):
     def __init__(self, source: Source, window: Shape, budget: Budget) -> None:
         self.source, self.name, self.paths = source, source.name, source.paths
         self.shape, self.dtype, self.chunks = source.shape, source.dtype, window
-        elements = min(MOST_SLAB_BYTES, budget.memory // SLABS_IN_BUDGET) // source.dtype.itemsize
-        self.slab = grown(_layout(source) or window, source.shape, elements, source.fortran)
-        # All threads together decode one slab at a time: as read, perhaps transposed, and as stored.
-        decoding = (2 + source.fortran) * prod(self.slab) * source.dtype.itemsize + source.overhead
+        elements = min(MOST_SHEET_BYTES, budget.memory // SHEETS_IN_BUDGET) // source.dtype.itemsize
+        self.sheet = grown(_layout(source) or window, source.shape, elements, source.fortran)
+        # All threads together decode one sheet at a time: as read, perhaps transposed, and as stored.
+        decoding = (2 + source.fortran) * prod(self.sheet) * source.dtype.itemsize + source.overhead
         self.overhead = decoding // min(2, budget.threads)
         self._token = os.urandom(16)
         weakref.finalize(self, _copies.pop, self._token, None)
 
-    def _store(self, copy: _Copy, slab: Box) -> None:
-        values, stored = np.empty(extent(slab), self.dtype), np.empty(prod(extent(slab)), self.dtype)
-        holes, start = self.source.read(slab, values, Buffers(), "slab"), 0
-        for window in cells(slab, self.chunks):
-            part = values[index(overlap(window, slab), slab)]
+    def _store(self, copy: _Copy, sheet: Box) -> None:
+        values, stored = np.empty(extent(sheet), self.dtype), np.empty(prod(extent(sheet)), self.dtype)
+        holes, start = self.source.read(sheet, values, Buffers(), "sheet"), 0
+        for window in cells(sheet, self.chunks):
+            part = values[index(overlap(window, sheet), sheet)]
             stored[start : start + part.size].reshape(part.shape)[...] = part
             start += part.size
-        copy.add(slab, holes, stored, _offset(slab, whole(self.shape)) * self.dtype.itemsize)
+        copy.add(sheet, holes, stored, _offset(sheet, whole(self.shape)) * self.dtype.itemsize)
 
     def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
         copy, everything, holes = _copy_for(self._token), whole(self.shape), []
-        for cell in cells(box, self.slab):
-            if (slab := overlap(cell, everything)) not in copy.slabs:
+        for cell in cells(box, self.sheet):
+            if (sheet := overlap(cell, everything)) not in copy.sheets:
                 with copy.lock:
-                    if slab not in copy.slabs and not copy.failed:
-                        self._store(copy, slab)
-                if slab not in copy.slabs:
+                    if sheet not in copy.sheets and not copy.failed:
+                        self._store(copy, sheet)
+                if sheet not in copy.sheets:
                     return self.source.read(box, out, Buffers(), slot)
             assert copy.descriptor is not None
-            holes += copy.slabs[slab]
-            first = _offset(slab, everything)
-            for window in cells(wanted := overlap(slab, box), self.chunks):
-                part, shared = overlap(window, slab), overlap(window, wanted)
+            holes += copy.sheets[sheet]
+            first = _offset(sheet, everything)
+            for window in cells(wanted := overlap(sheet, box), self.chunks):
+                part, shared = overlap(window, sheet), overlap(window, wanted)
                 values = np.empty(extent(part), self.dtype)
                 read_all(
                     copy.descriptor,
                     as_bytes(values),
-                    (first + _offset(part, slab)) * values.itemsize,
+                    (first + _offset(part, sheet)) * values.itemsize,
                     self.name,
                 )
                 out[index(shared, box)] = values if shared == part else values[index(shared, part)]
@@ -134,11 +134,11 @@ class Rechunked(Source):
 
 def _layout(tensor: TensorInfo) -> Shape | None:
     """The smallest box that is cheap to reach; None if any is."""
-    step = tensor.chunks or (long_run(tensor, RUN_BYTES) if tensor.flat else None)
+    step = tensor.chunks or (adjacent_box(tensor, ADJACENT_BYTES) if tensor.flat else None)
     return step and tuple(map(min, step, tensor.shape))
 
 
-def _run_length(tensor: TensorInfo) -> float:
+def _reach(tensor: TensorInfo) -> float:
     """How far one of its chunks reaches in C order without a gap."""
     if tensor.flat and not tensor.fortran:
         return float("inf")
@@ -156,7 +156,7 @@ def uncrossed(sources: Sequence[Source], sink: Sink | None, budget: Budget) -> l
     if max(source.nbytes for source in sources) < CROSSING_BYTES:
         return list(sources)
     unit, crossing = None if sink is None else _layout(sink), []
-    for source in sorted(sources, key=_run_length, reverse=True):
+    for source in sorted(sources, key=_reach, reverse=True):
         # One that is broadcast has other coordinates than the rest.
         if (own := _layout(source)) is None or source.shape != shape:
             continue

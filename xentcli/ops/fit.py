@@ -191,8 +191,8 @@ class Fit:
         if (data := self.validation) is None:
             return dict.fromkeys(VALIDATION_KEYS)
         real = max(search.real, self.check.math.real)
-        rows = data.reading(f"validating l2 {search.l2:g}", real, self.held)
-        tally = yield from data.scored(rows.without_outputs(rows.name, []), head)
+        reading = data.reading(f"validating l2 {search.l2:g}", real, self.held)
+        tally = yield from data.scored(reading.without_outputs(reading.name, []), head)
         totals = tally["totals"]
         return {
             "validation_loss_mean": finite(totals.value_sum / (totals.dense_weight_sum or tally["rows"])),
@@ -211,7 +211,7 @@ class Fit:
                 output[...] = values
         fits = sorted(sweep.fits, key=lambda fit: self.options.l2.index(fit["l2"]))
         if self.options.plot is not None:
-            from xentcli.ops.fitting.picture import draw_fit
+            from xentcli.ops.statistics.plot import draw_fit
 
             draw_fit(self.picture, data.name, sweep.curve, fits, best["l2"])
         passes = sum(fit["passes"] for fit in fits)

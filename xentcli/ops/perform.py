@@ -1,5 +1,6 @@
 """From a job's options to its result."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from xentcli.dtypes import dtype_name
 from xentcli.engine.attempt import Attempt
 from xentcli.engine.job import Job, Observer, Summary
-from xentcli.engine.journal import FORMAT, Record, as_stored
+from xentcli.engine.journal import FORMAT, Record
 from xentcli.engine.plan import Budget
 from xentcli.engine.threads import usable_cores
 from xentcli.errors import ThresholdError, UsageError, XentError
@@ -73,7 +74,7 @@ def identity(options: Options) -> Record:
 def _stored(option: Option[Any], value: Any) -> Any:
     """As a journal has it. Every tensor must be a path."""
     if value is None or option.kind in ("flag", "value", "many"):
-        return as_stored(value)
+        return json.loads(json.dumps(value))
     if option.kind == "outputs":
         return {name: redacted(absolute(path)) for name, path in value.items()}
     if isinstance(value, Tensors):

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
 
 from xentcli.engine.job import Observer
 from xentcli.engine.work import Pass
@@ -14,58 +13,39 @@ from xentcli.options.common import Options
 from xentcli.printable import printable
 
 
-class PassUnderWay(NamedTuple):
-    # Empty for the main pass of a single job.
-    label: str
-    # Its size, and whether that is in rows or in bytes.
-    total: int
-    in_rows: bool
-    # The share that an interrupted job had done, and when this one took it up.
-    resumed: float
-    began: float
-
-    def amount(self, fraction: float) -> str:
-        return f"{fraction * self.total:,.0f} rows" if self.in_rows else size(fraction * self.total)
-
-    def pace(self, fraction: float) -> str:
-        """The speed and the time that is left; empty until this attempt has done something."""
-        if fraction >= 1 or fraction <= self.resumed:
-            return "finishing" if fraction >= 1 else ""
-        rate = (fraction - self.resumed) / (time.monotonic() - self.began)
-        return f"{self.amount(rate)}/s, {duration((1 - fraction) / rate)} left"
-
-
 class Progress(Observer):
     def __init__(self, command: str) -> None:
-        self.command, self.fraction = command, 0.0
-        self.current: PassUnderWay | None = None
-        self.began, self.ended = time.monotonic(), threading.Event()
+        self.command, self.began, self.ended = command, time.monotonic(), threading.Event()
+        # Of the pass under way. The main pass of a single job has no label.
+        self.label, self.fraction = "", 0.0
+        self._work: Pass | None = None
 
     def started(self, label: str, work: Pass, fraction: float) -> None:
-        total, in_rows = work.progress_rows or work.input_bytes, bool(work.progress_rows)
-        self.current, self.fraction = (
-            PassUnderWay(label, total, in_rows, fraction, time.monotonic()),
-            fraction,
-        )
+        # The share that an interrupted job had done, and when this one took it up.
+        self._resumed, self._taken_up = fraction, time.monotonic()
+        self.label, self.fraction, self._work = label, fraction, work
 
     def advanced(self, fraction: float) -> None:
         self.fraction = fraction
 
-    def timing(self, current: PassUnderWay) -> str:
-        """Of a pass that is one among several, its own pace does not tell how long the job has taken."""
-        so_far = current.label and f"{duration(time.monotonic() - self.began)} so far"
-        return ", ".join(filter(None, [current.pace(self.fraction), so_far]))
+    def _amount(self, fraction: float) -> str:
+        assert self._work is not None
+        rows = self._work.progress_rows
+        return f"{fraction * rows:,.0f} rows" if rows else size(fraction * self._work.input_bytes)
+
+    def timing(self) -> list[str]:
+        """The pass's speed and the time that is left; for one among several, also the job's time so far."""
+        fraction, now = self.fraction, time.monotonic()
+        parts = ["finishing"] if fraction >= 1 else []
+        if fraction < 1 and (rate := (fraction - self._resumed) / max(1e-9, now - self._taken_up)) > 0:
+            parts = [f"{self._amount(rate)}/s", f"{duration((1 - fraction) / rate)} left"]
+        return [*parts, f"{duration(now - self.began)} so far"] if self.label else parts
 
     def line(self) -> str:
-        current, fraction = self.current, self.fraction
-        if current is None:
+        if self._work is None:
             return f"{self.command}: opening the inputs"
-        parts = (
-            percent(fraction),
-            f"{current.amount(fraction)} of {current.amount(1)}",
-            self.timing(current),
-        )
-        return f"{self.command}{current.label and ', '}{current.label}: {', '.join(filter(None, parts))}"
+        parts = percent(self.fraction), f"{self._amount(self.fraction)} of {self._amount(1)}", *self.timing()
+        return f"{self.command}{self.label and ', '}{self.label}: {', '.join(parts)}"
 
     @contextmanager
     def logging(self, every: float | None) -> Iterator[None]:

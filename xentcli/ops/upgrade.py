@@ -153,7 +153,7 @@ def _result(record: Record, job: Job) -> Any:
     if (other := totals.pop("other_nll_sum", None)) is not None and main.math.target == "reference":
         totals |= {"nll_sum": other, "reference_nll_sum": totals["nll_sum"]}
     result: Record = {"totals": Totals(**totals)}
-    for statistic in main.statistics:
+    for statistic in main.statistics.named:
         if statistic.name not in partial and statistic.columns:
             return None
         if (value := partial.get(statistic.name)) is not None:

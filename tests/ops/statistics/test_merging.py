@@ -21,7 +21,7 @@ def classifier(*shape):
     return logits, (logits + random.gumbel(size=shape) * 2).argmax(-1)
 
 
-@pytest.mark.parametrize("shape", [(3, 4000, 7), (1500, 9, 7), (9000, 300)], ids=["long", "many", "one"])
+@pytest.mark.parametrize("shape", [(3, 4000, 7), (1500, 9, 7), (2500, 300)], ids=["long", "many", "one"])
 def test_budget_and_threads(shape):
     logits, labels = classifier(*shape)
     write = dict.fromkeys((*SEQUENCES, "confusion"), True)

@@ -96,33 +96,33 @@ class Dataset:
             smoothing=options.label_smoothing,
             class_weights=None if self.class_weights is None else self.class_weights.astype(real),
         )
-        rows = RowPass(context, pieces, math, {}, [])
-        rows.demands = rows.demands._replace(budget=context.budget._replace(memory=max(1, memory)))
-        is_summed = sum_head_gradient(rows)
+        reading = RowPass(context, pieces, math, {}, [])
+        reading.demands = reading.demands._replace(budget=context.budget._replace(memory=max(1, memory)))
+        is_summed = sum_head_gradient(reading)
         assert is_summed, "only an output can ask for other blocks"
-        return rows
+        return reading
 
     def first_reading(self, name: str, held: int) -> RowPass:
         """A pass that checks the rows. Of training rows it also gives the moments and the gradient."""
         options, names, memory = self.options, self.inputs.names, self.context.budget.memory
         is_wide = FLOAT64 in (self.sources[0].dtype, self.context.output_dtype(FLOAT32))
         # Planned with the smallest bands, so that the --memory which an error names is then enough.
-        rows = self._plan(FLOAT64 if is_wide else FLOAT32, memory=1)
+        reading = self._plan(FLOAT64 if is_wide else FLOAT32, memory=1)
         statistics: list[Statistic[Any]] = [] if options.missing else [AbsentChunks(names(FEATURES))]
         statistics += [FiniteFeatures(self.sources)]
         statistics += [LabelDistributions(names("labels"))] if self.is_dense and not options.as_given else []
         if self.is_training:
             moments = MomentSums(self.sources, self.rows, self.classes, self.class_weights)
-            statistics += [moments, *rows.statistics]
-            rows.block_memory += moments.thread_bytes(max(prod(cut.band) for cut in rows.cuts))
-            rows.lead = 1
-        if (needed := held + rows.block_memory) > memory:
+            statistics += [moments, *reading.statistics.named]
+            reading.block_memory += moments.thread_bytes(max(prod(cut.band) for cut in reading.cuts))
+            reading.lead = 1
+        if (needed := held + reading.block_memory) > memory:
             size = f"{-(-needed >> 20)}MiB"
             raise XentError(
                 f"--memory is too small to fit {self.classes:,} classes to {self.width:,} features, which "
                 f"needs {size}; use --memory {size}, or check that the labels are class numbers from 0"
             )
-        return _beside(rows.without_outputs(name, statistics), held, self.context.budget)
+        return _beside(reading.without_outputs(name, statistics), held, self.context.budget)
 
     def reading(self, name: str, real: DType, held: int) -> RowPass:
         """A pass for the loss and its gradient in that arithmetic, while the job holds so many bytes."""
@@ -131,32 +131,32 @@ class Dataset:
             self._planned[real] = _beside(self._plan(real, budget.memory - held), held, budget)
         return self._planned[real].without_outputs(name, self._planned[real].statistics.named)
 
-    def scored(self, rows: RowPass, head: Layer) -> Passes[Tally]:
+    def scored(self, reading: RowPass, head: Layer) -> Passes[Tally]:
         """Runs one of its passes under that head."""
-        weight, bias = (part.astype(rows.math.real, copy=False) for part in head)
-        projection_of(rows.pieces[0].logits).replace_head(weight, bias)
-        tally: Tally | None = yield rows
-        if tally is None or tally["totals"].ignored == sum(rows.visited):
+        weight, bias = (part.astype(reading.math.real, copy=False) for part in head)
+        projection_of(reading.pieces[0].logits).replace_head(weight, bias)
+        tally: Tally | None = yield reading
+        if tally is None or tally["totals"].ignored == sum(reading.visited):
             raise BadInputError(f"no row of {self.name} counts; check the labels, masks and weights")
-        return tally | {"rows": sum(rows.visited) - tally["totals"].ignored}
+        return tally | {"rows": sum(reading.visited) - tally["totals"].ignored}
 
 
-def _beside(rows: RowPass, held: int, budget: Budget) -> RowPass:
+def _beside(reading: RowPass, held: int, budget: Budget) -> RowPass:
     """Charges each thread a share of what the job holds, so that no more of them run than then fit."""
-    rows.block_memory += held // budget._replace(memory=budget.memory - held).workers(rows.block_memory)
-    return rows
+    reading.block_memory += held // budget._replace(memory=budget.memory - held).workers(reading.block_memory)
+    return reading
 
 
 def _label_width(labels: Source, features: Source) -> int:
     """The classes of dense labels, or 1."""
     require_real(labels)
-    rows = features.shape[:-1]
-    if labels.shape == rows or labels.shape[:-1] == rows:
-        return 1 if labels.shape == rows else labels.shape[-1]
+    row_shape = features.shape[:-1]
+    if labels.shape == row_shape or labels.shape[:-1] == row_shape:
+        return 1 if labels.shape == row_shape else labels.shape[-1]
     remedy = "check that they belong together"
-    if labels.shape == (*rows[:-1], rows[-1] + 1):
+    if labels.shape == (*row_shape[:-1], row_shape[-1] + 1):
         remedy = "give as many labels as positions, and use --shift"
     raise BadInputError(
         f"{labels.name} has shape {labels.shape}, but {features.name} of shape {features.shape} needs a "
-        f"label for each row, {rows}, or ({', '.join(map(str, rows))}, classes) for dense labels; {remedy}"
+        f"label for each row, {row_shape}, or an axis of classes after those for dense labels; {remedy}"
     )

@@ -95,8 +95,10 @@ class MemberPlanner:
             return inputs + plan.box_bytes(sink, prod(step)) + spare * prod(step)
 
         least_boxes = [
-            tuple(map(max, zip(*(plan.long_run(tensor, run_bytes) for tensor in tensors), strict=True)))
-            for run_bytes in plan.run_lengths(tensors)
+            tuple(
+                map(max, zip(*(plan.adjacent_box(tensor, adjacent_bytes) for tensor in tensors), strict=True))
+            )
+            for adjacent_bytes in plan.adjacent_sizes(tensors)
         ]
         read = plan.common_unit(shape, [source.chunks for source in sources])
         lead = max(sources, key=lambda source: prod(source.chunks or ())).chunks

@@ -77,11 +77,6 @@ class Band:
         return without(self.box, self.axis)
 
     @property
-    def row_shape(self) -> Shape:
-        """Of the whole piece."""
-        return without(self.shape, self.axis)
-
-    @property
     def live_rows(self) -> int:
         return self.rows - int(self.totals.ignored)
 

@@ -180,12 +180,12 @@ class Planner:
         most_rows = self._preferred_bytes() // (classes * self.sources[0].dtype.itemsize)
         chunk = sink.chunks[self.axis] if sink and sink.chunks else 1
         boxes, written = [], []
-        for run_bytes in plan.run_lengths(self.wide_tensors):
-            wanted = [(tensor, run_bytes) for tensor in self.wide_tensors]
-            wanted += [(t, min(run_bytes, most_rows * t.dtype.itemsize)) for t in self.narrow_sinks]
-            each = [self._over_rows(tensor, plan.long_run(tensor, size)) for tensor, size in wanted]
+        for adjacent_bytes in plan.adjacent_sizes(self.wide_tensors):
+            wanted = [(tensor, adjacent_bytes) for tensor in self.wide_tensors]
+            wanted += [(t, min(adjacent_bytes, most_rows * t.dtype.itemsize)) for t in self.narrow_sinks]
+            each = [self._over_rows(tensor, plan.adjacent_box(tensor, size)) for tensor, size in wanted]
             boxes.append(tuple(map(max, zip(*each, strict=True))))
-            least, step = plan.long_run(sink, run_bytes)[self.axis] if sink else 1, lcm(width, chunk)
+            least, step = plan.adjacent_box(sink, adjacent_bytes)[self.axis] if sink else 1, lcm(width, chunk)
             written.append(min(classes, -(-least // step) * step))
         coarsest = max(self.sources, key=lambda source: prod(source.chunks or ()))
         units = plan.candidate_units(

@@ -95,13 +95,13 @@ class PerClass(Summing):
     def report(self, value: dict[str, KeyedSums] | None, findings: Findings) -> Summary:
         if value is None:
             return dict.fromkeys(self.keys) | {"per_class": []}
-        classes = np.union1d(value["loss"].occurring() // 2, value["predicted"].occurring())
-        missed, matched = 2 * classes, 2 * classes + 1
+        class_indices = np.union1d(value["loss"].occurring() // 2, value["predicted"].occurring())
+        missed, matched = 2 * class_indices, 2 * class_indices + 1
         rows, loss = value["loss"].at(missed, matched)
-        matches, predicted = value["loss"].at(matched)[0], value["predicted"].at(classes)[0]
+        matches, predicted = value["loss"].at(matched)[0], value["predicted"].at(class_indices)[0]
         weight = value["weight"].at(missed, matched)[1] if self.has_sample_weights else rows
-        weight = weight if self.class_weights is None else weight * self.class_weights[classes]
-        counts = {"class": classes, "rows": rows, "predicted": predicted, "matches": matches}
+        weight = weight if self.class_weights is None else weight * self.class_weights[class_indices]
+        counts = {"class": class_indices, "rows": rows, "predicted": predicted, "matches": matches}
         # Each is NaN, and so null, where it is not defined.
         ratios = {
             "loss_mean": loss / weight,
@@ -112,7 +112,7 @@ class PerClass(Summing):
         }
         # The ignored label may be a class that is predicted, but no prediction of it can be right.
         for each in ratios.values():
-            each[classes == self.ignored] = np.nan
+            each[class_indices == self.ignored] = np.nan
         means = {key: _mean_where_defined(ratios[key.removesuffix("_mean")]) for key in self.keys}
         return means | {"per_class": _records(counts | ratios)}
 
@@ -163,7 +163,7 @@ class Confusion(Summing):
 
     def of(self, band: Band) -> dict[str, KeyedSums]:
         # The predicted class of an ignored or non-finite row is -1, which leaves it out.
-        keys = [Key(classes, band.math.classes) for classes in (band.labels, band.columns["predicted"])]
+        keys = [Key(each, band.math.classes) for each in (band.labels, band.columns["predicted"])]
         return {"pairs": KeyedSums.of(band, keys)}
 
     def write_outputs(self, value: dict[str, KeyedSums] | None, findings: Findings) -> None:

@@ -22,7 +22,7 @@ from xentcli.stores.boxes import Box, extent, index, moved, whole, without
 # With fewer, the sequences' own scatter is too uncertain to go by.
 LEAST_SEQUENCES = 10
 # For each term and each sequence of a band: its lines of the kernels' table, and NumPy's copies.
-RUN_BYTES = 64
+SEQUENCE_BYTES = 64
 PARTLY_KNOWN = "an older version of xent began this job, so it has no standard error; run it afresh for one"
 # Along the last axis. Not by the BLAS, whose sums depend on its number of threads.
 _dot = partial(np.einsum, "...i,...i->...")
@@ -109,19 +109,19 @@ class StandardErrors(Statistic[Scatters]):
         self.has_sequences = count >= LEAST_SEQUENCES
         if self.has_sequences and self.starts is None:
             shortest = min(without(piece.frame, self.axis)[-1] for piece in pieces if piece.rows)
-            self.row_bytes += RUN_BYTES * len(self.keys) // shortest
+            self.row_bytes += SEQUENCE_BYTES * len(self.keys) // shortest
 
-    def _sequences(self, piece: int, rows: Box) -> Box:
+    def _sequences(self, piece: int, box: Box) -> Box:
         """Those that a box of the piece's rows touches."""
         if (starts := self.starts) is None:
-            return without(rows, self.axis)[:-1]
-        first, last = moved(rows, self.pieces[piece].pairing.start)[0]
+            return without(box, self.axis)[:-1]
+        first, last = moved(box, self.pieces[piece].pairing.start)[0]
         return ((int(starts.searchsorted(first, "right")) - 1, int(starts.searchsorted(last))),)
 
-    def _holds_whole(self, piece: int, rows: Box) -> bool:
+    def _holds_whole(self, piece: int, box: Box) -> bool:
         """Whether the box is sure to cut no sequence."""
         own, along = self.pieces[piece], self.pieces[piece].labelling.position_axis
-        return rows[along] == (0, own.frame[along])
+        return box[along] == (0, own.frame[along])
 
     def prepare(self, band: Band) -> None:
         if not self.has_sequences:

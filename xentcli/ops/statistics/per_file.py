@@ -42,7 +42,7 @@ class PerFile(Statistic[dict[str, Tally]]):
         kind, has_labels = pieces[0].target.kind, pieces[0].labelling.labels is not None
         exists = True, has_labels, has_labels and kind == "reference", kind == "dense"
         self.summed = list(compress(TOTALS, exists))
-        self.columns = ("match", *self.summed, *(name for each in self.means for name in each.columns))
+        self.columns = ("match", *self.summed, *(name for each in self.means.named for name in each.columns))
         # Each file's name and rows. By piece: the number of its first file, and where its files begin.
         self.files: list[tuple[str, int]] = []
         self.starts: list[tuple[int, list[int]]] = []
@@ -69,13 +69,13 @@ class PerFile(Statistic[dict[str, Tally]]):
         }
 
     @np.errstate(all="ignore")
-    def _tally(self, rows: Band) -> Tally:
+    def _tally(self, band: Band) -> Tally:
         # An ignored row's `match` is -1, and its floats are 0.
-        match = rows.column("match")
-        sums = {TOTALS[name]: float(rows.column(name).sum(dtype=FLOAT64)) for name in self.summed}
+        match = band.column("match")
+        sums = {TOTALS[name]: float(band.column(name).sum(dtype=FLOAT64)) for name in self.summed}
         # Counted down from the file's rows, of which --missing skip may leave some unvisited.
-        rows.totals = Totals(matches=int((match > 0).sum()), ignored=-int((match >= 0).sum()), **sums)
-        return self.means.of(rows)
+        band.totals = Totals(matches=int((match > 0).sum()), ignored=-int((match >= 0).sum()), **sums)
+        return self.means.of(band)
 
     def report(self, value: dict[str, Tally] | None, findings: Findings) -> Summary:
         # Warnings and doubts are for the whole job. A file in which no row counts just has no means.

@@ -1,4 +1,4 @@
-"""The picture of `--plot`: how the rows' values are spread, their mean by position, and more."""
+"""The pictures of `--plot`: how the rows' values are spread, their mean by position, a ranking, a fit."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xentcli.dtypes import Array
+from xentcli.engine.job import Summary
 from xentcli.errors import XentError
 from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
@@ -29,6 +30,30 @@ Panel = Callable[[Any], None]
 # In longer sequences, neighbouring positions are averaged together.
 MOST_POSITIONS = 2048
 SPATIAL_NAMES = {"x", "y", "z", "width", "height", "depth", "lat", "lon", "latitude", "longitude"}
+
+
+class Picture(Output):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        if find_spec("matplotlib") is None:
+            raise XentError("--plot needs matplotlib; install xent's plot extra, or pip install matplotlib")
+
+    def create(self) -> None:
+        open(self.place.root, "wb").close()
+
+    def draw(self, title: str, panels: list[Panel], inches_high: float = 0) -> None:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(2 + 4.5 * len(panels), max(4, inches_high)), dpi=120, layout="constrained")
+        axes = figure.subplots(1, len(panels), squeeze=False)[0]
+        figure.suptitle(_shortened(title, 100), parse_math=False)
+        for draw_panel, panel in zip(panels, axes, strict=True):
+            draw_panel(panel)
+            panel.spines[["top", "right"]].set_visible(False)
+            if panel.get_legend_handles_labels()[0]:
+                panel.legend(framealpha=0.9, edgecolor="none")
+        with named_failure(self.name):
+            figure.savefig(self.place.root, format=suffix(self.name)[1:])
 
 
 class Plot(Statistic[Array]):
@@ -55,11 +80,11 @@ class Plot(Statistic[Array]):
     def of(self, band: Band) -> Array | None:
         if not self.step:
             return None
-        rows = np.arange(band.rows) if band.live is None else np.flatnonzero(band.live)
+        live = np.arange(band.rows) if band.live is None else np.flatnonzero(band.live)
         positions = self.labelling.positions(band.input_box)
-        steps = positions[rows % len(positions)] // self.step
+        steps = positions[live % len(positions)] // self.step
         counts, sums = np.bincount(steps), [np.bincount(steps, b.live_column("value")) for b in band.scored]
-        return np.column_stack([np.arange(len(counts)), *sums, counts])[counts > 0] if len(rows) else None
+        return np.column_stack([np.arange(len(counts)), *sums, counts])[counts > 0] if len(live) else None
 
     def merge(self, earlier: Array, later: Array) -> Array:
         return add_by_key(earlier, later)
@@ -127,8 +152,6 @@ def _distribution(quantity: str, unit: str, spread: Spread | None, axes: Any) ->
     for share, label, colour, style in QUANTILES:
         if 0 < (value := spread.quantile(share)) < np.inf:
             axes.axvline(value, color=colour, linestyle=style, label=f"{label}: {value:.3g}")
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="best", framealpha=0.9, edgecolor="none")
 
 
 def _ranking(
@@ -174,8 +197,6 @@ def _shortened(text: str, length: int) -> str:
 
 
 def _by_position(quantity: str, unit: str, positions: Array, curves: dict[str, Array], axes: Any) -> None:
-    from matplotlib.ticker import MaxNLocator
-
     for colour, means in curves.items():
         axes.plot(positions, means, color=colour, marker="." if len(positions) < 40 else "")
     axes.set(xlabel="position", ylabel=f"mean {quantity} ({unit})")
@@ -183,7 +204,7 @@ def _by_position(quantity: str, unit: str, positions: Array, curves: dict[str, A
         axes.set_yscale("log")
     else:
         axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.get_major_locator().set_params(integer=True)
 
 
 def _reliability(bins: list[dict[str, Any]], axes: Any) -> None:
@@ -194,26 +215,27 @@ def _reliability(bins: list[dict[str, Any]], axes: Any) -> None:
     confidence, accuracy = ([each[key] for each in filled] for key in ("confidence", "accuracy"))
     axes.plot(confidence, accuracy, color=BLUE, marker="o", label="accuracy", clip_on=False)
     axes.set(xlabel="confidence", ylabel="accuracy", xlim=(0, 1), ylim=(0, 1))
-    axes.legend(loc="upper left", framealpha=0.9, edgecolor="none")
 
 
-class Picture(Output):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        if find_spec("matplotlib") is None:
-            raise XentError("--plot needs matplotlib; install xent's plot extra, or pip install matplotlib")
+def draw_fit(picture: Picture, title: str, curve: list[list[float]], sweep: list[Summary], l2: float) -> None:
+    """The objective from lines of (L, pass, objective), and the sweep's figures about the chosen `l2`."""
+    panels: list[Panel] = [partial(_objectives, curve=curve)]
+    for key, label in (("validation_accuracy", "accuracy"), ("validation_loss_mean", "loss")):
+        known = sorted((fit["l2"], fit[key]) for fit in sweep if fit[key] is not None)
+        if len(known) > 1:
+            panels.append(partial(_by_penalty, known=known, label=label, chosen=l2))
+    picture.draw(title, panels)
 
-    def create(self) -> None:
-        open(self.place.root, "wb").close()
 
-    def draw(self, title: str, panels: list[Panel], inches_high: float = 0) -> None:
-        from matplotlib.figure import Figure
+def _objectives(axes: Any, curve: list[list[float]]) -> None:
+    for l2 in dict.fromkeys(line[0] for line in curve):
+        own = [line[1:] for line in curve if line[0] == l2]
+        axes.plot(*zip(*own, strict=True), marker=".", label=f"L = {l2:g}")
+    axes.set(xlabel="pass", ylabel="objective", yscale="log")
+    axes.xaxis.get_major_locator().set_params(integer=True)
 
-        figure = Figure(figsize=(2 + 4.5 * len(panels), max(4, inches_high)), dpi=120, layout="constrained")
-        axes = figure.subplots(1, len(panels), squeeze=False)[0]
-        figure.suptitle(_shortened(title, 100), parse_math=False)
-        for draw_panel, panel in zip(panels, axes, strict=True):
-            draw_panel(panel)
-            panel.spines[["top", "right"]].set_visible(False)
-        with named_failure(self.name):
-            figure.savefig(self.place.root, format=suffix(self.name)[1:])
+
+def _by_penalty(axes: Any, known: list[tuple[float, float]], label: str, chosen: float) -> None:
+    axes.plot(*zip(*known, strict=True), color=BLUE, marker="o")
+    axes.axvline(chosen, color="#222222", linestyle=":", label="written")
+    axes.set(xlabel="L", ylabel=f"validation {label}", xscale="log")

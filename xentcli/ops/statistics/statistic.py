@@ -1,6 +1,6 @@
 """What a statistic is: something that is gathered band by band, merged, and reported."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from xentcli.backends.protocol import RowMath, TiledRows, Totals
@@ -58,12 +58,12 @@ class Statistic(Generic[V]):
     sees_gradient = sees_state = False
 
     def prepare(self, band: Band) -> None:
-        """Before the kernels run, which it may ask for sums over runs of rows."""
+        """Before the kernels run, which it may ask for sums over segments of the rows."""
 
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
         """Is shown each tile, by role, as it passes. It may leave notes for `of` in `band.notes`."""
 
-    def see_gradient(self, band: Band, span: Span, products: "BandProducts") -> None:
+    def see_gradient(self, band: Band, class_range: Span, products: "BandProducts") -> None:
         """Is shown each tile of a head's products in order, once its gradient buffer is filled."""
 
     def see_state(self, band: Band, state: TiledRows) -> None:
@@ -101,9 +101,6 @@ class Statistics:
     def __init__(self, reporting: Sequence[Statistic[Any]]) -> None:
         """They report in this order."""
         self.reporting, self.named = reporting, [each for each in reporting if each.name]
-
-    def __iter__(self) -> Iterator[Statistic[Any]]:
-        return iter(self.named)
 
     def prepare(self, band: Band) -> None:
         for statistic in self.named:

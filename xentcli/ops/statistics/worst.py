@@ -52,19 +52,22 @@ class WorstRows(Statistic[Array]):
         # An ignored row's value is 0.
         if bar <= 0 and band.live is not None:
             passes &= band.live
-        if not len(rows := np.flatnonzero(passes)):
+        if not len(row_indices := np.flatnonzero(passes)):
             return None
-        above, tied = _highest(values[rows], self.most)
-        rows = rows[np.concatenate([above, tied[: self.most - len(above)]])]
-        position = np.zeros(len(rows), INT64)
-        offsets = np.unravel_index(rows, extent(band.row_box)) if band.row_box else ()
-        for offset, (start, _), size in zip(offsets, band.row_box, band.row_shape, strict=True):
-            position = position * size + start + offset
-        classes = [
-            np.full(len(rows), -1) if name == "label" and band.labels is None else band.column(name)[rows]
+        above, tied = _highest(values[row_indices], self.most)
+        row_indices = row_indices[np.concatenate([above, tied[: self.most - len(above)]])]
+        offsets = np.unravel_index(row_indices, extent(band.box))
+        places = [offset + start for offset, (start, _) in zip(offsets, band.box, strict=True)]
+        position = np.ravel_multi_index(places, replaced(band.shape, band.axis, 1))
+        listed = [
+            np.full(len(row_indices), -1)
+            if name == "label" and band.labels is None
+            else band.column(name)[row_indices]
             for name in self.classes.values()
         ]
-        table = np.column_stack([values[rows], np.full(len(rows), band.piece), position, *classes])
+        table = np.column_stack(
+            [values[row_indices], np.full(len(row_indices), band.piece), position, *listed]
+        )
         return table.astype(FLOAT64, copy=False)
 
     def merge(self, earlier: Array, later: Array) -> Array:
