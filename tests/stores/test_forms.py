@@ -13,40 +13,56 @@ import xentcli
 from xentcli.ops.info import info
 
 each_form = pytest.mark.parametrize("form", FORMS)
+# These differ from another form only in how they are named.
+RENAMED = (
+    "npy in capitals",
+    "npy with brackets",
+    "model",
+    "model member",
+    "zarr member",
+    "zarr zipped member",
+)
 SHAPE, ROWS = (5, 3, 7), (5, 3)
 LABELS = np.arange(15).reshape(ROWS) % 7
 
 
+INPUTS = {
+    "logits": sample(SHAPE),
+    "other": sample(SHAPE, seed=1),
+    "dense": oracle.stored(oracle.softmax(sample(SHAPE, seed=2)), "float32"),
+    "labels": LABELS.astype(np.int16),
+    "mask": LABELS != 3,
+    "weights": np.abs(sample(ROWS, "float64")),
+    "classes": np.abs(sample((7,), "float16")),
+}
+
+
+def results(logits, other, dense, labels, mask, weights, classes):
+    weighted = {"mask": mask, "sample_weights": weights, "class_weights": classes, "reduction": "mean"}
+    sparse = xentcli.loss(logits, labels, output=True, backprop=True, shift=True, **weighted)
+    compared = xentcli.compare(logits, other, labels=labels, mask=mask, output=True)
+    return [
+        xentcli.softmax(logits, output=True).output,
+        *(sparse.output, sparse.backprop, sparse.loss_mean),
+        xentcli.loss(logits, dense, backprop=True, **weighted).backprop,
+        *(compared.output, compared.candidate_perplexity),
+        xentcli.update(logits, other, op="lerp", scale=0.3, output=True).output,
+    ]
+
+
+@pytest.fixture(scope="module")
+def results_of_arrays():
+    return results(**INPUTS)
+
+
 @each_form
-def test_every_input_of_every_command(form):
-    arrays = {
-        "logits": sample(SHAPE),
-        "other": sample(SHAPE, seed=1),
-        "dense": oracle.stored(oracle.softmax(sample(SHAPE, seed=2)), "float32"),
-        "labels": LABELS.astype(np.int16),
-        "mask": LABELS != 3,
-        "weights": np.abs(sample(ROWS, "float64")),
-        "classes": np.abs(sample((7,), "float16")),
-    }
-    names = {key: FORMS[form](key, array) for key, array in arrays.items()}
-
-    def results(logits, other, dense, labels, mask, weights, classes):
-        weighted = {"mask": mask, "sample_weights": weights, "class_weights": classes, "reduction": "mean"}
-        sparse = xentcli.loss(logits, labels, output=True, backprop=True, shift=True, **weighted)
-        compared = xentcli.compare(logits, other, labels=labels, mask=mask, output=True)
-        return [
-            xentcli.softmax(logits, output=True).output,
-            *(sparse.output, sparse.backprop, sparse.loss_mean),
-            xentcli.loss(logits, dense, backprop=True, **weighted).backprop,
-            *(compared.output, compared.candidate_perplexity),
-            xentcli.update(logits, other, op="lerp", scale=0.3, output=True).output,
-        ]
-
-    for actual, expected in zip(results(**names), results(**arrays), strict=True):
+def test_every_input_of_every_command(form, results_of_arrays):
+    names = {key: FORMS[form](key, array) for key, array in INPUTS.items()}
+    for actual, expected in zip(results(**names), results_of_arrays, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=1e-7)
 
 
-@each_form
+@pytest.mark.parametrize("form", [form for form in FORMS if form not in RENAMED])
 def test_every_dtype_is_read_bit_for_bit(form):
     for dtype in ("bfloat16", "float16", "float64", "complex64", "int64", "uint8"):
         bits = np.random.default_rng(0).integers(0, 120, (3, 2, 16), np.uint8)
@@ -61,18 +77,23 @@ def test_info(form):
     assert (tensor["chunks"] is not None) == ("zarr" in form or "hdf5 compressed" in form)
 
 
-@pytest.mark.parametrize(
-    "form", [form for form in FORMS if form.startswith(("np", "safe", "pattern of n")) or form == "hdf5"]
-)
-def test_flat_files_stream_in_blocks_along_any_axis(form):
+@pytest.fixture(scope="module")
+def large_logits():
+    """With their softmax along each axis."""
     logits = sample((40, 130, 110))
-    name = FORMS[form]("x", logits)
-    for axis in range(3):
+    return logits, [xentcli.softmax(logits, axis=axis, output=True).output for axis in range(3)]
+
+
+# One form for each way in which a flat file's bytes are reached.
+@pytest.mark.parametrize(
+    "form", ["npy", "npy fortran", "hdf5", "npz member", "npz compressed", "pattern of npy"]
+)
+def test_flat_files_stream_in_blocks_along_any_axis(form, large_logits):
+    name = FORMS[form]("x", large_logits[0])
+    for axis, expected in enumerate(large_logits[1]):
         result = xentcli.softmax(name, axis=axis, output=True, memory="2MiB", threads=2, as_given=True)
         assert result.blocks > 1
-        np.testing.assert_allclose(
-            result.output, xentcli.softmax(logits, axis=axis, output=True).output, 2e-5
-        )
+        np.testing.assert_allclose(result.output, expected, 2e-5)
 
 
 def test_a_void_npy_is_bfloat16():

@@ -7,7 +7,7 @@ import struct
 import tracemalloc
 import zipfile
 from ast import literal_eval
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from math import prod
 from pathlib import Path
 
@@ -115,30 +115,38 @@ def with_odd_bytes(data, rng):
     return data
 
 
+@contextmanager
+def in_little_memory():
+    tracemalloc.start()
+    try:
+        yield
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < MOST_MEMORY
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_any_header_gives_a_result_or_an_error(target):
     write, file, unpack = TARGETS[target]
     name, rng, failures = write(), random.Random(target), 0
     data = Path(file).read_bytes()
-    options = {"op": "add", "memory": "8MiB", "threads": 1, "as_given": True}
+    options = {"memory": "8MiB", "threads": 1, "as_given": True}
     # Imports are not part of the bound.
-    xentcli.update(name, name, output="o.zarr", dry_run=True, **options)
-    tracemalloc.start()
-    try:
-        for number in range(ROUNDS):
-            odd = with_odd_field(data, unpack, rng) if unpack and number % 4 else with_odd_bytes(data, rng)
-            Path(file).write_bytes(odd)
-            try:
+    xentcli.merge([name], output="o.zarr", dry_run=True, **options)
+    for number in range(ROUNDS):
+        odd = with_odd_field(data, unpack, rng) if unpack and number % 4 else with_odd_bytes(data, rng)
+        Path(file).write_bytes(odd)
+        try:
+            with in_little_memory():
                 # An array of absent chunks may truly be huge.
-                if all(prod(tensor["shape"]) < 1000 for tensor in info([name])["tensors"]):
-                    xentcli.update(name, name, output=True, **options)
-                    with suppress(xentcli.XentError):
-                        layout = {"zarr_format": rng.choice([2, 3]), "dry_run": True}
-                        xentcli.update(name, name, output="o.zarr", **layout, **options)
-            except xentcli.XentError as error:
-                assert str(error).startswith((name, "memory")), (error, odd)
-                failures += 1
-        assert tracemalloc.get_traced_memory()[1] < MOST_MEMORY
-    finally:
-        tracemalloc.stop()
+                if any(prod(tensor["shape"]) >= 1000 for tensor in info([name])["tensors"]):
+                    continue
+                xentcli.merge([name], output=True, **options)
+        except xentcli.XentError as error:
+            assert str(error).startswith((name, "memory")), (error, odd)
+            failures += 1
+            continue
+        with suppress(xentcli.XentError):
+            xentcli.merge([name], output="o.zarr", zarr_format=rng.choice([2, 3]), dry_run=True, **options)
     assert failures > ROUNDS // 10

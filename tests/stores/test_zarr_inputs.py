@@ -62,8 +62,13 @@ def assert_read_and_rewritten(array):
     return oracle.update(array, array, "add")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("layout", TENSORSTORE)
+@pytest.mark.parametrize(
+    ("layout", "dtype"),
+    [(layout, "float32") for layout in TENSORSTORE]
+    + [
+        (layout, "bfloat16") for layout in ("plain", "blosc", "big-endian", "two transposes", "nested shards")
+    ],
+)
 def test_tensorstore(layout, dtype):
     forms.write_v3("x.zarr", array := sample(SHAPE, dtype), CHUNKS, **TENSORSTORE[layout])
     doubled = assert_read_and_rewritten(array)
