@@ -55,16 +55,16 @@ class _TopK(Statistic[None]):
         shape, classes = (band.outer, self.k, band.inner), dict(band.outputs).get(TOP_CLASSES)
         if classes is None or classes.dtype != INT32:
             classes = band.take("top classes", shape, INT32)
-        band.arrays.top_indices = classes.reshape(shape)
-        band.arrays.top_logits = band.take("top logits", shape, band.math.real)
+        band.top_indices = classes.reshape(shape)
+        band.top_logits = band.take("top logits", shape, band.math.real)
 
     def see_state(self, band: Band, state: TiledRows) -> None:
         if (values := dict(band.outputs).get(TOP_VALUES)) is not None:
-            state.emit(Tile(0, band.arrays.top_logits, output=band.folded(values)))
+            state.emit(Tile(0, band.top_logits, output=band.folded(values)))
 
     def of(self, band: Band) -> None:
         if (classes := dict(band.outputs).get(TOP_CLASSES)) is not None and classes.dtype != INT32:
-            classes[...] = to_host(band.arrays.top_indices).astype(classes.dtype).reshape(classes.shape)
+            classes[...] = to_host(band.top_indices).astype(classes.dtype).reshape(classes.shape)
 
 
 def _outputs(options: SoftmaxOptions, logits: Provider, context: Context) -> dict[str, RowOutput]:

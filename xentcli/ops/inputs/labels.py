@@ -41,7 +41,7 @@ class Labelling(NamedTuple):
 
     @property
     def position_axis(self) -> int:
-        """The last axis of the row shape, along which a sequence runs."""
+        """The last axis of the row shape, along which a sequence lies."""
         return len(self.shape) - (2 if self.axis == len(self.shape) - 1 else 1)
 
     @property

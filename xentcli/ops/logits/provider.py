@@ -175,6 +175,6 @@ def read_broadcast(
     source: Source, box: Box, role: str, count: bool, space: Workspace, slot: str | None = None
 ) -> Array:
     """The source's axes of length 1 keep that length. Their values count as read only the first time."""
-    stored = tuple([(0, 1) if size == 1 else span for size, span in zip(source.shape, box, strict=True)])
+    stored = tuple([(0, 1) if size == 1 else own for size, own in zip(source.shape, box, strict=True)])
     is_first = count and all(a == b for (a, _), (b, _) in zip(stored, box, strict=True))
     return space.read(source, stored, role, stored if is_first else None, slot)

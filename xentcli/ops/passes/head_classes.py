@@ -191,8 +191,10 @@ class ClassPass(Pass):
         if any(each.source.remote or each.source.chunks for each in self.main.pieces[0].providers):
             budget = self.main.demands.budget
             tiles = max(1, len(self.tiles) // (budget.threads * BLOCKS_PER_THREAD))
-            while self.recut([(tiles * self.width,)]) and tiles > 1 and self.block_memory > budget.share:
+            self.recut([(tiles * self.width,)])
+            while tiles > 1 and self.block_memory > budget.share:
                 tiles = tiles * 3 // 4
+                self.recut([(tiles * self.width,)])
 
     def recut(self, cut: list[Shape]) -> bool:
         outputs, main = self.outputs, self.main
@@ -228,14 +230,16 @@ class ClassPass(Pass):
                 for block in cells(slab, main.cuts[which].block)
                 if not (piece.coverage and piece.coverage.skips(overlap(block, slab)))
             }
-            band = blocks and piece.read_band(which, slab, main.math, main.backend, space)
-            if not band or (band.live is not None and not band.live.any()):
+            if not blocks:
+                continue
+            band = piece.read_band(which, slab, main.math, main.backend, space)
+            if band.live is not None and not band.live.any():
                 continue
             stored = {key: stored[key] if key in stored else self.states.scratch.read(key) for key in blocks}
             states = _assembled(slab, [(block, stored[key]) for key, block in blocks.items()]).reshape(-1)
             with ExitStack() as stack:
                 opened = [stack.enter_context(closing(p.open(band, self.tiling))) for p in piece.providers]
-                state = main.backend.tiled(band.math, band.arrays)
+                state = main.backend.tiled(band.math, band)
                 state.restore({name: states[name] for name in states.dtype.names or ()})
                 viewers = [lambda _, tile, products: summed[tile].add(tile, products)]
                 for tile, output in opened[0].outputs(None, viewers, tiles):

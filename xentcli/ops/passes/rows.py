@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from copy import copy
-from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -39,15 +38,12 @@ class RowPass(Pass):
         """Opens those of `outputs`, by option, that were asked for. `statistics` report in their order."""
         self.pieces, self.math, self.backend = pieces, math, context.backend
         self.on_device, self.has_heads = context.has_device_arrays, bool(context.heads)
-        self.rows = job_bytes = 0
         for piece in pieces:
             open_sinks(piece, outputs, context)
-            self.rows += piece.rows
-            # Of the first input that comes in tiles, and never of a far smaller top k.
-            job_bytes += piece.pairing.part_of(piece.providers[-1].role).nbytes
+        self.rows = sum([piece.rows for piece in pieces])
         for statistic in statistics:
             statistic.plan_outputs(pieces, context)
-        self.plan(Demands(math, statistics, context.backend, context.budget, job_bytes))
+        self.plan(Demands(math, statistics, context.backend, context.budget, self.rows))
 
     def plan(self, demands: Demands) -> None:
         self.use(demands, [Planner(demands, piece, number).cut() for number, piece in enumerate(self.pieces)])
@@ -136,9 +132,8 @@ class RowPass(Pass):
                 part = piece.sink_box(sink, band.box)
                 if slot in gathered:
                     array = space.take(f"output {slot}", extent(part), sink.dtype)
-                    writes.callback(
-                        gathered[slot].__setitem__, index(part, piece.sink_box(sink, block)), array
-                    )
+                    place = index(part, piece.sink_box(sink, block))
+                    writes.callback(gathered[slot].__setitem__, place, array)
                 else:
                     array = writes.enter_context(space.writing(sink, part, f"output {slot}"))
                 band.outputs.append((content, array))
@@ -162,15 +157,14 @@ class RowPass(Pass):
         wanted = {name for name, _ in written}.union(*[each.columns for each in self.statistics.named])
         for name in wanted - columns.keys():
             columns[name] = band.take(f"column {name}", (band.rows,), dtypes[COLUMNS[name].dtype])
-        band.arrays.columns = columns
+        band.columns = columns
 
 
 def _add_rival(band: Band, role: str) -> None:
     """Gives the band a twin for one more input's results."""
-    columns = {name: band.take(f"{role} {name}", a.shape, a.dtype) for name, a in band.arrays.columns.items()}
     twin = copy(band)
-    twin.rivals, twin.columns, twin.notes = (), dict(band.columns), {}
-    twin.arrays = replace(band.arrays, columns=columns)
+    twin.rivals, twin.notes = (), dict(band.notes)
+    twin.columns = {name: band.take(f"{role} {name}", a.shape, a.dtype) for name, a in band.columns.items()}
     band.rivals += (twin,)
 
 

@@ -27,23 +27,18 @@ def spans(within: Span, step: int) -> list[Span]:
     return [(start, min(start + step, within[1])) for start in range(*within, step)]
 
 
-class Band:
-    """Where the rows lie, and then, as the work goes on, what is known of each of them.
+class Band(Rows):
+    """What the kernels are given of some rows, with where those lie and all else that is known of them.
 
-    Arrays with a value for each row are flat, in C order of the box.
+    Arrays with a value for each row are flat, in C order of the box. A label is a class, -1 or
+    `math.ignore_index`.
     """
 
-    # Each row's label, of any integer dtype: a class, -1 or `math.ignore_index`. None without sparse labels.
-    labels: Array | None = None
-    # Each row's sample weight, 0 where it is ignored; None if all are 1.
-    weights: Array | None = None
-    # What the kernels have counted, once they have run.
+    segment_table: Array
+    # What the kernels have counted, once they are done.
     totals = Totals()
     # The first of the whole job that is computed.
     is_first = False
-    # As in `Rows`, if a statistic has asked for them.
-    segment_ends: Array = None
-    segment_table: Array = None
     # The same rows for each of the piece's rivals, with that one's columns and totals.
     rivals: tuple["Band", ...] = ()
 
@@ -57,14 +52,11 @@ class Band:
         self.box, self.input_box = box, moved(box, start)
         self.math, self.backend, self.space = math, backend, space
         sizes = extent(box)
-        self.outer, self.inner = prod(sizes[:axis]), prod(sizes[axis + 1 :])
+        super().__init__(prod(sizes[:axis]), prod(sizes[axis + 1 :]))
         self.rows = self.outer * self.inner
-        # What the kernels are given, and the arrays of the narrow outputs, each with its content.
-        self.arrays = Rows(self.outer, self.inner)
+        # The arrays of the narrow outputs, each with its content.
         self.outputs: list[tuple[str, Array]] = []
-        # What the kernels and the target have found, by name.
-        self.columns: dict[str, Array] = {}
-        # What statistics have seen of its tiles so far, by their names.
+        # What the target and the statistics have noted so far, by name.
         self.notes: dict[str, Any] = {}
 
     @property
@@ -91,8 +83,8 @@ class Band:
         # Shards may list chunks that lie outside the box, or past the tensor's edge.
         own = replaced(own, self.axis, (0, source.shape[self.axis]))
         parts = (overlap(cell, own) for cell in holes.cells())
-        rows = (replaced(part, self.axis, (0, 1)) for part in parts if min(extent(part)) > 0)
-        return any(live[index(box, self.input_box)].any() for box in rows)
+        boxes = (replaced(part, self.axis, (0, 1)) for part in parts if min(extent(part)) > 0)
+        return any(live[index(box, self.input_box)].any() for box in boxes)
 
     def counting(self) -> Array | None:
         """Which rows are not ignored, on the host or the device. None if nothing could ignore a row."""
@@ -120,11 +112,12 @@ class Band:
         self.weights = np.where(is_ignored, 0.0, 1.0 if self.weights is None else to_host(self.weights))
         vars(self).pop("live", None)
 
-    def some_rows(self, rows: slice) -> "Band":
+    def some_rows(self, row_range: slice) -> "Band":
         """With the columns, labels and weights of those rows alone. Its boxes are still the whole band's."""
         some = copy(self)
-        some.rows, some.columns = rows.stop - rows.start, {name: a[rows] for name, a in self.columns.items()}
-        some.labels, some.weights = (None if a is None else a[rows] for a in (self.labels, self.weights))
+        some.rows = row_range.stop - row_range.start
+        some.columns = {name: values[row_range] for name, values in self.columns.items()}
+        some.labels, some.weights = (None if a is None else a[row_range] for a in (self.labels, self.weights))
         vars(some).pop("live", None)
         return some
 

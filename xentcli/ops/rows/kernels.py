@@ -14,9 +14,6 @@ def score_band(piece: Piece, band: Band, tiling: Tiling, statistics: Statistics)
     """Gives the band and its rivals their columns and totals, and writes the wide output."""
     opened: dict[str, Tiles] = {}
     statistics.prepare(band)
-    for view in band.scored:
-        view.columns |= view.arrays.columns
-        view.arrays.segment_ends, view.arrays.segment_table = view.segment_ends, view.segment_table
     try:
         for provider in piece.providers:
             opened[provider.role] = provider.open(band, tiling)
@@ -47,12 +44,12 @@ def _call_kernels(
     if len(class_ranges) == 1 and not [each for each in statistics.named if each.sees_state]:
         # Whole rows: the kernel does every step while a row is in the cache.
         return [
-            backend.whole(math, view.arrays, tile)
+            backend.whole(math, view, tile)
             for class_range, output in outputs
             for view, tile in zip(band.scored, tiles(class_range, True, output), strict=True)
         ]
 
-    states = [backend.tiled(math, view.arrays) for view in band.scored]
+    states = [backend.tiled(math, view) for view in band.scored]
     for class_range in class_ranges:
         for state, tile in zip(states, tiles(class_range, True), strict=True):
             state.reduce(tile)
@@ -61,7 +58,7 @@ def _call_kernels(
             state.compare(tile)
     for statistic in statistics.named:
         statistic.see_state(band, states[0])
-    if second_passes(math, band.arrays.columns, bool(piece.wide or viewers)):
+    if second_passes(math, band.columns, bool(piece.wide or viewers)):
         for class_range, output in outputs:
             for state, tile in zip(states, tiles(class_range, False, output), strict=True):
                 state.emit(tile)

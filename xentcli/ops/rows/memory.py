@@ -23,8 +23,8 @@ class Demands(NamedTuple):
     statistics: Sequence[Statistic[Any]]
     backend: Backend
     budget: Budget
-    # Of the tiles of all pieces, which the threads share out.
-    job_bytes: int
+    # Of all pieces, which the threads share out.
+    rows: int
     # What the pass holds beside its bands: for each thread, and once.
     thread_bytes: int = 0
     shared_bytes: int = 0

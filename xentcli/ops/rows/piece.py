@@ -34,7 +34,7 @@ class Target:
         self.kind, self.provider = kind, provider
 
     def read(self, band: Band) -> None:
-        """Adds to `band.arrays` what the kernels need beside tiles, labels and weights."""
+        """Gives the band what the kernels need beside tiles, labels and weights."""
 
 
 class Piece:
@@ -83,7 +83,6 @@ class Piece:
         self.target.read(band)
         if self.coverage and not (covered := self.coverage.covered(box)).all():
             band.ignore(~np.broadcast_to(covered, extent(box)).reshape(-1))
-        band.arrays.labels, band.arrays.weights = band.labels, band.weights
         return band
 
     def sink_box(self, sink: Sink, box: Box) -> Box:

@@ -104,7 +104,8 @@ class Planner:
         candidates = self._candidates(width, width)
         costs = [self._cost(unit, unit, tiling) for unit, tiling in candidates]
         unit, tiling = candidates[plan.first_fitting(costs, budget)]
-        band_bytes = budget.block_bytes(self._preferred_bytes(), self.demands.job_bytes)
+        job_bytes = self.demands.rows * lead.shape[self.axis] * lead.dtype.itemsize
+        band_bytes = budget.block_bytes(self._preferred_bytes(), job_bytes)
         rows = min(band_bytes // (tiling.written * lead.dtype.itemsize), budget.scaled(MOST_BAND_ROWS))
         return self._grown(unit, tiling, min(rows, MOST_SPARSE_BAND_ROWS) if piece.coverage else rows, budget)
 
@@ -135,7 +136,7 @@ class Planner:
         budget = Budget(memory, threads)
         unit, tiling = next(choice for needed, choice in costs if needed <= max(least, budget.share))
         # Equal bands, as many for each thread.
-        job_rows = max(1, demands.job_bytes // (lead.shape[self.axis] * lead.dtype.itemsize))
+        job_rows = max(1, demands.rows)
         bands = threads * -(-job_rows // (threads * best_rows))
         rows = least_rows * -(-job_rows // (bands * least_rows))
         while rows > least_rows and cost(rows, unit, tiling) > budget.share:

@@ -54,7 +54,7 @@ class TopKReference(Target):
 
     @np.errstate(all="ignore")
     def read(self, band: Band) -> None:
-        """Also ignores the rows that list nothing, and leaves the column "covered_mass"."""
+        """Also ignores the rows that list nothing, and notes their "covered_mass"."""
         classes, logs = self._read_checked(band)
         classes, logs = self._in_order_of_class(classes, logs, band)
         has_entries = classes[:, 0] != NO_CLASS
@@ -63,20 +63,19 @@ class TopKReference(Target):
         if band.live is not None:
             logs[~band.live] = -np.inf
         probabilities = np.exp(logs)
-        covered = band.columns["covered_mass"] = probabilities.sum(axis=1)
+        covered = band.notes["covered_mass"] = probabilities.sum(axis=1)
         if (covered > LARGEST_TOTAL).any():
             problem = f"the probabilities of row {{position}} sum to {{value:.4g}}, past 1; {HOW_TO_SAVE}"
             box = without(band.input_box, band.axis)
             raise refusal(self.values, box, covered > LARGEST_TOTAL, covered, problem)
-        arrays = band.arrays
-        arrays.listed_classes = classes.astype(INT32)
-        arrays.reference_top = arrays.listed_classes[np.arange(band.rows), logs.argmax(axis=1)]
+        band.listed_classes = classes.astype(INT32)
+        band.reference_top = band.listed_classes[np.arange(band.rows), logs.argmax(axis=1)]
         if self.renormalise:
             relative = np.exp((logs - logs.max(axis=1, keepdims=True)) / band.math.temperature)
-            arrays.listed_probabilities = relative / relative.sum(axis=1, keepdims=True)
-            arrays.tail = np.zeros(band.rows)
+            band.listed_probabilities = relative / relative.sum(axis=1, keepdims=True)
+            band.tail = np.zeros(band.rows)
         else:
-            arrays.listed_probabilities, arrays.tail = probabilities, np.maximum(0, 1 - covered)
+            band.listed_probabilities, band.tail = probabilities, np.maximum(0, 1 - covered)
 
     def entries(self, box: Box, space: Workspace) -> tuple[Array, Array, Array]:
         """Classes, log-probabilities, and where they are no padding, each in the shape of the box."""

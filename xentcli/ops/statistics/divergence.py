@@ -69,7 +69,7 @@ class CoveredMass(Summing):
         self.reference, self.is_normalised = reference, is_normalised
 
     def of(self, band: Band) -> dict[str, KeyedSums]:
-        return {"mass": KeyedSums.of(band, (), band.columns["covered_mass"])}
+        return {"mass": KeyedSums.of(band, (), band.notes["covered_mass"])}
 
     def report(self, value: dict[str, KeyedSums] | None, findings: Findings) -> Summary:
         rows = findings.live_rows
