@@ -12,7 +12,7 @@ from conformance.test_ranking import documents, noisy
 import xentcli
 from xentcli.ops.passes.rows import RowPass
 
-BUDGETS = [{}, {"memory": "600KiB", "threads": 1}, {"memory": "2MiB", "threads": 3}]
+BUDGETS = [{}, {"memory": "360KiB", "threads": 1}, {"memory": "2MiB", "threads": 3}]
 
 
 def test_they_agree_with_a_bootstrap_over_documents(tmp_path):
