@@ -12,7 +12,7 @@ from conformance.test_ranking import documents, noisy
 import xentcli
 from xentcli.ops.passes.rows import RowPass
 
-BUDGETS = [{}, {"memory": "360KiB", "threads": 1}, {"memory": "2MiB", "threads": 3}]
+BUDGETS = [{}, {"memory": "600KiB", "threads": 1}, {"memory": "2MiB", "threads": 3}]
 
 
 def test_they_agree_with_a_bootstrap_over_documents(tmp_path):
@@ -36,10 +36,10 @@ def test_they_agree_with_a_bootstrap_over_documents(tmp_path):
 
 @pytest.mark.parametrize("layout", ["in C order", "in Fortran order", "chunked", "classes first", "by file"])
 def test_they_do_not_depend_on_the_cut(tmp_path, layout):
-    x, labels = documents((4, 6, 900), 3)
+    x, labels = documents((4, 6, 1800), 3)
     plain, options = oracle.loss(x, labels), {"axis": -1}
     if layout == "in Fortran order":
-        np.save(x := tmp_path / "x.npy", np.asfortranarray(documents((4, 6, 900), 3)[0]))
+        np.save(x := tmp_path / "x.npy", np.asfortranarray(documents((4, 6, 1800), 3)[0]))
     elif layout == "chunked":
         x = write_zarr(tmp_path / "x.zarr", x, (3, 4, 250, 3))
     elif layout == "classes first":
