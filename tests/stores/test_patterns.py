@@ -1,4 +1,5 @@
 import os
+from unittest.mock import Mock
 
 import numpy as np
 import oracle
@@ -8,6 +9,7 @@ from stores.forms import refused, sample
 
 import xentcli
 from xentcli.ops.info import info
+from xentcli.stores.inputs import open_parts
 
 STEMS, CLASSES = ("1", "2", "10"), 6
 UNIFORM, RAGGED = [(2, 4), (3, 4), (1, 4)], [(2, 4), (3, 7), (1, 2)]
@@ -148,3 +150,14 @@ def test_a_bad_label_is_placed_in_its_own_file(rows):
     np.save("labels_2.npy", labels)
     with refused("labels_2.npy", "99 at [2, 1]"):
         xentcli.loss("logits_*.npy", "labels_*.npy", output="loss_*.npy")
+
+
+def test_opening_a_part_takes_few_system_calls(monkeypatch):
+    """With a file for each document, they are much of a job's time."""
+    for number in range(100):
+        np.save(f"{number}.npy", sample((1, 2 + number % 2, 3)))
+    calls = {name: Mock(wraps=getattr(os, name)) for name in ("stat", "lstat", "fstat", "open", "pread")}
+    for name, counted in calls.items():
+        monkeypatch.setattr(os, name, counted)
+    assert len(open_parts("*.npy", "logits").sources) == 100
+    assert 400 <= sum(counted.call_count for counted in calls.values()) < 450

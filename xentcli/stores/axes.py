@@ -39,11 +39,11 @@ def named_class_axis(source: Source) -> int | None:
     names = [(name or "").lower() for name in source.dimension_names or ()]
     if names and names[-1] in LAST_CLASS_NAMES:
         return len(names) - 1
-    classes = [axis for axis, name in enumerate(names) if name in CLASS_NAMES]
-    channels = [axis for axis, name in enumerate(names) if name in CHANNEL_NAMES]
+    class_indices = [axis for axis, name in enumerate(names) if name in CLASS_NAMES]
+    channel_indices = [axis for axis, name in enumerate(names) if name in CHANNEL_NAMES]
     if source.zarr and (level := source.zarr.level):
-        channels = [axis for axis, kind in enumerate(level.types) if kind == "channel"]
-    return max(classes or channels, default=None)
+        channel_indices = [axis for axis, kind in enumerate(level.types) if kind == "channel"]
+    return max(class_indices or channel_indices, default=None)
 
 
 def unlike_axes(first: Source, other: Source, class_axis: int | None = None) -> str | None:
@@ -66,12 +66,12 @@ def unlike_axes(first: Source, other: Source, class_axis: int | None = None) -> 
 def unlike_parts(parts: list[Source], class_axis: int | None) -> str | None:
     """A doubt if the parts of one pattern differ in the order of their axes or of their classes."""
     first, *later = parts
-    classes = first.coordinate(class_axis) if later and class_axis is not None else None
+    ours = first.coordinate(class_axis) if later and class_axis is not None else None
     for part in later if first.dimension_names else ():
         if doubt := _swapped_axes(first, part, class_axis):
             return doubt
-        theirs = part.coordinate(class_axis) if classes and class_axis is not None else None
-        if classes and theirs and not same_coordinate(classes, theirs):
+        theirs = part.coordinate(class_axis) if ours and class_axis is not None else None
+        if ours and theirs and not same_coordinate(ours, theirs):
             return f"{first.name} and {part.name} label their classes differently; put them in one order"
     return None
 

@@ -84,6 +84,8 @@ def _open_path(name: str, resolve: Callable[[str], str] = os.path.realpath) -> C
         status = os.stat(path)
     except FileNotFoundError:
         return _open_path(name) if restore_displaced(path) else None
+    except PermissionError:
+        raise
     except (OSError, ValueError):
         return None
     if stat.S_ISDIR(status.st_mode):

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
-import numpy as np
-
-from xentcli.dtypes import BYTE, Array
+from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.formats.npy import MAGIC, NpySource
-from xentcli.stores.formats.zip_archive import Cursor, Entry, open_archive, read_part, verify
+from xentcli.stores.formats.zip_archive import Cursor, Entry, entries, open_archive, read_entry, verify
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.protocol import Container, Source, Unreadable
@@ -35,7 +33,7 @@ class _NpzMember(NpySource):
         cursor = buffers.memo.pop(slot, None)
         with named_failure(self.name), opened(self.entry.archive.path) as descriptor:
             for offset, out in segments:
-                cursor = read_part(self.entry, descriptor, offset, out, cursor)
+                cursor = read_entry(self.entry, descriptor, offset, out, cursor)
         buffers.memo[slot] = cursor
 
 
@@ -43,8 +41,7 @@ def _open_member(entry: Entry, descriptor: int) -> Source | None:
     entry.require_readable()
 
     def read(count: int) -> bytes:
-        Cursor(entry).fill(descriptor, data := np.empty(min(count, entry.size), BYTE))
-        return data.tobytes()
+        return b"".join(Cursor(entry).read(descriptor, min(count, entry.size)))
 
     # As NumPy does, tell an array by its first bytes and not by its name.
     return _NpzMember(entry, read) if entry.key.endswith(".npy") or read(len(MAGIC)) == MAGIC else None
@@ -53,7 +50,7 @@ def _open_member(entry: Entry, descriptor: int) -> Source | None:
 def open_npz(name: str, path: str) -> Container:
     members = dict[str, Source]()
     with opened(path) as descriptor:
-        for key, entry in open_archive(name, path).entries.items():
+        for key, entry in entries(open_archive(name, path)).items():
             try:
                 member = _open_member(entry, descriptor)
             except BadInputError as error:

@@ -5,6 +5,9 @@ import struct
 import threading
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,13 +15,13 @@ from xentcli.dtypes import Array
 from xentcli.errors import BadInputError
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
-from xentcli.stores.io.reading import as_bytes, read_all
+from xentcli.stores.io.reading import read_all
 
 # Signature, and the lengths of the name and the extra field that lie between it and the data.
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 ENCRYPTED = 1
 MOST_GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
-STEP = 64 << 10
+READ_AT_ONCE, GIVEN_AT_ONCE = 64 << 10, 256 << 10
 # A restart point holds the inflater's window and some input: about 100 kB.
 RESTART_POINTS, KEPT_POINTS, LEAST_RESTART_GAP = 64, 512, 1 << 20
 
@@ -29,11 +32,6 @@ class Archive(NamedTuple):
     path: str
     # Of the file, which another of the same name may have replaced.
     version: tuple[int, int]
-
-    @property
-    def entries(self) -> dict[str, "Entry"]:
-        """An archive may hold a key several times, and then the last counts."""
-        return _read_directory(self)
 
     def damaged(self) -> BadInputError:
         return BadInputError(f"{self.name} is not a zip archive, or is damaged; copy or save it again")
@@ -58,6 +56,11 @@ class Entry(NamedTuple):
     def is_stored(self) -> bool:
         return self.method == zipfile.ZIP_STORED
 
+    @property
+    def restart_gap(self) -> int:
+        """How far apart the places are from which it can be read. A stored entry needs only its start."""
+        return self.size + 1 if self.is_stored else max(LEAST_RESTART_GAP, self.size // RESTART_POINTS)
+
     def require_readable(self) -> None:
         if self.method is None or self.method not in MOST_GROWTH:
             how = "encrypted" if self.method is None else f"compressed by zip's method {self.method}"
@@ -76,7 +79,8 @@ def open_archive(name: str, path: str) -> Archive:
 
 # Not kept on the archive, which is sent with each Dask task.
 @lru_cache(maxsize=8)
-def _read_directory(archive: Archive) -> dict[str, Entry]:
+def entries(archive: Archive) -> dict[str, Entry]:
+    """An archive may hold a key several times, and then the last counts."""
     with named_failure(archive.name), open(archive.path, "rb") as file:
         try:
             records = zipfile.ZipFile(file).infolist()
@@ -110,8 +114,7 @@ class Cursor:
         self._inflater: Any = None
 
     def copy(self) -> "Cursor":
-        twin = Cursor(self.entry)
-        twin.position, twin._consumed = self.position, self._consumed
+        twin = copy(self)
         twin._inflater = self._inflater and self._inflater.copy()
         return twin
 
@@ -123,91 +126,73 @@ class Cursor:
 
     def _inflated(self, descriptor: int, most: int) -> bytes:
         inflater = self._inflater = self._inflater or zlib.decompressobj(-zlib.MAX_WBITS)
-        while not inflater.eof:
-            stored = inflater.unconsumed_tail or self._stored(descriptor, STEP)
-            if (data := inflater.decompress(stored, most)) or not stored:
-                return data
+        with suppress(zlib.error):
+            while not inflater.eof:
+                stored = inflater.unconsumed_tail or self._stored(descriptor, READ_AT_ONCE)
+                if (data := inflater.decompress(stored, most)) or not stored:
+                    return data
         return b""
 
-    def advance(self, descriptor: int, most: int = 4 * STEP) -> bytes:
-        """Reads the next bytes: at least one, and at most `most`."""
-        read = self._stored if self.entry.is_stored else self._inflated
-        try:
-            data = read(descriptor, min(most, 4 * STEP))
-        except zlib.error:
-            data = b""
-        if not data:
-            raise self.entry.damaged()
-        self.position += len(data)
-        return data
+    def read(self, descriptor: int, count: int) -> Iterator[bytes]:
+        """The next so many bytes, a few at a time."""
+        end, read = self.position + count, self._stored if self.entry.is_stored else self._inflated
+        while self.position < end:
+            if not (data := read(descriptor, min(end - self.position, GIVEN_AT_ONCE))):
+                raise self.entry.damaged()
+            self.position += len(data)
+            yield data
 
     def fill(self, descriptor: int, out: Array) -> None:
-        rest = memoryview(as_bytes(out))
-        while rest:
-            data = self.advance(descriptor, len(rest))
-            rest[: len(data)] = data
-            rest = rest[len(data) :]
+        rest = memoryview(out)
+        for data in self.read(descriptor, len(out)):
+            rest[: len(data)], rest = data, rest[len(data) :]
 
 
-class _CrcCheck:
-    """One pass over an entry, which checks its CRC and notes where inflating can start again."""
-
-    def __init__(self, entry: Entry) -> None:
-        self.entry, self.lock = entry, threading.Lock()
-        self.points: list[Cursor] = []
-        self.gap = max(LEAST_RESTART_GAP, entry.size // RESTART_POINTS)
-        self.most_points = 1 if entry.is_stored else 1 + entry.size // self.gap
-
-    def run(self) -> list[Cursor]:
-        entry, cursor = self.entry, Cursor(self.entry)
-        points, crc = [cursor.copy()], 0
-        with named_failure(entry.name), opened(entry.archive.path) as descriptor:
-            while cursor.position < entry.size:
-                crc = zlib.crc32(cursor.advance(descriptor), crc)
-                if not entry.is_stored and cursor.position >= points[-1].position + self.gap:
-                    points.append(cursor.copy())
-        if crc != entry.crc:
-            raise entry.damaged()
-        return points
-
-
-# In the order of their last use, so that the stalest is dropped first.
-_checks: dict[Entry, _CrcCheck] = {}
-_checks_lock = threading.Lock()
+# For each entry that was checked lately, the stalest first: a lock, and where reading can start.
+_checked: dict[Entry, tuple[threading.Lock, list[Cursor]]] = {}
+_checked_lock = threading.Lock()
 
 
 def verify(entry: Entry) -> list[Cursor]:
     """Checks the CRC, once for all threads. Returns the places from which the entry can be read."""
-    with _checks_lock:
-        known = _checks.pop(entry, None)
-        check = _checks[entry] = known or _CrcCheck(entry)
-        while not known and sum(each.most_points for each in _checks.values()) > KEPT_POINTS:
-            del _checks[next(iter(_checks))]
-    with check.lock:
-        check.points = check.points or check.run()
-    return check.points
+    with _checked_lock:
+        # Counting all restart points would slow down a pattern of small files, which add none.
+        adds_points = entry not in _checked and entry.size >= entry.restart_gap
+        lock, points = _checked[entry] = _checked.pop(entry, (threading.Lock(), []))
+        while (_kept_points() if adds_points else len(_checked)) > KEPT_POINTS:
+            del _checked[next(iter(_checked))]
+    with lock:
+        if not points:
+            found, crc = [Cursor(entry)], 0
+            with named_failure(entry.name), opened(entry.archive.path) as descriptor:
+                for data in (cursor := Cursor(entry)).read(descriptor, entry.size):
+                    crc = zlib.crc32(data, crc)
+                    if cursor.position >= found[-1].position + entry.restart_gap:
+                        found.append(cursor.copy())
+            if crc != entry.crc:
+                raise entry.damaged()
+            points += found
+    return points
 
 
-def read_whole(entry: Entry, descriptor: int, out: Array) -> None:
-    if entry.is_stored:
-        read_all(descriptor, out, entry.start, entry.name)
-    else:
-        Cursor(entry).fill(descriptor, out)
-    if zlib.crc32(out) != entry.crc:
-        raise entry.damaged()
+def _kept_points() -> int:
+    return sum(1 + entry.size // entry.restart_gap for entry in _checked)
 
 
-def read_part(entry: Entry, descriptor: int, offset: int, out: Array, cursor: object) -> Cursor | None:
-    """`cursor` is what the last call returned, from which this one may go on."""
-    nearest = next(point for point in reversed(verify(entry)) if point.position <= offset)
-    if entry.is_stored:
-        read_all(descriptor, out, entry.start + offset, entry.name)
-        return None
+def read_entry(entry: Entry, descriptor: int, offset: int, out: Array, cursor: object = None) -> Cursor:
+    """Fills `out` with bytes. `cursor` is what the last call returned, from which this one may go on."""
+    is_whole = len(out) == entry.size
+    nearest = Cursor(entry) if is_whole else next(p for p in reversed(verify(entry)) if p.position <= offset)
     if not (
         isinstance(cursor, Cursor) and cursor.entry == entry and nearest.position <= cursor.position <= offset
     ):
         cursor = nearest.copy()
-    while cursor.position < offset:
-        cursor.advance(descriptor, offset - cursor.position)
-    cursor.fill(descriptor, out)
+    if entry.is_stored:
+        read_all(descriptor, out, entry.start + offset, entry.name)
+    else:
+        for _ in cursor.read(descriptor, offset - cursor.position):
+            pass
+        cursor.fill(descriptor, out)
+    if is_whole and zlib.crc32(out) != entry.crc:
+        raise entry.damaged()
     return cursor

@@ -31,9 +31,7 @@ class Headers:
         """The first input whose header has changed. Other headers, as of an output's groups, may change."""
         watched, noted, self.noted = set(inputs), self.noted, {}
         for path, before in noted.items():
-            holder = (
-                path if path in watched else next((each for each in ancestors(path) if each in watched), None)
-            )
+            holder = path if path in watched else next(filter(watched.__contains__, ancestors(path)), None)
             if holder and not (before() if callable(before) else _version(path) == before):
                 return holder
         return None

@@ -49,7 +49,12 @@ class Lock:
     def _take(self, keep: bool) -> bool:
         """Locks the file, and keeps or removes it. False if another job holds it."""
         while True:
-            descriptor = _open_raising_limit(self.path)
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+            # Where there are no hard links, each output of a pattern does take a descriptor.
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            if descriptor > soft // 2:
+                with suppress(ValueError):
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
             try:
                 if not _flock(descriptor, self.path):
                     return False
@@ -102,13 +107,3 @@ def _flock(descriptor: int, path: str) -> bool:
         f"{os.path.dirname(path)} is on a file system without flock, so nothing would keep a second "
         "job out; mount it with locks, or write somewhere else"
     )
-
-
-def _open_raising_limit(path: str) -> int:
-    """Where there are no hard links, each output of a pattern does take a descriptor."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if descriptor > soft // 2:
-        with suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return descriptor

@@ -24,15 +24,6 @@ def displace(path: str) -> None:
     os.rename(path, displaced(path))
 
 
-def _owner(scratch: str) -> str:
-    """The path whose scratch folder this is."""
-    folder, hidden = os.path.split(scratch)
-    name = hidden[1:].removesuffix(".xent")
-    with suppress(OSError), open(os.path.join(scratch, "name"), "rb") as file:
-        name = os.fsdecode(file.read())
-    return absolute(os.path.join(folder, name))
-
-
 def move_back(path: str) -> None:
     """Under the lock: undo a kill between the two renames that stand in for an exchange."""
     if not os.path.lexists(path) and os.path.lexists(displaced(path)):
@@ -55,8 +46,10 @@ def restore_members(folder: str) -> None:
     with suppress(FileNotFoundError, NotADirectoryError):
         for name in os.listdir(folder):
             if name.startswith(".") and name.endswith(".xent"):
-                path = _owner(os.path.join(folder, name))
-                if not os.path.lexists(path):
+                owner = name[1:].removesuffix(".xent")
+                with suppress(OSError), open(os.path.join(folder, name, "name"), "rb") as file:
+                    owner = os.fsdecode(file.read())
+                if not os.path.lexists(path := absolute(os.path.join(folder, owner))):
                     restore_displaced(path)
 
 

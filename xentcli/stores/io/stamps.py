@@ -102,7 +102,9 @@ def sample(path: str) -> str:
     if os.path.isdir(path):
         folder = LocalFolder(path)
         # Spread over the array, and the same in whatever order they are listed.
-        files = [folder.path(key) for key in heapq.nsmallest(SAMPLED_FILES, folder.keys(), key=_checksum)]
+        files = [
+            folder.path(key) for key in heapq.nsmallest(SAMPLED_FILES, folder.file_keys(), key=_checksum)
+        ]
     total = 0
     for piece in (piece for file in files for piece in _pieces(file)):
         total = zlib.crc32(piece, total)

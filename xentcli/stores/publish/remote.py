@@ -63,7 +63,7 @@ class RemoteStaging(Staging):
 
     def _clear_path(self) -> None:
         """Chunks go last, since a reader with metadata would take a missing one for the fill value."""
-        keys = set(self.folder.keys())
+        keys = set(self.folder.file_keys())
         metadata = set(filter(_is_metadata, keys))
         markers = metadata.intersection(ZARR_MARKERS)
         self.folder.remove(sorted(markers))

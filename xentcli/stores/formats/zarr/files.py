@@ -79,7 +79,7 @@ class ChunkFiles:
     def _list(self) -> Iterator[Array]:
         metadata, has_chunks = self.metadata, False
         stray, has_marker, is_empty = None, False, True
-        for keys in batches(self.folder.keys()):
+        for keys in batches(self.folder.file_keys()):
             has_marker, is_empty = has_marker or metadata.marker in keys, False
             if positions := [each for each in map(metadata.position, keys) if each is not None]:
                 has_chunks = True

@@ -70,9 +70,8 @@ def _grids(name: str, wanted: Wanted, layout: Layout) -> tuple[Shape, Shape | No
     if given is not None and len(given) == len(wanted.like.shape):
         given = tuple(given[axis] for axis in wanted.axes)
     if given is not None and len(given) == len(wanted.shape):
-        return tuple(
-            max(1, n if c == -1 else min(c, n)) for c, n in zip(given, wanted.shape, strict=True)
-        ), None
+        pairs = zip(given, wanted.shape, strict=True)
+        return tuple(max(1, size if asked == -1 else min(asked, size)) for asked, size in pairs), None
     if given is not None and not layout.mixed_ranks:
         raise UsageError(
             f"--chunks has {len(given)} entries, but {wanted.like.name} has {len(wanted.like.shape)} axes; "

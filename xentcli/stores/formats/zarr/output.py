@@ -174,7 +174,7 @@ class ZarrOutput(Output):
         if self.tree is None or not (self.layout.in_place or self.tree.groups or self.copied):
             return
         # Arrays of types that we cannot read, and whatever else was kept among them.
-        for key, _, _ in self.tree.folder.files():
+        for key in self.tree.folder.file_keys():
             if self._is_ours(key) or not self._carries(key):
                 continue
             if isinstance(folder, LocalFolder) and isinstance(self.tree.folder, LocalFolder):
@@ -188,7 +188,7 @@ class ZarrOutput(Output):
         # The root comes last: on an object store that is the moment of publication.
         for key, node in sorted(self.nodes.items(), reverse=True):
             files = node.files()
-            if self.tree and key in self.tree.groups and self.tree.is_consolidated(key):
+            if self.tree and self.tree.is_consolidated(key):
                 prefix = f"{key}/" if key else ""
                 inside = {k.removeprefix(prefix): n for k, n in self.nodes.items() if k.startswith(prefix)}
                 files.update([consolidated(node, inside | {"": node})])
@@ -207,8 +207,9 @@ class ZarrOutput(Output):
             return "it is a Zarr group, not an array"
         if nodes and self.layout.ome and (other := ome.beside_levels(nodes)):
             return f"it holds an array that is no level of an image, {other}"
-        files = self.tree.folder.files() if self.tree and self.tree.groups else ()
-        carried = {key for key, _, _ in files if self._carries(key)}
+        carried = set(
+            filter(self._carries, self.tree.folder.file_keys() if self.tree and self.tree.groups else ())
+        )
         stray = next((key for key in _strays(folder, nodes) if key not in carried), None)
         return stray and f"it holds other files, such as {stray}"
 
@@ -223,7 +224,7 @@ def _strays(folder: Folder, nodes: dict[str, Node]) -> Iterator[str]:
     if not nodes and is_url(folder.root):
         arrays = {""}
     known = {*nodes, ""}
-    for key, _, _ in folder.files():
+    for key in folder.file_keys():
         parent, _, name = key.rpartition("/")
         is_chunk = any(node in arrays and CHUNK_KEY.fullmatch(rest) for node, rest in splits(key))
         is_metadata = name in ZARR_DOCUMENTS and parent in known

@@ -33,13 +33,12 @@ def _groups_above(name: str, path: str) -> dict[str, Node | None]:
             break
         if (node := chain[folder]) and node.is_array:
             raise XentError(f"{name} would lie inside the Zarr array {folder}; write it somewhere else")
-    while chain and chain[top := next(reversed(chain))] is None and not _named_as_group(top):
+    # Plain folders above the hierarchy do not become groups, nor does a bucket that is named like one.
+    for top in reversed(list(chain)):
+        if chain[top] or (suffix(top) == ".zarr" and not (is_url(top) and top.count("/") == 2)):
+            break
         del chain[top]
     return chain
-
-
-def _named_as_group(folder: str) -> bool:
-    return suffix(folder) == ".zarr" and not (is_url(folder) and folder.count("/") == 2)
 
 
 @contextmanager
@@ -144,7 +143,7 @@ class Parents:
         for key, array in self._arrays.items():
             if read_node(group.path(key), group.below(key)) is not None:
                 continue
-            for file in sorted(array.folder.keys(), key=array.zarr.marker.__eq__):
+            for file in sorted(array.folder.file_keys(), key=array.zarr.marker.__eq__):
                 if (data := array.folder.get(file)) is None:
                     raise XentError(
                         f"{array.name}/{file} vanished while it was being copied; run the job again"

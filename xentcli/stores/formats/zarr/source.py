@@ -122,9 +122,8 @@ class ZarrSource(Source):
             unread.mark_stored(remembered)
             nested += memo.holes
         with named_failure(self.name):
-            for batch in batches(
-                each for each in self.files.locate(box, memo.indexes) if each[0] != remembered
-            ):
+            wanted = (each for each in self.files.locate(box, memo.indexes) if each[0] != remembered)
+            for batch in batches(wanted):
                 replies = self.files.fetch([request for _, request in batch])
                 if self.remote:
                     with buffers.waiting():

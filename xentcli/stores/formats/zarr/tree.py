@@ -82,7 +82,7 @@ class ZarrTree(Container):
     def _search_below(self, key: str, folder: Folder) -> None:
         """The folder is no node, but may hold some, as some writers make no groups above their arrays."""
         with suppress(NoListingError):
-            nodes, orphans = _contents_of_bare_folder(folder.keys())
+            nodes, orphans = _contents_of_bare_folder(folder.file_keys())
             for path in sorted(nodes, key=natural_order):
                 self._add_if_node(below(key, path), folder.below(path))
             self._orphans += (below(key, path) for path in orphans)
@@ -136,7 +136,7 @@ class ZarrTree(Container):
         return ZarrTree(f"{self.name}/{member}", self.folder.below(member), self.groups[member], {})
 
     def is_consolidated(self, key: str) -> bool:
-        return is_consolidated(self.folder.below(key), self.groups[key])
+        return key in self.groups and is_consolidated(self.folder.below(key), self.groups[key])
 
 
 def _lineage(path: str) -> Iterable[str]:

@@ -11,7 +11,7 @@ from xentcli.dtypes import BYTE
 from xentcli.errors import BadInputError
 from xentcli.stores.formats.zarr.nodes import read_node
 from xentcli.stores.formats.zarr.tree import ZarrTree
-from xentcli.stores.formats.zip_archive import Archive, open_archive, read_part, read_whole
+from xentcli.stores.formats.zip_archive import Archive, entries, open_archive, read_entry
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.folders import Folder, Request
@@ -20,7 +20,7 @@ from xentcli.stores.protocol import Container
 
 @lru_cache(maxsize=8)
 def _sorted_keys(archive: Archive) -> list[str]:
-    return sorted(key for key in archive.entries if not key.endswith("/"))
+    return sorted(key for key in entries(archive) if not key.endswith("/"))
 
 
 class ZipFolder(Folder):
@@ -39,28 +39,26 @@ class ZipFolder(Folder):
         archive, cursor = self.archive, None
         with named_failure(archive.name), opened(archive.path) as descriptor:
             for request in requests:
-                if (entry := archive.entries.get(self.prefix + request.key)) is None:
+                if (entry := entries(archive).get(self.prefix + request.key)) is None:
                     yield None
                     continue
                 entry.require_readable()
                 start = max(0, entry.size + request.start) if request.start < 0 else request.start
                 limits = (entry.size - start, request.size, request.most and request.most + 1)
                 data = np.empty(max(0, min(limit for limit in limits if limit is not None)), BYTE)
-                if len(data) == entry.size:
-                    read_whole(entry, descriptor, data)
-                elif len(data):
-                    cursor = read_part(entry, descriptor, start, data, cursor)
+                if len(data):
+                    cursor = read_entry(entry, descriptor, start, data, cursor)
                 yield data
 
     def subfolders(self) -> list[str]:
-        return list({key.partition("/")[0] for key in self.keys() if "/" in key} - {""})
+        return list({key.partition("/")[0] for key in self.file_keys() if "/" in key} - {""})
 
     def files(self) -> Iterator[tuple[str, int, str]]:
-        keys, entries = _sorted_keys(self.archive), self.archive.entries
+        keys, by_key = _sorted_keys(self.archive), entries(self.archive)
         for number in range(bisect_left(keys, self.prefix), len(keys)):
             if not (key := keys[number]).startswith(self.prefix):
                 break
-            yield key.removeprefix(self.prefix), entries[key].size, str(entries[key].crc)
+            yield key.removeprefix(self.prefix), by_key[key].size, str(by_key[key].crc)
 
 
 class _TreeInTopFolder(ZarrTree):

@@ -81,7 +81,7 @@ class LocalFolder(Folder):
                     if entry.is_dir():
                         yield from self.entries(f"{prefix}{entry.name}/")
 
-    def keys(self) -> Iterator[str]:
+    def file_keys(self) -> Iterator[str]:
         return (key for key, entry in self.entries() if not entry.is_dir())
 
     def files(self) -> Iterator[tuple[str, int, str]]:

@@ -53,7 +53,7 @@ class Folder(ABC):
         """The same, but a store's refusal to give a file is never taken for its absence."""
         return self.fetch(requests)
 
-    def keys(self) -> Iterator[str]:
+    def file_keys(self) -> Iterator[str]:
         """The keys that `files` gives."""
         return (key for key, _, _ in self.files())
 

@@ -135,12 +135,12 @@ class RemoteFolder(Folder):
     def copy_to(self, other: "RemoteFolder") -> None:
         """Copies all the files on the server, without downloading them."""
         with self._store() as store, ThreadPoolExecutor(CONCURRENT_COPIES) as pool:
-            list(pool.map(lambda key: store.cp_file(self.path(key), other.path(key)), self.keys()))
+            list(pool.map(lambda key: store.cp_file(self.path(key), other.path(key)), self.file_keys()))
 
     def clear(self) -> None:
         """Removes all the files, and makes sure of it."""
-        self.remove(keys := sorted(self.keys()))
-        if keys and (left := next(self.keys(), None)):
+        self.remove(keys := sorted(self.file_keys()))
+        if keys and (left := next(self.file_keys(), None)):
             raise XentError(f"{self.path(left)} is still there after it was deleted; remove it")
 
     def remove(self, keys: list[str]) -> None:
