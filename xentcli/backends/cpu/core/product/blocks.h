@@ -91,7 +91,7 @@ class Fetcher {
     Range rows;
     size_t offset, bytes;  // within each stored row
   };
-  Lines blocks[2];
+  Lines blocks[3];
   size_t waiting = 0, lines = 0, pace = 0;
   const char *next = nullptr, *end = nullptr;
 

@@ -11,7 +11,6 @@ struct Matrix {
   const int64_t* picks;  // which of the array's rows are meant; null for all
   bool transposed;
 
-  Matrix as_stored() const { return {array, stored_rows, stored_columns, picks, false}; }
   size_t rows() const { return transposed ? stored_columns : stored_rows; }
   size_t columns() const { return transposed ? stored_rows : stored_columns; }
 };

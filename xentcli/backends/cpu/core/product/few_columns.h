@@ -37,10 +37,12 @@ class FewColumns {
     typed(call.left.array, [&](auto* data) XENT_LAMBDA {
       auto row_at = [&](size_t row) { return stored_row(call.left, data, lesser(row, call.left.rows() - 1)); };
       for (size_t group = 0; group < groups; group++) {
+        // The groups take turns to fetch the next rows, which keeps the memory busy throughout.
         decltype(data) left[kRows], ahead[kRows];
         for (size_t row = 0; row < kRows; row++) {
-          // The groups take turns to fetch the next rows, which keeps the memory busy throughout.
-          left[row] = row_at(rows.first + row), ahead[row] = row_at(rows.first + row + (row % groups == group) * kRows);
+          const size_t next = group * share + row;
+          left[row] = row_at(rows.first + row);
+          ahead[row] = row < share && next < kRows ? row_at(rows.first + kRows + next) : nullptr;
           memcpy(sums + row * sums_stride + group * kColumns, bias + group * kColumns, kColumns * sizeof(R));
         }
         for (size_t k = 0; k < terms; k += kRunTerms * W)
@@ -54,7 +56,7 @@ class FewColumns {
   const ProductCall& call;
   R* const packed;
   const size_t terms = call.left.columns(), stride = rounded_up(terms, W);
-  const size_t groups = (call.out.columns() + kColumns - 1) / kColumns;
+  const size_t groups = (call.out.columns() + kColumns - 1) / kColumns, share = (kRows + groups - 1) / groups;
 
   template <class T>
   XENT_APART void add_run(T* const* left, T* const* ahead, const R* right, Range run, R* sums, size_t sums_stride) const {
@@ -64,7 +66,10 @@ class FewColumns {
     auto step = [&](size_t k, auto read_row) XENT_LAMBDA {
       V values[kRows];
 #pragma GCC unroll 4
-      for (size_t row = 0; row < kRows; row++) __builtin_prefetch(ahead[row] + k, 0, 2), values[row] = read_row(row);
+      for (size_t row = 0; row < kRows; row++) {
+        if (ahead[row]) __builtin_prefetch(ahead[row] + k, 0, 2);
+        values[row] = read_row(row);
+      }
 #pragma GCC unroll 8
       for (size_t j = 0; j < kColumns; j++) {
         const V weights = load<V>(right + j * stride + k);

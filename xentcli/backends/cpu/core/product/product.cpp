@@ -29,6 +29,13 @@ constexpr size_t kRowsAtOnce = 8;
 // Narrow vectors leave too little time for a loop's own instructions.
 constexpr int kUnrolled = kVectorBytes == 64 ? 1 : 4;
 
+constexpr size_t kFetchedRows = 8;
+
+// Of the right factor.
+struct Block {
+  Range terms, columns;
+};
+
 template <class R>
 struct Widened {
   using Real = R;
@@ -66,30 +73,38 @@ class BlockedProduct {
   using R = typename Terms::Real;
   using V = Reals<R>;
   static constexpr size_t W = kLanes<R>, kRun = Terms::kRun, kPanel = kPanelVectors * W;
-  static constexpr size_t kRowStride = ByTerm ? 1 : kRun, kTermStride = ByTerm ? kStripRows : 1;
+  static constexpr size_t kTermStride = ByTerm ? kStripRows : 1;
 
   struct Scratch {
     R panels[kBlockBytes / sizeof(R)];
-    R strip[kStripRows * kRun];
+    R strip[kStripRows][kRun];
     R sums[kStripRows][kMostBlockColumns + W];
     R bias[kMostBlockColumns];
   };
   static_assert(sizeof(Scratch) <= kProductScratchBytes);
   static constexpr size_t kSumsStride = kMostBlockColumns + W;
 
+  // For each row of a strip: its terms, the sums so far, and where the new sums go.
+  struct Strip {
+    const R *terms[kStripRows], *start[kStripRows];
+    R* sums[kStripRows];
+  };
+
   const ProductCall& call;
   Scratch& scratch = *static_cast<Scratch*>(call.scratch);
   R* const packed_left = static_cast<R*>(call.scratch) + kProductScratchBytes / sizeof(R);
   const size_t all_rows = call.out.rows(), all_columns = call.out.columns(), all_terms = call.left.columns();
+  // Rows that lie a multiple of 2 kB apart would push each other out of the first cache.
+  const bool copies_left = !ByTerm && (call.left.array.type != call.out.array.type || all_terms * sizeof(R) % 2048 == 0);
 
   // sums = start + a run of the strip times that of a panel. Nearly all the time is spent here.
   template <size_t Vectors>
-  static XENT_APART void multiply_run(const R* strip, const R* panel, size_t steps, const R* start, size_t start_stride,
-                                      R* sums, Fetcher& fetcher) {
+  static XENT_APART void multiply_run(const Strip& strip, const R* panel, size_t steps, size_t column, Fetcher& fetcher) {
     using Elements = Vec<typename Terms::Element, W>;
     V run[kStripRows][Vectors];
 #pragma GCC unroll 32
     for (size_t i = 0; i < kStripRows * Vectors; i++) run[i / Vectors][i % Vectors] = V{};
+    size_t k = 0;
     auto step = [&]() XENT_LAMBDA {
       Elements right[Vectors];
 #pragma GCC unroll 4
@@ -97,14 +112,15 @@ class BlockedProduct {
         if (v * sizeof(V) % kLine == 0) __builtin_prefetch(panel + v * W + kPanelAheadBytes / sizeof(R));
         right[v] = load<Elements>(panel + v * W);
       }
-      if constexpr (ByTerm) __builtin_prefetch(strip + kStripAheadBytes / sizeof(R));
+      if constexpr (ByTerm) __builtin_prefetch(strip.terms[0] + k + kStripAheadBytes / sizeof(R));
 #pragma GCC unroll 16
       for (size_t row = 0; row < kStripRows; row++) {
-        const Elements left = splat<Elements>(load<typename Terms::Element>(strip + row * kRowStride));
+        const R* const terms = ByTerm ? strip.terms[0] + row : strip.terms[row];
+        const Elements left = splat<Elements>(load<typename Terms::Element>(terms + k));
 #pragma GCC unroll 4
         for (size_t v = 0; v < Vectors; v++) run[row][v] = Terms::add(run[row][v], left, right[v]);
       }
-      strip += kTermStride, panel += Vectors * W;
+      k += kTermStride, panel += Vectors * W;
     };
     for (; steps >= kStepsPerFetch; steps -= kStepsPerFetch) {
       fetcher.fetch_some();
@@ -112,10 +128,12 @@ class BlockedProduct {
       for (size_t i = 0; i < kStepsPerFetch; i++) step();
     }
     for (; steps; steps--) step();
-#pragma GCC unroll 32
-    for (size_t i = 0; i < kStripRows * Vectors; i++) {
-      const size_t row = i / Vectors, v = i % Vectors;
-      store(sums + row * kSumsStride + v * W, load<V>(start + row * start_stride + v * W) + run[row][v]);
+#pragma GCC unroll 16
+    for (size_t row = 0; row < kStripRows; row++) {
+      const R* const start = strip.start[row] + column;
+      R* const sums = strip.sums[row] + column;
+#pragma GCC unroll 4
+      for (size_t v = 0; v < Vectors; v++) store(sums + v * W, load<V>(start + v * W) + run[row][v]);
     }
   }
 
@@ -145,13 +163,13 @@ class BlockedProduct {
     }
   }
 
+  const R* left_row(size_t stored) const { return stored_row(call.left, static_cast<const R*>(call.left.array.data), stored); }
+
   XENT_APART void pack_left(Range rows, Range terms) {
-    const Matrix stored = call.left.as_stored();
     for (size_t k = 0; k < terms.count; k += kRowsAtOnce) {
       const Range some = Range::from(terms.first + k, kRowsAtOnce, terms.end());
       const R* from[kRowsAtOnce];
-      for (size_t t = 0; t < some.count; t++)
-        from[t] = stored_row(stored, static_cast<const R*>(stored.array.data), some.first + t) + rows.first;
+      for (size_t t = 0; t < some.count; t++) from[t] = left_row(some.first + t) + rows.first;
       for (size_t i = 0; i < rows.count; i += kStripRows) {
         R* const to = packed_left + i * terms.count + k * kStripRows;
         const size_t count = lesser(kStripRows, rows.count - i);
@@ -168,50 +186,73 @@ class BlockedProduct {
     else memset(scratch.bias, 0, sizeof scratch.bias);
   }
 
+  R* out_row(size_t row, Range columns) const {
+    return stored_row(call.out, static_cast<R*>(call.out.array.data), row) + columns.first;
+  }
+
   template <class Finish>
-  XENT_INLINE void write_sums(Range rows, Range columns, Finish finish) {
+  XENT_INLINE void write_sums(Range rows, Range columns, bool in_place, Finish finish) {
     for (size_t row = 0; row < rows.count; row++) {
-      R* const out = stored_row(call.out, static_cast<R*>(call.out.array.data), rows.first + row) + columns.first;
-      const R* const sums = scratch.sums[row];
+      R* const out = out_row(rows.first + row, columns);
+      const R* const sums = in_place ? out : scratch.sums[row];
       for (size_t j = 0; j < columns.count; j += W) write_first(out + j, finish(load<V>(sums + j)), columns.count - j);
     }
   }
 
-  XENT_APART void write(Range rows, Range columns, bool are_logits) {
+  XENT_APART void write(Range rows, Range columns, bool in_place, bool are_logits) {
     const R scale = are_logits ? call.scale : 1;
-    if (!are_logits || !call.cap) return write_sums(rows, columns, [=](V sum) XENT_LAMBDA { return sum * scale; });
-    const Softcap<R> softcap(call.cap);
-    write_sums(rows, columns, [=](V sum) XENT_LAMBDA { return softcap(sum * scale); });
+    if (are_logits && call.cap) {
+      const Softcap<R> softcap(call.cap);
+      write_sums(rows, columns, in_place, [=](V sum) XENT_LAMBDA { return softcap(sum * scale); });
+    } else if (scale != 1 || !in_place) {
+      write_sums(rows, columns, in_place, [=](V sum) XENT_LAMBDA { return sum * scale; });
+    }
   }
 
-  void multiply_strip(Range rows, Range terms, Range columns, const R* packed) {
+  // `packed` has the strip's terms under ByTerm. `upcoming` is what to fetch of the right factor's next block.
+  void multiply_strip(Range rows, Range terms, Range columns, const R* packed, Block upcoming) {
     const Range next_rows = Range::from(rows.end(), kStripRows, all_rows);
-    const bool adds = call.is_gradient || terms.first;
+    // The kernel stores whole vectors of a whole strip. At the result's edges they go through the scratch.
+    const bool adds = call.is_gradient || terms.first, in_place = rows.count == kStripRows && columns.count % W == 0;
     Fetcher fetcher;
-    fetcher.add(call.out, adds ? next_rows : rows, columns);
+    fetcher.add(call.right, upcoming.terms, upcoming.columns);
+    fetcher.add(call.out, next_rows, columns);
     if (!ByTerm) fetcher.add(call.left, next_rows, terms);
     fetcher.spread_over(terms.count / kStepsPerFetch * ((columns.count + kPanel - 1) / kPanel) * 3 / 4);
 
-    if (adds) copy_block(call.out, rows, columns, scratch.sums[0], kSumsStride);
+    Strip strip;
+    if (adds && !in_place) copy_block(call.out, rows, columns, scratch.sums[0], kSumsStride);
+    for (size_t row = 0; row < kStripRows; row++) strip.sums[row] = in_place ? out_row(rows.first + row, columns) : scratch.sums[row];
     for (size_t k = 0; k < terms.count; k += kRun) {
       const Range run = Range::from(terms.first + k, kRun, terms.end());
-      if constexpr (!ByTerm) copy_block(call.left, rows, run, scratch.strip, kRowStride);
-      const R* const strip = ByTerm ? packed + k * kStripRows : scratch.strip;
-      const R* const start = adds || k ? scratch.sums[0] : scratch.bias;
+      if (copies_left) copy_block(call.left, rows, run, scratch.strip[0], kRun);
+      for (size_t row = 0; row < kStripRows; row++) {
+        strip.start[row] = adds || k ? strip.sums[row] : scratch.bias;
+        if (ByTerm) strip.terms[row] = packed + k * kStripRows + row;
+        else if (copies_left) strip.terms[row] = scratch.strip[lesser(row, rows.count - 1)];
+        else strip.terms[row] = left_row(rows.first + lesser(row, rows.count - 1)) + run.first;
+      }
       for (size_t j = 0, lanes; j < columns.count; j += lanes) {
         lanes = panel_lanes(columns, j);
-        multiply_run_of(lanes, strip, scratch.panels + j * terms.count + k * lanes, run.count, start + j,
-                        adds || k ? kSumsStride : 0, scratch.sums[0] + j, fetcher);
+        multiply_run_of(lanes, strip, scratch.panels + j * terms.count + k * lanes, run.count, j, fetcher);
       }
     }
-    write(rows, columns, terms.end() == all_terms && !call.is_gradient);
+    write(rows, columns, in_place, terms.end() == all_terms && !call.is_gradient);
   }
 
-  void multiply_block(Range rows, Range terms, Range columns) {
-    pack(terms, columns);
-    read_bias(columns);
-    for (size_t i = 0; i < rows.count; i += kStripRows)
-      multiply_strip(Range::from(rows.first + i, kStripRows, rows.end()), terms, columns, ByTerm ? packed_left + i * terms.count : nullptr);
+  void multiply_block(Range rows, Block block, Block next) {
+    pack(block.terms, block.columns);
+    read_bias(block.columns);
+    // The last strips each fetch a few stored rows of the next block, so that packing it need not wait for memory.
+    const Range stored = call.right.transposed ? next.columns : next.terms;
+    for (size_t i = 0; i < rows.count; i += kStripRows) {
+      Block upcoming = next;
+      const size_t strips_after = (rows.count - i - 1) / kStripRows;
+      (call.right.transposed ? upcoming.columns : upcoming.terms) =
+          Range::from(stored.first + strips_after * kFetchedRows, kFetchedRows, stored.end());
+      const R* const packed = ByTerm ? packed_left + i * block.terms.count : nullptr;
+      multiply_strip(Range::from(rows.first + i, kStripRows, rows.end()), block.terms, block.columns, packed, upcoming);
+    }
   }
 
   void run_on_few_columns() {
@@ -220,7 +261,7 @@ class BlockedProduct {
     for (size_t i = 0; i < all_rows; i += few.kRows) {
       const Range rows = Range::from(i, few.kRows, all_rows);
       few.multiply(rows, scratch.bias, scratch.sums[0], kSumsStride);
-      write(rows, {0, all_columns}, true);
+      write(rows, {0, all_columns}, false, true);
     }
   }
 
@@ -240,20 +281,19 @@ class BlockedProduct {
     const size_t least_columns = lesser(kLeastBlockColumns, rounded_up(all_columns, kPanel));
     const size_t depth = part_size(all_terms, kElements / least_columns / kRun * kRun, kRun);
     const size_t width = part_size(all_columns, lesser(kMostBlockColumns, kElements / depth) / kPanel * kPanel, kPanel);
-    // The rows that a short strip lacks are multiplied too, and subnormal leftovers there would be slow.
-    memset(scratch.strip, 0, sizeof scratch.strip);
+    auto block_at = [&](size_t k, size_t j) { return Block{Range::from(k, depth, all_terms), Range::from(j, width, all_columns)}; };
     if constexpr (ByTerm) {
       const size_t height = kPackedLeftBytes / sizeof(R) / depth / kStripRows * kStripRows;
       for (size_t i = 0; i < all_rows; i += height)
         for (size_t k = 0; k < all_terms; k += depth) {
-          const Range rows = Range::from(i, height, all_rows), terms = Range::from(k, depth, all_terms);
-          pack_left(rows, terms);
-          for (size_t j = 0; j < all_columns; j += width) multiply_block(rows, terms, Range::from(j, width, all_columns));
+          const Range rows = Range::from(i, height, all_rows);
+          pack_left(rows, block_at(k, 0).terms);
+          for (size_t j = 0; j < all_columns; j += width) multiply_block(rows, block_at(k, j), block_at(k, j + width));
         }
     } else {
       for (size_t j = 0; j < all_columns; j += width)
         for (size_t k = 0; k < all_terms; k += depth)
-          multiply_block({0, all_rows}, Range::from(k, depth, all_terms), Range::from(j, width, all_columns));
+          multiply_block({0, all_rows}, block_at(k, j), k + depth < all_terms ? block_at(k + depth, j) : block_at(0, j + width));
     }
   }
 };
