@@ -1,5 +1,6 @@
 """Run one of the benchmarks: `python benchmarks NAME [OPTIONS]`. Each has a --help."""
 
+import os
 import sys
 from importlib import import_module
 
@@ -19,6 +20,9 @@ BENCHMARKS = {
 
 if len(sys.argv) < 2 or sys.argv[1] not in BENCHMARKS:
     sys.exit(f"{__doc__}\nNAME is one of {', '.join(BENCHMARKS)}.")
+# Where these are set, they hold the peers' OpenBLAS to slower kernels than it would choose.
+for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+    os.environ.pop(variable, None)
 name = sys.argv.pop(1)
 sys.argv[0] = f"benchmarks {name}"
 try:

@@ -21,6 +21,7 @@ PRODUCT, PLAIN_LOSS = "float32 product alone", "xent loss --head"
 # The functions of peers/heads.py.
 TORCH_WAYS = {
     "torch": "torch_loss",
+    "torch, oneDNN": "torch_onednn_loss",
     "linear_cross_entropy": "torch_function",
     "linear_cross_entropy, chunked": "torch_function_chunked",
 }

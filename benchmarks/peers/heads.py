@@ -37,7 +37,7 @@ def product(hidden: np.ndarray, head: np.ndarray) -> None:
     over_bands(multiply, len(hidden))
 
 
-def torch_loss(hidden: np.ndarray, head: np.ndarray, labels: np.ndarray) -> float:
+def torch_loss(hidden: np.ndarray, head: np.ndarray, labels: np.ndarray, onednn: bool = False) -> float:
     """The mean loss, from a running logsumexp over the tiles."""
     import torch
 
@@ -48,12 +48,20 @@ def torch_loss(hidden: np.ndarray, head: np.ndarray, labels: np.ndarray) -> floa
         band = states[rows]
         buffer, total = torch.empty(len(band) * TILE_CLASSES), torch.full((len(band),), -torch.inf)
         for tile in weights.split(TILE_CLASSES):
-            logits = torch.mm(band, tile.T, out=buffer[: len(band) * len(tile)].view(len(band), -1))
+            if onednn:
+                logits = torch.ops.mkldnn._linear_pointwise(band, tile, None, "none", [], "")
+            else:
+                logits = torch.mm(band, tile.T, out=buffer[: len(band) * len(tile)].view(len(band), -1))
             top = logits.amax(1, keepdim=True)
             total = torch.logaddexp(total, logits.sub_(top).exp_().sum(1).log_() + top[:, 0])
         return (total - (band * weights[classes[rows]]).sum(1)).sum(dtype=torch.float64).item()
 
     return sum(over_bands(summed, len(hidden))) / len(hidden)
+
+
+def torch_onednn_loss(hidden: np.ndarray, head: np.ndarray, labels: np.ndarray) -> float:
+    """Through a private operator of torch.compile's. On AMD processors it is far faster than `torch.mm`."""
+    return torch_loss(hidden, head, labels, onednn=True)
 
 
 def torch_function(hidden: np.ndarray, head: np.ndarray, labels: np.ndarray, **options) -> float:
