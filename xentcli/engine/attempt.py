@@ -21,6 +21,11 @@ from xentcli.stores.io.writing import write_partial_pages
 from xentcli.stores.publish.staging import Staging
 
 
+def _unlock(staging: Staging) -> None:
+    with suppress(OSError, XentError):
+        staging.unlock()
+
+
 class Attempt:
     def __init__(self, job: Job, observer: Observer) -> None:
         self.job, self.observer, self.inputs = job, observer, InputWatch(job.input_paths)
@@ -45,18 +50,11 @@ class Attempt:
 
     def _lock(self, locks: ExitStack) -> None:
         shared: SharedLocks = {}
-        locked: list[Staging] = []
-
-        @locks.callback
-        def unlock() -> None:
-            for staging in reversed(locked):
-                with suppress(OSError, XentError):
-                    staging.unlock()
-            for staging in reversed(locked):
-                staging.remove_empty_parents()
-
+        # Outputs may share folders, so those are removed once every lock has gone.
+        folders = locks.enter_context(ExitStack())
         for staging in self.job.stagings:
-            locked.append(staging)
+            folders.callback(staging.remove_empty_parents)
+            locks.callback(_unlock, staging)
             with named_failure(staging.output.name):
                 staging.lock(shared)
         if self.job.stagings:

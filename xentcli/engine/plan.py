@@ -35,6 +35,12 @@ BLOCKS_PER_WAITING_CORE = 3
 THREADS_AT_PREFERRED_SIZE = 6
 
 
+def as_option(size: int) -> tuple[int, str]:
+    """Rounded up to whole MiB, or KiB if it is small; and as --memory takes that."""
+    bits, unit = (20, "MiB") if size > 1 << 20 else (10, "KiB")
+    return (count := -(-size >> bits)) << bits, f"{count}{unit}"
+
+
 class Budget(NamedTuple):
     memory: int
     threads: int
@@ -45,9 +51,7 @@ class Budget(NamedTuple):
 
     def require_room(self, block_memory: int) -> None:
         if block_memory > self.memory:
-            needed = (
-                f"{-(-block_memory >> 20)}MiB" if block_memory > 1 << 20 else f"{-(-block_memory >> 10)}KiB"
-            )
+            needed = as_option(block_memory)[1]
             raise XentError(
                 f"--memory is too small for the smallest block, which needs {needed}; "
                 f"use --memory {needed}, or smaller chunks"

@@ -32,8 +32,6 @@ NUMBERS = {
     "converged": None,
     **dict.fromkeys(VALIDATION_KEYS, "validation_features"),
 }
-# The plotted passes lie at least this factor apart, so that the journal hardly grows with them.
-CURVE_SPACING = 1.03
 # Temporaries: of the head's size while a step is made, and of a group's covariances while they are factored.
 WORKING_VECTORS, WORKING_MATRICES = 10, 6
 
@@ -139,14 +137,11 @@ class Fit:
             )
 
     def _stepped(self, sweep: Sweep) -> Passes[Sweep]:
-        search, curve = sweep.search, sweep.curve
-        head = self.objective.head(search.trial(self.objective), search.real)
-        found = yield from self._visited(sweep, head)
-        sweep = sweep._replace(search=search.after(found, self.objective))
-        if not curve or curve[-1][0] != search.l2 or sweep.passes > CURVE_SPACING * curve[-1][1]:
-            value = self.objective.reported(sweep.search.point, search.l2)
-            curve = [*curve, [search.l2, sweep.passes, value]]
-        return sweep._replace(curve=curve)
+        search, objective = sweep.search, self.objective
+        found = yield from self._visited(sweep, objective.head(search.trial(objective), search.real))
+        sweep = sweep._replace(search=search.after(found, objective))
+        line = [search.l2, sweep.passes, objective.reported(sweep.search.point, search.l2)]
+        return sweep._replace(curve=[*sweep.curve, line]) if self.options.plot else sweep
 
     def _visited(self, sweep: Sweep, head: Layer) -> Passes[Point]:
         """One pass over the features, whose name tells of the progress so far."""
@@ -211,9 +206,7 @@ class Fit:
                 output[...] = values
         fits = sorted(sweep.fits, key=lambda fit: self.options.l2.index(fit["l2"]))
         if self.options.plot is not None:
-            from xentcli.ops.statistics.plot import draw_fit
-
-            draw_fit(self.picture, data.name, sweep.curve, fits, best["l2"])
+            self.picture.draw_fit(data.name, sweep.curve, fits, best["l2"])
         passes = sum(fit["passes"] for fit in fits)
         space.counts["bytes_read"] += (passes - 1) * self.survey.input_bytes
         sizes = {"rows": data.rows, "classes": data.classes, "features": data.width}

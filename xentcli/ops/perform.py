@@ -9,7 +9,7 @@ from xentcli.dtypes import dtype_name
 from xentcli.engine.attempt import Attempt
 from xentcli.engine.job import Job, Observer, Summary
 from xentcli.engine.journal import FORMAT, Record
-from xentcli.engine.plan import Budget
+from xentcli.engine.plan import Budget, as_option
 from xentcli.engine.threads import usable_cores
 from xentcli.errors import ThresholdError, UsageError, XentError
 from xentcli.ops.context import Context
@@ -149,11 +149,9 @@ def _first_budget(options: Options, job: Job) -> Budget:
 
 def _require_room(options: Options, job: Job) -> None:
     """Shards grow with the budget, so the size that the error names is planned for first."""
-    budget = job.planned_for
-    needed = budget.memory
+    budget, needed = job.budget, job.budget.memory
     while job.main.block_memory > needed:
-        unit = 1 << (20 if job.main.block_memory > 1 << 20 else 10)
-        needed = -(-job.main.block_memory // unit) * unit
+        needed = as_option(job.main.block_memory)[0]
         job, _ = _plan(options, budget._replace(memory=needed))
     budget.require_room(needed)
 

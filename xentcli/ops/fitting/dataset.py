@@ -8,7 +8,7 @@ import numpy as np
 from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType, widen
 from xentcli.engine.job import Passes
-from xentcli.engine.plan import Budget, Grid, common_unit
+from xentcli.engine.plan import Budget, Grid, as_option, common_unit
 from xentcli.errors import BadInputError, XentError
 from xentcli.ops.context import Context
 from xentcli.ops.fitting.moments import FEATURES, VALUES_AT_ONCE, FiniteFeatures, MomentSums
@@ -117,7 +117,7 @@ class Dataset:
             reading.block_memory += moments.thread_bytes(max(prod(cut.band) for cut in reading.cuts))
             reading.lead = 1
         if (needed := held + reading.block_memory) > memory:
-            size = f"{-(-needed >> 20)}MiB"
+            size = as_option(needed)[1]
             raise XentError(
                 f"--memory is too small to fit {self.classes:,} classes to {self.width:,} features, which "
                 f"needs {size}; use --memory {size}, or check that the labels are class numbers from 0"

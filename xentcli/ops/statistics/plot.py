@@ -55,6 +55,15 @@ class Picture(Output):
         with named_failure(self.name):
             figure.savefig(self.place.root, format=suffix(self.name)[1:])
 
+    def draw_fit(self, title: str, curve: list[list[float]], sweep: list[Summary], l2: float) -> None:
+        """`curve` has lines of (L, pass, objective), and `l2` is the L that was chosen."""
+        panels: list[Panel] = [partial(_objectives, curve=curve)]
+        for key, label in (("validation_accuracy", "accuracy"), ("validation_loss_mean", "loss")):
+            known = sorted((fit["l2"], fit[key]) for fit in sweep if fit[key] is not None)
+            if len(known) > 1:
+                panels.append(partial(_by_penalty, known=known, label=label, chosen=l2))
+        self.draw(title, panels)
+
 
 class Plot(Statistic[Array]):
     """Its value is lines of (position, a sum for each scored input, count). It needs a `ValueSpread`."""
@@ -215,16 +224,6 @@ def _reliability(bins: list[dict[str, Any]], axes: Any) -> None:
     confidence, accuracy = ([each[key] for each in filled] for key in ("confidence", "accuracy"))
     axes.plot(confidence, accuracy, color=BLUE, marker="o", label="accuracy", clip_on=False)
     axes.set(xlabel="confidence", ylabel="accuracy", xlim=(0, 1), ylim=(0, 1))
-
-
-def draw_fit(picture: Picture, title: str, curve: list[list[float]], sweep: list[Summary], l2: float) -> None:
-    """The objective from lines of (L, pass, objective), and the sweep's figures about the chosen `l2`."""
-    panels: list[Panel] = [partial(_objectives, curve=curve)]
-    for key, label in (("validation_accuracy", "accuracy"), ("validation_loss_mean", "loss")):
-        known = sorted((fit["l2"], fit[key]) for fit in sweep if fit[key] is not None)
-        if len(known) > 1:
-            panels.append(partial(_by_penalty, known=known, label=label, chosen=l2))
-    picture.draw(title, panels)
 
 
 def _objectives(axes: Any, curve: list[list[float]]) -> None:
