@@ -1,6 +1,5 @@
 """Every backend sums weighted terms to the same bits, however the terms are spread over calls."""
 
-import re
 from itertools import product
 
 import numpy as np
@@ -8,8 +7,6 @@ import oracle
 import pytest
 
 from xentcli.backends import open_backend
-from xentcli.backends.device import nvrtc
-from xentcli.backends.device.update import program
 from xentcli.backends.numpy import NumpyBackend
 from xentcli.backends.terms import MOST_TERMS, Terms, sums_per_value
 from xentcli.dtypes import FLOAT32, FLOAT64
@@ -89,23 +86,6 @@ def test_the_change_that_rounds_away_is_summed_by_size(backend, specialised, mon
     _, counts = summed(backend, Terms(FLOAT32, [value], [1.0], base), "bfloat16", 1)
     lost = 1500 * 3 * 2.0**-12
     assert counts == pytest.approx((0, 1500, 1500 * 0.25 + lost, lost), rel=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "real", "hot_type"),
-    [("update_integers", FLOAT32, ""), ("update_floats", FLOAT64, "")]
-    + [("update_floats", FLOAT32, hot_type) for hot_type in ("", "float16", "bfloat16", "float32")],
-    ids=str,
-)
-def test_the_cuda_kernels_build_and_stay_in_registers(kernel, real, hot_type):
-    try:
-        compiler = nvrtc.load_nvrtc()
-    except XentError as error:
-        pytest.skip(str(error))
-    # From its own cache NVRTC would give no report.
-    options = ["--ptxas-options=--verbose", *["--no-cache"] * (compiler.getVersion() >= (12, 9))]
-    _, log = nvrtc.compile_variant(program(kernel, real, hot_type), "sm_90", *options)
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
 
 
 @pytest.mark.parametrize("count", [2, 3, 6, 8])

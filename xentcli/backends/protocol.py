@@ -13,7 +13,7 @@ of a row's sums may depend on `RowMath` and on the tile's width and dtype alone.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -173,12 +173,13 @@ def constants(math: RowMath, per_row: Rows) -> dict[str, float]:
     }
 
 
-@lru_cache(maxsize=64)
-def ignored_label(label: int | None, dtype: DType) -> int | None:
-    """As kernels compare it: the int64 of the same bits. None if labels of that dtype cannot hold it."""
-    if label is None or not np.iinfo(dtype).min <= label <= np.iinfo(dtype).max:
+def ignored_label(math: RowMath, per_row: Rows) -> int | None:
+    """As kernels compare it: the int64 of the same bits. None if no label of the band's dtype can be it."""
+    if (label := math.ignore_index) is None or per_row.labels is None:
         return None
-    return label - (label >= 2**63) * 2**64
+    bits, is_signed = 8 * per_row.labels.itemsize, per_row.labels.dtype.kind == "i"
+    fits = 0 <= label + is_signed * 2 ** (bits - 1) < 2**bits
+    return label - (label >= 2**63) * 2**64 if fits else None
 
 
 class TiledRows(ABC):

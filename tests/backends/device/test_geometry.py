@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from xentcli.backends.device.call import Call
 from xentcli.backends.device.geometry import Traffic, deal_rows
+from xentcli.backends.device.row_kernel import row_program
 from xentcli.dtypes import FLOAT32
 
 H100 = SimpleNamespace(max_threads=512, max_shared_bytes=227 << 10)
@@ -13,8 +13,7 @@ WIDTHS = [1, 10, 33, 100, 256, 1000, 1025, 4099, 32_000, 50_257, 58_000, 128_256
 
 
 def dealt(width, traffic, rows=1000, address=4096):
-    call = Call({"strided": False}, rows=rows, tile_width=width, width=width)
-    call.addresses["logits"] = address
+    call = row_program(FLOAT32).new_call(rows=rows, tile_width=width, width=width, logits=address)
     return call, deal_rows(H100, call, FLOAT32, traffic)
 
 

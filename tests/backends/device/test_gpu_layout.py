@@ -1,11 +1,11 @@
-"""The paths that only a GPU takes, run on the SYCL CPU device: shuffles, full groups, hot variants."""
+"""The paths that only a GPU takes, run on the SYCL CPU device: shuffles, full groups, hot builds."""
 
 import pytest
 from backends.device.blocks import assert_close, assert_same_bits, random_block, run
 
 from xentcli.backends import open_backend
 from xentcli.backends.device.backend import DeviceBackend
-from xentcli.backends.device.variants import HOT_VALUES
+from xentcli.backends.device.row_kernel import HOT_VALUES
 from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 # One lane to a row, part of a warp, several warps, a full group with a row too wide to stage; strided rows.
@@ -34,6 +34,6 @@ def hot_and_general(new_sycl_device):
 @pytest.mark.parametrize(
     ("op", "dtype", "width"), [("softmax", BFLOAT16, 1032), ("loss", FLOAT16, 1031), ("compare", FLOAT32, 10)]
 )
-def test_hot_variants_give_the_bits_of_general_ones(hot_and_general, op, dtype, width):
+def test_hot_builds_give_the_bits_of_general_ones(hot_and_general, op, dtype, width):
     block = random_block(op, (HOT_VALUES // width + 1, width, 1), dtype, temperature=0.7)
     assert_same_bits(*(run(backend, block) for backend in hot_and_general))

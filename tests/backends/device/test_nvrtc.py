@@ -8,20 +8,19 @@ import pytest
 
 from xentcli.backends import schema
 from xentcli.backends.device import nvrtc
-from xentcli.backends.device.backend import ROW_STEPS
-from xentcli.backends.device.call import Call, Step, pack
-from xentcli.backends.device.exact_sums import SUM_BY_KEY
+from xentcli.backends.device.backend import ROW_STEPS, SUM_BY_KEY
 from xentcli.backends.device.geometry import Traffic, deal_rows
 from xentcli.backends.device.memory import COPY, ELEMENTWISE
+from xentcli.backends.device.program import program, type_members
+from xentcli.backends.device.row_kernel import Step, new_call, program_for, row_program
 from xentcli.backends.device.top_k import top_k_program
-from xentcli.backends.device.totals import SUM_TERMS
-from xentcli.backends.device.variants import Variant, variant_for
-from xentcli.backends.products import kernels
-from xentcli.backends.protocol import RowMath, Rows, constants
+from xentcli.backends.device.totals import PARTS
+from xentcli.backends.device.update import update_program
+from xentcli.backends.protocol import RowMath, Rows
 from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from xentcli.errors import XentError
 
-SMALL = SUM_TERMS[FLOAT32]
+SMALL = program("totals", FLOAT32, PARTS=PARTS)
 H100 = SimpleNamespace(max_threads=nvrtc.MAX_THREADS, max_shared_bytes=227 << 10, specialises=True)
 
 
@@ -36,26 +35,29 @@ def compiler():
 def call_for(target, dtype, width, writes=False, columns=("value",), real=FLOAT32, from_head=False):
     """The call that a large block of whole rows makes, with made-up addresses."""
     labels = np.zeros(1, np.int64) if target == "sparse" else None
-    rows = Rows(1 << 20, 1, labels, columns=dict.fromkeys(columns))
-    call = Call(constants(RowMath(target, width, real), rows), rows=rows.outer, tile_width=width, width=width)
+    call = new_call(RowMath(target, width, real), Rows(1 << 20, 1, labels, columns=dict.fromkeys(columns)))
+    call.tile_width = call.width = width
     call.steps = (Step.REDUCE | Step.FINISH | (Step.EMIT if writes else 0)).value
     call.steps |= Step.COMPARE.value if target == "reference" else 0
     tiles = {"logits": True, "other": target == "reference", "output": writes}
     arrays = {name: np.zeros(1, dtype) for name, present in tiles.items() if present}
     arrays |= {name: np.zeros(1, schema.COLUMNS[name].dtype.replace("real", real.name)) for name in columns}
     for name, array in (arrays | {"labels": labels}).items():
-        call.point(name, 0 if array is None else 4096, array)
+        for member, value in (
+            () if array is None else ((name, 4096), *type_members(type(call), name, array.dtype))
+        ):
+            setattr(call, member, value)
     call.logits_seats = call.logits_bias = 4096 * from_head
     sizes = (dtype.itemsize * present for present in tiles.values())
     deal_rows(H100, call, real, Traffic(*sizes, rereads=writes or target == "reference"))
     return call
 
 
-def resources(compiler, variant, target):
+def resources(compiler, build, target):
     """The registers that a build takes, and the bytes that it keeps in local memory."""
     # From its own cache NVRTC would give no report.
     uncached = ["--no-cache"] if compiler.getVersion() >= (12, 9) else []
-    image, log = nvrtc.compile_variant(variant, target, "--ptxas-options=--verbose", *uncached)
+    image, log = nvrtc.compile_program(build, target, "--ptxas-options=--verbose", *uncached)
     assert image.startswith(b"\x7fELF")
     local = re.findall(r"(\d+) bytes (?:stack frame|spill)", log)
     return int(re.search(r"Used (\d+) registers", log)[1]), max(map(int, local))
@@ -63,7 +65,7 @@ def resources(compiler, variant, target):
 
 @pytest.mark.parametrize(("real", "target"), [(FLOAT32, "sm_90"), (FLOAT64, "sm_80")], ids=str)
 def test_the_general_row_kernel_builds(compiler, real, target):
-    assert resources(compiler, Variant(real), target)[0] > 0
+    assert resources(compiler, row_program(real, (("k.divergence", 0),)), target)[0] > 0
 
 
 @pytest.mark.parametrize(
@@ -79,33 +81,36 @@ def test_the_general_row_kernel_builds(compiler, real, target):
     ids=str,
 )
 def test_hot_builds_leave_registers_for_two_full_groups(compiler, job, target):
-    registers, local_bytes = resources(compiler, variant_for(H100, call_for(*job), FLOAT32), target)
+    registers, local_bytes = resources(compiler, program_for(H100, call_for(*job), FLOAT32), target)
     assert 2 * nvrtc.MAX_THREADS * registers <= 1 << 16
     assert local_bytes == 0
 
 
 @pytest.mark.parametrize(
-    "program",
+    "build",
     [
         COPY,
         ELEMENTWISE,
         SUM_BY_KEY,
         ROW_STEPS,
-        kernels.program(kernels.GatherCall, FLOAT32),
-        kernels.program(kernels.ScatterCall, FLOAT32),
+        program("gather"),
+        program("scatter"),
         top_k_program(FLOAT32),
         top_k_program(FLOAT32, by_insertion=True),
+        update_program(FLOAT32, integers=True),
+        update_program(FLOAT64),
+        *(update_program(FLOAT32, hot_type) for hot_type in ("", "float16", "bfloat16", "float32")),
     ],
-    ids=lambda program: program.name,
+    ids=lambda build: build.kernel,
 )
-def test_the_small_kernels_build_and_stay_in_registers(compiler, program):
-    assert resources(compiler, program, "sm_90")[1] == 0
+def test_the_small_kernels_build_and_stay_in_registers(compiler, build):
+    assert resources(compiler, build, "sm_90")[1] == 0
 
 
 def test_a_column_that_is_not_asked_for_is_not_built():
     def machine_code(*columns):
-        variant = variant_for(H100, call_for("sparse", FLOAT32, 1000, columns=columns), FLOAT32)
-        return nvrtc.compile_variant(variant, "compute_80").image.decode()
+        build = program_for(H100, call_for("sparse", FLOAT32, 1000, columns=columns), FLOAT32)
+        return nvrtc.compile_program(build, "compute_80").image.decode()
 
     plain, with_sums = machine_code("value"), machine_code("value", "brier")
     assert plain.count("ex2.approx") < with_sums.count("ex2.approx")
@@ -114,14 +119,14 @@ def test_a_column_that_is_not_asked_for_is_not_built():
 
 def test_widths_of_one_kind_share_a_hot_build():
     calls = (call_for("sparse", BFLOAT16, width) for width in (50_257, 50_259, 151_937))
-    assert len({variant_for(H100, call, FLOAT32) for call in calls}) == 1
+    assert len({program_for(H100, call, FLOAT32) for call in calls}) == 1
 
 
 @pytest.mark.parametrize("real", [FLOAT32, FLOAT64], ids=str)
 def test_the_kernel_argument_is_as_long_as_the_host_packs_it(real):
     call = call_for("none", real, 8, columns=(), real=real)
-    ptx = nvrtc.compile_variant(variant_for(H100, call, real), "compute_80").image.decode()
-    assert f"rows_param_0[{len(pack(call, real))}]" in ptx
+    ptx = nvrtc.compile_program(program_for(H100, call, real), "compute_80").image.decode()
+    assert f"rows_param_0[{len(bytes(call))}]" in ptx
 
 
 def test_a_gpu_newer_than_the_compiler_gets_ptx(compiler):

@@ -10,6 +10,7 @@ import xentcli
 from xentcli.backends import open_backend
 from xentcli.backends.device import ring, sycl
 from xentcli.backends.device.backend import DeviceBackend
+from xentcli.backends.device.cuda import CudaDevice
 from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT32
 
@@ -36,7 +37,6 @@ def counted(new_sycl_device, monkeypatch):
     watch(sycl.SyclQueue, "download", "moved", lambda target, address: target.nbytes)
     watch(sycl.SyclQueue, "launch", "launches", lambda *_: 1)
     watch(sycl.SyclDevice, "allocate", "allocated", lambda nbytes: nbytes)
-    watch(sycl.SyclDevice, "allocate_pinned", "pinned", lambda nbytes: nbytes)
 
     def run(call, *inputs, **options):
         call(*inputs, **options)
@@ -44,7 +44,6 @@ def counted(new_sycl_device, monkeypatch):
         call(*inputs, **options)
         return counts.copy()
 
-    run.counts = counts
     return run
 
 
@@ -73,10 +72,7 @@ def test_sycl_little_of_a_row_travels_to_the_host(counted, arrays):
     for bytes_per_row, cost in [
         (0, counted(xentcli.softmax, logits, top_k=3, output=True, indices=True)),
         (0, counted(xentcli.loss, logits, labels, mask=mask, backprop=output, reduction="mean")),
-        (
-            0,
-            counted(xentcli.loss, logits, labels, **figures),
-        ),
+        (0, counted(xentcli.loss, logits, labels, **figures)),
         (1, counted(xentcli.loss, logits, labels, top_k=2)),
         # Each row's KL, for the quantiles, and whether it counts.
         (5, counted(xentcli.compare, logits, other, labels=labels)),
@@ -84,9 +80,15 @@ def test_sycl_little_of_a_row_travels_to_the_host(counted, arrays):
         assert cost["moved"] < LITTLE + bytes_per_row * ROWS
 
 
-def test_sycl_large_copies_share_one_bounded_ring(counted, new_sycl_device, monkeypatch):
+def test_large_copies_share_one_bounded_ring(gpu, monkeypatch):
+    import cupy
+
+    pinned, pin = [], cupy.cuda.PinnedMemory
+    monkeypatch.setattr(
+        cupy.cuda, "PinnedMemory", lambda size, flags: pinned.append(size) or pin(size, flags)
+    )
     monkeypatch.setattr(ring, "PIECE_BYTES", 1 << 16)
-    backend = DeviceBackend(new_sycl_device(shares_host_memory=False))
+    backend = DeviceBackend(CudaDevice(0))
 
     def round_trip(seed):
         values = np.random.default_rng(seed).integers(1 << 16, size=150_001 + seed, dtype=np.uint16)
@@ -94,4 +96,4 @@ def test_sycl_large_copies_share_one_bounded_ring(counted, new_sycl_device, monk
 
     with ThreadPoolExecutor(20) as pool:
         list(pool.map(round_trip, range(40)))
-    assert 0 < counted.counts["pinned"] <= ring.PIECES * ring.PIECE_BYTES
+    assert 0 < sum(pinned) <= ring.PIECES * ring.PIECE_BYTES

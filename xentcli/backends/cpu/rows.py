@@ -68,8 +68,7 @@ class CpuRows(TiledRows):
             "top_k": 0 if per_row.top_logits is None else per_row.top_logits.shape[1],
             "segments": 0 if per_row.segment_ends is None else len(per_row.segment_ends),
         }
-        ignored = None if per_row.labels is None else ignored_label(math.ignore_index, per_row.labels.dtype)
-        if ignored is not None:
+        if (ignored := ignored_label(math, per_row)) is not None:
             self.call["ignore_index"] = ignored
 
     def run(self, phases: int, tile: Tile | None = None) -> Totals:

@@ -2,12 +2,10 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from xentcli.backends.device.program import Buildable
-from xentcli.dtypes import BYTE, Array
+from xentcli.backends.device.program import Program
+from xentcli.dtypes import FLOAT64, Array, DType
 from xentcli.errors import XentError
 
 
@@ -17,17 +15,8 @@ class Launch(NamedTuple):
     shared_bytes: int = 0
 
 
-class Mark(Protocol):
-    """A point in a queue."""
-
-    @property
-    def done(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
-
-
 class Queue(ABC):
-    """Work that runs in order, and may still be running when a call returns. Host arrays are contiguous."""
+    """Work that runs in order. Host arrays are contiguous, and the caller's again when a call returns."""
 
     # The stream, for libraries that take one.
     handle: int = 0
@@ -43,10 +32,6 @@ class Queue(ABC):
 
     @abstractmethod
     def launch(self, kernel: Any, grid: Launch, argument: bytes) -> None: ...
-
-    @abstractmethod
-    def mark(self) -> Mark:
-        """Done once the work queued so far is."""
 
     @abstractmethod
     def wait(self) -> None: ...
@@ -65,7 +50,7 @@ class Device(ABC):
     # The most threads in a group, a power of two, and the most shared memory.
     max_threads: int
     max_shared_bytes: int
-    # Whether hot variants are worth their build time.
+    # Whether hot builds are worth their build time.
     specialises: bool
     # Whether buffers on the device take the host's memory.
     shares_host_memory: bool
@@ -75,7 +60,7 @@ class Device(ABC):
         """Surrounds all use of the device by a thread, and turns the library's failures into XentError."""
 
     @abstractmethod
-    def build(self, program: Buildable) -> Any: ...
+    def build(self, program: Program) -> Any: ...
 
     @abstractmethod
     def new_queue(self) -> Queue: ...
@@ -88,13 +73,18 @@ class Device(ABC):
     def free_bytes(self) -> int:
         """How much could be allocated now."""
 
-    def allocate_pinned(self, nbytes: int) -> Array:
-        """Flat uint8 host memory that the device copies by itself, at the full speed of the bus."""
-        return np.empty(nbytes, BYTE)
+    def require(self, *dtypes: DType) -> None:
+        if not self.has_float64 and FLOAT64 in dtypes:
+            raise XentError(
+                f"{self.name} has no float64, which float64 tensors, merge, --from-probs and compare with "
+                "--softcap need; use another --device, or --backend cpu"
+            )
 
 
-def no_such_device(backend: str, index: int, listing: str) -> XentError:
-    return XentError(f"the {backend} backend has no device {index}; give --device one of {listing}")
+def check_index(backend: str, index: int, descriptions: list[str]) -> None:
+    if not 0 <= index < len(descriptions):
+        choices = numbered(descriptions)
+        raise XentError(f"the {backend} backend has no device {index}; give --device one of {choices}")
 
 
 def numbered(descriptions: list[str]) -> str:

@@ -7,9 +7,10 @@ from math import prod
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
+
 from xentcli.backends.device.adapter import Device, Launch
-from xentcli.backends.device.program import Buildable, Program
-from xentcli.backends.device.ring import LEAST_BYTES, Ring
+from xentcli.backends.device.program import Program, type_members
 from xentcli.device_array import DeviceArray, Memory
 from xentcli.dtypes import BYTE, Array, DType
 from xentcli.errors import XentError
@@ -27,37 +28,28 @@ class DeviceBuffers:
         self._channels = channels
         self._by_role: dict[str, DeviceArray] = {}
 
-    def get(self, role: str, nbytes: int) -> DeviceArray:
+    def get(self, role: str, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        nbytes = prod(shape) * dtype.itemsize
         if role not in self._by_role or self._by_role[role].size < nbytes:
             self._by_role.pop(role, None)  # first, so that old and new need not both fit
             self._by_role[role] = self._channels.allocate((nbytes,), BYTE)
-        if work := self._channels.queueing.channel:
-            work.adopt(self._by_role[role])  # so that it outlives the work, even if it is replaced
-        return self._by_role[role]
-
-
-def require_float64(device: Device) -> None:
-    if not device.has_float64:
-        raise XentError(
-            f"{device.name} has no float64, which float64 tensors, --from-probs and compare with "
-            "--softcap need; use another --device, or --backend cpu"
-        )
+        room = self._by_role[role]
+        return DeviceArray(self._channels, room.address, shape, dtype, room.owner)
 
 
 class Channel:
     def __init__(self, channels: "Channels") -> None:
         self.device, self.queue = channels.device, channels.device.new_queue()
         self._channels, self.buffers = channels, DeviceBuffers(channels)
-        # What queued work may still be using.
-        self._in_flight: list[Array] = []
+        # Since the last wait: the arrays that queued work may be using, the callers' streams that it
+        # follows, and the bytes of new arrays.
+        self._in_flight: list[DeviceArray] = []
         self._followed: set[int] = set()
-        # Since the last wait: whether queued work reads or fills host memory, and the bytes of new arrays.
-        self.uses_host, self.allocated = False, 0
+        self.allocated = 0
+        self._awaited: list[tuple[Array, DeviceArray]] = []
 
-    def adopt(self, array: DeviceArray | None) -> int:
-        """The address of an array on the device, or 0. Later work waits for its owner's work so far."""
-        if array is None:
-            return 0
+    def adopt(self, array: DeviceArray) -> int:
+        """The array's address. Later work waits for its owner's work so far."""
         if array.memory is not self._channels:
             raise XentError(f"an array is not on {self.device.name}, where the job runs; move it there")
         if array.stream is not None and array.stream not in self._followed:
@@ -66,53 +58,49 @@ class Channel:
         self._in_flight.append(array)
         return array.address
 
-    def upload(self, address: int, source: Array) -> None:
-        # The caller may change the source before the work runs. On a GPU the ring copies a large one.
-        source = source.copy() if source.nbytes < LEAST_BYTES else source
-        self.uses_host |= self.device.shares_host_memory
-        self._in_flight.append(source)
-        self._channels.ring.upload(self.queue, address, source)
-
-    def download(self, target: Array, address: int) -> None:
-        self.uses_host = True
-        self._channels.ring.download(self.queue, target, address)
-
-    def send(self, buffers: DeviceBuffers, role: str, array: Array | None) -> int:
-        """The address of a contiguous array's values on the device."""
-        if array is None:
-            return 0
+    def send(self, role: str, array: Array, buffers: DeviceBuffers | None = None) -> DeviceArray:
+        """The array on the device. One from the host goes to a buffer, by default of the channel's own."""
         if isinstance(array, DeviceArray):
-            return self.adopt(array)
-        address = buffers.get(role, array.nbytes).address
-        self.upload(address, array)
-        return address
+            return array
+        placed = (buffers or self.buffers).get(role, array.shape, array.dtype)
+        self.queue.upload(placed.address, array)
+        return placed
 
-    def reserve(self, role: str, array: Array | None) -> int:
-        """Where a kernel should write what `receive` then puts in the array."""
-        if array is None:
-            return 0
-        return (
-            self.adopt(array)
-            if isinstance(array, DeviceArray)
-            else self.buffers.get(role, array.nbytes).address
-        )
+    def fill(self, call: Any, buffers: DeviceBuffers | None = None, /, **members: Any) -> None:
+        """Sets members of a kernel's argument. None is 0, and an array is its address once it is sent."""
+        for name, value in members.items():
+            if isinstance(value, np.ndarray | DeviceArray):
+                for member, code in type_members(type(call), name, value.dtype):  # type: ignore[arg-type]
+                    setattr(call, member, code)
+                value = self.adopt(self.send(name, value, buffers))
+            setattr(call, name, 0 if value is None else value)
 
-    def receive(self, role: str, array: Array | None) -> None:
-        if array is not None and not isinstance(array, DeviceArray):
-            self.download(array, self.buffers.get(role, array.nbytes).address)
+    def output(self, role: str, array: Array | None) -> Array | None:
+        """Where a kernel should write the array's values. A host array gets them at the next `receive`."""
+        if not isinstance(array, np.ndarray):
+            return array
+        self._awaited.append((array, landing := self.buffers.get(role, array.shape, array.dtype)))
+        return landing
 
-    def run(self, program: Program, grid: Launch, argument: Any) -> None:
-        """`argument` is an instance of the program's dataclass."""
-        self.queue.launch(self._channels.kernel(program), grid, program.packed(argument))
+    def receive(self) -> None:
+        while self._awaited:
+            self.download(*self._awaited.pop())
 
-    def launch_packed(self, program: Buildable, grid: Launch, argument: bytes) -> None:
-        self.queue.launch(self._channels.kernel(program), grid, argument)
+    def download(self, target: Array, source: DeviceArray) -> None:
+        self.queue.download(target, self.adopt(source))
+        self.wait()
+
+    def run(self, program: Program, grid: Launch, call: Any = None, /, **members: Any) -> None:
+        """The kernel's argument is `call`, or a new one, with those members filled in."""
+        call = program.new_call() if call is None else call
+        self.fill(call, **members)
+        self.queue.launch(self._channels.kernel(program), grid, bytes(call))
 
     def wait(self) -> None:
         self.queue.wait()
         self._in_flight.clear()
         self._followed.clear()
-        self.uses_host, self.allocated = False, 0
+        self.allocated = 0
 
 
 class _Queueing(threading.local):
@@ -125,32 +113,30 @@ class Channels(Memory):
 
     def __init__(self, device: Device) -> None:
         self.device, self.backend, self.index = device, device.backend, device.index
-        self.ring, self.queueing = Ring(device), _Queueing()
-        self._kernels: dict[Buildable, Any] = {}
-        self._building = threading.Lock()
+        self._queueing, self._building = _Queueing(), threading.Lock()
+        self._kernels: dict[Program, Any] = {}
         self._idle: list[Channel] = []
         # A semaphore, at a twentieth of the cost of Python's.
         self._turns: SimpleQueue[None] = SimpleQueue()
         for _ in range(CHANNELS):
             self._turns.put(None)
 
-    def kernel(self, program: Buildable) -> Any:
+    def kernel(self, program: Program) -> Any:
         """Built when first launched."""
-        if (kernel := self._kernels.get(program)) is not None:
-            return kernel
-        with self._building:
-            if program not in self._kernels:
-                self._kernels[program] = self.device.build(program)
+        if program not in self._kernels:
+            with self._building:
+                if program not in self._kernels:
+                    self._kernels[program] = self.device.build(program)
         return self._kernels[program]
 
     @contextmanager
     def queued(self) -> Iterator[None]:
-        enclosing = self.queueing.channel
-        with self.lend() as self.queueing.channel:
+        enclosing = self._queueing.channel
+        with self.lend() as self._queueing.channel:
             try:
                 yield
             finally:
-                self.queueing.channel = enclosing
+                self._queueing.channel = enclosing
 
     @contextmanager
     def lend(self) -> Iterator[Channel]:
@@ -158,12 +144,10 @@ class Channels(Memory):
 
         Threads that each borrowed a second channel could wait for one another, so copy no array meanwhile.
         """
-        if channel := self.queueing.channel:
-            try:
-                yield channel
-            finally:
-                if channel.uses_host or channel.allocated > MOST_UNWAITED_BYTES:
-                    channel.wait()
+        if channel := self._queueing.channel:
+            yield channel
+            if channel.allocated > MOST_UNWAITED_BYTES:
+                channel.wait()
             return
         self._turns.get()
         try:
@@ -181,8 +165,12 @@ class Channels(Memory):
         finally:
             self._turns.put(None)
 
+    def run(self, program: Program, grid: Launch, /, **members: Any) -> None:
+        with self.lend() as work:
+            work.run(program, grid, **members)
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        if channel := self.queueing.channel:
+        if channel := self._queueing.channel:
             channel.allocated += prod(shape) * dtype.itemsize
         return self.allocate(shape, dtype)
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from xentcli.backends.device import nvrtc
-from xentcli.backends.device.adapter import Device, Launch, Mark, Queue, no_such_device, numbered
+from xentcli.backends.device.adapter import Device, Launch, Queue, check_index, numbered
 from xentcli.backends.device.backend import DeviceBackend
-from xentcli.backends.device.program import Buildable
+from xentcli.backends.device.program import Program
+from xentcli.backends.device.ring import LEAST_BYTES, Ring
 from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend
 from xentcli.dtypes import BYTE, Array
@@ -35,19 +36,27 @@ def _torch_on_cuda() -> Any:
 
 
 class CudaQueue(Queue):
-    def __init__(self, cuda: Any) -> None:
-        self._cuda, self._runtime = cuda, cuda.runtime
+    def __init__(self, cuda: Any, ring: Ring) -> None:
+        self._runtime, self._ring = cuda.runtime, ring
         self._stream = cuda.Stream(non_blocking=True)
         self._caller_done = cuda.Event(disable_timing=True)
         self.handle = self._stream.ptr
+        # Copies of small arrays, which the driver may read at any time until the next wait.
+        self._sent: list[Array] = []
 
     def upload(self, address: int, source: Array) -> None:
+        if source.nbytes >= LEAST_BYTES:
+            return self._ring.upload(self._stream, address, source.reshape(-1).view(BYTE))
+        self._sent.append(source := source.copy())
         kind = self._runtime.memcpyHostToDevice
         self._runtime.memcpyAsync(address, source.ctypes.data, source.nbytes, kind, self.handle)
 
     def download(self, target: Array, address: int) -> None:
+        if target.nbytes >= LEAST_BYTES:
+            return self._ring.download(self._stream, target.reshape(-1).view(BYTE), address)
         kind = self._runtime.memcpyDeviceToHost
         self._runtime.memcpyAsync(target.ctypes.data, address, target.nbytes, kind, self.handle)
+        self.wait()
 
     def clear(self, address: int, nbytes: int) -> None:
         self._runtime.memsetAsync(address, 0, nbytes, self.handle)
@@ -59,12 +68,9 @@ class CudaQueue(Queue):
             (grid.groups,), (grid.threads,), (by_value,), shared_mem=grid.shared_bytes, stream=self._stream
         )
 
-    def mark(self) -> Mark:
-        event: Mark = self._stream.record(self._cuda.Event(disable_timing=True))
-        return event
-
     def wait(self) -> None:
         self._stream.synchronize()
+        self._sent.clear()
 
     def follow(self, stream: int) -> None:
         self._runtime.eventRecord(self._caller_done.ptr, stream)
@@ -80,6 +86,7 @@ class CudaDevice(Device):
 
     def __init__(self, index: int) -> None:
         self._cuda, self.index = _cuda(), index
+        self._ring = Ring(self._cuda)
         properties = self._cuda.runtime.getDeviceProperties(index)
         self.name = properties["name"].decode()
         self.max_shared_bytes = max(properties["sharedMemPerBlock"], properties["sharedMemPerBlockOptin"])
@@ -106,7 +113,7 @@ class CudaDevice(Device):
             )
             raise XentError(f"{self.name} failed ({error}); {remedy}, or use another --device") from None
 
-    def build(self, program: Buildable) -> Any:
+    def build(self, program: Program) -> Any:
         module, driver = self._cuda.Module(), self._cuda.driver
         module.load(nvrtc.cached_image(program, self._target))
         kernel = module.get_function(program.kernel)
@@ -116,7 +123,7 @@ class CudaDevice(Device):
         return kernel
 
     def new_queue(self) -> Queue:
-        return CudaQueue(self._cuda)
+        return CudaQueue(self._cuda, self._ring)
 
     def allocate(self, nbytes: int) -> tuple[int, object]:
         # Leaving `with self._arena` would forget a stream that the caller chose with `use()`.
@@ -145,11 +152,6 @@ class CudaDevice(Device):
                 free += torch.memory_reserved(self.index) - torch.memory_allocated(self.index)
             return free
 
-    def allocate_pinned(self, nbytes: int) -> Array:
-        cuda = self._cuda
-        pinned = cuda.PinnedMemory(nbytes, cuda.runtime.hostAllocPortable)
-        return np.frombuffer(cuda.PinnedMemoryPointer(pinned, 0), BYTE, nbytes)
-
 
 class CudaBackend(DeviceBackend):
     def multiplier(self, factors: Factors) -> Multiplier:
@@ -157,7 +159,7 @@ class CudaBackend(DeviceBackend):
         from xentcli.backends.products.device import DeviceMultiplier
 
         cublas.load_cublas()
-        return DeviceMultiplier(self._channels, factors, cublas.multiply)
+        return DeviceMultiplier(self.memory, factors, cublas.multiply)
 
 
 def gpu_holding(address: int) -> int:
@@ -182,9 +184,7 @@ def _descriptions() -> list[str]:
 
 
 def open_backend(device: int) -> Backend:
-    descriptions = _descriptions()
-    if not 0 <= device < len(descriptions):
-        raise no_such_device("cuda", device, numbered(descriptions))
+    check_index("cuda", device, _descriptions())
     return CudaBackend(CudaDevice(device))
 
 

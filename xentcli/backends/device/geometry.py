@@ -4,10 +4,9 @@ A row's *lanes* are the threads that share it. They fix the order of its sums, s
 width, dtype and layout may set them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xentcli.backends.device.adapter import Device, Launch
-from xentcli.backends.device.call import Call
 from xentcli.backends.device.program import CHUNK
 from xentcli.dtypes import DType
 
@@ -52,9 +51,9 @@ def _lanes(device: Device, width: int, itemsize: int, strided: bool) -> int:
     return min(1 << (wanted - 1).bit_length(), _max_lanes(device, strided))
 
 
-def deal_rows(device: Device, call: Call, real: DType, traffic: Traffic | None = None) -> Launch:
-    """Sets the call's geometry. Without traffic, a launch reads no tile."""
-    strided = bool(call.constants["strided"])
+def deal_rows(device: Device, call: Any, real: DType, traffic: Traffic | None = None) -> Launch:
+    """Sets the geometry in the row kernel's `call`. Without traffic, a launch reads no tile."""
+    strided = call.k.strided
     call.lanes = _lanes(device, call.width, traffic.logits if traffic else real.itemsize, strided)
     call.lane_bits = call.lanes.bit_length() - 1
     call.threads = max(min(MIN_THREADS, device.max_threads), call.lanes * (STRIDED_ROWS if strided else 1))
@@ -62,7 +61,7 @@ def deal_rows(device: Device, call: Call, real: DType, traffic: Traffic | None =
     call.aligned = call.stages_inputs = call.stages_output = call.unstaged = 0
     if traffic and not strided:
         call.aligned = all(
-            (call.addresses[name] | call.tile_width * itemsize) % VECTOR_BYTES == 0
+            (getattr(call, name) | call.tile_width * itemsize) % VECTOR_BYTES == 0
             for name, itemsize in zip(("logits", "other", "output"), traffic, strict=False)
             if itemsize
         )
@@ -71,7 +70,7 @@ def deal_rows(device: Device, call: Call, real: DType, traffic: Traffic | None =
     return Launch(-(-call.rows // (call.threads // call.lanes)), call.threads, used)
 
 
-def _stage(call: Call, traffic: Traffic, used: int, limit: int) -> int:
+def _stage(call: Any, traffic: Traffic, used: int, limit: int) -> int:
     """Gives room in shared memory to what gains from it and fits. Returns how many bytes are then in use."""
     rows = call.threads // call.lanes
 
@@ -81,9 +80,9 @@ def _stage(call: Call, traffic: Traffic, used: int, limit: int) -> int:
 
     scattered = call.lanes < COALESCING_LANES
     fitting = (limit - used - 4 * VECTOR_BYTES) // (rows * (traffic.logits + traffic.other))
-    # Several rows are staged as one run of bytes, which seated rows are not.
-    in_one_run = fitting >= call.width and not (call.logits_seats or call.other_seats)
-    if (traffic.rereads or scattered) and (in_one_run or rows == 1):
+    # Several rows are staged as one stretch of bytes, which seated rows are not.
+    in_one_stretch = fitting >= call.width and not (call.logits_seats or call.other_seats)
+    if (traffic.rereads or scattered) and (in_one_stretch or rows == 1):
         classes = min(fitting, call.width)
         call.stages_inputs, call.unstaged = True, call.width - classes
         call.logits_room, call.other_room = used, used + room(traffic.logits, classes)

@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xentcli.backends.device.program import Buildable
+from xentcli.backends.device.program import Program
 from xentcli.errors import XentError
 
 WARP = 32
 MAX_THREADS = 512
-# Contraction would differ between variants, and with it the results' bits.
+# Contraction would differ between builds, and with it the results' bits.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
 INSTALL = "in xent's folder run pip install '.[cuda13]', or '.[cuda12]' for a driver older than 580"
 
@@ -47,34 +47,34 @@ def target_for(capability: int) -> str:
     return f"sm_{capability}" if capability in known else f"compute_{max(a for a in known if a < capability)}"
 
 
-def cuda_source(variant: Buildable) -> str:
-    return variant.source("prelude_cuda.h", WARP, MAX_THREADS, has_float64=True)
+def cuda_source(program: Program) -> str:
+    return program.source("prelude_cuda.h", WARP, MAX_THREADS, has_float64=True)
 
 
-def compile_variant(variant: Buildable, target: str, *options: str) -> Build:
+def compile_program(program: Program, target: str, *options: str) -> Build:
     nvrtc = load_nvrtc()
-    program = nvrtc.createProgram(cuda_source(variant), f"{variant.name}.cu", (), ())
+    handle = nvrtc.createProgram(cuda_source(program), f"{program.kernel}.cu", (), ())
     try:
-        nvrtc.compileProgram(program, (*OPTIONS, f"--gpu-architecture={target}", *options))
-        image = nvrtc.getCUBIN(program) if target.startswith("sm_") else nvrtc.getPTX(program)
-        return Build(image, nvrtc.getProgramLog(program))
+        nvrtc.compileProgram(handle, (*OPTIONS, f"--gpu-architecture={target}", *options))
+        image = nvrtc.getCUBIN(handle) if target.startswith("sm_") else nvrtc.getPTX(handle)
+        return Build(image, nvrtc.getProgramLog(handle))
     except nvrtc.NVRTCError:
-        log = nvrtc.getProgramLog(program).strip()
-        raise XentError(f"NVRTC could not build {variant.name} for {target}: {log}; {INSTALL}") from None
+        log = nvrtc.getProgramLog(handle).strip()
+        raise XentError(f"NVRTC could not build {program.kernel} for {target}: {log}; {INSTALL}") from None
     finally:
-        nvrtc.destroyProgram(program)
+        nvrtc.destroyProgram(handle)
 
 
-def cached_image(variant: Buildable, target: str) -> bytes:
+def cached_image(program: Program, target: str) -> bytes:
     """A cache that is damaged or cannot be written only costs time."""
-    recipe = repr((cuda_source(variant), OPTIONS, target, load_nvrtc().getVersion()))
+    recipe = repr((cuda_source(program), OPTIONS, target, load_nvrtc().getVersion()))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "xentcli"
-    path = folder / f"{variant.name}-{target}-{hashlib.sha256(recipe.encode()).hexdigest()[:24]}"
+    path = folder / f"{program.kernel}-{target}-{hashlib.sha256(recipe.encode()).hexdigest()[:24]}"
     with suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
-    image = compile_variant(variant, target).image
+    image = compile_program(program, target).image
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:

@@ -1,96 +1,103 @@
-"""A kernel's source with the struct that it takes, which is written from a dataclass."""
+"""A kernel's source, and the struct `Call` that it takes. That is declared once, in the source."""
 
-import struct
-from dataclasses import dataclass, fields
-from functools import cache
-from operator import attrgetter
+import ctypes
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Annotated, Any, Protocol, TypeAlias, get_args
+from typing import Any
 
-from xentcli.backends.schema import TYPES
-from xentcli.dtypes import FLOAT32, FLOAT64, DType
+from xentcli.backends import generate, schema
+from xentcli.dtypes import FLOAT32, FLOAT64, DType, dtype_name
 
-SOURCES = Path(__file__).parent / "kernels"
+FOLDERS = Path(__file__).parent / "kernels", Path(schema.__file__).parent
+# The arrays of the row kernel, and those of them whose dtype can vary.
+ARRAYS = (*schema.OPERANDS, *schema.COLUMNS, "class_weights")
+TYPED_ARRAYS = (
+    *(name for name, operand in schema.OPERANDS.items() if len(operand.types) > 1),
+    *(name for name, column in schema.COLUMNS.items() if column.dtype == "int32"),
+)
+GENERATED: dict[str, Callable[[], str]] = {
+    "schema_lists.h": generate.lists,
+    "schema_structs.h": generate.structs,
+    "schema_arrays.h": lambda: (
+        f"u64 {', '.join(ARRAYS)};\nint {', '.join(f'{name}_type' for name in TYPED_ARRAYS)};\n"
+    ),
+}
 # Values that a thread loads at a time: 16 bytes of a 16-bit type.
 CHUNK = 8
 C_REALS = {FLOAT32: "float", FLOAT64: "double"}
-Macros: TypeAlias = dict[str, int | str]
-
-Address: TypeAlias = Annotated[int, "u64"]  # on the device; 0 is none
-Long: TypeAlias = Annotated[int, "i64"]
-Int: TypeAlias = Annotated[int, "int"]
-Float: TypeAlias = Annotated[float, "float"]
-Double: TypeAlias = Annotated[float, "double"]
-Real: TypeAlias = Annotated[float, "real"]  # as the program's setting "real" says
-_STRUCT_CODES = {"u64": "Q", "i64": "q", "int": "i", "float": "f", "double": "d"}
-
-
-class Buildable(Protocol):
-    """What a device builds a kernel from. Equal ones share a build."""
-
-    @property
-    def kernel(self) -> str: ...
-
-    @property
-    def name(self) -> str: ...
-
-    def source(self, prelude: str, warp: int, max_threads: int, has_float64: bool) -> str: ...
-
-
-def element_macros(real: DType) -> Macros:
-    """What elements.h needs, for a kernel that computes in that type."""
-    codes: Macros = {name.upper(): code for code, name in enumerate(TYPES)}
-    return codes | {"real": C_REALS[real], "REAL_TYPE": real.name.upper(), "CHUNK": CHUNK}
-
-
-def defines(own: Macros, warp: int, max_threads: int, has_float64: bool) -> str:
-    """The start of a kernel's source: the macros that describe the device, and the kernel's own."""
-    macros: Macros = {
-        "HAS_FLOAT64": int(has_float64),
-        "widest": "double" if has_float64 else "float",
-        "WARP": warp,
-        "MAX_THREADS": max_threads,
-        "MIN_GROUPS": 1,
-    }
-    return "".join(f"#define {name} {value}\n" for name, value in (macros | own).items())
-
-
-def text_of(path: Path) -> str:
-    return f'#line 1 "{path.name}"\n{path.read_text()}'
-
-
-def _c_types(argument: type) -> dict[str, str]:
-    return {field.name: get_args(field.type)[1] for field in fields(argument)}
+C_TYPES = {
+    "u64": ctypes.c_uint64,
+    "i64": ctypes.c_int64,
+    "int": ctypes.c_int,
+    "float": ctypes.c_float,
+    "double": ctypes.c_double,
+}
 
 
 @cache
-def _packer(argument: type, real: str) -> tuple[struct.Struct, Any]:
-    c_types = _c_types(argument)
-    codes = "".join(_STRUCT_CODES[real if c_type == "real" else c_type] for c_type in c_types.values())
-    # The end is padded as C pads it.
-    return struct.Struct(f"@{codes}{'0q' if set(codes) & set('Qqd') else ''}"), attrgetter(*c_types)
+def _text_of(name: str) -> str:
+    """With the files that it includes, since a device's compiler cannot open them."""
+    paths = (folder / name for folder in FOLDERS)
+    text = GENERATED[name]() if name in GENERATED else next(filter(Path.exists, paths)).read_text()
+    lines = [f'#line 1 "{name}"']
+    for number, line in enumerate(text.splitlines(), 1):
+        included = re.fullmatch(r'#include "(.+)"', line)
+        lines.append(f'{_text_of(included[1])}#line {number + 1} "{name}"' if included else line)
+    return "\n".join(lines) + "\n"
 
 
-@dataclass(frozen=True)
+def _structure(source: str, name: str, real: DType) -> Any:
+    """The struct of that name, whose members are numbers or other such structs."""
+    (body,) = re.findall(rf"typedef struct {{([^{{}}]*)}} {name};", source)
+    fields = []
+    for c_type, members in re.findall(r"^ *(\w+) ([\w, ]+);", body, re.MULTILINE):
+        kind = C_TYPES.get(C_REALS[real] if c_type == "real" else c_type) or _structure(source, c_type, real)
+        fields += [(member, kind) for member in members.split(", ")]
+    # Without slots, a misspelt member would be set and never reach the kernel.
+    return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+
+
+@dataclass(eq=False)
 class Program:
+    # Names the kernel and its file.
     kernel: str
-    # In kernels/, after the prelude.
-    files: tuple[str, ...]
-    # A dataclass of the field types above. The kernel sees it as `Call call`.
-    argument: type
-    # Macros, as pairs of a name and a value.
-    settings: tuple[tuple[str, int | str], ...] = ()
+    real: DType
+    macros: dict[str, object]
 
-    @property
-    def name(self) -> str:
-        return self.kernel
-
-    def packed(self, argument: Any) -> bytes:
-        layout, values_of = _packer(self.argument, dict(self.settings).get("real"))
-        return layout.pack(*values_of(argument))
+    @cached_property
+    def new_call(self) -> Any:
+        """Makes the kernel's argument, with 0 in the members that it is not given."""
+        return _structure(_text_of(f"{self.kernel}.h"), "Call", self.real)
 
     def source(self, prelude: str, warp: int, max_threads: int, has_float64: bool) -> str:
-        macros = defines(dict(self.settings), warp, max_threads, has_float64)
-        members = "".join(f"    {c_type} {name};\n" for name, c_type in _c_types(self.argument).items())
-        first, *rest = (text_of(SOURCES / name) for name in (prelude, *self.files))
-        return "".join((macros, first, f"typedef struct {{\n{members}}} Call;\n", *rest))
+        macros = {name.upper(): code for code, name in enumerate(schema.TYPES)} | {
+            "real": C_REALS[self.real],
+            "REAL_TYPE": self.real.name.upper(),
+            "widest": "double" if has_float64 else "float",
+            "HAS_FLOAT64": int(has_float64),
+            "CHUNK": CHUNK,
+            "WARP": warp,
+            "MAX_THREADS": max_threads,
+            "MIN_GROUPS": 1,
+            **self.macros,
+        }
+        defines = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+        return defines + _text_of(prelude) + _text_of(f"{self.kernel}.h")
+
+
+@cache
+def program(kernel: str, real: DType = FLOAT32, **macros: object) -> Program:
+    """Equal arguments give the same object, which a device builds once."""
+    return Program(kernel, real, macros)
+
+
+@cache
+def type_members(struct: type, name: str, dtype: DType) -> tuple[tuple[str, int], ...]:
+    """Beside an array's address NAME, a struct may have members that describe its dtype."""
+    # Only the kernel for integers meets a bool, and it reads no type.
+    code = schema.TYPES.index(dtype_name(dtype)) if dtype_name(dtype) in schema.TYPES else 0
+    codes = {"type": code, "kind": ord(dtype.kind), "size": dtype.itemsize}
+    return tuple((f"{name}_{key}", code) for key, code in codes.items() if hasattr(struct, f"{name}_{key}"))

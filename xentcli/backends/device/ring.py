@@ -1,4 +1,4 @@
-"""Large copies between the host and a device, by way of a few pieces of pinned memory.
+"""Large copies between the host and a CUDA device, by way of a few pieces of pinned memory.
 
 Only pinned memory crosses the bus at full speed, but pinning is much slower than copying. So each device
 has one small ring of pieces, and threads refill some while others are on their way.
@@ -7,8 +7,10 @@ has one small ring of pieces, and threads refill some while others are on their 
 import threading
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
-from xentcli.backends.device.adapter import Device, Mark, Queue
+import numpy as np
+
 from xentcli.dtypes import BYTE, Array
 
 PIECE_BYTES = 4 << 20
@@ -21,19 +23,18 @@ LEAST_BYTES = 256 << 10
 @dataclass(slots=True)
 class _Piece:
     bytes: Array
-    # After the last copy to or from the device.
-    copied: Mark | None = None
+    # An event after the last copy to or from the device.
+    copied: Any = None
 
 
 class Ring:
-    def __init__(self, device: Device) -> None:
-        self._device, self._unmade = device, PIECES
+    """Host arrays are flat bytes. `cuda` is `cupy.cuda`, and streams are its."""
+
+    def __init__(self, cuda: Any) -> None:
+        self._cuda, self._unmade = cuda, PIECES
         # Oldest first, which is the likeliest to have arrived.
         self._returned: deque[_Piece] = deque()
         self._changed = threading.Condition()
-
-    def _needed_for(self, array: Array) -> bool:
-        return bool(array.nbytes >= LEAST_BYTES) and not self._device.shares_host_memory
 
     def _take(self) -> _Piece:
         """A piece is pinned only when no other is ready, so a small job pins few."""
@@ -46,7 +47,8 @@ class Ring:
                 oldest, self._unmade = None, self._unmade - 1
         if oldest is None:
             try:
-                return _Piece(self._device.allocate_pinned(PIECE_BYTES))
+                pinned = self._cuda.PinnedMemory(PIECE_BYTES, self._cuda.runtime.hostAllocPortable)
+                return _Piece(np.frombuffer(self._cuda.PinnedMemoryPointer(pinned, 0), BYTE, PIECE_BYTES))
             except BaseException:
                 self._unmade += 1
                 raise
@@ -59,42 +61,39 @@ class Ring:
             self._returned.append(piece)
             self._changed.notify()
 
-    def upload(self, queue: Queue, address: int, source: Array) -> None:
-        if not self._needed_for(source):
-            return queue.upload(address, source)
-        data = source.reshape(-1).view(BYTE)
-        for start in range(0, len(data), PIECE_BYTES):
-            part, piece = data[start : start + PIECE_BYTES], self._take()
+    def _copy(self, stream: Any, piece: _Piece, target: int, source: int, nbytes: int, kind: int) -> None:
+        self._cuda.runtime.memcpyAsync(target, source, nbytes, kind, stream.ptr)
+        piece.copied = stream.record(self._cuda.Event(disable_timing=True))
+
+    def upload(self, stream: Any, address: int, source: Array) -> None:
+        kind = self._cuda.runtime.memcpyHostToDevice
+        for start in range(0, len(source), PIECE_BYTES):
+            part, piece = source[start : start + PIECE_BYTES], self._take()
             try:
-                pinned = piece.bytes[: len(part)]
-                pinned[...] = part
-                queue.upload(address + start, pinned)
+                piece.bytes[: len(part)] = part
+                self._copy(stream, piece, address + start, piece.bytes.ctypes.data, len(part), kind)
             finally:
-                piece.copied = queue.mark()
                 self._give_back(piece)
 
-    def download(self, queue: Queue, target: Array, address: int) -> None:
+    def download(self, stream: Any, target: Array, address: int) -> None:
         """One piece is emptied while the next arrives."""
-        if not self._needed_for(target):
-            return queue.download(target, address)
-        data = target.reshape(-1).view(BYTE)
-        arriving: deque[tuple[_Piece, Mark, Array]] = deque()
+        kind = self._cuda.runtime.memcpyDeviceToHost
+        arriving: deque[tuple[_Piece, Array]] = deque()
 
         def empty_oldest() -> None:
-            piece, arrived, part = arriving[0]
-            arrived.synchronize()
+            piece, part = arriving[0]
+            piece.copied.synchronize()
             part[...] = piece.bytes[: len(part)]
             self._give_back(arriving.popleft()[0])
 
         try:
-            for start in range(0, len(data), PIECE_BYTES):
-                part, piece = data[start : start + PIECE_BYTES], self._take()
-                queue.download(piece.bytes[: len(part)], address + start)
-                piece.copied = queue.mark()
-                arriving.append((piece, piece.copied, part))
+            for start in range(0, len(target), PIECE_BYTES):
+                part, piece = target[start : start + PIECE_BYTES], self._take()
+                arriving.append((piece, part))
+                self._copy(stream, piece, piece.bytes.ctypes.data, address + start, len(part), kind)
                 if len(arriving) > 1:
                     empty_oldest()
             empty_oldest()
         finally:
-            for piece, _, _ in arriving:
+            for piece, _ in arriving:
                 self._give_back(piece)

@@ -6,26 +6,16 @@ import numpy as np
 
 from xentcli.backends import schema
 from xentcli.backends.device.adapter import Device
-from xentcli.backends.device.call import Call, Step, pack
-from xentcli.backends.device.channel import Channel, Channels, DeviceBuffers, require_float64
+from xentcli.backends.device.channel import Channel, Channels, DeviceBuffers
 from xentcli.backends.device.geometry import Traffic, deal_rows, max_launch_width
+from xentcli.backends.device.row_kernel import Step, new_call, program_for
 from xentcli.backends.device.top_k import TopLists
 from xentcli.backends.device.totals import PendingTotals, sums_of
-from xentcli.backends.device.variants import variant_for
 from xentcli.backends.products.kernels import ProductTile
-from xentcli.backends.protocol import (
-    RowMath,
-    Rows,
-    Tile,
-    TiledRows,
-    Totals,
-    compares_again,
-    constants,
-    features,
-)
+from xentcli.backends.protocol import RowMath, Rows, Tile, TiledRows, Totals, compares_again, features
 from xentcli.backends.schema import Has
 from xentcli.device_array import to_host
-from xentcli.dtypes import BYTE, FLOAT32, FLOAT64, Array
+from xentcli.dtypes import FLOAT32, FLOAT64, Array
 
 # The fields of Rows that the kernel reads.
 ROW_INPUTS = tuple(
@@ -39,8 +29,8 @@ def row_bytes(math: RowMath, width: int) -> int:
     """A bound on a row's share of the device's buffers, whichever columns are wanted."""
     has = ~schema.NOTHING
     tiles = 3 if math.target in ("dense", "reference") else 2
-    reals = tiles * width + len(schema.state_paths(has)) + len(sums_of(has.value)) + len(schema.COLUMNS)
-    reals += len(schema.SEGMENT_SUMS)
+    per_row = schema.state_paths(has), sums_of(has.value), schema.COLUMNS, schema.SEGMENT_SUMS
+    reals = tiles * width + sum(map(len, per_row))
     return reals * math.real.itemsize + (len(ROW_INPUTS) + 3 * math.listed) * FLOAT64.itemsize
 
 
@@ -53,21 +43,12 @@ def _fitted(device: Device, values: Array | None) -> Array | None:
 
 
 class DeviceRows(TiledRows):
-    def __init__(self, channels: Channels, math: RowMath, rows: Rows) -> None:
-        self._channels, self._device = channels, channels.device
-        self._math, self._rows, self._has = math, rows, features(math, rows)
-        if math.real == FLOAT64:
-            require_float64(self._device)
-        self._call = call = Call(
-            constants(math, rows), rows=rows.outer * rows.inner, inner=rows.inner, listed=math.listed
-        )
-        call.top_k = 0 if rows.top_logits is None else rows.top_logits.shape[1]
-        if rows.labels is not None and math.ignore_index is not None:
-            limits = np.iinfo(rows.labels.dtype)
-            call.ignores_label = limits.min <= math.ignore_index <= limits.max
-            call.ignored_label = math.ignore_index % 2**64
-        self._inputs = {name: _fitted(self._device, getattr(rows, name)) for name in ROW_INPUTS}
-        self._inputs["class_weights"] = math.class_weights
+    def __init__(self, channels: Channels, math: RowMath, per_row: Rows) -> None:
+        self._channels, self._device, self._math, self._per_row = channels, channels.device, math, per_row
+        self._device.require(math.real)
+        self._has, self._call = features(math, per_row), new_call(math, per_row)
+        self._inputs = {name: _fitted(self._device, getattr(per_row, name)) for name in ROW_INPUTS}
+        self._most_width = max_launch_width(self._device, self._call.k.strided)
         # What must outlast a call, which a channel's buffers do not.
         self._kept = DeviceBuffers(channels)
         self._has_state = self._has_listed_sums = False
@@ -78,67 +59,66 @@ class DeviceRows(TiledRows):
         with self._channels.lend() as work:
             self._send_rows(work, work.buffers)
             self._send_tile(work, tile)
-            self._totals = PendingTotals(work, work.buffers, self._call, self._math.real, self._rows)
-            self._reserve_columns(work)
-            second_steps = self._second_steps(tile)
-            if tile.logits.shape[1] <= max_launch_width(self._device, self._strided):
-                first_steps = Step.REDUCE | Step.COMPARE if Has.DIVERGENCE in self._has else Step.REDUCE
-                self._run(work, tile, first_steps | Step.FINISH | second_steps & ~Step.SAVE_STATE)
-            else:
-                self._reserve_state(work.buffers)
-                self._run(work, tile, self._reducing_steps)
-                if compares_again(self._math):
-                    self._run(work, tile, Step.COMPARE | Step.SAVE_STATE)
-                if second_steps:
-                    self._run_second(work, tile, second_steps)
-                self._run_finish(work)
-            work.receive("output", tile.output)
-            return self._receive_results(work)
+            if tile.logits.shape[1] <= self._most_width:
+                self._place_columns(work)
+                steps = Step.REDUCE | Step.COMPARE if Has.DIVERGENCE in self._has else Step.REDUCE
+                self._run(work, tile, steps | Step.FINISH | self._second_steps(tile) & ~Step.SAVE_STATE)
+                return self._totals.collect(work)
+            self._place_state(work, work.buffers)
+            self._run_reduce(work, tile)
+            if compares_again(self._math):
+                self._run(work, tile, Step.COMPARE | Step.SAVE_STATE)
+            if self._second_steps(tile):
+                self._run_second(work, tile)
+            return self._run_finish(work)
 
     def reduce(self, tile: Tile) -> None:
         tile = self._fitted_tile(tile._replace(output=None))
         with self._channels.lend() as work:
             if not self._has_state:
-                self._begin_tiles(work)
+                self._send_rows(work, self._kept)
+                self._place_state(work, self._kept)
             self._send_tile(work, tile)
-            self._run(work, tile, self._reducing_steps)
+            self._run_reduce(work, tile)
             if self._call.top_k:
-                self._top = self._top or TopLists(work, self._kept, self._math, self._rows)
-                self._top.merge(work, tile, self._call.addresses["logits"])
-                self._call.addresses["top_indices"] = self._top.classes_address
+                self._top = self._top or TopLists(work, self._kept, self._math, self._per_row)
+                self._top.merge(work, tile, self._call)
 
     def compare(self, tile: Tile) -> None:
-        tile = tile._replace(output=None)
+        tile = self._fitted_tile(tile._replace(output=None))
         with self._channels.lend() as work:
             self._send_tile(work, tile)
             self._run(work, tile, Step.COMPARE | Step.SAVE_STATE)
 
     def emit(self, tile: Tile) -> None:
-        if not (steps := self._second_steps(tile)):
-            return
-        tile = self._fitted_tile(tile)
-        with self._channels.lend() as work:
-            self._send_tile(work, tile)
-            self._run_second(work, tile, steps)
-            work.receive("output", tile.output)
+        if self._second_steps(tile):
+            tile = self._fitted_tile(tile)
+            with self._channels.lend() as work:
+                self._send_tile(work, tile)
+                self._run_second(work, tile)
+                work.receive()
 
     def finish(self) -> Totals:
         with self._channels.lend() as work:
-            self._reserve_columns(work)
-            self._run_finish(work)
+            totals = self._run_finish(work)
             if self._top:
-                self._top.receive_classes(work)
-            return self._receive_results(work)
+                self._top.receive(work, "top_indices")
+            return totals
 
-    @property
-    def _strided(self) -> bool:
-        return bool(self._call.constants["strided"])
+    def kept(self) -> dict[str, Array]:
+        state, paths = to_host(self._state), schema.state_paths(self._has)
+        kept = dict(zip(paths, state, strict=False))
+        return kept | (
+            {"listed": state[len(paths) :].reshape(self._call.rows, -1)} if self._call.listed else {}
+        )
 
-    @property
-    def _reducing_steps(self) -> Step:
-        """For one of several tiles. A divergence with a chain rule is summed at once."""
-        is_chained = Has.REFERENCE in self._has and Has.PULLS not in self._has
-        return Step.REDUCE | Step.SAVE_STATE | (Step.COMPARE if is_chained else Step(0))
+    def restore(self, kept: Mapping[str, Array]) -> None:
+        with self._channels.lend() as work:
+            self._send_rows(work, self._kept)
+            self._place_state(work, self._kept)
+        paths = schema.state_paths(self._has) + ("listed",) * bool(self._call.listed)
+        self._state[...] = np.concatenate([kept[path].ravel() for path in paths]).reshape(self._state.shape)
+        self._has_state = True
 
     def _second_steps(self, tile: Tile) -> Step:
         """What a tile needs once all of its rows' classes are reduced."""
@@ -148,102 +128,64 @@ class DeviceRows(TiledRows):
     def _fitted_tile(self, tile: Tile) -> Tile:
         if self._call.top_k and isinstance(tile.logits, ProductTile):
             tile = tile._replace(logits=tile.logits.made())  # the kernel of the top k reads only plain tiles
-        return tile._replace(other=_fitted(self._device, tile.other)) if Has.DENSE in self._has else tile
+        tile = tile._replace(other=_fitted(self._device, tile.other)) if Has.DENSE in self._has else tile
+        self._device.require(*(array.dtype for array in tile[1:] if array is not None))
+        return tile
 
     def _send_rows(self, work: Channel, buffers: DeviceBuffers) -> None:
-        for name, array in self._inputs.items():
-            if array is not None:
-                self._call.point(name, work.send(buffers, name, array), array)
+        work.fill(self._call, buffers, class_weights=self._math.class_weights, **self._inputs)
+        self._totals = PendingTotals(work, buffers, self._call, self._math.real, self._per_row)
 
     def _send_tile(self, work: Channel, tile: Tile) -> None:
-        if any(
-            array is not None and array.dtype == FLOAT64 for array in (tile.logits, tile.other, tile.output)
-        ):
-            require_float64(self._device)
-        call = self._call
-        call.logits_seats, call.logits_bias = self._send_input(work, "logits", tile.logits)
-        call.other_seats, call.other_bias = self._send_input(work, "other", tile.other)
-        call.point("output", work.reserve("output", tile.output), tile.output)
+        for name, values in (("logits", tile.logits), ("other", tile.other)):
+            seats = bias = None
+            if isinstance(values, ProductTile):
+                seats, bias, values = values.seats, values.bias, values.products
+            work.fill(self._call, **{name: values, f"{name}_seats": seats, f"{name}_bias": bias})
+        work.fill(self._call, output=work.output("output", tile.output))
 
-    def _send_input(self, work: Channel, name: str, values: Array | None) -> tuple[int, int]:
-        """Returns the addresses of its seats and its bias."""
-        seats = bias = None
-        if isinstance(values, ProductTile):
-            seats, bias, values = values.seats, values.bias, values.products
-        self._call.point(name, work.send(work.buffers, name, values), values)
-        return work.adopt(seats), work.adopt(bias)
+    def _place_state(self, work: Channel, buffers: DeviceBuffers) -> None:
+        """As bits, since some of its fields are integers."""
+        call, fields = self._call, len(schema.state_paths(self._has))
+        bits = np.dtype(f"u{self._math.real.itemsize}")
+        self._state = buffers.get("state", (fields + call.listed, call.rows), bits)
+        work.fill(call, state=self._state, kept_listed=self._state[fields:])
 
-    def _reserve_state(self, buffers: DeviceBuffers) -> None:
-        call = self._call
-        field_bytes, fields = call.rows * self._math.real.itemsize, len(schema.state_paths(self._has))
-        call.state = buffers.get("state", (fields + call.listed) * field_bytes).address
-        call.kept_listed = call.state + fields * field_bytes
+    def _place_columns(self, work: Channel) -> None:
+        work.fill(self._call, **{name: work.output(name, a) for name, a in self._per_row.columns.items()})
 
-    def _reserve_columns(self, work: Channel) -> None:
-        for name, column in self._rows.columns.items():
-            self._call.point(name, work.reserve(name, column), column)
+    def _run_reduce(self, work: Channel, tile: Tile) -> None:
+        """For one of several tiles. A divergence with a chain rule is summed at once."""
+        is_chained = Has.REFERENCE in self._has and Has.PULLS not in self._has
+        self._run(work, tile, Step.REDUCE | Step.SAVE_STATE | (Step.COMPARE if is_chained else Step(0)))
 
-    def _receive_results(self, work: Channel) -> Totals:
-        for name, column in self._rows.columns.items():
-            work.receive(name, column)
-        return self._totals.collect(work)
-
-    def _run(self, work: Channel, tile: Tile, steps: Step) -> None:
-        call = self._call
-        sweeps = (steps & (Step.REDUCE | Step.COUNT_RANK | Step.EMIT)).bit_count()
-        traffic = Traffic(
-            logits=tile.logits.itemsize,
-            other=0 if tile.other is None else tile.other.itemsize,
-            output=tile.output.itemsize if tile.output is not None and Step.EMIT in steps else 0,
-            rereads=sweeps > 1 or (Step.REDUCE in steps and bool(self._has & SECOND_SWEEP)),
-        )
-        call.tile_width, limit = tile.logits.shape[1], max_launch_width(self._device, self._strided)
-        for offset in range(0, call.tile_width, limit):
-            call.tile_offset, call.start = offset, tile.start + offset
-            call.width = min(limit, call.tile_width - offset)
-            self._launch(work, steps, traffic)
-
-    def _run_second(self, work: Channel, tile: Tile, steps: Step) -> None:
+    def _run_second(self, work: Channel, tile: Tile) -> None:
         if Has.LISTED | Has.SUMMED_GRADIENT in self._has and not self._has_listed_sums:
             self._has_listed_sums = True
-            self._run_without_tile(work, Step.COMPARE | Step.SAVE_STATE)
-        self._run(work, tile, steps)
+            self._run(work, None, Step.COMPARE | Step.SAVE_STATE)
+        self._run(work, tile, self._second_steps(tile))
 
-    def _run_finish(self, work: Channel) -> None:
-        self._run_without_tile(work, Step.COMPARE | Step.FINISH if Has.LISTED in self._has else Step.FINISH)
+    def _run_finish(self, work: Channel) -> Totals:
+        self._place_columns(work)
+        self._run(work, None, Step.COMPARE | Step.FINISH if Has.LISTED in self._has else Step.FINISH)
+        return self._totals.collect(work)
 
-    def _run_without_tile(self, work: Channel, steps: Step) -> None:
-        call = self._call
-        call.tile_offset = call.start = 0
-        call.tile_width = call.width = 1
-        self._launch(work, steps)
-
-    def _launch(self, work: Channel, steps: Step, traffic: Traffic | None = None) -> None:
-        call, real = self._call, self._math.real
-        call.steps = (steps | Step.LOAD_STATE if self._has_state else steps).value
-        self._has_state |= Step.SAVE_STATE in steps
-        grid = deal_rows(self._device, call, real, traffic)
-        work.launch_packed(variant_for(self._device, call, real), grid, pack(call, real))
-
-    def _state_bytes(self) -> Array:
-        reals = (len(schema.state_paths(self._has)) + self._call.listed) * self._call.rows
-        return self._kept.get("state", size := reals * self._math.real.itemsize)[:size]
-
-    def kept(self) -> dict[str, Array]:
-        state = to_host(self._state_bytes()).view(f"u{self._math.real.itemsize}")
-        paths = schema.state_paths(self._has)
-        *fields, listed = np.split(state, np.arange(1, len(paths) + 1) * self._call.rows)
-        kept = dict(zip(paths, fields, strict=True))
-        return kept | ({"listed": listed.reshape(self._call.rows, -1)} if self._call.listed else {})
-
-    def restore(self, kept: Mapping[str, Array]) -> None:
-        paths = schema.state_paths(self._has) + ("listed",) * bool(self._call.listed)
-        self._state_bytes()[...] = np.concatenate([kept[path].ravel() for path in paths]).view(BYTE)
-        with self._channels.lend() as work:
-            self._begin_tiles(work)
-        self._has_state = True
-
-    def _begin_tiles(self, work: Channel) -> None:
-        self._send_rows(work, self._kept)
-        self._reserve_state(self._kept)
-        self._totals = PendingTotals(work, self._kept, self._call, self._math.real, self._rows)
+    def _run(self, work: Channel, tile: Tile | None, steps: Step) -> None:
+        """A tile that is too wide for one launch takes several."""
+        call, real, traffic = self._call, self._math.real, None
+        start, call.tile_width = (0, 1) if tile is None else (tile.start, tile.logits.shape[1])
+        if tile is not None:
+            sweeps = (steps & (Step.REDUCE | Step.COUNT_RANK | Step.EMIT)).bit_count()
+            traffic = Traffic(
+                logits=tile.logits.itemsize,
+                other=0 if tile.other is None else tile.other.itemsize,
+                output=tile.output.itemsize if tile.output is not None and Step.EMIT in steps else 0,
+                rereads=sweeps > 1 or (Step.REDUCE in steps and bool(self._has & SECOND_SWEEP)),
+            )
+        for offset in range(0, call.tile_width, self._most_width):
+            call.tile_offset, call.start = offset, start + offset
+            call.width = min(self._most_width, call.tile_width - offset)
+            call.steps = steps | Step.LOAD_STATE if self._has_state else steps
+            self._has_state |= Step.SAVE_STATE in steps
+            grid = deal_rows(self._device, call, real, traffic)
+            work.run(program_for(self._device, call, real), grid, call)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.backends.device.adapter import Device, Launch, Mark, Queue, no_such_device, numbered
+from xentcli.backends.device.adapter import Device, Launch, Queue, check_index, numbered
 from xentcli.backends.device.backend import DeviceBackend
-from xentcli.backends.device.program import Buildable
+from xentcli.backends.device.program import Program
 from xentcli.backends.protocol import Backend
 from xentcli.dtypes import BYTE, Array
 from xentcli.errors import XentError
@@ -78,18 +78,6 @@ def _as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(BYTE)
 
 
-class SyclMark:
-    def __init__(self, event: Any) -> None:
-        self._event = event
-
-    @property
-    def done(self) -> bool:
-        return bool(self._event.execution_status == _dpctl().event_status_type.complete)
-
-    def synchronize(self) -> None:
-        self._event.wait()
-
-
 class SyclQueue(Queue):
     def __init__(self, queue: Any, submitting: threading.Lock) -> None:
         self._queue, self._submitting = queue, submitting
@@ -106,16 +94,13 @@ class SyclQueue(Queue):
         return _dpctl().memory.MemoryUSMDevice(SimpleNamespace(__sycl_usm_array_interface__=interface))
 
     def upload(self, address: int, source: Array) -> None:
-        self._queue.memcpy_async(self._memory(address, source.nbytes), _as_bytes(source), source.nbytes)
+        self._queue.memcpy(self._memory(address, source.nbytes), _as_bytes(source), source.nbytes)
 
     def download(self, target: Array, address: int) -> None:
-        self._queue.memcpy_async(_as_bytes(target), self._memory(address, target.nbytes), target.nbytes)
+        self._queue.memcpy(_as_bytes(target), self._memory(address, target.nbytes), target.nbytes)
 
     def clear(self, address: int, nbytes: int) -> None:
-        self._queue.memcpy(self._memory(address, nbytes), np.zeros(nbytes, BYTE), nbytes)
-
-    def mark(self) -> Mark:
-        return SyclMark(self._queue.submit_barrier())
+        self.upload(address, np.zeros(nbytes, BYTE))
 
     def launch(self, kernel: Any, grid: Launch, argument: bytes) -> None:
         dpctl = _dpctl()
@@ -161,10 +146,10 @@ class SyclDevice(Device):
                 "update its OpenCL driver, or use another --device"
             ) from None
 
-    def build(self, variant: Buildable) -> Any:
-        source = variant.source("prelude_opencl.h", self.sub_group, self.max_threads, self.has_float64)
-        program = _dpctl().program.create_program_from_source(self._queue, source, BUILD_OPTIONS)
-        return program.get_sycl_kernel(variant.kernel)
+    def build(self, program: Program) -> Any:
+        source = program.source("prelude_opencl.h", self.sub_group, self.max_threads, self.has_float64)
+        built = _dpctl().program.create_program_from_source(self._queue, source, BUILD_OPTIONS)
+        return built.get_sycl_kernel(program.kernel)
 
     def new_queue(self) -> Queue:
         queue = _dpctl().SyclQueue(self._queue.sycl_context, self._device, property="in_order")
@@ -183,22 +168,16 @@ class SyclDevice(Device):
         return owner.__sycl_usm_array_interface__["data"][0], owner
 
 
-def _listing(devices: list[Any]) -> str:
-    return numbered(
-        [
-            f"{device.name.strip()} ({'GPU' if device.is_gpu else 'CPU'}"
-            f"{'' if device.has_aspect_fp64 else ', no float64'})"
-            for device in devices
-        ]
-    )
+def _description(device: Any) -> str:
+    kind, lack = "GPU" if device.is_gpu else "CPU", "" if device.has_aspect_fp64 else ", no float64"
+    return f"{device.name.strip()} ({kind}{lack})"
 
 
 def open_backend(device: int) -> Backend:
     devices = usable_devices()
-    if not 0 <= device < len(devices):
-        raise no_such_device("sycl", device, _listing(devices))
+    check_index("sycl", device, list(map(_description, devices)))
     return DeviceBackend(SyclDevice(devices[device], device))
 
 
 def describe() -> str:
-    return _listing(usable_devices())
+    return numbered(list(map(_description, usable_devices())))

@@ -1,15 +1,13 @@
 """Each row's K largest stored values, merged tile by tile. kernels/top_k.h has the method."""
 
-from dataclasses import dataclass
-from functools import cache
+from typing import Any
 
 from xentcli.backends.device.adapter import Launch
-from xentcli.backends.device.call import type_code
 from xentcli.backends.device.channel import Channel, DeviceBuffers
-from xentcli.backends.device.program import C_REALS, CHUNK, Address, Int, Long, Program, element_macros
+from xentcli.backends.device.program import C_REALS, CHUNK, Program, program
 from xentcli.backends.protocol import RowMath, Rows, Tile
 from xentcli.device_array import on_device
-from xentcli.dtypes import FLOAT64, Array, DType, dtype_name
+from xentcli.dtypes import BYTE, FLOAT64, Array, DType, dtype_name
 
 LEAST_THREADS, USUAL_THREADS, CLASSES_PER_THREAD = 32, 256, 64
 # Lists up to this long are kept by insertion if their rows are strided, or have few classes.
@@ -22,44 +20,10 @@ MOST_GROUPS = 1 << 30
 FRACTION_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
 
 
-@dataclass(slots=True)
-class Selection:
-    top_logits: Address
-    top_indices: Address
-    rows: Long
-    inner: Long
-    k: Int
-    logits: Address = 0
-    logits_type: Int = 0
-    # Low bits of `real` that are 0 in every value so far.
-    spare_bits: Int = 0
-    # The tile's first class, and how many it has.
-    start: Int = 0
-    width: Int = 0
-    # Entries of the list before and after this tile.
-    listed: Int = 0
-    wanted: Int = 0
-    filters: Int = 0
-    sorts: Int = 0
-    capacity: Int = 0
-    sort_length: Int = 0
-    counter_bytes: Int = 0
-    first_row: Long = 0
-    room: Address = 0
-    room_bytes: Long = 0
-
-
-@cache
 def top_k_program(real: DType, by_insertion: bool = False, in_shared: bool = True) -> Program:
-    c_type = C_REALS[real]
-    settings = element_macros(real) | {
-        "Key": "u64" if real == FLOAT64 else "u32",
-        "BITS_OF": f"bits_of_{c_type}",
-        "FROM_BITS": f"{c_type}_from_bits",
-        "BY_INSERTION": int(by_insertion),
-        "IN_SHARED": int(in_shared),
-    }
-    return Program("top_k", ("elements.h", "top_k.h"), Selection, tuple(settings.items()))
+    c_type, key = C_REALS[real], "u64" if real == FLOAT64 else "u32"
+    bits = {"Key": key, "BITS_OF": f"bits_of_{c_type}", "FROM_BITS": f"{c_type}_from_bits"}
+    return program("top_k", real, **bits, BY_INSERTION=int(by_insertion), IN_SHARED=int(in_shared))
 
 
 def _power_of_two_from(least: int) -> int:
@@ -67,27 +31,26 @@ def _power_of_two_from(least: int) -> int:
 
 
 class TopLists:
-    """`merge` each tile in order; that fills `rows.top_logits`. Then `receive_classes`."""
+    """`merge` each tile in order; that fills `top_logits`. Once the rows are finished, `receive` the rest."""
 
-    def __init__(self, work: Channel, kept: DeviceBuffers, math: RowMath, rows: Rows) -> None:
+    def __init__(self, work: Channel, kept: DeviceBuffers, math: RowMath, per_row: Rows) -> None:
         """`kept` are buffers that last from tile to tile."""
-        self._math, self._rows = math, rows
-
-        def place(role: str, array: Array) -> int:
-            return work.adopt(array) if on_device(array) else kept.get(role, array.nbytes).address
-
-        assert rows.top_logits is not None
-        k = rows.top_logits.shape[1]
-        self.classes_address = place("top classes", rows.top_indices)
-        values_address = place("top values", rows.top_logits)
-        self._call = Selection(values_address, self.classes_address, rows.outer * rows.inner, rows.inner, k)
-        self._call.spare_bits = FRACTION_BITS[math.real.name]
-        narrow = math.classes <= FEW_CLASSES or rows.inner >= LEAST_THREADS
+        self._math, self._per_row = math, per_row
+        given: dict[str, Array] = {"top_logits": per_row.top_logits, "top_indices": per_row.top_indices}
+        self._lists = {
+            name: a if on_device(a) else kept.get(name, a.shape, a.dtype) for name, a in given.items()
+        }
+        outer, k, inner = given["top_logits"].shape
+        self._call = top_k_program(math.real).new_call(rows=outer * inner, inner=inner, k=k)
+        work.fill(self._call, **self._lists, spare_bits=FRACTION_BITS[math.real.name])
+        narrow = math.classes <= FEW_CLASSES or inner >= LEAST_THREADS
         self._inserts = math.classes <= VERY_FEW_CLASSES or (k <= MOST_INSERTED and narrow)
 
-    def merge(self, work: Channel, tile: Tile, logits_address: int) -> None:
+    def merge(self, work: Channel, tile: Tile, row_call: Any) -> None:
+        """The row kernel's argument says where the tile lies, and is told which classes to blank."""
         call, real = self._call, self._math.real
-        call.logits, call.logits_type = logits_address, type_code(tile.logits)
+        call.logits, call.logits_type = row_call.logits, row_call.logits_type
+        row_call.top_indices = call.top_indices
         call.start, call.width = tile.start, tile.logits.shape[1]
         call.listed, call.wanted = min(call.k, call.start), min(call.k, call.start + call.width)
         call.sorts = call.start + call.width == self._math.classes
@@ -99,12 +62,12 @@ class TopLists:
             work.run(top_k_program(real, by_insertion=True), Launch(-(-call.rows // threads), threads), call)
         else:
             self._select(work)
-        if call.sorts and not on_device(self._rows.top_logits):
-            work.download(self._rows.top_logits, call.top_logits)
+        if call.sorts:
+            self.receive(work, "top_logits")
 
-    def receive_classes(self, work: Channel) -> None:
-        if not on_device(self._rows.top_indices):
-            work.download(self._rows.top_indices, self.classes_address)
+    def receive(self, work: Channel, name: str) -> None:
+        if not on_device(array := getattr(self._per_row, name)):
+            work.download(array, self._lists[name])
 
     def _select(self, work: Channel) -> None:
         call, device, real = self._call, work.device, self._math.real
@@ -126,7 +89,7 @@ class TopLists:
         if not in_shared:
             allowed = HOST_ROOM_BYTES if device.shares_host_memory else ROOM_BYTES
             batch = min(call.rows, max(1, allowed // call.room_bytes))
-            call.room = work.buffers.get("candidates", batch * call.room_bytes).address
+            call.room = work.adopt(work.buffers.get("candidates", (batch, call.room_bytes), BYTE))
         for first_row in range(0, call.rows, batch):
             call.first_row = first_row
             grid = Launch(min(batch, call.rows - call.first_row), threads, shared_bytes)

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
-from math import prod
 from typing import TypeAlias
 
 import numpy as np
 
-from xentcli.backends.device.channel import Channel, Channels, DeviceBuffers, require_float64
+from xentcli.backends.device.channel import Channel, Channels, DeviceBuffers
 from xentcli.backends.products import kernels
 from xentcli.backends.products.protocol import (
     BandProducts,
@@ -25,7 +24,7 @@ from xentcli.backends.products.protocol import (
     Take,
 )
 from xentcli.device_array import DeviceArray
-from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType
+from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 
 # As `kernels.multiply`.
 MultiplyFunction: TypeAlias = Callable[
@@ -59,8 +58,7 @@ class DeviceMultiplier(Multiplier):
         self, channels: Channels, factors: Factors, multiply: MultiplyFunction = kernels.multiply
     ) -> None:
         self.channels, self.factors, self.multiply, self.dtype = channels, factors, multiply, factors.real
-        if self.dtype == FLOAT64:
-            require_float64(channels.device)
+        channels.device.require(self.dtype)
         self._on_host = channels.device.shares_host_memory
         most_classes = CPU_CLASSES if self._on_host else GPU_CLASSES
         most_classes = min(most_classes, max(CLASS_STEP, MOST_TILE_ELEMENTS // factors.features))
@@ -175,8 +173,7 @@ class _DeviceBand(BandProducts):
         self._spans[slot] = span
         if cap := self._factors.cap:
             # The row kernel needs the same bits at each read of a logit, and a compiler may have two tanh.
-            with self._channels.lend() as work:
-                kernels.scatter(work, products, products, bias=bias, cap=cap)
+            kernels.scatter(self._channels, products, products, bias=bias, cap=cap)
             bias = None
         if bias is None and self._seat_of is None:
             return products
@@ -197,8 +194,7 @@ class _DeviceBand(BandProducts):
             return self._multiply(terms, weights, transposed, total, BACKWARD_DEPTH, adds)
         part = self._by_seat("part", self._features)
         self._multiply(terms, weights, transposed, part, BACKWARD_DEPTH, False)
-        with self._channels.lend() as work:
-            kernels.scatter(work, total, part, units=units, adds=adds)
+        kernels.scatter(self._channels, total, part, units=units, adds=adds)
 
     def add_head_gradient(self, span: Span, weight: Array | None, bias: Array | None) -> None:
         capped = self._capped(span) if self._factors.cap else None
@@ -222,8 +218,7 @@ class _DeviceBand(BandProducts):
         if self._seat_of is None:
             return total
         gradient = self.buffer("gradient", (self._rows, self._features), self._dtype)
-        with self._channels.lend() as work:
-            kernels.scatter(work, gradient, total, self._seat_of)
+        kernels.scatter(self._channels, gradient, total, self._seat_of)
         return gradient
 
     def _multiply(
@@ -256,10 +251,9 @@ class _DeviceBand(BandProducts):
         if self._row_of is None and capped is None and values.dtype == dtype:
             return [values]
         terms = self.buffer(slot, (count, self._live, values.shape[1]), dtype)
-        with self._channels.lend() as work:
-            kernels.gather(
-                work, terms, values, self._row_of, capped=capped, cap=self._factors.cap, units=units
-            )
+        kernels.gather(
+            self._channels, terms, values, self._row_of, capped=capped, cap=self._factors.cap, units=units
+        )
         return [terms[number] for number in range(count)]
 
     def _capped(self, span: Span) -> DeviceArray:
@@ -275,8 +269,7 @@ class _DeviceBand(BandProducts):
             return None
         stored = self._placed(stored, "stored bias").reshape(1, -1)
         bias = self.buffer(f"bias of {slot}", stored.shape, self._dtype)
-        with self._channels.lend() as work:
-            kernels.scatter(work, bias, stored, scale=self._factors.scale)
+        kernels.scatter(self._channels, bias, stored, scale=self._factors.scale)
         return bias
 
     def _weights(self, span: Span, dtype: DType) -> DeviceArray:
@@ -296,5 +289,4 @@ class _DeviceBand(BandProducts):
         return placed
 
     def buffer(self, slot: str, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        nbytes = prod(shape) * dtype.itemsize
-        return self._buffers.get(slot, nbytes)[:nbytes].view(dtype).reshape(shape)
+        return self._buffers.get(slot, shape, dtype)

@@ -1,12 +1,11 @@
 """The launches of gather.h, multiply.h and scatter.h. Matrices are device arrays with contiguous rows."""
 
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 from xentcli.backends.device.adapter import Launch
 from xentcli.backends.device.channel import Channel, Channels
-from xentcli.backends.device.program import C_REALS, Address, Int, Long, Program, Real
+from xentcli.backends.device.program import program
 from xentcli.device_array import DeviceArray
 from xentcli.dtypes import FLOAT32, FLOAT64, DType
 
@@ -14,100 +13,26 @@ THREADS, VALUES_PER_THREAD = 256, 8
 SIDE, PATCH, DEPTH = 8, 4, 32
 
 
-@dataclass(slots=True)
-class GatherCall:
-    target: Address
-    source: Address
-    rows: Address
-    capped: Address
-    units: Address
-    source_step: Long
-    term_step: Long
-    width: Long
-    cap: Real
-    size: Int  # of a target element
-    kind: Int
-    source_size: Int
-    source_kind: Int
-    terms: Int
-
-
-@dataclass(slots=True)
-class MultiplyCall:
-    left: Address
-    right: Address
-    out: Address
-    rows: Long
-    columns: Long
-    depth: Long
-    left_step: Long
-    term_step: Long  # of the left factor
-    right_step: Long
-    column_step: Long  # of the right factor
-    out_step: Long
-    scale: Real
-    size: Int
-    kind: Int
-    adds: Int
-
-
-@dataclass(slots=True)
-class ScatterCall:
-    target: Address
-    source: Address
-    seats: Address
-    units: Address
-    bias: Address
-    width: Long
-    run_length: Long
-    scale: Real
-    cap: Real
-    source_size: Int
-    source_kind: Int
-    adds: Int
-
-
-@cache
-def program(argument: type, real: DType) -> Program:
-    kernel, c_type = argument.__name__.removesuffix("Call").lower(), C_REALS[real]
-    settings = (("real", c_type), ("SIDE", SIDE), ("PATCH", PATCH), ("DEPTH", DEPTH))
-    return Program(kernel, ("numbers.h", f"{kernel}.h"), argument, settings)
-
-
 def gather(
-    work: Channel,
+    channels: Channels,
     terms: DeviceArray,
     source: DeviceArray,
-    rows: DeviceArray | None,
+    row_indices: DeviceArray | None,
     *,
     capped: DeviceArray | None = None,
     cap: float = 0,
     units: DeviceArray | None = None,
 ) -> None:
-    """Fills `(terms, rows, width)` with terms that add up to `source[rows]`. Only 16-bit types take several.
+    """Fills `(terms, rows, width)` with terms that add up to `source[row_indices]`: one, unless of 16 bits.
 
     With `capped`, the logits of those rows, each value is first multiplied by the slope of the cap there.
     With `units`, each row is divided by the power of two that best fits it to float16, which is put there.
     """
-    threads = min(THREADS, work.device.max_threads)
-    call = GatherCall(
-        target=work.adopt(terms),
-        source=work.adopt(source),
-        rows=work.adopt(rows),
-        capped=work.adopt(capped),
-        units=work.adopt(units),
-        source_step=source.strides[0],
-        term_step=terms.strides[0],
-        width=terms.shape[2],
-        cap=cap,
-        size=terms.itemsize,
-        kind=ord(terms.dtype.kind),
-        source_size=source.itemsize,
-        source_kind=ord(source.dtype.kind),
-        terms=len(terms),
-    )
-    real = FLOAT64 if terms.dtype == FLOAT64 else FLOAT32
-    work.run(program(GatherCall, real), Launch(terms.shape[1], threads, threads * FLOAT32.itemsize), call)
+    threads, (count, live, width) = min(THREADS, channels.device.max_threads), terms.shape
+    kernel = program("gather", FLOAT64 if terms.dtype == FLOAT64 else FLOAT32)
+    arrays = {"target": terms, "source": source, "row_indices": row_indices, "capped": capped, "units": units}
+    sizes = {"source_step": source.strides[0], "term_step": terms.strides[0], "width": width, "terms": count}
+    channels.run(kernel, Launch(live, threads, threads * FLOAT32.itemsize), **arrays, **sizes, cap=cap)
 
 
 def multiply(
@@ -122,19 +47,18 @@ def multiply(
 ) -> None:
     """`out = scale * left @ right`, or `out +=` that; with `right.T` if it is `transposed`."""
     (rows, columns), square = out.shape, SIDE * PATCH
-    left_step, term_step = left.strides[::-1] if left_transposed else left.strides
-    right_step, column_step = right.strides[::-1] if transposed else right.strides
-    call = MultiplyCall(
-        work.adopt(left), work.adopt(right), work.adopt(out), rows, columns, left.shape[not left_transposed],
-        left_step, term_step, right_step, column_step, out.strides[0], scale,
-        left.itemsize, ord(left.dtype.kind), adds,
-    )  # fmt: skip
+    kernel = program("multiply", out.dtype, SIDE=SIDE, PATCH=PATCH, DEPTH=DEPTH)
+    call = kernel.new_call(
+        rows=rows, columns=columns, depth=left.shape[not left_transposed], scale=scale, adds=adds
+    )
+    call.left_step, call.term_step = left.strides[::-1] if left_transposed else left.strides
+    call.right_step, call.column_step = right.strides[::-1] if transposed else right.strides
     grid = Launch(-(-rows // square) * -(-columns // square), SIDE * SIDE, 2 * square * DEPTH * out.itemsize)
-    work.run(program(MultiplyCall, out.dtype), grid, call)
+    work.run(kernel, grid, call, left=left, right=right, out=out, out_step=out.strides[0])
 
 
 def scatter(
-    work: Channel,
+    channels: Channels,
     target: DeviceArray,
     source: DeviceArray,
     seats: DeviceArray | None = None,
@@ -149,22 +73,11 @@ def scatter(
 
     A seat of -1 gives zeros. With a cap, a finite value x becomes `cap * tanh(x / cap)`.
     """
-    threads, (count, width) = min(THREADS, work.device.max_threads), target.shape
-    call = ScatterCall(
-        target=work.adopt(target),
-        source=work.adopt(source),
-        seats=work.adopt(seats),
-        units=work.adopt(units),
-        bias=work.adopt(bias),
-        width=width,
-        run_length=threads * VALUES_PER_THREAD,
-        scale=scale,
-        cap=cap,
-        source_size=source.itemsize,
-        source_kind=ord(source.dtype.kind),
-        adds=adds,
-    )
-    work.run(program(ScatterCall, target.dtype), Launch(count * -(-width // call.run_length), threads), call)
+    threads, (rows, width) = min(THREADS, channels.device.max_threads), target.shape
+    stretch = threads * VALUES_PER_THREAD
+    arrays = {"target": target, "source": source, "seats": seats, "units": units, "bias": bias}
+    kernel, grid = program("scatter", target.dtype), Launch(rows * -(-width // stretch), threads)
+    channels.run(kernel, grid, **arrays, width=width, stretch=stretch, scale=scale, cap=cap, adds=adds)
 
 
 @dataclass(frozen=True)
@@ -191,8 +104,7 @@ class ProductTile:
     def made(self) -> DeviceArray:
         """The logits as a plain array, for any reader but the row kernel."""
         logits = self.channels.empty(self.shape[:2], self.dtype)
-        with self.channels.lend() as work:
-            scatter(work, logits, self.products, self.seats, bias=self.bias)
+        scatter(self.channels, logits, self.products, self.seats, bias=self.bias)
         return logits.reshape(self.shape)
 
     def __getitem__(self, key: Any) -> DeviceArray:

@@ -1,4 +1,13 @@
 // One of NumPy's elementwise functions, in int64 or float64. An operand at address 0 is one number.
+#include "numbers.h"
+
+typedef struct {
+    u64 result, first, second;
+    int result_kind, result_size, first_kind, first_size, second_kind, second_size;
+    int function, is_whole;
+    i64 count, first_whole, second_whole;
+    double first_number, second_number;
+} Call;
 
 #define APPLIED(a, b) \
     (call.function == SUBTRACT ? a - b : call.function == MULTIPLY ? a * b \

@@ -1,8 +1,16 @@
 // Makes the left factor of a product: the rows that count, side by side, in the type that it multiplies.
 // A group takes one row. Steps are in bytes.
+#include "numbers.h"
+
+typedef struct {
+    u64 target, source, row_indices, capped, units;
+    int target_kind, target_size, source_kind, source_size, terms;
+    i64 source_step, term_step, width;
+    real cap;
+} Call;
 
 DEVICE real gathered(Call call, i64 row, i64 column) {
-    i64 from = call.rows ? POINTER(i64, call.rows)[row] : row;
+    i64 from = call.row_indices ? POINTER(i64, call.row_indices)[row] : row;
     u64 at = call.source + from * call.source_step + column * call.source_size;
     real value = (real)load_number(at, call.source_kind, call.source_size);
     if (!call.capped) return value;
@@ -47,17 +55,17 @@ DEVICE float exact_power_of_two(int exponent) { return float_from_bits((u32)(exp
 
 KERNEL(gather) {
     i64 row = group_index();
-    u64 to = call.target + row * call.width * call.size;
+    u64 to = call.target + row * call.width * call.target_size;
     if (call.units) {
         // Most of a gradient is too small for float16, so the row's largest value is moved to 2**14 or just above.
         int exponent = (int)(bits_of_float(largest_magnitude(call, row, (float *)SHARED_MEMORY)) >> 23) - 127;
         int unit = max(exponent - 14, -126);
         if (thread_index() == 0) POINTER(float, call.units)[row] = exact_power_of_two(unit);
         EACH_COLUMN(column) store_halves(call, to + 2 * column, (float)gathered(call, row, column) * exact_power_of_two(-unit));
-    } else if (call.size == 2) {
+    } else if (call.target_size == 2) {
         EACH_COLUMN(column) {
             float value = (float)gathered(call, row, column);
-            if (call.kind == 'V') store_bfloats(call, to + 2 * column, value);
+            if (call.target_kind == 'V') store_bfloats(call, to + 2 * column, value);
             else store_halves(call, to + 2 * column, value);
         }
     } else {

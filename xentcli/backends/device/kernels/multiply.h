@@ -1,4 +1,14 @@
 // A plain tiled matrix product, for devices that have no library for it. Steps are in bytes.
+#include "numbers.h"
+
+typedef struct {
+    u64 left, right, out;
+    int left_kind, left_size;  // the right factor's too
+    i64 rows, columns, depth;
+    i64 left_step, term_step, right_step, column_step, out_step;
+    real scale;
+    int adds;
+} Call;
 
 // A group of SIDE * SIDE threads fills a square of the product, each thread PATCH * PATCH values of it.
 #define SQUARE (SIDE * PATCH)
@@ -9,7 +19,7 @@ DEVICE void stage(Call call, real *staged, u64 factor, i64 line_step, i64 term_s
     for (int at = thread_index(); at < SQUARE * DEPTH; at += SIDE * SIDE) {
         int line = at / DEPTH, term = at % DEPTH;
         u64 from = factor + line * line_step + term * term_step;
-        staged[term * SQUARE + line] = line < lines && term < terms ? (real)load_number(from, call.kind, call.size) : 0;
+        staged[term * SQUARE + line] = line < lines && term < terms ? (real)load_number(from, call.left_kind, call.left_size) : 0;
     }
 }
 

@@ -1,4 +1,12 @@
 // A norm or an activation of hidden states, as row_steps.py states them. Each group takes one row.
+#include "numbers.h"
+
+typedef struct {
+    u64 target, source;
+    u64 constants;  // of a norm: its weights, then its biases, then its epsilon
+    i64 width;
+    int target_size, source_kind, source_size, function;
+} Call;
 
 // Every thread adds up the same parts in the same order, and so gets the same bits.
 DEVICE widest group_sum(widest *parts, widest part) {
@@ -21,7 +29,7 @@ DEVICE widest gate(int function, widest x) {
 
 #define EACH_FEATURE for (i64 at = thread_index(); at < call.width; at += thread_count())
 #define FEATURE load_number(call.source + (first + at) * call.source_size, call.source_kind, call.source_size)
-#define STORE(value) store_number(call.target + (first + at) * call.size, 'f', call.size, value)
+#define STORE(value) store_number(call.target + (first + at) * call.target_size, 'f', call.target_size, value)
 
 KERNEL(row_steps) {
     i64 first = group_index() * call.width;

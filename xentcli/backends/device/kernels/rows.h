@@ -1,4 +1,41 @@
 // The kernel of every row job. `call->steps` picks its steps, so whole and tiled rows run the same code.
+#include "schema_lists.h"
+#include "elements.h"
+#include "arithmetic.h"
+#include "schema_structs.h"
+
+typedef struct {
+    // The address of each of the schema's operands and columns, or 0; and NAME_type where its dtype can vary.
+#include "schema_arrays.h"
+    u64 logits_seats, logits_bias, other_seats, other_bias;  // of a tile that is a `ProductTile`
+    u64 state, kept_listed;            // what tiled rows keep between launches
+    u64 terms, segment_terms, counts;  // where the rows add to the totals; see totals.py
+    u64 ignored_label;                 // widened as the labels are; it holds if `ignores_label` is set
+    i64 rows, inner;
+    // A launch covers `width` classes from `tile_offset` in the tile; the first is class `start`.
+    i64 tile_width, tile_offset;
+    int width, start, steps, ignores_label;
+    int listed, top_k;  // K, of the target's top k and of the one that is written
+    // geometry.py sets these.
+    int threads, lanes, lane_bits;
+    int aligned;  // every row of the tile's arrays starts at a multiple of 16 bytes
+    int stages_inputs, stages_output;
+    int unstaged;                              // how many of a row's last classes find no room in shared memory
+    int logits_room, other_room, output_room;  // where in shared memory each array is staged
+    Constants k;
+} Call;
+
+#include "formulas.h"
+#include "divergences.h"
+#include "merging.h"
+#include "team.h"
+#include "stage.h"
+#include "inputs.h"
+#include "distribution.h"
+#include "reduce.h"
+#include "compare.h"
+#include "results.h"
+#include "emit.h"
 
 DEVICE void stage_inputs(const Call *call, Place *place, bool live, u8 *shared) {
     // Waiting for the label delays the copy, which pays only where it can spare all of it.
@@ -59,6 +96,7 @@ DEVICE void run_steps(const Call *call, u8 *shared) {
 }
 
 KERNEL(rows) {
-    const Call known = pinned(call);
+    Call known = call;
+    PINS
     run_steps(&known, SHARED_MEMORY);
 }

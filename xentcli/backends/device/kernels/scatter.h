@@ -1,9 +1,17 @@
 // Finishes the rows of a product and puts them where they belong. `scatter` in products/kernels.py has the formula.
+#include "numbers.h"
+
+typedef struct {
+    u64 target, source, seats, units, bias;
+    int source_kind, source_size, adds;
+    i64 width, stretch;  // a group takes so many columns of one row
+    real scale, cap;
+} Call;
 
 KERNEL(scatter) {
-    i64 runs = (call.width + call.run_length - 1) / call.run_length;
-    i64 row = group_index() / runs, start = group_index() % runs * call.run_length;
-    i64 seat = call.seats ? POINTER(i64, call.seats)[row] : row, end = min(start + call.run_length, call.width);
+    i64 in_row = (call.width + call.stretch - 1) / call.stretch;
+    i64 row = group_index() / in_row, start = group_index() % in_row * call.stretch;
+    i64 seat = call.seats ? POINTER(i64, call.seats)[row] : row, end = min(start + call.stretch, call.width);
     real *to = POINTER(real, call.target) + row * call.width;
     for (i64 column = start + thread_index(); column < end; column += thread_count()) {
         real value = 0;

@@ -7,7 +7,7 @@ typedef struct {
     bool active;
     int lane;
     int neighbours;  // lanes that lie side by side in a warp, and exchange by shuffles
-    int parts;       // such runs of lanes, which exchange through shared memory...
+    int parts;       // such sets of lanes, which exchange through shared memory...
     int first_part, part_spacing;  // ...and the threads that start them
     real *shared_values;
     int *shared_classes;
@@ -51,7 +51,7 @@ DEVICE Span row_span(const Call *call, Team team, u64 address, int type) {
     return span;
 }
 
-// The lanes of a run share out the team's parts, this many at a time.
+// Neighbouring lanes share out the team's parts, this many at a time.
 DEVICE int readers(Team team) { return min(team.parts, team.neighbours); }
 DEVICE int start_of_part(Team team, int part) { return team.first_part + part * team.part_spacing; }
 #define EACH_PART(team, part) \

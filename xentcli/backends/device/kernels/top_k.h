@@ -3,6 +3,19 @@
 //
 // A group takes one row. It gathers the candidates that pass a cheap threshold, finds the exact cut among
 // them by bisection, and after the last tile sorts what is above the cut.
+#include "elements.h"
+
+typedef struct {
+    u64 logits, top_logits, top_indices;
+    i64 rows, inner, first_row;
+    int k, logits_type;
+    int spare_bits;      // low bits of `real` that are 0 in every value so far
+    int start, width;    // the tile's first class, and how many it has
+    int listed, wanted;  // entries of the list before and after this tile
+    int filters, sorts, capacity, sort_length, counter_bytes;
+    u64 room;  // for the candidates, where shared memory is too small
+    i64 room_bytes;
+} Call;
 
 #define ANY_CLASS 0x7FFFFFFF
 #define SIGN ((Key)1 << (8 * sizeof(Key) - 1))
@@ -167,8 +180,8 @@ DEVICE Entry *chosen_at(Row row, int place) { return row.chosen + place + (place
 
 // Bitonic. A thread takes eight entries, and does up to three steps on them in registers.
 DEVICE void sort_chosen(Row row, int length) {
-    for (int run = 2; run <= length; run *= 2) {
-        for (int reach = run / 2; reach > 0; reach /= 8) {
+    for (int merged = 2; merged <= length; merged *= 2) {
+        for (int reach = merged / 2; reach > 0; reach /= 8) {
             int step = max(reach / 4, 1);
             for (int eighth = thread_index(); eighth < length / 8; eighth += thread_count()) {
                 int first = (eighth & -step) * 8 + (eighth & (step - 1));
@@ -179,7 +192,7 @@ DEVICE void sort_chosen(Row row, int length) {
                     UNROLL for (int i = 0; i < 8; i++) {
                         if (i & apart) continue;
                         Entry a = entries[i], b = entries[i | apart];
-                        bool swaps = outranks(b, a) == !((first + i * step) & run);
+                        bool swaps = outranks(b, a) == !((first + i * step) & merged);
                         entries[i] = entry_of(swaps ? b.key : a.key, swaps ? b.index : a.index);
                         entries[i | apart] = entry_of(swaps ? a.key : b.key, swaps ? a.index : b.index);
                     }

@@ -1,6 +1,13 @@
 // Adds up the `(sums, rows)` terms in float64, to `(sums, PARTS)` parts. Each group makes one part.
 // Further groups fill a table like that of backends/segments.py, which follows the parts.
 
+typedef struct {
+    u64 terms, parts, stops;
+    i64 rows, stretches;
+    int sums, segment_sums;
+    int team;  // how many threads share a stretch
+} Call;
+
 // Loads that a thread starts before it needs the first: one at a time would leave the memory idle.
 #define IN_FLIGHT 8
 
@@ -39,7 +46,7 @@ DEVICE void sum_stretches(Call call, double *shared) {
     }
 }
 
-KERNEL(sum_terms) {
+KERNEL(totals) {
     double *shared = (double *)SHARED_MEMORY, sum = 0;
     if (group_index() >= call.sums * PARTS) {
         sum_stretches(call, shared);

@@ -1,5 +1,16 @@
-// Sums of weighted terms; numpy/update.py states the same steps. Each group takes a run of the values.
+// Sums of weighted terms; numpy/update.py states the same steps. Each group takes a stretch of the values.
 // A hot build has one term, and one type for all arrays.
+#include "elements.h"
+
+typedef struct {
+    u64 base, earlier, output, counters;
+    int base_type, output_type, output_size;
+    i64 length;
+    int relative, compensated, last, divisor, term_count;
+    u64 terms;  // a table of `Term`, for the general build
+    u64 value;  // the others take one term
+    float weight;
+} Call;
 
 typedef struct {
     u64 address;
@@ -14,7 +25,7 @@ typedef struct {
 
 DEVICE int group_length() { return thread_count() * VALUES_PER_THREAD; }
 
-// The group's run of an array of `length` values, or of one of its rows of that length.
+// The group's stretch of an array of `length` values, or of one of its rows of that length.
 DEVICE Span group_span(u64 address, int type, i64 length, int row) {
     i64 offset = group_index() * group_length();
     return span_at(address, type, row * length + offset, 1, (int)min((i64)group_length(), length - offset));
@@ -93,7 +104,7 @@ DEVICE u32 update_word(u32 base_word, u32 value_word, float weight, bool relativ
     return word;
 }
 
-// A whole, aligned run: neighbouring threads take neighbouring 16-byte vectors. `base` may be null.
+// A whole, aligned stretch: neighbouring threads take neighbouring 16-byte vectors. `base` may be null.
 DEVICE void update_vectors(const uint4 *base, const uint4 *value, uint4 *output, float weight, const bool relative,
                            Counts *counts) {
     const u32 zeros = HOT_TYPE == FLOAT32 ? 0x80000000 : 0x80008000;
@@ -152,7 +163,7 @@ DEVICE Compensated add_compensated(Compensated sum, double value, double base, T
     return sum;
 }
 
-// Sums `call`'s terms at one place in the group's run.
+// Sums `call`'s terms at one place in the group's stretch.
 DEVICE void update_compensated(Call call, int at, Counts *counts) {
     double base = call.base ? load_value(group_span(call.base, call.base_type, call.length, 0), at) : -0.0;
     i64 place = group_index() * group_length() + at;
@@ -179,7 +190,8 @@ DEVICE void update_compensated(Call call, int at, Counts *counts) {
 }
 #endif
 
-KERNEL(update_floats) {
+#if !INTEGERS
+KERNEL(update) {
     Span base = group_span(call.base, TYPE_OF(base), call.length, 0);
     Span earlier = group_span(call.earlier, REAL_TYPE, call.length, 0);
     Span output = group_span(call.output, TYPE_OF(output), call.length, 0);
@@ -222,7 +234,7 @@ KERNEL(update_floats) {
     }
     add_counts(call.counters, counts);
 }
-
+#else
 // Unsigned arithmetic wraps to the same bits as signed.
 #define UPDATE_AS(type) \
     { \
@@ -230,12 +242,13 @@ KERNEL(update_floats) {
         POINTER(type, call.output)[at] = call.weight < 0 ? base - value : base + value; \
     }
 
-KERNEL(update_integers) {
+KERNEL(update) {
     i64 start = group_index() * group_length(), end = min(start + group_length(), call.length);
     for (i64 at = start + thread_index(); at < end; at += thread_count()) {
-        if (call.output_bytes == 1) UPDATE_AS(u8)
-        else if (call.output_bytes == 2) UPDATE_AS(u16)
-        else if (call.output_bytes == 4) UPDATE_AS(u32)
+        if (call.output_size == 1) UPDATE_AS(u8)
+        else if (call.output_size == 2) UPDATE_AS(u16)
+        else if (call.output_size == 4) UPDATE_AS(u32)
         else UPDATE_AS(u64)
     }
 }
+#endif

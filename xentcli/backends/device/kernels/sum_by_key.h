@@ -2,6 +2,15 @@
 //
 // Amounts come in halves of a digit, so that a group can add its rows' in 32 bits, for which atomic additions
 // are fast. A line's slots are its counts, then the halves of its digits.
+#include "numbers.h"
+
+typedef struct {
+    u64 table, values, major, minor;  // the last two are the keys; one that is absent is 0 for every row
+    int values_size, major_kind, major_size, minor_kind, minor_size;
+    i64 rows, major_count, minor_count;
+    int rows_in_group, columns, slots;
+    int copies;  // of the table in shared memory; 0 where it does not fit
+} Call;
 
 #define HALF_BITS 16
 
@@ -25,7 +34,7 @@ DEVICE void add_value(Call call, u32 *shared, i64 key, double value) {
     if (!isfinite(value)) return;
     // Its size is `fraction` times 2 to the `place`, in units of the lowest digit. Subnormals lie far below that.
     u64 bits = bits_of_double(value), one = (u64)1 << 52, fraction = bits % one + one;
-    int place = (int)(bits >> 52 & 0x7FF) - 1075 - LOWEST_EXPONENT;
+    int place = (int)(bits >> 52 & 0x7FF) - 1075 - (LOWEST_EXPONENT);
     if (place < 0) fraction >>= min(-place, 63), place = 0;
     int shift = place % HALF_BITS;
     for (int slot = FIRST_DIGIT + place / HALF_BITS; fraction; slot++, fraction >>= HALF_BITS - shift, shift = 0) {
@@ -45,8 +54,8 @@ KERNEL(sum_by_key) {
     for (i64 row = start + thread_index(); row < end; row += thread_count()) {
         i64 major = KEY(major), minor = KEY(minor), key = major * call.minor_count + minor;
         if ((u64)major >= (u64)call.major_count || (u64)minor >= (u64)call.minor_count) continue;
-        add(call, shared, key, ROW_COUNT, 1);
-        if (call.values) add_value(call, shared, key, load_number(call.values + row * call.value_size, 'f', call.value_size));
+        add(call, shared, key, COUNT, 1);
+        if (call.values) add_value(call, shared, key, load_number(call.values + row * call.values_size, 'f', call.values_size));
     }
     sync_group();
     for (int entry = thread_index(); entry < entries; entry += thread_count()) {
