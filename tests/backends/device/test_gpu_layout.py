@@ -1,4 +1,4 @@
-"""The paths that only a GPU takes, run on the SYCL CPU device: shuffles, full groups, hot builds."""
+"""The paths that only a GPU takes, on CUDA and on the SYCL CPU device: shuffles, full groups, hot builds."""
 
 import pytest
 from backends.device.blocks import assert_close, assert_same_bits, random_block, run
@@ -12,17 +12,19 @@ from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32
 # Each is large enough for a hot build, since a general one with shuffles is slow to make on a processor.
 WIDTHS = [10, 255, 12001, 131075]
 SHAPES = [*((HOT_VALUES // width + 2, width, 1) for width in WIDTHS), (8, 1000, 33)]
+# Each of the two rows of the last is staged in part.
+CASES = [*(("loss", shape, BFLOAT16) for shape in SHAPES), ("compare", (9, 32003, 1), FLOAT32)]
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_loss_agrees_with_numpy(gpu_layout, reference, shape):
-    block = random_block("loss", shape, BFLOAT16)
-    assert_close(run(gpu_layout, block), run(reference, block))
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_cuda_agrees_with_numpy(gpu, reference, case):
+    block = random_block(*case)
+    assert_close(run(gpu, block), run(reference, block))
 
 
-def test_compare_agrees_with_numpy(gpu_layout, reference):
-    """Each of the two rows is staged in part."""
-    block = random_block("compare", (9, 32003, 1), FLOAT32)
+@pytest.mark.parametrize("case", [CASES[2], CASES[4]], ids=["several warps", "strided"])
+def test_sub_groups_agree_with_numpy(gpu_layout, reference, case):
+    block = random_block(*case)
     assert_close(run(gpu_layout, block), run(reference, block))
 
 

@@ -63,9 +63,12 @@ def resources(compiler, build, target):
     return int(re.search(r"Used (\d+) registers", log)[1]), max(map(int, local))
 
 
-@pytest.mark.parametrize(("real", "target"), [(FLOAT32, "sm_90"), (FLOAT64, "sm_80")], ids=str)
-def test_the_general_row_kernel_builds(compiler, real, target):
-    assert resources(compiler, row_program(real, (("k.divergence", 0),)), target)[0] > 0
+@pytest.mark.parametrize("real", [FLOAT32, FLOAT64], ids=str)
+def test_the_general_row_kernel_builds_and_takes_the_argument_that_the_host_packs(compiler, real):
+    unoptimised = ["--Ofast-compile=max"] if compiler.getVersion() >= (12, 9) else []
+    ptx = nvrtc.compile_program(row_program(real), "compute_80", *unoptimised).image.decode()
+    assert f"rows_param_0[{len(bytes(row_program(real).new_call()))}]" in ptx
+    assert nvrtc.compile_program(row_program(real), "sm_90", *unoptimised).image.startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
@@ -120,13 +123,6 @@ def test_a_column_that_is_not_asked_for_is_not_built():
 def test_widths_of_one_kind_share_a_hot_build():
     calls = (call_for("sparse", BFLOAT16, width) for width in (50_257, 50_259, 151_937))
     assert len({program_for(H100, call, FLOAT32) for call in calls}) == 1
-
-
-@pytest.mark.parametrize("real", [FLOAT32, FLOAT64], ids=str)
-def test_the_kernel_argument_is_as_long_as_the_host_packs_it(real):
-    call = call_for("none", real, 8, columns=(), real=real)
-    ptx = nvrtc.compile_program(program_for(H100, call, real), "compute_80").image.decode()
-    assert f"rows_param_0[{len(bytes(call))}]" in ptx
 
 
 def test_a_gpu_newer_than_the_compiler_gets_ptx(compiler):

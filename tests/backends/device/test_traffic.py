@@ -74,6 +74,10 @@ def test_sycl_little_of_a_row_travels_to_the_host(counted, arrays):
         (0, counted(xentcli.loss, logits, labels, mask=mask, backprop=output, reduction="mean")),
         (0, counted(xentcli.loss, logits, labels, **figures)),
         (1, counted(xentcli.loss, logits, labels, top_k=2)),
+        (1, counted(xentcli.loss, logits, labels, backprop=output, reduction="mean")),
+        (1, counted(xentcli.loss, logits, labels, mask=mask.astype(np.int64))),
+        (1, counted(xentcli.loss, logits, labels, sample_weights=mask.astype(FLOAT32))),
+        (16, counted(xentcli.loss, logits.reshape(100, -1, CLASSES), labels.reshape(100, -1), shift=True)),
         # Each row's KL, for the quantiles, and whether it counts.
         (5, counted(xentcli.compare, logits, other, labels=labels)),
     ]:
