@@ -29,11 +29,11 @@ def assert_same(first, second):
 
 @SHAPES
 @pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
-def test_budget_and_threads(xent, chunked, shape, axis, chunks, split):
+def test_budget_and_threads(xent, backend, chunked, shape, axis, chunks, split):
     x, other = (np.random.default_rng(seed).standard_normal(shape, np.float32) for seed in (0, 1))
     inputs = (chunked(x, chunks) if split else x, other, samples.labels(shape, axis))
     roomy = outputs(xent, *inputs, axis=axis, threads=1)
-    tight = outputs(xent, *inputs, axis=axis, threads=3, memory="3MiB")
+    tight = outputs(xent, *inputs, axis=axis, threads=3, memory="2MiB" if backend.name == "cuda" else "3MiB")
     assert tight[0].blocks > roomy[0].blocks
     assert_same(roomy, tight)
 
