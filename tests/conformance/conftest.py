@@ -1,4 +1,4 @@
-"""Every test here runs on every backend, through the public API; `-k cuda` selects one."""
+"""Every test here runs on each backend, through the public API; `-k cuda` selects one."""
 
 from functools import partial
 from itertools import count

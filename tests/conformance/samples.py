@@ -7,6 +7,8 @@ import numpy as np
 import oracle
 import pytest
 
+# For jobs whose kernels tests/backends already runs on each instruction set of the core.
+on_one_instruction_set = pytest.mark.parametrize("backend", ["numpy", "cpu", "sycl", "cuda"], indirect=True)
 each_dtype = pytest.mark.parametrize("dtype", list(oracle.FLOATS))
 each_real = pytest.mark.parametrize("dtype", ["float32", "float64"])
 

@@ -4,6 +4,9 @@ import numpy as np
 import oracle
 import pytest
 from conformance import samples
+from conformance.samples import on_one_instruction_set
+
+pytestmark = on_one_instruction_set
 
 
 def top_k_of(logits, k):

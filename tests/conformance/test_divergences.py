@@ -4,10 +4,14 @@ import numpy as np
 import oracle
 import pytest
 from conformance import samples
+from conformance.samples import on_one_instruction_set
 from conformance.test_head_gradient import BOTH, assert_sums, in_every_way, take  # noqa: F401
 from conformance.test_heads import CLASSES, FEATURES, eighths, product
 
-pytestmark = pytest.mark.parametrize(("name", "beta"), [("reverse-kl", 0.5), ("js", 0.2), ("tv", 0.5)])
+pytestmark = [
+    on_one_instruction_set,
+    pytest.mark.parametrize(("name", "beta"), [("reverse-kl", 0.5), ("js", 0.2), ("tv", 0.5)]),
+]
 
 
 def expected_of(name, beta, teacher, student, **transform):
@@ -55,7 +59,6 @@ def test_through_heads_of_several_tiles(xent, name, beta):
     oracle.assert_close(result.backprop, expected.gradient @ head, expected.scale @ np.abs(head))
 
 
-@pytest.mark.parametrize("backend", ["numpy", "cpu", "sycl", "cuda"], indirect=True)
 @pytest.mark.parametrize("reference", ["stored", "top k"])
 def test_the_heads_gradient_in_each_way(xent, take, name, beta, reference):  # noqa: F811
     hidden, head, teacher = eighths((9, FEATURES)), eighths((CLASSES, FEATURES)), samples.logits((9, CLASSES))

@@ -4,8 +4,11 @@ import numpy as np
 import oracle
 import pytest
 from conformance import samples
+from conformance.samples import on_one_instruction_set
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
+
+pytestmark = on_one_instruction_set
 
 ROW_OUTPUTS = ("entropy", "logsumexp", "confidence", "predicted", "rank")
 SEQUENCE_OUTPUTS = ("sequence_sum", "sequence_rows", "sequence_matches")

@@ -1,6 +1,9 @@
 import numpy as np
 import oracle
+from conformance.samples import on_one_instruction_set
 from fitting import assert_at_minimum, problem, sklearn_head
+
+pytestmark = on_one_instruction_set
 
 
 def test_a_fit_reaches_the_minimum(xent):

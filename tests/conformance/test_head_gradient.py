@@ -4,13 +4,14 @@ import numpy as np
 import oracle
 import pytest
 from conformance import samples
+from conformance.samples import on_one_instruction_set
 from conformance.test_heads import CLASSES, FEATURES, assert_gradient, eighths, product
 
 from xentcli.backends.products.device import DeviceMultiplier
 from xentcli.backends.products.host import HostMultiplier
 from xentcli.ops.passes import head_classes, head_gradient, head_sums
 
-pytestmark = pytest.mark.parametrize("backend", ["numpy", "cpu", "sycl", "cuda"], indirect=True)
+pytestmark = on_one_instruction_set
 BOTH = {"head_backprop": True, "head_bias_backprop": True}
 ROWS = (2, 11)
 

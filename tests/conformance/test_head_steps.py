@@ -7,6 +7,7 @@ import numpy as np
 import oracle
 import pytest
 from conformance import samples
+from conformance.samples import on_one_instruction_set
 
 import xentcli
 from xentcli.backends import open_backend
@@ -15,7 +16,7 @@ from xentcli.dtypes import BFLOAT16
 
 CLASSES = 23
 
-pytestmark = pytest.mark.parametrize("backend", ["numpy", "cpu", "sycl", "cuda"], indirect=True)
+pytestmark = on_one_instruction_set
 
 
 def applied(backend, step, values):

@@ -8,6 +8,7 @@ import numpy as np
 import oracle
 import pytest
 from conformance import samples
+from conformance.samples import on_one_instruction_set
 
 import xentcli
 from xentcli.backends import open_backend
@@ -24,8 +25,7 @@ DTYPES = [
     ("float64", "float16"),
 ]
 
-# tests/backends/products has the other instruction sets of the core.
-pytestmark = pytest.mark.parametrize("backend", ["numpy", "cpu", "sycl", "cuda"], indirect=True)
+pytestmark = on_one_instruction_set
 
 
 def eighths(shape, dtype="float32", seed=0):

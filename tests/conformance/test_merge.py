@@ -6,9 +6,11 @@ from functools import cache
 import numpy as np
 import oracle
 import pytest
-from conformance.samples import each_dtype
+from conformance.samples import each_dtype, on_one_instruction_set
 
 from xentcli import XentError
+
+pytestmark = on_one_instruction_set
 
 # Significant bits, and the exponents of the smallest and the largest value.
 FORMATS = {

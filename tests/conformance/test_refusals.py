@@ -4,8 +4,11 @@ import numpy as np
 import oracle
 import pytest
 from conformance import samples
+from conformance.samples import on_one_instruction_set
 
 from xentcli import XentError
+
+pytestmark = on_one_instruction_set
 
 X = samples.logits((5, 131), spread=1)
 P = oracle.softmax(X).astype(np.float32)

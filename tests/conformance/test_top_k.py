@@ -1,7 +1,9 @@
 import numpy as np
 import oracle
 from conformance import samples
-from conformance.samples import LAYOUTS, each_dtype
+from conformance.samples import LAYOUTS, each_dtype, on_one_instruction_set
+
+pytestmark = on_one_instruction_set
 
 
 def check(xent, source, x, k, axis=-1, log=False, **transform):

@@ -3,9 +3,11 @@ from itertools import product
 import numpy as np
 import oracle
 import pytest
-from conformance.samples import each_dtype
+from conformance.samples import each_dtype, on_one_instruction_set
 
 from xentcli import XentError
+
+pytestmark = on_one_instruction_set
 
 OPS = ["assign", "add", "sub", "lerp"]
 INTEGERS = [f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)]

@@ -4,8 +4,11 @@ import numpy as np
 import oracle
 import pytest
 import zarr
+from conformance.samples import on_one_instruction_set
 
 from xentcli import XentError
+
+pytestmark = on_one_instruction_set
 
 SHAPE = (3, 9, 10, 21)
 LABELS = np.random.default_rng(0).integers(0, 3, SHAPE[1:], np.uint8)

@@ -54,7 +54,9 @@ def test_updates_of_every_mix_of_types(core, op):
         terms = Terms(real, [given], [weight], base, relative=op == "lerp")
         totals = core.update(terms, output)
         oracle.assert_same_bits(output, oracle.update(params, given, op, scale=0.3, dtype=types[2]))
-        assert totals == NumpyBackend().update(terms, np.empty_like(output))
+        expected = NumpyBackend().update(terms, np.empty_like(output))
+        assert (totals.overflowed, totals.nans) == (expected.overflowed, expected.nans)
+        assert totals == pytest.approx(expected, rel=1e-5)  # the sizes of the changes are rough sums
         memory.assert_intact()
 
 

@@ -1,5 +1,7 @@
 """Each instruction set's row kernels against the oracle, at the shapes where their loops change."""
 
+from itertools import product
+
 import numpy as np
 import oracle
 import pytest
@@ -14,11 +16,11 @@ SHAPES = [
     (1, 4099, 1),
 ]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
-each_cut = pytest.mark.parametrize("tiles", [1, 3], ids=["whole", "tiled"])
 
 
-def tile_width(shape, tiles):
-    return 0 if tiles == 1 else -(-shape[1] // tiles)
+def tile_widths(shape):
+    """Whole rows, and three tiles."""
+    return 0, -(-shape[1] // 3)
 
 
 def spoiled(shape, dtype, seed=0):
@@ -39,34 +41,33 @@ def check_loss(found, expected):
     np.testing.assert_allclose(found.totals.value_sum, found.values.sum(dtype=float), rtol=1e-12)
 
 
-@each_cut
 @each_dtype
 @pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
-def test_softmax(core, dtype, tiles, log):
+def test_softmax(core, dtype, log):
     for shape in SHAPES:
         x = spoiled(shape, dtype)
-        found = run(core, "softmax", x, log=log, tile=tile_width(shape, tiles))
-        oracle.assert_close(found.output, oracle.softmax(x, axis=1, log=log))
-        np.testing.assert_array_equal(found.predicted, oracle.argmax(x, axis=1))
-        assert found.totals.nonfinite == (found.predicted < 0).sum()
+        expected, top = oracle.softmax(x, axis=1, log=log), oracle.argmax(x, axis=1)
+        for tile in tile_widths(shape):
+            found = run(core, "softmax", x, log=log, tile=tile)
+            oracle.assert_close(found.output, expected)
+            np.testing.assert_array_equal(found.predicted, top)
+            assert found.totals.nonfinite == (top < 0).sum()
 
 
-@each_cut
 @each_dtype
-def test_sparse_loss(core, dtype, tiles):
+def test_sparse_loss(core, dtype):
     for shape in SHAPES:
         x, labels = spoiled(shape, dtype), random_labels(shape)
         expected = oracle.loss(x, labels, axis=1)
-        for emit in (False, True):
-            found = run(core, "loss", x, labels=labels, emit=emit, tile=tile_width(shape, tiles))
+        for emit, tile in product((False, True), tile_widths(shape)):
+            found = run(core, "loss", x, labels=labels, emit=emit, tile=tile)
             check_loss(found, expected)
             assert found.totals.matches == (expected.live & (expected.predicted == labels)).sum()
 
 
-@each_cut
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 @pytest.mark.parametrize("dense", [False, True], ids=["sparse", "dense"])
-def test_loss_with_every_option(core, dtype, tiles, dense):
+def test_loss_with_every_option(core, dtype, dense):
     for shape in SHAPES[1::2]:
         random = np.random.default_rng(shape)
         x, labels = spoiled(shape, dtype), random_labels(shape)
@@ -75,39 +76,37 @@ def test_loss_with_every_option(core, dtype, tiles, dense):
         options = {"temperature": 0.7, "softcap": 9.0, "z_loss": 0.01}
         options["class_weights"] = random.random(shape[1], np.float32)
         given = {"other": y} if dense else {"labels": y}
-        found = run(
-            core, "loss", x, weights=weights, smoothing=0.1, tile=tile_width(shape, tiles), **given, **options
-        )
         expected = oracle.loss(x, y, axis=1, sample_weights=weights, label_smoothing=0.1, **options)
-        check_loss(found, expected)
-        assert found.totals.dense_weight_sum == pytest.approx(float(expected.weight_sum) * dense, rel=1e-6)
+        for tile in tile_widths(shape):
+            found = run(core, "loss", x, weights=weights, smoothing=0.1, tile=tile, **given, **options)
+            check_loss(found, expected)
+            assert found.totals.dense_weight_sum == pytest.approx(
+                float(expected.weight_sum) * dense, rel=1e-6
+            )
 
 
-@each_cut
 @each_dtype
-def test_compare(core, dtype, tiles):
+def test_compare(core, dtype):
     for shape in SHAPES:
         x = spoiled(shape, dtype)
         noise = np.random.default_rng(0).standard_normal(shape) * np.logspace(1, -5, shape[0])[:, None, None]
         y = oracle.stored(oracle.exact(x) + noise, "float32")
-        found, expected = (
-            run(core, "compare", x, y, tile=tile_width(shape, tiles)),
-            oracle.compare(x, y, axis=1),
-        )
-        oracle.assert_kl_close(found.values, expected.output)
-        assert found.totals.matches == round(expected.top1_agreement * expected.rows)
+        expected = oracle.compare(x, y, axis=1)
+        for tile in tile_widths(shape):
+            found = run(core, "compare", x, y, tile=tile)
+            oracle.assert_kl_close(found.values, expected.output)
+            assert found.totals.matches == round(expected.top1_agreement * expected.rows)
 
 
-@each_cut
 @each_dtype
-def test_top_k(core, dtype, tiles):
+def test_top_k(core, dtype):
     for shape in SHAPES:
         x = oracle.stored(np.round(oracle.exact(spoiled(shape, dtype))), dtype)
-        for k in {1, min(5, shape[1]), min(70, shape[1]), min(129, shape[1]), min(300, shape[1])}:
-            found = run(core, "softmax", x, top_k=k, tile=tile_width(shape, tiles))
-            values, indices = oracle.top_k(x, k, axis=1)
-            np.testing.assert_array_equal(found.top_indices, indices)
-            oracle.assert_close(found.output, values)
+        values, indices = oracle.top_k(x, min(300, shape[1]), axis=1)
+        for k, tile in product({min(k, shape[1]) for k in (1, 5, 70, 129, 300)}, tile_widths(shape)):
+            found = run(core, "softmax", x, top_k=k, tile=tile)
+            np.testing.assert_array_equal(found.top_indices, indices[:, :k])
+            oracle.assert_close(found.output, values[:, :k])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
