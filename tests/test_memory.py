@@ -12,6 +12,7 @@ import numpy as np
 import oracle
 import pytest
 import zarr
+from numpy.lib.format import open_memmap
 
 import xentcli
 
@@ -36,9 +37,12 @@ def data(tmp_path_factory):
     logits = np.tile(random.normal(size=(100, SHAPE[1])).astype(np.float32), (12, 1))
     assert logits.nbytes > BUDGET + ALLOWANCE
     np.save(folder / "wide.npy", logits)
-    np.save(folder / "fortran.npy", logits.reshape(SHAPE[::-1]).T)
     np.save(folder / "short.npy", logits.reshape(-1, 4))
-    np.save(folder / "pairs.npy", logits.reshape(-1, 2, 4))
+    # Files of zeros take no time to write, and as much memory to read.
+    open_memmap(folder / "fortran.npy", "w+", np.float32, SHAPE, fortran_order=True)
+    open_memmap(folder / "pairs.npy", "w+", np.float32, (logits.size // 8, 2, 4))
+    np.save(folder / "features.npy", logits.reshape(-1, 100))
+    np.save(folder / "classes.npy", random.integers(0, 3, logits.size // 100))
     np.save(folder / "pairs_labels.npy", random.integers(0, 4, (logits.size // 8, 2), np.uint8))
     np.save(folder / "hidden.npy", logits[:20, : SHAPE[0]])
     np.save(folder / "ids.npy", np.arange(20))
@@ -71,7 +75,7 @@ JOBS = {
         {"head": "wide.npy", "head_backprop": "OUT.npy"},
     ),
     "a head's steps": ("softmax", ["wide.npy"], {"head": "model", "final_norm": True, "output": "OUT.npy"}),
-    "fit": ("fit", ["short.npy", "short_labels.npy"], {"max_passes": 2, "output": "OUT.safetensors"}),
+    "fit": ("fit", ["features.npy", "classes.npy"], {"max_passes": 2, "output": "OUT.safetensors"}),
     "update": ("update", ["wide.npy", "columns.zarr"], {"op": "lerp", "scale": 0.5, "output": "OUT.npy"}),
     "merge": ("merge", [["wide.npy", "wide.npy", "one_chunk.zarr"]], {"output": "OUT.npy"}),
 }
