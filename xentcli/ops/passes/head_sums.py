@@ -43,7 +43,9 @@ def zero_sums(
     """For `BandProducts.add_head_gradient`."""
     shapes = zip([(classes, projection.factors.features), (classes,)], wanted, strict=True)
     dtype = projection.multiplier.dtype
-    return HeadGradient(*(backend.place(np.zeros(shape, dtype)) if want else None for shape, want in shapes))
+    # Pages from np.zeros would fault twice: when they are read, and again when they are written.
+    zeros = (np.full(shape, 0, dtype) if want else None for shape, want in shapes)
+    return HeadGradient(*(None if each is None else backend.place(each) for each in zeros))
 
 
 class HeadSums(Statistic[HeadGradient]):
