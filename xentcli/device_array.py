@@ -48,9 +48,6 @@ class Flags(NamedTuple):
     writeable: bool
 
 
-_FLAGS = {(a, b): Flags(a, b) for a in (False, True) for b in (False, True)}
-
-
 @lru_cache(maxsize=1024)
 def packed_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     """The strides of a C-contiguous array, in bytes."""
@@ -79,7 +76,7 @@ class DeviceArray(NDArrayOperatorsMixin):
             or not self.size
             or all(a == b for a, b, length in zip(self.strides, packed, shape, strict=True) if length > 1)
         )
-        self.flags = _FLAGS[contiguous, writeable]
+        self.flags = Flags(contiguous, writeable)
 
     @property
     def nbytes(self) -> int:

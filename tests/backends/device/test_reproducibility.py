@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from backends.device.blocks import Results, assert_close, assert_same_bits, random_block, run
 
+from xentcli.backends.device import geometry
 from xentcli.backends.protocol import Totals
 from xentcli.dtypes import BFLOAT16, FLOAT32, FLOAT64
 
@@ -46,7 +47,7 @@ def test_one_tile_and_a_fused_call(device_backend, op):
     assert_same_bits(run(device_backend, block, tile_width=1031), run(device_backend, block))
 
 
-def test_more_threads_than_workspaces(device_backend):
+def test_many_threads_share_a_device(device_backend):
     blocks = [random_block("loss", (20 + index, 500, 1)) for index in range(24)]
     expected = [run(device_backend, block, tile_width=100) for block in blocks]
     with ThreadPoolExecutor(12) as pool:
@@ -67,5 +68,7 @@ def test_rounding_does_not_compound_along_an_ascending_row(device_backend, refer
 def test_a_row_staged_in_part_and_whole(device_backend, monkeypatch, op, dtype):
     block = random_block(op, (9, 40_001, 1), dtype)
     expected = run(device_backend, block)
-    monkeypatch.setattr(device_backend.memory.device, "max_shared_bytes", 20_000)
+    # The device's own limit stays, since a kernel that is built meanwhile would keep a lower one.
+    stage = geometry._stage
+    monkeypatch.setattr(geometry, "_stage", lambda call, traffic, used, _: stage(call, traffic, used, 20_000))
     assert_same_bits(run(device_backend, block), expected)

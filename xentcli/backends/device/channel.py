@@ -46,6 +46,7 @@ class Channel:
         self._in_flight: list[DeviceArray] = []
         self._followed: set[int] = set()
         self.allocated = 0
+        # Host arrays, each with the buffer in which a kernel leaves its values.
         self._awaited: list[tuple[Array, DeviceArray]] = []
 
     def adopt(self, array: DeviceArray) -> int:
@@ -165,9 +166,9 @@ class Channels(Memory):
         finally:
             self._turns.put(None)
 
-    def run(self, program: Program, grid: Launch, /, **members: Any) -> None:
+    def run(self, program: Program, grid: Launch, call: Any = None, /, **members: Any) -> None:
         with self.lend() as work:
-            work.run(program, grid, **members)
+            work.run(program, grid, call, **members)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         if channel := self._queueing.channel:

@@ -99,14 +99,8 @@ class DeviceMemory(Channels):
         call.lanes = min(threads, 1 << (width - 1).bit_length())
         call.stretch = call.lanes * ELEMENTS_PER_LANE
         stretches = prod(axis.length for axis in axes[:-1]) * -(-width // call.stretch)
-        with self.lend() as work:
-            work.run(
-                COPY,
-                Launch(-(-stretches * call.lanes // threads), threads),
-                call,
-                target=target,
-                source=source,
-            )
+        grid = Launch(-(-stretches * call.lanes // threads), threads)
+        self.run(COPY, grid, call, target=target, source=source)
 
     def fetch(self, source: DeviceArray) -> Array:
         values = np.empty(source.shape, source.dtype)
