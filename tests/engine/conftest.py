@@ -1,3 +1,4 @@
+import shutil
 import sys
 
 import pytest
@@ -28,5 +29,9 @@ def engine_inputs(tmp_path_factory):
 
 
 @pytest.fixture
-def xent(launchers, engine_inputs, tmp_path):
-    return Workplace(launchers, engine_inputs, tmp_path.resolve() / "work")
+def xent(launchers, engine_inputs, tmp_path, request):
+    # The long inputs take time to copy, and room to keep.
+    has_long = "long." in request.path.read_text()
+    inputs = [path for path in engine_inputs.iterdir() if has_long or path.stem != "long"]
+    yield Workplace(launchers, inputs, tmp_path.resolve() / "work")
+    shutil.rmtree(tmp_path, ignore_errors=True)

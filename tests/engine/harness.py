@@ -105,7 +105,7 @@ class Workplace:
         """`only` mentions the inputs that are needed, since copying the others takes time."""
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
-        for path in self.inputs.iterdir():
+        for path in self.inputs:
             if not only or path.name in only.replace("/", " ").split():
                 (shutil.copytree if path.is_dir() else shutil.copy2)(path, self / path.name)
 
