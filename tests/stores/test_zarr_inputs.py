@@ -211,12 +211,30 @@ def test_an_unknown_codec_is_named_before_any_work(codec):
         xentcli.softmax("v2.zarr", output="p.npy", dry_run=True)
 
 
-def test_a_filter_that_is_not_next_to_the_stored_bytes_is_refused():
-    forms.write_v3("x.zarr", sample(SHAPE), CHUNKS)
-    for later in ([TURN, BYTES], [BIG_ENDIAN], [sharded(INNER)]):
-        forms.edit_json("x.zarr/zarr.json", codecs=[extra("delta", dtype="f4"), *later])
-        with refused("x.zarr", "codec delta before"):
-            xentcli.softmax("x.zarr", output=True)
+WIDEN = extra("astype", encode_dtype="f8")
+FILTERED = {
+    "before a transpose": [WIDEN, TURN, BYTES],
+    "before big-endian bytes": [extra("astype", encode_dtype=">f8"), BIG_ENDIAN, ZSTD],
+    "before shards": [WIDEN, sharded(INNER, [BYTES, ZSTD])],
+    "in shards": [sharded(INNER, [WIDEN, TURN, BYTES])],
+}
+
+
+@pytest.mark.parametrize("codecs", FILTERED.values(), ids=list(FILTERED))
+def test_a_filter_anywhere_among_the_codecs(codecs):
+    array = sample(SHAPE)
+    zarr.create(SHAPE, chunks=CHUNKS, dtype=array.dtype, codecs=codecs, store="x.zarr")[...] = array
+    # zarr-python has filled in the settings that may be left out.
+    forms.edit_json("x.zarr/zarr.json", codecs=codecs)
+    doubled = assert_read_and_rewritten(array)
+    np.testing.assert_array_equal(zarr.open_array("x.zarr")[...], doubled)
+
+
+def test_a_lossy_filter_before_shards_is_not_written_in_place():
+    codecs = [extra("quantize", digits=1), sharded(INNER)]
+    zarr.create(SHAPE, chunks=CHUNKS, dtype="f4", codecs=codecs, store="x.zarr")[...] = array = sample(SHAPE)
+    with refused("x.zarr", "codec quantize"):
+        xentcli.update("x.zarr", array, op="add", in_place=True)
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])

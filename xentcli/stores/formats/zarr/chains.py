@@ -14,11 +14,16 @@ from xentcli.stores.boxes import Box, Shape, cells, index, whole
 from xentcli.stores.chunks import Holes, cell_at, first_position, grid_span
 from xentcli.stores.formats.zarr.codecs import Codec, Pipeline
 
-Chain: TypeAlias = "DirectChain | ShardChain"
+Chain: TypeAlias = "DirectChain | FilterChain | ShardChain"
 Endian: TypeAlias = Literal["<", ">"]
 INDEX_DTYPE: DType = np.dtype("uint64")
 # A shard's index has this as both the offset and the size of a chunk that is not stored.
 ABSENT = 2**64 - 1
+
+
+def carrier(dtype: DType) -> DType:
+    """bfloat16 goes as a type that codecs know, and that has a byte order."""
+    return np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
 
 
 class DirectChain:
@@ -27,10 +32,9 @@ class DirectChain:
     def __init__(self, shape: Shape, dtype: DType, endian: Endian, order: Shape, codecs: list[Codec]) -> None:
         self.shape, self.dtype, self.order = shape, dtype, order
         self.nbytes = prod(shape) * dtype.itemsize
-        # bfloat16 goes as a type that codecs know, and that has a byte order.
-        self._native = np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
+        self._native = carrier(dtype)
         self.stored = self._native.newbyteorder(endian)
-        self.pipeline = Pipeline(codecs, self.nbytes, exact=True)
+        self.codecs, self.pipeline = codecs, Pipeline(codecs, self.nbytes, exact=True)
         # The stored bytes are the values, in C order and native byte order.
         self.plain = not codecs and self.stored.isnative and order == tuple(sorted(order))
         self._stored_shape = tuple(shape[axis] for axis in order)
@@ -47,6 +51,29 @@ class DirectChain:
     def encode(self, chunk: Array) -> Any:
         values = chunk.view(self._native).transpose(self.order)
         return self.pipeline.encode(np.ascontiguousarray(values, self.stored).reshape(-1))
+
+
+class FilterChain:
+    """A v3 filter, which makes an array of other values that has a chain of its own."""
+
+    plain = False
+
+    def __init__(self, filtering: DirectChain, dtype: DType, chain: Chain) -> None:
+        """`filtering` ends in the filter, whose result has that dtype."""
+        self.filtering, self.filtered_dtype, self.chain = filtering, dtype, chain
+        self.shape, self.nbytes = filtering.shape, filtering.nbytes
+        self.codecs: list[Codec] = filtering.codecs + chain.codecs
+        self.pipeline: Pipeline = chain.pipeline
+
+    def decode(self, data: Any, out: Array | None, holes: list[Holes]) -> Array:
+        # A chunk that a shard behind the filter lacks is no hole: the filter makes other values of its fill.
+        filtered = np.ascontiguousarray(self.chain.decode(data, None, []), self.filtered_dtype)
+        return self.filtering.decode(filtered.reshape(-1), None, [])
+
+    def encode(self, chunk: Array) -> Any:
+        return self.chain.encode(
+            np.ndarray(self.chain.shape, self.filtered_dtype, self.filtering.encode(chunk))
+        )
 
 
 def stored_entries(table: Array) -> Array:
@@ -73,6 +100,7 @@ class ShardChain:
     ) -> None:
         self.shape, self.nbytes, self.fill = shape, prod(shape) * fill.itemsize, fill
         self.chain, self.index_chain = chain, index_chain
+        self.codecs: list[Codec] = chain.codecs + codecs
         if index_chain.pipeline.fixed_size is None:
             raise ValueError("a compressed shard index")
         self.index_bytes: int = index_chain.pipeline.fixed_size

@@ -173,7 +173,7 @@ def retyped(name: str, metadata: ArrayMetadata, dtype: DType) -> ArrayMetadata:
     """The same layout for another float dtype, for an update in place."""
     if dtype == metadata.dtype:
         return metadata
-    if any(codec["id"] not in (*COMPRESSORS, *CHECKSUMS) for codec in metadata.codecs):
+    if any(codec["id"] not in (*COMPRESSORS, *CHECKSUMS) for codec in metadata.chain.codecs):
         raise UsageError(f"{name} has filters that depend on its dtype; drop --dtype, or use -o")
 
     def resized(part: Document) -> Document:

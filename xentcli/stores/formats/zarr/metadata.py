@@ -10,10 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from xentcli.dtypes import BFLOAT16, BYTE, Array, DType, is_bfloat16, is_float, narrow
+from xentcli.dtypes import BFLOAT16, BYTE, Array, DType, is_bfloat16, is_float, is_number, narrow
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Box, Shape, checked_shape
-from xentcli.stores.formats.zarr.chains import INDEX_DTYPE, Chain, DirectChain, Endian, ShardChain
+from xentcli.stores.formats.zarr.chains import (
+    INDEX_DTYPE,
+    Chain,
+    DirectChain,
+    Endian,
+    FilterChain,
+    ShardChain,
+    carrier,
+)
 from xentcli.stores.formats.zarr.codecs import (
     BYTE_CODECS,
     FILTERS,
@@ -31,6 +39,9 @@ NUMBER_NAME = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128
 POSITION = re.compile(r"0|[1-9][0-9]{0,17}")
 V3_SERIALIZERS = {"numcodecs.zfpy", "numcodecs.pcodec"}
 V3_FILTERS = {f"numcodecs.{kind}" for kind in FILTERS} - V3_SERIALIZERS
+DTYPE_SETTINGS = ("dtype", "astype", "encode_dtype", "decode_dtype")
+# A v3 filter may leave out the setting that names the type of the values which it is given.
+GIVEN_DTYPE_SETTINGS = {"fixedscaleoffset": "dtype", "quantize": "dtype", "astype": "decode_dtype"}
 ENDIANS: dict[str, Endian] = {"little": "<", "big": ">"}
 
 
@@ -113,10 +124,6 @@ class ArrayMetadata(Node):
         return chains
 
     @property
-    def codecs(self) -> list[Codec]:
-        return [codec for chain in self.chains for codec in chain.pipeline.codecs]
-
-    @property
     def dimension_names(self) -> tuple[str | None, ...] | None:
         names = self.document.get("dimension_names") or self.attributes.get(V2_DIMENSIONS)
         if not isinstance(names, list) or len(names) != len(self.shape):
@@ -188,20 +195,33 @@ def _shard_chain(
     )
 
 
+@np.errstate(all="ignore")
+def _filter_chain(codec: Codec, order: Shape, shape: Shape, fill: Array, later: list[Any]) -> FilterChain:
+    given = carrier(fill.dtype)
+    if (key := GIVEN_DTYPE_SETTINGS.get(codec["id"])) and not codec.get(key):
+        codec[key] = given.str
+    # In v3 only the serializer has a byte order.
+    codec |= {key: np.dtype(codec[key]).newbyteorder("=").str for key in DTYPE_SETTINGS if codec.get(key)}
+    dtype = np.dtype(codec.get("astype") or codec.get("encode_dtype") or given)
+    filtered = tuple(shape[axis] for axis in order)
+    if codec["id"] == "packbits":
+        # Its first byte counts the bits of padding.
+        dtype, filtered = BYTE, (1 + -(-prod(shape) // 8),)
+    if not is_number(dtype):
+        raise ValueError("the type that a filter stores")
+    chain = _v3_chain(later, filtered, fill.view(given).astype(dtype))
+    return FilterChain(DirectChain(shape, fill.dtype, "<", order, [codec]), dtype, chain)
+
+
 def _v3_chain(listed: list[Any], shape: Shape, fill: Array) -> Chain:
     named, order = [name_and_settings(codec) for codec in listed], tuple(range(len(shape)))
     while named[0][0] == "transpose":
         if sorted(axes := named.pop(0)[1]["order"]) != sorted(order):
             raise ValueError("the transpose order")
         order = tuple(order[axis] for axis in axes)
-    filters = []
-    while named[0][0] in V3_FILTERS:
-        filters.append(from_v3(*named.pop(0)))
+    if named[0][0] in V3_FILTERS:
+        return _filter_chain(from_v3(*named[0]), order, shape, fill, listed[len(listed) - len(named) + 1 :])
     (serializer, settings), *later = named
-    endian = ENDIANS[settings.get("endian") or "little"]
-    # A filter sees one chunk's values, just before they are stored in native byte order.
-    if filters and (serializer in ("transpose", "sharding_indexed") or endian == ">"):
-        raise MissingCodecError(f"{filters[-1]['id']} before shards, a transpose or big-endian bytes")
     if serializer not in ("bytes", "sharding_indexed", *V3_SERIALIZERS):
         raise MissingCodecError(serializer.removeprefix("numcodecs."))
     codecs = [from_v3(*each) for each in later]
@@ -209,5 +229,5 @@ def _v3_chain(listed: list[Any], shape: Shape, fill: Array) -> Chain:
         raise MissingCodecError(unknown[0])
     if serializer == "sharding_indexed":
         return _shard_chain(settings, order, shape, fill, codecs)
-    filters += [] if serializer == "bytes" else [from_v3(serializer, settings)]
-    return DirectChain(shape, fill.dtype, endian, order, filters + codecs)
+    codecs = codecs if serializer == "bytes" else [from_v3(serializer, settings), *codecs]
+    return DirectChain(shape, fill.dtype, ENDIANS[settings.get("endian") or "little"], order, codecs)

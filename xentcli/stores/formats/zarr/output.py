@@ -113,7 +113,7 @@ class ZarrOutput(Output):
     def _add(self, key: str, tensor: Wanted, level: ome.Level | None = None) -> None:
         source, like = tensor.like, tensor.like.zarr
         rewritten = like if self.layout.in_place else None
-        codecs = rewritten.codecs if rewritten and not source.opaque else []
+        codecs = rewritten.chain.codecs if rewritten and not source.opaque else []
         lossy = next((codec["id"] for codec in codecs if not is_exact(codec, source.dtype)), None)
         if lossy and not tensor.kept:
             raise BadInputError(
