@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from xentcli.cli.commands import build
-from xentcli.ops.table import JOBS, numbers_of
+from xentcli.ops.table import JOBS, fail_if_keys
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -41,7 +41,7 @@ def test_help_is_grouped_with_the_everyday_options_first():
 
 def test_manual_lists_the_summary_keys():
     # The manual says once that the other divergences' keys are the KL's, renamed.
-    keys = {re.sub("^(reverse_kl|js|tv)_", "kl_", key) for command in JOBS for key in numbers_of(command)}
+    keys = {re.sub("^(reverse_kl|js|tv)_", "kl_", key) for command in JOBS for key in fail_if_keys(command)}
     assert keys <= set(re.findall(r"`(\w+)`", MANUAL))
 
 

@@ -17,7 +17,7 @@ from harness.processes import timed
 from harness.tables import describe_machine, print_table
 
 import xentcli
-from xentcli.engine.checkpoints import Checkpoints
+from xentcli.engine.journal_writer import JournalWriter
 
 CLASSES, PART_ROWS = 1000, 16_384
 
@@ -46,11 +46,11 @@ def jobs(inputs: Path, out: Path) -> dict[str, Any]:
 def main() -> None:
     arguments = argument_parser(__doc__, repeats=7).parse_args()
     print(describe_machine())
-    checkpoint, spent, rows = Checkpoints.save, [], []
+    checkpoint, spent, rows = JournalWriter.save, [], []
 
-    def timed_checkpoint(checkpoints: Checkpoints) -> None:
+    def timed_checkpoint(writer: JournalWriter) -> None:
         before = time.monotonic()
-        checkpoint(checkpoints)
+        checkpoint(writer)
         spent.append(time.monotonic() - before)
 
     with scratch_folder() as inputs, scratch_folder() as out:
@@ -60,14 +60,14 @@ def main() -> None:
             spent.clear()
             for repeat in range(arguments.repeats):
                 for journaled in (True, False) if repeat % 2 else (False, True):
-                    Checkpoints.save = timed_checkpoint if journaled else lambda *_: None
+                    JournalWriter.save = timed_checkpoint if journaled else lambda *_: None
                     empty(out)
                     seconds[journaled].append(timed(job)[0])
             with_it, without = (statistics.median(seconds[key]) for key in (True, False))
             cost, own = with_it / without - 1, sum(spent) / sum(seconds[True])
             times = (f"{without:.2f}", f"{with_it:.2f}", f"{len(spent) / arguments.repeats:.0f}")
             rows.append([name, *times, f"{cost:+.1%}", f"{own:.1%}"])
-        Checkpoints.save = timed_checkpoint
+        JournalWriter.save = timed_checkpoint
         for suffix in ("npy", "zarr"):
             empty(out)
             spent.clear()

@@ -23,7 +23,7 @@ import places
 
 import xentcli
 from xentcli import __main__ as command
-from xentcli.engine import checkpoints, cluster, journal, plan, threads, work
+from xentcli.engine import cluster, journal, journal_writer, plan, threads, work
 from xentcli.stores.io import filesystems
 from xentcli.stores.publish import local as staging
 
@@ -110,7 +110,7 @@ def child(request):
         os.kill(os.getpid(), getattr(signal, request.get("signal", "SIGKILL")))
 
     if request.keys() & {"at_step", "after_blocks", "after_seconds"}:
-        checkpoints.FIRST_SECONDS, checkpoints.SHARE_OF_TIME = 0, float("inf")
+        journal_writer.FIRST_SECONDS, journal_writer.SHARE_OF_TIME = 0, float("inf")
     if "planner_bytes" in request:
         plan.Budget.block_bytes = lambda *arguments: request["planner_bytes"]
     if request.get("without_exchange"):

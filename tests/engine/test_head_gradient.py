@@ -44,6 +44,15 @@ def test_it_resumes_in_either_pass_though_the_sums_were_in_memory(xent, job, kil
     assert (written(xent), xent.scratch()) == (expected, [])
 
 
+def test_it_resumes_while_the_temperature_is_fitted(xent):
+    line = f"{large_head(xent)} g.npy --fit-temperature --overwrite --threads 1"
+    logits = np.load(xent / "h.npy") @ np.load(xent / "w.npy").T
+    np.save(xent / "t.npy", (2 * logits + np.random.default_rng(0).gumbel(size=logits.shape)).argmax(axis=1))
+    expected = xent(line).summary["temperature"], written(xent)
+    assert xent(line, after_blocks=1, of_pass=["fitting the temperature, pass 3"]).status == KILLED
+    assert (xent(f"{line} --resume").summary["temperature"], written(xent)) == expected
+
+
 def test_classes_are_written_again_if_the_staged_output_is_lost(xent, job):
     line, expected = job
     assert xent(f"{line} g.npy --threads 1", after_blocks=1, of_pass=[BY_CLASSES]).status == KILLED

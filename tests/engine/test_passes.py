@@ -12,7 +12,7 @@ import xentcli
 from xentcli.backends.protocol import Totals
 from xentcli.engine.job import Observer
 from xentcli.engine.journal import Journal
-from xentcli.engine.results import packed, unpacked
+from xentcli.engine.results import from_journal, to_journal
 from xentcli.errors import XentError
 from xentcli.ops.perform import perform
 from xentcli.ops.table import parse_options
@@ -69,7 +69,7 @@ def test_a_fit_that_is_killed_in_its_third_pass_resumes_there(xent, likely, monk
 def test_a_resumed_job_keeps_its_cut_whatever_the_planner_now_prefers(xent, line, name, block):
     expected, (output,) = xent.unbroken(line, "out.npy")
     assert xent(line, after_blocks=1, planner_bytes=4 * 16 * block[0]).status == KILLED
-    assert xent.journal("out.npy")["passes"][name]["cut"] == [block]
+    assert xent.journal("out.npy")["passes"][name]["block_shapes"] == [block]
     summary = xent(f"{line} --resume").summary
     assert (summary["blocks_resumed"], summary["blocks"]) == (1, -(-81920 // block[0]))
     assert summary["blocks"] != expected["blocks"]
@@ -84,8 +84,9 @@ def test_a_result_comes_back_from_the_journal_as_it_was(tmp_path):
         np.zeros((0, 13), int),
     ]
     plain, journal = {"counts": Counter(a=2**60), "none": None, "totals": Totals(3)}, Journal(f"{tmp_path}/j")
-    journal.write({"passes": {"first": packed(arrays[:1]), "last": packed(plain | {"arrays": arrays})}})
-    found = unpacked(journal.read()["passes"]["last"])
+    passes = {"first": to_journal(arrays[:1]), "last": to_journal(plain | {"arrays": arrays})}
+    journal.write({"passes": passes})
+    found = from_journal(journal.read()["passes"]["last"])
     assert ({key: found[key] for key in plain}, type(found["totals"])) == (plain, Totals)
     for array, original in zip(found["arrays"], arrays, strict=True):
         np.testing.assert_array_equal(array, original, strict=True)

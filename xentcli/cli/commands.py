@@ -15,7 +15,7 @@ from xentcli.cli.terminal import show, watching
 from xentcli.ops.config import read_config
 from xentcli.ops.info import info
 from xentcli.ops.run import Run
-from xentcli.ops.table import JOBS, numbers_of
+from xentcli.ops.table import JOBS, fail_if_keys
 from xentcli.options.common import Options, RunOptions
 from xentcli.options.option import HelpGroup, Option
 from xentcli.printable import printable
@@ -85,7 +85,7 @@ def _complete(
         return [CompletionItem(typed, type="file")]
     if option.name == "fail_if":
         commands = [context.command.name] if context.command.name in JOBS else JOBS
-        words = sorted({key for command in commands for key in numbers_of(command)})
+        words = sorted({key for command in commands for key in fail_if_keys(command)})
     else:
         words = [f"{name}=" if option.kind == "outputs" else name for name in option.choices]
     return [CompletionItem(word) for word in words if word.startswith(typed)]

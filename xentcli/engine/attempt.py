@@ -8,8 +8,8 @@ from functools import partial
 from typing import cast
 
 from xentcli.engine import threads
-from xentcli.engine.checkpoints import Checkpoints
 from xentcli.engine.job import Job, Milestone, Observer, Summary, for_each
+from xentcli.engine.journal_writer import JournalWriter
 from xentcli.engine.recovery import Recovery
 from xentcli.engine.watch import InputWatch
 from xentcli.engine.work import Executor, Ledger
@@ -29,7 +29,7 @@ def _unlock(staging: Staging) -> None:
 class Attempt:
     def __init__(self, job: Job, observer: Observer) -> None:
         self.job, self.observer, self.inputs = job, observer, InputWatch(job.input_paths)
-        self.checkpoints = Checkpoints(job, self.inputs)
+        self.writer = JournalWriter(job, self.inputs)
         self.publishing = False
 
     def run(self) -> Summary:
@@ -44,7 +44,7 @@ class Attempt:
             except BaseException as error:
                 self._leave_scratch_files(error)
                 raise
-            if job.stagings or job.identity:
+            if job.has_journal:
                 job.journal.end(locks)
         return summary
 
@@ -62,35 +62,35 @@ class Attempt:
 
     def _complete(self) -> Summary:
         """Does what earlier attempts have left undone."""
-        job, checkpoints = self.job, self.checkpoints
+        job, writer = self.job, self.writer
         self.inputs.begin(job.headers)
         recovery = Recovery(job, self.inputs)
         if summary := recovery.sealed_summary():
-            checkpoints.take_over(recovery.earlier["job"])
+            writer.take_over(recovery.earlier["job"])
             self.publishing, unpublished = True, recovery.unpublished
         else:
             summary, unpublished = self._compute(recovery), job.stagings
             if job.stagings:
-                marks = checkpoints.seal_outputs()
+                marks = writer.seal_outputs()
                 # Something may have come to lie at an output's path meanwhile.
                 job.check_outputs(job.stagings)
                 self.publishing = True
-                checkpoints.save_sealed(marks, summary)
+                writer.save_sealed(marks, summary)
         for_each(unpublished, lambda staging: staging.publish())
         for_each(job.stagings, lambda staging: staging.settle())
         return summary
 
     def _compute(self, recovery: Recovery) -> Summary:
-        job, checkpoints = self.job, self.checkpoints
+        job, writer = self.job, self.writer
         job.check_outputs(job.stagings)
         for_each(job.stagings, lambda staging: staging.rehearse())
         with self._executor() as execute, self.inputs.unchanged(), failing_on_faults(new_job=True):
-            checkpoints.entries, is_adopted = recovery.passes()
+            writer.entries, is_adopted = recovery.passes()
             job.budget.require_room(job.main.block_memory)
             if is_adopted:
-                checkpoints.take_over(recovery.earlier["job"])
+                writer.take_over(recovery.earlier["job"])
             else:
-                checkpoints.begin()
+                writer.begin()
             return self._run_passes(execute)
 
     @contextmanager
@@ -114,9 +114,9 @@ class Attempt:
                 write_partial_pages(job.space.partial_pages)
                 return job.summary(counts, resumed) | cast(Summary, end.value)
             if isinstance(work, Milestone):
-                result = self.checkpoints.reach(work)
+                result = self.writer.reach(work)
                 continue
-            ledger = self.checkpoints.open_ledger(work)
+            ledger = self.writer.open_ledger(work)
             if work is job.main:
                 counts, resumed = ledger.counts, ledger.done
             if ledger.done < work.blocks:
@@ -131,15 +131,15 @@ class Attempt:
         self.observer.advanced(ledger.done / ledger.work.blocks)
         # The outputs are about to be sealed, which would make that checkpoint a waste.
         if ledger.work is not self.job.main or ledger.done < ledger.work.blocks:
-            self.checkpoints.save_if_due()
+            self.writer.save_if_due()
 
     def _report(self, summary: Summary) -> None:
         job = self.job
         for staging in job.stagings:
             staging.discard(published=True)
         receipt = {
-            "job": self.checkpoints.job_id,
-            "journal": job.journal.path if job.stagings or job.identity else None,
+            "job": self.writer.job_id,
+            "journal": job.journal.path if job.has_journal else None,
             "inputs": self.inputs.stamps,
             "outputs": [staging.path for staging in job.stagings],
         }
@@ -149,14 +149,14 @@ class Attempt:
         """Removes them if no `--resume` could use them. Otherwise the error comes to say where they are."""
         job, hopeless = self.job, isinstance(error, BadInputError)
         with suppress(OSError, XentError):
-            if self.checkpoints.owns_scratch and not self.publishing and (hopeless or not job.identity):
+            if self.writer.owns_scratch and not self.publishing and (hopeless or not job.identity):
                 job.journal.remove()
                 for staging in job.stagings:
                     staging.discard(published=False)
                 return
             if not self.publishing and not hopeless:
-                self.checkpoints.save()
-        if self.checkpoints.owns_scratch:
+                self.writer.save()
+        if self.writer.owns_scratch:
             place = job.stagings[0].scratch if job.stagings else job.journal.path
             more = " and beside the other outputs" if len(job.stagings) > 1 else ""
             note = f"Scratch files are in {place}{more}; --resume will use them"

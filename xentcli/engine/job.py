@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from xentcli.engine.journal import Journal, Record, digest
+from xentcli.engine.journal import JobRecord, Journal, Record, digest
 from xentcli.engine.plan import Budget
 from xentcli.engine.work import Pass, Workspace
 from xentcli.stores.io.failures import named_failure
@@ -61,7 +61,11 @@ class Job:
     # Some tensors are a GPU's arrays. Threads would gain nothing, and lose the caller's stream and device.
     inline: bool
     # Gives a journal of any format that can be read the present one.
-    upgrade: Callable[[Record, "Job"], Record]
+    upgrade: Callable[[Record, "Job"], JobRecord]
+
+    @property
+    def has_journal(self) -> bool:
+        return bool(self.stagings or self.identity)
 
     @property
     def layouts(self) -> list[Any]:

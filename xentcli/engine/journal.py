@@ -5,10 +5,10 @@ import io
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 from xentcli.errors import XentError
 from xentcli.printable import json_pieces, redacted
@@ -19,6 +19,22 @@ from xentcli.stores.paths import beside, is_url
 
 FORMAT = 3
 Record: TypeAlias = dict[str, Any]
+
+
+class JobRecord(TypedDict, total=False):
+    """A job's journal. It has `done` and `passes` until the outputs are sealed, then the next two."""
+
+    job: str
+    options: Record | None
+    inputs: dict[str, str]
+    samples: dict[str, str]
+    budget: tuple[int, int]
+    layouts: str
+    done: int
+    passes: dict[str, Record]
+    marks: dict[str, str]
+    summary: Record
+    outdated: bool  # set by an upgrade that cannot keep the finished blocks
 
 
 class Journal:
@@ -63,9 +79,9 @@ class Journal:
             raise XentError(f"cannot resume: {self.path} {problem}, or drop --resume to start again")
         return None
 
-    def write(self, record: Record, synced: bool = True) -> None:
+    def write(self, record: Mapping[str, Any], synced: bool = True) -> None:
         """It holds no credentials, and is the owner's alone, since its statistics tell of the labels."""
-        line: Record = {"format": FORMAT} | record
+        line: Record = {"format": FORMAT, **record}
         arrays = []
         for name, entry in record.get("passes", {}).items():
             line["passes"] = line["passes"] | {name: entry | {"arrays": list(map(len, entry["arrays"]))}}

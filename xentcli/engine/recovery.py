@@ -3,7 +3,7 @@
 from itertools import takewhile
 
 from xentcli.engine.job import Job, Summary
-from xentcli.engine.journal import Record, changed_option
+from xentcli.engine.journal import JobRecord, Record, changed_option
 from xentcli.engine.watch import InputWatch
 from xentcli.errors import ChangedError, XentError
 from xentcli.stores.paths import contains
@@ -19,7 +19,7 @@ class Recovery:
         self.job, self.inputs = job, inputs
         # An update in place must not be applied twice, even without --resume.
         matters = job.resume or any(staging.in_place for staging in job.stagings)
-        self.earlier: Record = {}
+        self.earlier: JobRecord = {}
         if matters and job.identity is not None:
             record = job.journal.read(strictly=job.resume)
             self.earlier = job.upgrade(record, job) if record else {}
@@ -40,7 +40,7 @@ class Recovery:
         """Why the journal tells of other work than this, with a remedy."""
         in_place = [staging for staging in self.job.stagings if staging.in_place]
         applied = [staging.path for staging in in_place if staging not in self.unpublished]
-        if option := changed_option(self.earlier["options"], self.job.identity or {}):
+        if option := changed_option(self.earlier["options"] or {}, self.job.identity or {}):
             change, changed = (
                 f"{option[0]} has changed since the interrupted job, where it was {option[1]}",
                 [],
@@ -78,12 +78,12 @@ class Recovery:
 
     def passes(self) -> tuple[dict[str, Record], bool]:
         """The journal's entries that still hold, and whether the staged outputs were taken over with them."""
-        job, earlier = self.job, self.earlier if self.job.resume else {}
+        job, earlier = self.job, self.earlier if self.job.resume else JobRecord()
         entries: dict[str, Record] = earlier.pop("passes", {})
         main = entries.get(job.main.name)
         # Passes after the main one may have written to its outputs, so they hold only if it does.
         before = dict(takewhile(lambda entry: entry[0] != job.main.name, entries.items()))
-        if main is not None and earlier["layouts"] == job.layouts_checksum and job.main.resumes(main):
+        if main is not None and earlier["layouts"] == job.layouts_checksum and job.main.try_resume(main):
             is_adopted = all(staging.adopt(earlier["job"]) for staging in job.stagings)
             return (entries, True) if is_adopted else (before, False)
         if main is not None or earlier.get("outdated"):

@@ -22,13 +22,13 @@ def added(earlier: Any, later: Any) -> Any:
     return later if earlier is None else earlier + later
 
 
-def packed(result: Any) -> dict[str, Any]:
+def to_journal(result: Any) -> dict[str, Any]:
     """A copy for the journal: the `result` as JSON can hold it, and the bytes of its `arrays`."""
     arrays: list[bytes] = []
-    return {"result": _packed(result, arrays), "arrays": arrays}
+    return {"result": _to_journal(result, arrays), "arrays": arrays}
 
 
-def _packed(value: Any, arrays: list[bytes]) -> Any:
+def _to_journal(value: Any, arrays: list[bytes]) -> Any:
     if isinstance(value, np.ndarray):
         # Floats that are mostly not 0 would take long to shrink by a tenth.
         is_dense = value.dtype.kind == "f" and 2 * np.count_nonzero(value) > value.size
@@ -37,24 +37,24 @@ def _packed(value: Any, arrays: list[bytes]) -> Any:
     if hasattr(value, "_asdict"):
         value = {"@tuple": type(value).__name__} | value._asdict()
     if isinstance(value, dict):
-        return {key: _packed(each, arrays) for key, each in value.items()}
-    return [_packed(each, arrays) for each in value] if isinstance(value, list | tuple) else value
+        return {key: _to_journal(each, arrays) for key, each in value.items()}
+    return [_to_journal(each, arrays) for each in value] if isinstance(value, list | tuple) else value
 
 
-def unpacked(entry: dict[str, Any]) -> Any:
-    """The inverse of `packed`, but that plain tuples come back as lists."""
+def from_journal(entry: dict[str, Any]) -> Any:
+    """The inverse of `to_journal`, but that plain tuples come back as lists."""
     # The pass that asks has imported the named tuples of its results, and no two of xent's share a name.
     kinds = {kind.__name__: kind for kind in tuple.__subclasses__() if kind.__module__.startswith("xentcli.")}
-    return _unpacked(entry["result"], entry["arrays"], kinds)
+    return _from_journal(entry["result"], entry["arrays"], kinds)
 
 
-def _unpacked(stored: Any, arrays: list[bytes], kinds: dict[str, Any]) -> Any:
+def _from_journal(stored: Any, arrays: list[bytes], kinds: dict[str, Any]) -> Any:
     if isinstance(stored, list):
-        return [_unpacked(each, arrays, kinds) for each in stored]
+        return [_from_journal(each, arrays, kinds) for each in stored]
     if not isinstance(stored, dict):
         return stored
     if "@array" in stored:
         data = bytearray(zlib.decompress(arrays[stored["@array"]]))
         return np.frombuffer(data, stored["dtype"]).reshape(stored["shape"])
-    fields = {key: _unpacked(each, arrays, kinds) for key, each in stored.items() if key != "@tuple"}
+    fields = {key: _from_journal(each, arrays, kinds) for key, each in stored.items() if key != "@tuple"}
     return kinds[stored["@tuple"]](**fields) if "@tuple" in stored else fields

@@ -13,7 +13,7 @@ from xentcli.stores.paths import is_url
 from xentcli.stores.publish.staging import Staging
 
 
-class Scratch:
+class SavedArrays:
     """They lie beside a staged output, are synced as its chunks are, and go when the job ends.
 
     So `--resume` finds those of every block that the journal counts. A job that writes only to arrays

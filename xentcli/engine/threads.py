@@ -68,7 +68,7 @@ def run(cores: int, ledger: Ledger, workers: int, tick: Callable[[], None]) -> N
             space.waiting = waiting
             while True:
                 with ledger.changed:
-                    while ledger.done + workers * work.lead <= next_block < end:
+                    while ledger.done + workers * work.run_ahead <= next_block < end:
                         ledger.changed.wait()
                     if next_block >= end:
                         return

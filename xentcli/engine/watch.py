@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from xentcli.engine.journal import Record
+from xentcli.engine.journal import JobRecord
 from xentcli.errors import BadInputError, XentError
 from xentcli.printable import redacted
 from xentcli.stores.io.headers import Headers
@@ -74,7 +74,7 @@ class InputWatch:
             raise
         self.check()
 
-    def changed_since(self, earlier: Record) -> list[str]:
+    def changed_since(self, earlier: JobRecord) -> list[str]:
         """The paths that differ from those of an earlier attempt's journal, or that only one has."""
         before, now, samples = earlier["inputs"], self.stamps, earlier.get("samples", {})
         paths = {redacted(path): path for path in self.paths}

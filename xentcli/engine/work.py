@@ -12,7 +12,7 @@ from xentcli.device_array import to_host
 from xentcli.dtypes import Array
 from xentcli.engine.journal import Record
 from xentcli.engine.plan import Grids
-from xentcli.engine.results import added, packed, unpacked
+from xentcli.engine.results import added, from_journal, to_journal
 from xentcli.stores.boxes import Box, Shape, extent
 from xentcli.stores.buffers import Buffers, PartialPage
 from xentcli.stores.chunks import Holes
@@ -91,7 +91,7 @@ class Pass(ABC):
     # Blocks wait for a disk or a network, so more of them than cores should be under way.
     waits = False
     # How far each thread may run ahead of the oldest unfinished block, which bounds waiting outcomes.
-    lead = 8
+    run_ahead = 8
     # Of one block's result, where that is large.
     result_bytes = 0
 
@@ -100,17 +100,17 @@ class Pass(ABC):
         return self.grids.size
 
     @property
-    def cut(self) -> list[Shape]:
+    def block_shapes(self) -> list[Shape]:
         """The shape of the blocks of each grid, which decides what a block's number means."""
         return [grid.step for grid in self.grids.grids]
 
-    def recut(self, cut: list[Shape]) -> bool:
+    def use_block_shapes(self, shapes: list[Shape]) -> bool:
         """Takes over the cut of an interrupted attempt, if it can."""
-        return cut == self.cut
+        return shapes == self.block_shapes
 
-    def resumes(self, entry: Record) -> bool:
+    def try_resume(self, entry: Record) -> bool:
         """Whether it can go on from its entry in a journal."""
-        return self.recut([tuple(step) for step in entry["cut"]])
+        return self.use_block_shapes([tuple(step) for step in entry["block_shapes"]])
 
     @abstractmethod
     def compute(self, number: int, space: Workspace) -> Any: ...
@@ -132,7 +132,7 @@ class Ledger:
     def __init__(self, work: Pass, entry: Record | None = None) -> None:
         """`entry` is what `snapshot` gave in an interrupted attempt."""
         self.work = work
-        self.result = unpacked(entry) if entry else None
+        self.result = from_journal(entry) if entry else None
         self.done: int = entry["done"] if entry else 0
         self.counts: Counter[str] = Counter(entry["counts"] if entry else {})
         self.changed = threading.Condition()
@@ -171,9 +171,8 @@ class Ledger:
             self.flush()
             dirty |= self._dirty
             self._dirty = set()
-            return {"cut": self.work.cut, "done": self.done, "counts": dict(self.counts)} | packed(
-                self.result
-            )
+            entry = {"block_shapes": self.work.block_shapes, "done": self.done, "counts": dict(self.counts)}
+            return entry | to_journal(self.result)
 
 
 # Given a ledger, `workers` and `tick`, it runs the blocks from `ledger.done` on and records each outcome.

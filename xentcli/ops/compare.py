@@ -26,11 +26,11 @@ from xentcli.ops.statistics.divergence import (
     MeanDivergence,
 )
 from xentcli.ops.statistics.statistic import Statistic
-from xentcli.ops.statistics.totals import Faults
+from xentcli.ops.statistics.totals import BadRows
 from xentcli.options.rows import CompareOptions
 from xentcli.stores.boxes import replaced, without
 
-NUMBERS = {
+FAIL_IF_KEYS = {
     **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", "difference", "difference_stderr")),
     **dict.fromkeys(
         name
@@ -62,8 +62,8 @@ def plan(options: CompareOptions, context: Context) -> Plan:
     main = main_pass(options, context, pieces, math, _statistics(options, inputs, pieces[0]))
 
     def passes() -> Passes[Summary]:
-        yield from passes_before_scoring(options, main, context)
-        return (yield from main.reported(context))
+        main.math = yield from passes_before_scoring(options, main, context)
+        return (yield from main.run_and_report(context))
 
     return main, passes()
 
@@ -94,18 +94,18 @@ def _statistics_of(
     checks = logit_checks(options, logits, names)
     if not options.as_given:
         checks.append(SortedRows(options.without_head(inputs.names(*(each.role for each in logits)))))
-    means: list[Statistic[Any]] = [MeanDivergence(own.key)]
+    per_file: list[Statistic[Any]] = [MeanDivergence(own.key)]
     if reference is None:
-        means.append(CoveredMass(names["reference"], is_normalised=options.tail == "renormalise"))
+        per_file.append(CoveredMass(names["reference"], is_normalised=options.tail == "renormalise"))
     if options.labels is not None:
-        means.append(CandidatePerplexity() if reference is None else LabelDrift())
+        per_file.append(CandidatePerplexity() if reference is None else LabelDrift())
     errors = DivergenceErrors(own.key, has_ratio=reference is not None and options.labels is not None)
-    tops = {"reference_top": "reference_predicted", "candidate_top": "predicted"}
-    on_request = score_statistics(options, inputs, means, own.key, tops)
+    worst_columns = {"reference_top": "reference_predicted", "candidate_top": "predicted"}
+    on_request = score_statistics(options, inputs, per_file, own.key, worst_columns)
     sides = (names[candidate.role] if piece.scored[1:] else "the candidate", "the reference")
     lacking, other = sides[::-1] if own.chain == "q" else sides
     why = f"{lacking} gives probability 0 to a class that {other} does not, so the {own.label} is infinite"
-    return [*checks, Faults(names, why), *means, errors, DivergenceQuantiles(own.key), *on_request]
+    return [*checks, BadRows(names, why), *per_file, errors, DivergenceQuantiles(own.key), *on_request]
 
 
 def _targets(

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from xentcli.errors import UsageError
-from xentcli.ops.table import JOBS, numbers_of, parse_options
+from xentcli.ops.table import JOBS, fail_if_keys, parse_options
 from xentcli.ops.wording import step_label
 from xentcli.options import values
 from xentcli.options.common import LAYOUT_OPTIONS, Options, RunOptions, unknown
@@ -88,7 +88,7 @@ def read_config(given: object, options: Mapping[str, Any]) -> Config:
                 raise unknown("key", key, keys)
             shared = _parse(RunOptions, {"fail_if": defaults.get("fail_if")}, folder)
         steps = [_step(number, table, defaults, overrides, folder) for number, table in enumerate(tables, 1)]
-        known = dict.fromkeys(key for step in steps for key in numbers_of(step.options.command))
+        known = dict.fromkeys(key for step in steps for key in fail_if_keys(step.options.command))
         for condition in (*shared.get("fail_if", ()), *overrides.get("fail_if", ())):
             if condition.key not in known:
                 raise unknown("--fail-if key", condition.key, known)
@@ -130,7 +130,7 @@ def _step(number: int, table: object, defaults: Table, overrides: Table, folder:
 def _applying(command: str, shared: Table, in_place: bool) -> Table:
     """Of values that are meant for many steps, those that apply to this one."""
     applying = {key: value for key, value in shared.items() if not (in_place and key in LAYOUT_OPTIONS)}
-    conditions = [c for c in applying.pop("fail_if", ()) if c.key in numbers_of(command)]
+    conditions = [c for c in applying.pop("fail_if", ()) if c.key in fail_if_keys(command)]
     return applying | ({"fail_if": conditions} if conditions else {})
 
 

@@ -27,7 +27,7 @@ from xentcli.stores.paths import is_url
 from xentcli.stores.protocol import Sink, Wanted
 
 VALIDATION_KEYS = ("validation_loss_mean", "validation_accuracy")
-NUMBERS = {
+FAIL_IF_KEYS = {
     **dict.fromkeys(("rows", "classes", "features", "l2", "objective", "loss_mean", "accuracy", "passes")),
     "converged": None,
     **dict.fromkeys(VALIDATION_KEYS, "validation_features"),
@@ -89,7 +89,7 @@ class Fit:
             context.stage(options.plot, self.picture)
 
     def passes(self) -> Passes[Summary]:
-        yield from passes_before_scoring(self.options, self.survey, self.context)
+        self.survey.math = yield from passes_before_scoring(self.options, self.survey, self.context)
         self.objective = objective = yield from self._surveyed()
         # The largest is the quickest to fit, and each of the others starts where the last one ended.
         penalties = sorted(self.options.l2, reverse=True)

@@ -13,11 +13,11 @@ from xentcli.ops.scores.shared import main_pass, passes_before_scoring, score_st
 from xentcli.ops.statistics.checks import LabelDistributions, logit_checks
 from xentcli.ops.statistics.errors import StandardErrors, UnweightedErrors
 from xentcli.ops.statistics.statistic import Statistic
-from xentcli.ops.statistics.totals import Accuracy, Faults, MeanLoss, TopKAccuracy
+from xentcli.ops.statistics.totals import Accuracy, BadRows, MeanLoss, TopKAccuracy
 from xentcli.options.rows import LossOptions
 
 # The keys that --fail-if may name, each with the option without which it is not reported.
-NUMBERS = {
+FAIL_IF_KEYS = {
     **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", *MeanLoss.keys, *Accuracy.keys)),
     "loss_stderr": None,
     **dict.fromkeys(TopKAccuracy.keys, "top_k"),
@@ -27,11 +27,15 @@ NUMBERS = {
     "foreground_dice": "per_file",
     "temperature": "fit_temperature",
 }
+# The classes that --worst shows for a row: each key in the summary, and the column that holds it.
+WORST_COLUMNS = {"predicted": "predicted", "label": "label"}
 WHY_INFINITE = "the label has probability 0, so its loss is infinite; check the labels, or ignore such rows"
 
 
 def plan(options: LossOptions, context: Context) -> Plan:
     inputs = open_inputs(options, context, "logits", *LABELLING)
+    # A piece is the rows that share their output files: all the rows, or those of one file of a pattern.
+    # Pieces have the same classes and kind of labels, so the first stands for all.
     pieces = labelled_pieces(options, inputs.pairings, open_logits(options, context, inputs, "logits"))
     require_top_k(options.top_k, pieces[0].logits)
     class_weights = read_class_weights(options, context, pieces[0].logits)
@@ -41,14 +45,14 @@ def plan(options: LossOptions, context: Context) -> Plan:
     main = main_pass(options, context, pieces, math, _statistics(options, inputs, pieces[0], class_weights))
 
     def passes() -> Passes[Summary]:
-        yield from passes_before_scoring(options, main, context, class_weights)
+        main.math = yield from passes_before_scoring(options, main, context, class_weights)
         if not options.fit_temperature:
-            return (yield from main.reported(context))
+            return (yield from main.run_and_report(context))
         from xentcli.ops.passes.temperature import fit_temperature
 
         temperature = yield from fit_temperature(main)
         main.math = main.math._replace(temperature=temperature)
-        return (yield from main.reported(context)) | {"temperature": temperature}
+        return (yield from main.run_and_report(context)) | {"temperature": temperature}
 
     return main, passes()
 
@@ -59,19 +63,19 @@ def _statistics(
     """In the order of the summary. The rarer ones are imported on request, which keeps start-up short."""
     names, dense = inputs.names("logits"), piece.target.kind == "dense"
     weighted = options.sample_weights is not None
-    statistics = [*logit_checks(options, [piece.logits], names), Faults(names, WHY_INFINITE)]
+    statistics = [*logit_checks(options, [piece.logits], names), BadRows(names, WHY_INFINITE)]
     statistics += [LabelDistributions(inputs.names("labels"))] if dense and not options.as_given else []
-    means: list[Statistic[Any]] = [MeanLoss(weighted, class_weights), *([] if dense else [Accuracy()])]
-    means += [TopKAccuracy(options.top_k)] if options.top_k else []
+    per_file: list[Statistic[Any]] = [MeanLoss(weighted, class_weights), *([] if dense else [Accuracy()])]
+    per_file += [TopKAccuracy(options.top_k)] if options.top_k else []
     if options.calibration or options.per_class:
         from xentcli.ops.statistics.classifier import Calibration, PerClass
 
-        means += [Calibration()] if options.calibration else []
+        per_file += [Calibration()] if options.calibration else []
         if options.per_class:
-            means.append(PerClass(piece.logits.classes, weighted, class_weights, options.ignore_index))
-    errors = (UnweightedErrors if dense and class_weights is not None else StandardErrors)("loss_stderr")
-    listed = {"predicted": "predicted", "label": "label"}
-    statistics += [*means, errors, *score_statistics(options, inputs, means, "loss", listed)]
+            per_file.append(PerClass(piece.logits.classes, weighted, class_weights, options.ignore_index))
+    errors_type = UnweightedErrors if dense and class_weights is not None else StandardErrors
+    statistics += [*per_file, errors_type("loss_stderr")]
+    statistics += score_statistics(options, inputs, per_file, "loss", WORST_COLUMNS)
     if "confusion" in options.write:
         from xentcli.ops.statistics.classifier import Confusion
 

@@ -12,7 +12,7 @@ from xentcli.stores.inputs import is_pattern, listing, open_container, open_part
 from xentcli.stores.patterns import expand
 from xentcli.tensors import Tensor
 
-NUMBERS = dict.fromkeys(("tensors", "elements"))
+FAIL_IF_KEYS = dict.fromkeys(("tensors", "elements"))
 
 
 def plan(options: MergeOptions, context: Context) -> Plan:

@@ -3,12 +3,12 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from xentcli.dtypes import dtype_name
 from xentcli.engine.attempt import Attempt
 from xentcli.engine.job import Job, Observer, Summary
-from xentcli.engine.journal import FORMAT, Record
+from xentcli.engine.journal import FORMAT, JobRecord, Record
 from xentcli.engine.plan import Budget, as_option
 from xentcli.engine.threads import usable_cores
 from xentcli.errors import ThresholdError, UsageError, XentError
@@ -128,12 +128,12 @@ def _job_of(context: Context) -> Job:
     )
 
 
-def _upgrade(record: Record, job: Job) -> Record:
-    if record["format"] == FORMAT:
-        return record
-    from xentcli.ops.upgrade import upgrade
+def _upgrade(record: Record, job: Job) -> JobRecord:
+    if record["format"] != FORMAT:
+        from xentcli.ops.upgrade import upgrade
 
-    return upgrade(record, job)
+        record = upgrade(record, job)
+    return cast(JobRecord, record)
 
 
 def _first_budget(options: Options, job: Job) -> Budget:

@@ -135,7 +135,10 @@ class FinishedSteps:
             if change := changed_option(entry["options"], identity(step.options)):
                 yield f"{change[0]} of {step.label}"
             for path, before in entry["inputs"].items():
-                if not touches(path, own) and _has_changed(_with_credentials(path, step), before):
+                if touches(path, own):
+                    continue
+                place = _with_credentials(path, step)
+                if not (is_url(place) or os.path.exists(place)) or stamp(place) != before:
                     yield path
             for pattern, before in entry["matches"].items():
                 if not touches(pattern, own) and _matches(pattern) != before:
@@ -152,10 +155,6 @@ def _with_credentials(path: str, step: ConfigStep) -> str:
         if contains(redacted(url), path):
             return url + path.removeprefix(redacted(url))
     return path
-
-
-def _has_changed(path: str, before: str) -> bool:
-    return not (is_url(path) or os.path.exists(path)) or stamp(path) != before
 
 
 def _remove_leftovers(entry: Record) -> None:

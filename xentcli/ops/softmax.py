@@ -18,10 +18,10 @@ from xentcli.ops.rows.outputs import TOP_CLASSES, TOP_VALUES, WIDE, RowOutput, c
 from xentcli.ops.rows.piece import Piece, Target
 from xentcli.ops.statistics.checks import logit_checks
 from xentcli.ops.statistics.statistic import Statistic
-from xentcli.ops.statistics.totals import Faults
+from xentcli.ops.statistics.totals import BadRows
 from xentcli.options.rows import SoftmaxOptions
 
-NUMBERS = dict.fromkeys(("rows", "classes", "nonfinite"))
+FAIL_IF_KEYS = dict.fromkeys(("rows", "classes", "nonfinite"))
 # A logit and its class, in the kernels' heap and in their result.
 TOP_ENTRY_BYTES = 20
 
@@ -36,10 +36,10 @@ def plan(options: SoftmaxOptions, context: Context) -> Plan:
         for pairing, own in zip(inputs.pairings, all_logits, strict=True)
     ]
     math = row_math(options, context, pieces[0], log=options.log)
-    statistics = [*logit_checks(options, [logits], names), Faults(names)]
+    statistics = [*logit_checks(options, [logits], names), BadRows(names)]
     statistics += [_TopK(options.top_k)] if options.top_k else []
     main = RowPass(context, pieces, math, _outputs(options, logits, context), statistics)
-    return main, main.reported(context)
+    return main, main.run_and_report(context)
 
 
 class _TopK(Statistic[None]):

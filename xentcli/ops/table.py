@@ -21,21 +21,21 @@ COMMON_NUMBERS = ("seconds", "bytes_read", "bytes_written", "blocks", "blocks_re
 def operation(command: str) -> ModuleType:
     """The module that is named after the command. It is imported only now, which keeps start-up short.
 
-    Its `plan(options, context)` opens the inputs and returns a `Plan`. Its `NUMBERS` has the numbers in its
-    summary, each with the option without which it is not reported, or None.
+    Its `plan(options, context)` opens the inputs and returns a `Plan`. Its `FAIL_IF_KEYS` maps each
+    number in its summary to the option that it needs, or to None.
     """
     return import_module(f"xentcli.ops.{command}")
 
 
-def numbers_of(command: str) -> dict[str, str | None]:
+def fail_if_keys(command: str) -> dict[str, str | None]:
     """The keys that --fail-if can ask about, each with the option that it needs, or None."""
-    return dict.fromkeys(COMMON_NUMBERS) | dict(operation(command).NUMBERS)
+    return dict.fromkeys(COMMON_NUMBERS) | dict(operation(command).FAIL_IF_KEYS)
 
 
 def parse_options(command: str, given: Mapping[str, Any]) -> Options:
     options = JOBS[command](given)
     for condition in options.fail_if:
-        numbers = numbers_of(command)
+        numbers = fail_if_keys(command)
         if condition.key not in numbers:
             raise unknown("--fail-if key", condition.key, numbers)
         if (needed := numbers[condition.key]) and vars(options).get(needed, False) is False:

@@ -10,7 +10,7 @@ from xentcli.options.members import UpdateOptions
 from xentcli.stores.inputs import is_pattern, open_container, open_parts
 from xentcli.stores.protocol import Container
 
-NUMBERS = dict.fromkeys(("tensors", "elements"))
+FAIL_IF_KEYS = dict.fromkeys(("tensors", "elements"))
 
 
 def plan(options: UpdateOptions, context: Context) -> Plan:

@@ -10,7 +10,7 @@ from xentcli.backends.protocol import Totals
 from xentcli.backends.terms import UpdateCounts
 from xentcli.engine.job import Job
 from xentcli.engine.journal import FORMAT, Journal, Record, digest
-from xentcli.engine.results import packed
+from xentcli.engine.results import to_journal
 from xentcli.ops.members.work import MembersPass, MemberTally
 from xentcli.ops.passes.rows import RowPass
 from xentcli.ops.statistics.divergence import DivergenceErrors
@@ -66,8 +66,8 @@ def upgrade(record: Record, job: Job) -> Record:
     result = None if is_outdated or record["plan"] != _plan_checksum(job) else _result(record, job)
     if result is None:
         return new | {"outdated": True}
-    entry = {"cut": job.main.cut, "done": record["done"], "counts": record["counts"]} | packed(result)
-    return new | {"passes": {job.main.name: entry}}
+    entry = {"block_shapes": job.main.block_shapes, "done": record["done"], "counts": record["counts"]}
+    return new | {"passes": {job.main.name: entry | to_journal(result)}}
 
 
 def upgrade_run(record: Record, steps: Sequence[tuple[Record, Options]]) -> Record:
@@ -135,7 +135,7 @@ def _plan_checksum(job: Job) -> str:
     shapes = (
         [p.shape for p in main.pieces] if isinstance(main, RowPass) else [g.shape for g in main.grids.grids]
     )
-    return digest([list(zip(shapes, main.cut, strict=True)), job.layouts])
+    return digest([list(zip(shapes, main.block_shapes, strict=True)), job.layouts])
 
 
 def _result(record: Record, job: Job) -> Any:

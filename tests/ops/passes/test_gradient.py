@@ -152,7 +152,7 @@ def test_a_block_of_several_tiles_reads_a_chunked_reference_once(tmp_path, monke
         widths.add(span[1] - span[0])
         return get(self, span, slot)
 
-    monkeypatch.setattr(head_gradient.HeadGradientPass, "_share_sums", lambda *_: None)
+    monkeypatch.setattr(head_gradient.HeadGradientPass, "_try_sharing_sums", lambda *_: False)
     monkeypatch.setattr(provider._StoredTiles, "load", noting)
     oracle.assert_same_bits(run().head_backprop, shared.head_backprop)
     assert 2 * 960 in widths

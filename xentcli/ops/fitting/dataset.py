@@ -115,7 +115,7 @@ class Dataset:
             moments = MomentSums(self.sources, self.rows, self.classes, self.class_weights)
             statistics += [moments, *reading.statistics.named]
             reading.block_memory += moments.thread_bytes(max(prod(cut.band) for cut in reading.cuts))
-            reading.lead = 1
+            reading.run_ahead = 1
         if (needed := held + reading.block_memory) > memory:
             size = as_option(needed)[1]
             raise XentError(

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xentcli.backends.products.protocol import Span
 from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array, widen
 from xentcli.errors import BadInputError
 from xentcli.ops.inputs.labels import refusal
-from xentcli.ops.rows.band import Band, Span, spans
+from xentcli.ops.rows.band import Band, spans
 from xentcli.ops.statistics.statistic import Statistic
 from xentcli.stores.boxes import without
 from xentcli.stores.protocol import Source

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xentcli.backends.products.protocol import Span
 from xentcli.dtypes import FLOAT64, Array, DType
 from xentcli.errors import BadInputError
 from xentcli.ops.fitting.dataset import Dataset, Layer
 from xentcli.ops.fitting.moments import Moments, MomentSums, feature_groups
 from xentcli.ops.passes.head_sums import HeadSums
-from xentcli.ops.rows.band import Span
 from xentcli.ops.statistics.statistic import Tally
 
 # Near the minimum most rows are confident, so the loss curves about this much less than at the start.

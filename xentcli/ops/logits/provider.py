@@ -3,21 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from xentcli.backends.products.protocol import Multiplier, Span
 from xentcli.backends.protocol import Totals
 from xentcli.device_array import on_device
 from xentcli.dtypes import Array, DType, is_float
 from xentcli.engine.plan import box_bytes
 from xentcli.engine.work import Workspace
-from xentcli.ops.rows.band import Band, Span, spans
+from xentcli.ops.rows.band import Band, spans
 from xentcli.stores.boxes import Box, Shape, extent, replaced
 from xentcli.stores.protocol import Sink, Source
-
-if TYPE_CHECKING:
-    from xentcli.backends.products.protocol import Multiplier
 
 # As `Statistic.see_gradient`.
 GradientViewers: TypeAlias = Sequence[Callable[[Band, Span, Any], None]]
@@ -115,7 +113,7 @@ class Provider(ABC):
         self.padded_classes = source.shape[axis]
 
     @property
-    def multiplier(self) -> "Multiplier | None":
+    def multiplier(self) -> Multiplier | None:
         """What computes its tiles, if they are not stored."""
         return None
 

@@ -119,8 +119,8 @@ class MembersPass(Pass):
         self.plans, self.grids = plans, Grids(each.grid for each in plans)
         self.block_memory = max((each.memory for each in plans if each.grid.size), default=0)
 
-    def recut(self, cut: list[Shape]) -> bool:
-        triples = zip(self.members, self.plans, cut, strict=True)
+    def use_block_shapes(self, shapes: list[Shape]) -> bool:
+        triples = zip(self.members, self.plans, shapes, strict=True)
         self._use(
             [p if p.grid.step == step else self.planner.plan(member, step) for member, p, step in triples]
         )

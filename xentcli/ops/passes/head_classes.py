@@ -9,12 +9,12 @@ from math import lcm, prod
 
 import numpy as np
 
-from xentcli.backends.products.protocol import BandProducts
+from xentcli.backends.products.protocol import BandProducts, Span
 from xentcli.backends.protocol import Tile, TiledRows, Totals
 from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT16, FLOAT64, Array, narrow, widen
 from xentcli.engine.plan import BLOCKS_PER_THREAD, Grid, Grids, box_bytes
-from xentcli.engine.scratch import Scratch
+from xentcli.engine.scratch import SavedArrays
 from xentcli.engine.work import Pass, Workspace
 from xentcli.errors import UsageError
 from xentcli.ops.context import Context
@@ -22,7 +22,7 @@ from xentcli.ops.logits.heads.provider import Projection, projection_of
 from xentcli.ops.logits.provider import Tiling
 from xentcli.ops.passes.head_sums import HeadGradient, zero_sums
 from xentcli.ops.passes.rows import RowPass
-from xentcli.ops.rows.band import Band, Span, spans
+from xentcli.ops.rows.band import Band, spans
 from xentcli.ops.rows.memory import Footprint
 from xentcli.ops.rows.outputs import whole_job_sink
 from xentcli.ops.statistics.statistic import Statistic
@@ -130,7 +130,7 @@ class RowStates(Statistic[list[tuple[Box, Array]]]):
     name = "row states"
     sees_state = True
 
-    def __init__(self, listed: int, scratch: Scratch) -> None:
+    def __init__(self, listed: int, scratch: SavedArrays) -> None:
         self.scratch = scratch
         self.row_bytes = self.block_row_bytes = 3 * (STATE_BYTES + listed * FLOAT64.itemsize)
 
@@ -184,21 +184,21 @@ class ClassPass(Pass):
         itemsize = multiplier.dtype.itemsize + self.dtype.itemsize * (stretches > 1)
         self.class_bytes = (outputs.class_elements + 1) * itemsize
         self.input_bytes, self.progress_rows = main.input_bytes, main.rows
-        self.recut([(self.width,)])
+        self.use_block_shapes([(self.width,)])
 
     def widen_blocks(self) -> None:
         """Each block reads the inputs anew, so where that is costly it takes as many tiles as fit."""
         if any(each.source.remote or each.source.chunks for each in self.main.pieces[0].providers):
             budget = self.main.demands.budget
             tiles = max(1, len(self.tiles) // (budget.threads * BLOCKS_PER_THREAD))
-            self.recut([(tiles * self.width,)])
+            self.use_block_shapes([(tiles * self.width,)])
             while tiles > 1 and self.block_memory > budget.share:
                 tiles = tiles * 3 // 4
-                self.recut([(tiles * self.width,)])
+                self.use_block_shapes([(tiles * self.width,)])
 
-    def recut(self, cut: list[Shape]) -> bool:
+    def use_block_shapes(self, shapes: list[Shape]) -> bool:
         outputs, main = self.outputs, self.main
-        classes = min(-(-cut[0][0] // outputs.unit) * outputs.unit, outputs.classes)
+        classes = min(-(-shapes[0][0] // outputs.unit) * outputs.unit, outputs.classes)
         # A stored input is read once for the whole block, so that no chunk is decoded for each tile.
         self.tiling = Tiling(self.width, classes, self.width)
         self.grids = Grids([Grid((outputs.classes,), (classes,))])
@@ -208,7 +208,7 @@ class ClassPass(Pass):
         size += sum(each.shared_bytes for each in main.pieces[0].providers)
         self.block_memory = size + max(
             Footprint(main.demands, piece).of(prod(slab), prod(block), self.tiling)
-            for piece, slab, block in zip(main.pieces, self.slab_shapes, main.cut, strict=True)
+            for piece, slab, block in zip(main.pieces, self.slab_shapes, main.block_shapes, strict=True)
         )
         return True
 

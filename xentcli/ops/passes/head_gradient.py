@@ -1,34 +1,43 @@
-"""The main pass of a job with --head-backprop or --head-bias-backprop, and the choice of how to sum those.
-
-A small head's gradient is a statistic (head_sums.py). A large one's is written by a later pass
-(head_classes.py), which has to compute the logits again. Where the whole gradient fits in memory, the main
-pass spares it that: it adds the same slabs of rows in the same order, so the bits are the same.
-"""
+"""The main pass of a job with --head-backprop or --head-bias-backprop, which chooses how to sum them."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from functools import reduce
 from math import inf
 from typing import Any
 
-from xentcli.backends.products.protocol import BandProducts
+from xentcli.backends.products.protocol import BandProducts, Span
 from xentcli.backends.protocol import Totals
 from xentcli.engine.job import Passes, Summary
-from xentcli.engine.scratch import Scratch
+from xentcli.engine.scratch import SavedArrays
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
 from xentcli.ops.logits.heads.provider import projection_of
 from xentcli.ops.passes.head_classes import ClassPass, HeadOutputs, RowStates, TileSums
 from xentcli.ops.passes.head_sums import HeadSums, in_slabs, sum_head_gradient
 from xentcli.ops.passes.rows import RowPass
-from xentcli.ops.rows.band import Band, Span, spans
+from xentcli.ops.rows.band import Band, spans
 from xentcli.ops.statistics.statistic import Statistic, Tally
 from xentcli.ops.statistics.totals import warn_of_rounding
 from xentcli.stores.boxes import Shape
 
 # Up to this many values are cheap to merge, to journal and to send from a worker.
 MOST_SMALL_ELEMENTS = 1 << 20
+
+
+class Strategy(Enum):
+    """Where the gradient is summed. Both ways for one size add the same slabs in order, so bits agree."""
+
+    # A small head's gradient is a statistic (head_sums.py) of the main pass.
+    SMALL_IN_MAIN_PASS = auto()
+    # The outputs' chunks do not let a block be one slab, so a second pass over the rows has that statistic.
+    SMALL_IN_LATER_PASS = auto()
+    # A large head's gradient fits in memory, where all threads add to it. A `ClassPass` only writes it.
+    LARGE_IN_MAIN_PASS = auto()
+    # A `ClassPass` (head_classes.py) computes the logits again, and sums a few classes at a time.
+    LARGE_IN_LATER_PASS = auto()
 
 
 class _SharedSums(Statistic[None]):
@@ -83,79 +92,88 @@ class _SharedSums(Statistic[None]):
 
 
 class HeadGradientPass(RowPass):
-    shared: _SharedSums | None = None
-    # The pass that follows this one, if any does.
-    later: RowPass | ClassPass | None = None
-
     def __init__(self, context: Context, *arguments: Any) -> None:
         super().__init__(context, *arguments)
-        self.outputs = outputs = HeadOutputs(projection_of(self.pieces[0].logits), context)
-        if self.math.classes * outputs.class_elements > MOST_SMALL_ELEMENTS:
-            states = RowStates(self.math.listed, Scratch(context.stagings))
-            self.plan(self.demands._replace(statistics=[*self.demands.statistics, states]))
-            self.later = ClassPass(self, outputs, states)
-            if context.options.scheduler or not self._share_sums(self.later):
-                self._keep_slabs(self.later)
-        elif not sum_head_gradient(self, outputs.wanted):
-            self.later = self.without_outputs(ClassPass.name, [])
-            sum_head_gradient(self.later, outputs.wanted)
-        self.block_memory = max(self.block_memory, self.later.block_memory if self.later else 0)
+        self.outputs = HeadOutputs(projection_of(self.pieces[0].logits), context)
+        if self.math.classes * self.outputs.class_elements <= MOST_SMALL_ELEMENTS:
+            self._plan_small()
+        else:
+            self._plan_large(context)
 
-    def _share_sums(self, later: ClassPass) -> bool:
-        """Only if no thread is lost to them, and the outputs let each block be one slab."""
-        budget, size, shared = self.demands.budget, later.class_bytes * self.math.classes, _SharedSums(later)
-        planned = in_slabs(self, later.slab_shapes, shared, shared_bytes=size)
-        writing = later.block_memory * min(budget.workers(later.block_memory), later.blocks)
-        workers = min(budget.workers(self.block_memory), later.slabs.size)
-        if (
-            not planned
-            or max(size + writing, workers * max(cut.memory for cut in planned[1])) > budget.memory
-        ):
+    def _plan_small(self) -> None:
+        if sum_head_gradient(self, self.outputs.wanted):
+            self.strategy = Strategy.SMALL_IN_MAIN_PASS
+            return
+        self.strategy = Strategy.SMALL_IN_LATER_PASS
+        self.sums_pass = self.without_outputs(ClassPass.name, [])
+        sum_head_gradient(self.sums_pass, self.outputs.wanted)
+        self.block_memory = max(self.block_memory, self.sums_pass.block_memory)
+
+    def _plan_large(self, context: Context) -> None:
+        states = RowStates(self.math.listed, SavedArrays(context.stagings))
+        self.unshared_demands = self.demands._replace(statistics=[*self.demands.statistics, states])
+        self.plan(self.unshared_demands)
+        self.class_pass = ClassPass(self, self.outputs, states)
+        if context.options.scheduler or not self._try_sharing_sums():
+            self._leave_sums_to_class_pass()
+        self.block_memory = max(self.block_memory, self.class_pass.block_memory)
+
+    def _try_sharing_sums(self) -> bool:
+        """Fails if the sums would leave memory for fewer threads, or a block cannot be one slab."""
+        budget, later = self.demands.budget, self.class_pass
+        size, shared = later.class_bytes * self.math.classes, _SharedSums(later)
+        if not (planned := in_slabs(self, later.slab_shapes, shared, shared_bytes=size)):
             return False
-        self.unshared, self.shared = self.demands, shared
+        workers = min(budget.workers(self.block_memory), later.slabs.size)
+        summing = workers * max(cut.memory for cut in planned[1])
+        writing = size + later.block_memory * min(budget.workers(later.block_memory), later.blocks)
+        if max(summing, writing) > budget.memory:
+            return False
+        self.strategy, self.shared = Strategy.LARGE_IN_MAIN_PASS, shared
         self.use(*planned)
         return True
 
-    def _keep_slabs(self, later: ClassPass) -> None:
-        """For the same logits as with shared sums, since cuBLAS orders its sums by the shape of a band."""
-        if self.backend.memory and (planned := in_slabs(self, later.slab_shapes)):
+    def _leave_sums_to_class_pass(self) -> None:
+        self.strategy = Strategy.LARGE_IN_LATER_PASS
+        # A device still works in slabs, since the bits of cuBLAS's logits depend on the shape of a band.
+        if self.backend.memory and (planned := in_slabs(self, self.class_pass.slab_shapes)):
             self.use(*planned)
 
-    def recut(self, cut: list[Shape]) -> bool:
-        """Shared sums were lost with the interrupted attempt, so the later pass must make them."""
-        if self.shared and isinstance(self.later, ClassPass):
-            self.shared = None
-            self.plan(self.unshared)
-            self._keep_slabs(self.later)
-        return super().recut(cut)
+    def use_block_shapes(self, shapes: list[Shape]) -> bool:
+        if self.strategy is Strategy.LARGE_IN_MAIN_PASS:
+            # The interrupted attempt's sums were only in its memory.
+            self.plan(self.unshared_demands)
+            self._leave_sums_to_class_pass()
+        return super().use_block_shapes(shapes)
 
     def compute(self, number: int, space: Workspace) -> Tally:
-        # A copy that serves another pass has other statistics.
-        if self.shared is None or self.shared not in self.statistics.named:
+        if self.strategy is not Strategy.LARGE_IN_MAIN_PASS:
             return super().compute(number, space)
         with self.shared.turn_of(number, space):
             return super().compute(number, space)
 
-    def reported(self, context: Context) -> Passes[Summary]:
-        summary = yield from super().reported(context)
-        later, outputs = self.later, self.outputs
-        if isinstance(later, ClassPass):
-            later.main = self.without_outputs("", [later.states])
-            if self.shared:
-                later.summed = self.shared.tiles
-            else:
-                later.widen_blocks()
-            rounding = yield later
-            context.space.counts["bytes_written"] += sum(sink.nbytes for sink in outputs.sinks if sink)
+    def run_and_report(self, context: Context) -> Passes[Summary]:
+        summary = yield from super().run_and_report(context)
+        if self.strategy is Strategy.SMALL_IN_MAIN_PASS:
+            rounding = self._write_small(self.tally, context.space)
+        elif self.strategy is Strategy.SMALL_IN_LATER_PASS:
+            self.sums_pass.math = self.math
+            tally = yield self.sums_pass
+            rounding = self._write_small(tally or {}, context.space)
         else:
-            if later:
-                later.math = self.math
-            sums = (((yield later) if later else self.tally) or {}).get(HeadSums.name)
-            parts = {(0, self.math.classes): sums} if sums else {}
-            step = -(-MOST_SMALL_ELEMENTS // outputs.class_elements // outputs.unit) * outputs.unit
-            written = (
-                outputs.write(each, parts, context.space) for each in spans((0, outputs.classes), step)
-            )
-            rounding = reduce(Totals.plus, written)
+            self.class_pass.main = self.without_outputs("", [self.class_pass.states])
+            if self.strategy is Strategy.LARGE_IN_MAIN_PASS:
+                self.class_pass.summed = self.shared.tiles
+            else:
+                self.class_pass.widen_blocks()
+            rounding = yield self.class_pass
+            context.space.counts["bytes_written"] += sum(sink.nbytes for sink in self.outputs.sinks if sink)
         warn_of_rounding(rounding, self.math, context)
         return summary
+
+    def _write_small(self, tally: Tally, space: Workspace) -> Totals:
+        outputs, sums = self.outputs, tally.get(HeadSums.name)
+        parts = {(0, self.math.classes): sums} if sums else {}
+        step = -(-MOST_SMALL_ELEMENTS // outputs.class_elements // outputs.unit) * outputs.unit
+        written = (outputs.write(each, parts, space) for each in spans((0, outputs.classes), step))
+        return reduce(Totals.plus, written)

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xentcli.backends.products.protocol import BandProducts
+from xentcli.backends.products.protocol import BandProducts, Span
 from xentcli.backends.protocol import Backend
 from xentcli.device_array import to_host
 from xentcli.dtypes import FLOAT64, Array
 from xentcli.engine.plan import common_unit
 from xentcli.ops.logits.heads.provider import Projection, projection_of
 from xentcli.ops.passes.rows import RowPass
-from xentcli.ops.rows.band import Band, Span
+from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.memory import Demands
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.rows.plan import Cut, Planner
@@ -27,7 +27,7 @@ SLAB_ELEMENTS, MOST_SLAB_ROWS = 1 << 21, 1 << 14
 # A slab may be this many times as long, to hold whole chunks of the hidden states.
 MOST_LENGTHENING = 4
 # Copies of a block's result that each thread may have: one in hand, and those that wait to be merged.
-LEAD = 2
+RUN_AHEAD = 2
 
 
 class HeadGradient(NamedTuple):
@@ -98,7 +98,7 @@ def sum_head_gradient(main: RowPass, wanted: tuple[bool, bool] = (True, True)) -
     size = main.math.classes * (projection.factors.features * wanted[0] + wanted[1]) * FLOAT64.itemsize
     # Beside the merged sums, a checkpoint takes a compressed and an encoded copy of them.
     sums = HeadSums(projection, wanted)
-    if planned := in_slabs(main, slabs, sums, thread_bytes=(LEAD + 1) * size, shared_bytes=4 * size):
+    if planned := in_slabs(main, slabs, sums, thread_bytes=(RUN_AHEAD + 1) * size, shared_bytes=4 * size):
         main.use(*planned)
-        main.lead, main.result_bytes = LEAD, size
+        main.run_ahead, main.result_bytes = RUN_AHEAD, size
     return planned is not None

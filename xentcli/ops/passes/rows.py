@@ -64,24 +64,25 @@ class RowPass(Pass):
             self.block_memory = max(self.block_memory, cut.memory if piece.rows else 0)
         self.grids, self.progress_rows = Grids(grids, chosen), sum(self.visited) if self.has_heads else 0
 
-    def recut(self, cut: list[Shape]) -> bool:
+    def use_block_shapes(self, shapes: list[Shape]) -> bool:
         cuts = [
             own if own.block == block else Planner(self.demands, piece, number, block).cut()
-            for number, (piece, own, block) in enumerate(zip(self.pieces, self.cuts, cut, strict=True))
+            for number, (piece, own, block) in enumerate(zip(self.pieces, self.cuts, shapes, strict=True))
         ]
         self.use(self.demands, cuts)
         return True
 
     def without_outputs(self, name: str, statistics: Sequence[Statistic[Any]]) -> "RowPass":
-        """The same blocks, for the sake of other statistics."""
-        other = copy(self)
+        """Returns a plain `RowPass` over the same blocks, which gathers those statistics instead."""
+        other = object.__new__(RowPass)
+        vars(other).update(vars(self))
         other.name, other.waits, other.pieces = name, False, list(map(copy, self.pieces))
         other.demands, other.statistics = self.demands._replace(statistics=statistics), Statistics(statistics)
         for piece in other.pieces:
             piece.wide, piece.narrow = None, ()
         return other
 
-    def reported(self, context: Context) -> Passes[Summary]:
+    def run_and_report(self, context: Context) -> Passes[Summary]:
         """This pass, and then what its statistics make of it."""
         for piece in self.pieces:
             if piece.coverage:

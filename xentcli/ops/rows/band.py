@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from xentcli.backends.products.protocol import Span
 from xentcli.backends.protocol import Backend, RowMath, Rows, Totals
 from xentcli.device_array import to_host
 from xentcli.dtypes import Array, DType
@@ -15,9 +16,6 @@ from xentcli.stores.boxes import Box, Shape, extent, index, moved, overlap, repl
 from xentcli.stores.chunks import Holes
 from xentcli.stores.patterns import Joined
 from xentcli.stores.protocol import Source
-
-# A range of classes: start and stop.
-Span = tuple[int, int]
 
 # The host deals with fewer values than this in the time that a few launches would take.
 LEAST_KEPT_ON_DEVICE = 1 << 15

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
+from xentcli.backends.products.protocol import Span
 from xentcli.backends.protocol import Tile, Totals, compares_again, second_passes
 from xentcli.dtypes import Array
 from xentcli.ops.logits.provider import Tiles, Tiling
-from xentcli.ops.rows.band import Band, Span, spans
+from xentcli.ops.rows.band import Band, spans
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.statistics.statistic import Statistics
 

@@ -1,6 +1,5 @@
 """What loss and compare share, since both give each row a score."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from xentcli.backends.protocol import RowMath
@@ -41,15 +40,15 @@ def open_labelling(options: ScoreOptions, pairing: Pairing, logits: Provider, ta
 
 
 def score_statistics(
-    options: ScoreOptions, inputs: Inputs, means: list[Statistic[Any]], key: str, classes: Mapping[str, str]
+    options: ScoreOptions, inputs: Inputs, per_file: list[Statistic[Any]], key: str, columns: dict[str, str]
 ) -> list[Statistic[Any]]:
-    """`means` are those that --per-file repeats. `key` and `classes` are for `WorstRows`."""
+    """--per-file repeats `per_file` for each file. `key` and `columns` are passed to `WorstRows`."""
     names_files = next(iter(inputs.parts.values())).stems is not None
-    statistics: list[Statistic[Any]] = [WorstRows(options.worst, key, classes, names_files)]
+    statistics: list[Statistic[Any]] = [WorstRows(options.worst, key, columns, names_files)]
     if options.per_file:
         from xentcli.ops.statistics.per_file import PerFile
 
-        statistics.append(PerFile(means))
+        statistics.append(PerFile(per_file))
     if options.sums_sequences:
         from xentcli.ops.statistics.sequences import Sequences
 
@@ -78,8 +77,8 @@ def main_pass(
 
 def passes_before_scoring(
     options: ScoreOptions, main: RowPass, context: Context, class_weights: Array | None = None
-) -> Passes[None]:
-    """Each is imported only if it is wanted, which keeps start-up short."""
+) -> Passes[RowMath]:
+    """Checks the alignment and sums the weights, if needed. Returns `main.math` with the gradient scale."""
     piece = main.pieces[0]
     are_sequences = options.shift or 1 < piece.axis == len(piece.shape) - 1
     if not options.as_given and (
@@ -92,4 +91,5 @@ def passes_before_scoring(
         from xentcli.ops.passes.total_weight import TotalWeight
 
         total = yield TotalWeight(main, class_weights)
-        main.math = main.math._replace(gradient_scale=1 / total if total else 0.0)
+        return main.math._replace(gradient_scale=1 / total if total else 0.0)
+    return main.math

@@ -102,7 +102,10 @@ class LikeProbabilities(_Check):
             row = first[:: tile.shape[2]][: tile.shape[1]]
             # Once a thread has met logits, only what begins like probabilities is worth a closer look.
             has_met_logits = band.space.memo.get(f"{role} holds logits")
-            if (has_met_logits and min(first) == max(first)) or _is_outside(first if has_met_logits else row):
+            values = first if has_met_logits else row
+            least, largest = min(values), max(values)
+            is_outside = least < largest and (least < -SLACK or largest > 1 + SLACK)
+            if is_outside or (has_met_logits and least == largest):
                 seen[role] = None
             else:
                 seen[role] = _with_tile(seen.get(role), tile)
@@ -133,10 +136,6 @@ class LikeProbabilities(_Check):
         return doubt_error(
             f"{self.names[role]} looks like probabilities, not logits; if it is, add --from-probs"
         )
-
-
-def _is_outside(values: list[float]) -> bool:
-    return min(values) < max(values) and (min(values) < -SLACK or max(values) > 1 + SLACK)
 
 
 @np.errstate(all="ignore")

@@ -21,8 +21,7 @@ from xentcli.ops.wording import finite
 BINS = 15
 # A stored probability such as 0.6 may have been rounded up to float32, just past the edge of its bin.
 STORED_ROUNDING = 2e-7
-# Of a confusion matrix.
-MAX_CLASSES = 4096
+MAX_CONFUSION_CLASSES = 4096
 ENTRIES_AT_ONCE = 1 << 18
 
 
@@ -150,10 +149,10 @@ class Confusion(Summing):
 
     def plan_outputs(self, pieces: Sequence[Piece], context: Context) -> None:
         logits, place = pieces[0].logits, context.results[self.name]
-        if logits.classes > MAX_CLASSES:
+        if logits.classes > MAX_CONFUSION_CLASSES:
             raise BadInputError(
-                f"{logits.source.name} has {logits.classes:,} classes, past the limit of {MAX_CLASSES} for a "
-                "confusion matrix; use --per-class, or --write predicted=OUT"
+                f"{logits.source.name} has {logits.classes:,} classes, past the limit of "
+                f"{MAX_CONFUSION_CLASSES} for a confusion matrix; use --per-class, or --write predicted=OUT"
             )
         if isinstance(place, str) and "*" in place:
             raise UsageError(f"{place} is a pattern, but one confusion matrix covers all files; drop the *")

@@ -34,15 +34,19 @@ class PerFile(Statistic[dict[str, Tally]]):
 
     name = "files"
 
-    def __init__(self, means: Sequence[Statistic[Any]]) -> None:
-        self.means = Statistics(means)
-        self.row_bytes = sum(statistic.row_bytes for statistic in means)
+    def __init__(self, per_file: Sequence[Statistic[Any]]) -> None:
+        self.inner = Statistics(per_file)
+        self.row_bytes = sum(statistic.row_bytes for statistic in per_file)
 
     def plan_outputs(self, pieces: Sequence[Piece], context: Context) -> None:
         kind, has_labels = pieces[0].target.kind, pieces[0].labelling.labels is not None
         exists = True, has_labels, has_labels and kind == "reference", kind == "dense"
         self.summed = list(compress(TOTALS, exists))
-        self.columns = ("match", *self.summed, *(name for each in self.means.named for name in each.columns))
+        self.columns = (
+            "match",
+            *self.summed,
+            *(name for each in self.inner.named for name in each.columns),
+        )
         # Each file's name and rows. By piece: the number of its first file, and where its files begin.
         self.files: list[tuple[str, int]] = []
         self.starts: list[tuple[int, list[int]]] = []
@@ -75,7 +79,7 @@ class PerFile(Statistic[dict[str, Tally]]):
         sums = {TOTALS[name]: float(band.column(name).sum(dtype=FLOAT64)) for name in self.summed}
         # Counted down from the file's rows, of which --missing skip may leave some unvisited.
         band.totals = Totals(matches=int((match > 0).sum()), ignored=-int((match >= 0).sum()), **sums)
-        return self.means.of(band)
+        return self.inner.of(band)
 
     def report(self, value: dict[str, Tally] | None, findings: Findings) -> Summary:
         # Warnings and doubts are for the whole job. A file in which no row counts just has no means.
@@ -85,9 +89,9 @@ class PerFile(Statistic[dict[str, Tally]]):
         for number, (name, rows) in enumerate(self.files):
             tally = (value or {}).get(str(number), {"totals": Totals()})
             totals = tally["totals"].plus(Totals(ignored=rows))
-            own = self.means.report(Findings(findings.pieces, findings.math, rows, totals, tally, {}, quiet))
+            own = self.inner.report(Findings(findings.pieces, findings.math, rows, totals, tally, {}, quiet))
             entry: Summary = {"file": name, "rows": rows, "ignored": int(totals.ignored)}
-            entry |= {key: own[key] for each in self.means.reporting for key in each.keys}
+            entry |= {key: own[key] for each in self.inner.reporting for key in each.keys}
             if has_dice:
                 entry["dice"] = [None] * findings.math.classes
                 for each in own["per_class"]:

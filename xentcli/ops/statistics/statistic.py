@@ -1,20 +1,18 @@
 """What a statistic is: something that is gathered band by band, merged, and reported."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
+from xentcli.backends.products.protocol import BandProducts, Span
 from xentcli.backends.protocol import RowMath, TiledRows, Totals
 from xentcli.dtypes import Array
 from xentcli.engine.job import Summary
 from xentcli.engine.results import added
 from xentcli.engine.work import Workspace
 from xentcli.ops.context import Context
-from xentcli.ops.rows.band import Band, Span
+from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.piece import Piece
 from xentcli.stores.boxes import Box, Shape
-
-if TYPE_CHECKING:
-    from xentcli.backends.products.protocol import BandProducts
 
 V = TypeVar("V")
 # The result of a band, a block or a pass: the kernels' "totals", and each statistic's value by its name.
@@ -48,7 +46,7 @@ class Statistic(Generic[V]):
 
     # The key of its value in the journal, so it must never change.
     name = ""
-    # The numbers that it adds to the summary, for the operation's `NUMBERS`.
+    # The numbers that it adds to the summary, for the operation's `FAIL_IF_KEYS`.
     keys: tuple[str, ...] = ()
     # Those of `schema.COLUMNS` that `of` uses.
     columns: tuple[str, ...] = ()
@@ -63,7 +61,7 @@ class Statistic(Generic[V]):
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
         """Is shown each tile, by role, as it passes. It may leave notes for `of` in `band.notes`."""
 
-    def see_gradient(self, band: Band, class_range: Span, products: "BandProducts") -> None:
+    def see_gradient(self, band: Band, class_range: Span, products: BandProducts) -> None:
         """Is shown each tile of a head's products in order, once its gradient buffer is filled."""
 
     def see_state(self, band: Band, state: TiledRows) -> None:

@@ -15,7 +15,7 @@ from xentcli.ops.statistics.statistic import Findings, Statistic
 from xentcli.ops.wording import counted, finite
 
 
-class Faults(Statistic[None]):
+class BadRows(Statistic[None]):
     """Rows that are not finite, and values that the output's dtype cannot hold."""
 
     def __init__(self, logits: Mapping[str, str], why_infinite: str = "") -> None:

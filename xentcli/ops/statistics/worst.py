@@ -36,14 +36,14 @@ def _highest(values: Array, count: int) -> tuple[Array, Array]:
 class WorstRows(Statistic[Array]):
     """It keeps, in no order, a line for each row: its value, piece, flat position in that, and classes."""
 
-    def __init__(self, most: int, value_key: str, classes: Mapping[str, str], names_files: bool) -> None:
-        """`classes` has the keys of the two classes that an entry lists, each with its column."""
-        self.most, self.value_key, self.classes, self.names_files = most, value_key, classes, names_files
+    def __init__(self, most: int, value_key: str, columns: Mapping[str, str], names_files: bool) -> None:
+        """`columns` maps the keys of the two classes in a summary's entry to the columns that hold them."""
+        self.most, self.value_key, self.fields, self.names_files = most, value_key, columns, names_files
         # A value that enough rows are known to reach, so that bands can pass over every row below it.
         # Threads share it without a lock: any value that was once right stays right.
         self.bar = -np.inf
         if most:
-            self.name, self.columns = "worst", ("value", *(c for c in classes.values() if c != "label"))
+            self.name, self.columns = "worst", ("value", *(c for c in columns.values() if c != "label"))
 
     def of(self, band: Band) -> Array | None:
         values = band.column("value")
@@ -63,7 +63,7 @@ class WorstRows(Statistic[Array]):
             np.full(len(row_indices), -1)
             if name == "label" and band.labels is None
             else band.column(name)[row_indices]
-            for name in self.classes.values()
+            for name in self.fields.values()
         ]
         table = np.column_stack(
             [values[row_indices], np.full(len(row_indices), band.piece), position, *listed]
@@ -101,7 +101,7 @@ class WorstRows(Statistic[Array]):
             fields["index"] = [list(without(tuple(within), len(within) - from_end)) for _, within in places]
             fields["file"] = [file for file, _ in places]
         fields[self.value_key] = list(map(finite, table[:, VALUE].tolist()))
-        classes = dict(zip(self.classes, table[:, FIRST_CLASS:].astype(INT64).T, strict=True))
+        classes = dict(zip(self.fields, table[:, FIRST_CLASS:].astype(INT64).T, strict=True))
         if piece.target.kind == "dense":
             classes["label"] = _likeliest_labels(piece, positions, space)
         # The label is shown before the prediction.

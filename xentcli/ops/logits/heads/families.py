@@ -52,8 +52,8 @@ class Family(NamedTuple):
     section: str = "text_config"
     # Of a wrapper around any language model, whose final norm and embeddings it has: the default type.
     wraps: str | None = None
-    # A key, and the entry that applies if the config turns it on or off, against its default.
-    variant: "tuple[str, Entry] | None" = None
+    # A key, and the spec that applies if the config turns it on or off, against its default.
+    variant: "tuple[str, HeadSpec] | None" = None
     # What the keys mean when the config lacks them.
     defaults: Mapping[str, Any] = {}
 
@@ -74,7 +74,7 @@ class Delegate(NamedTuple):
 
 
 # A string says why xent cannot apply the head.
-Entry = Family | Delegate | str
+HeadSpec = Family | Delegate | str
 
 
 def rms_norm(names: str, epsilon: float | str = "rms_norm_eps", offset: float = 0.0) -> NormLayer:
@@ -171,7 +171,7 @@ MODERNBERT = _transform(
 ULTRABERT = LLAMA.but(layers=(DenseLayer("head.linear1"), GELU_TANH, DenseLayer("head.linear2"), GELU_TANH))
 ESMC = _transform("lm_head.dense", GELU, "lm_head.layer_norm", 1e-5).but(matrix="lm_head.decoder", tied=False)
 
-_ENTRIES: dict[str, Entry] = {
+_SPECS: dict[str, HeadSpec] = {
     # Decoders
     "aria_text axk1 axk2 deepseek_v2 deepseek_v3 deepseek_v32 doge dots1 flex_olmo flint": LLAMA,
     "kolibri1 kolibri1_1 laguna llama mellum minicpm5_moe minimax_m2 mistral mistral4 olmo_hybrid": LLAMA,
@@ -383,4 +383,4 @@ _ENTRIES: dict[str, Entry] = {
     "neomme": "a projection that it shares with its embeddings",
     "prophetnet": "logits from a second stream of states",
 }
-FAMILIES = {model_type: entry for types, entry in _ENTRIES.items() for model_type in types.split()}
+FAMILIES = {model_type: spec for types, spec in _SPECS.items() for model_type in types.split()}

@@ -1,4 +1,4 @@
-"""A model's own head: its family's entry, with the tensors and numbers that its folder has for it."""
+"""A model's own head: its family's spec, with the tensors and numbers that its folder has for it."""
 
 import re
 from collections import defaultdict
@@ -16,8 +16,8 @@ from xentcli.ops.logits.heads.families import (
     Activation,
     Delegate,
     DenseLayer,
-    Entry,
     Family,
+    HeadSpec,
     NormLayer,
 )
 from xentcli.ops.logits.heads.finding import QUANTISED_PARTS, Head, may_be_head, require_matrix
@@ -218,29 +218,29 @@ def _family_of(config: ModelConfig) -> tuple[Family, ModelConfig, str, list[str]
                 "name its matrix, such as classifier.weight, after the folder, or add --plain-head"
             )
     types, scope = [str(config.model_type)], ""
-    entry = _entry_of(types[-1], config)
-    if isinstance(entry, Delegate):
-        config, scope = config.section(entry.section), entry.scope
-        types.append(config.model_type or str(entry.default_type))
-        entry = _entry_of(types[-1], config)
-    if not isinstance(entry, Family):
-        problem = f"whose head xent cannot apply ({entry})" if entry else "which xent does not know"
+    spec = _spec_of(types[-1], config)
+    if isinstance(spec, Delegate):
+        config, scope = config.section(spec.section), spec.scope
+        types.append(config.model_type or str(spec.default_type))
+        spec = _spec_of(types[-1], config)
+    if not isinstance(spec, Family):
+        problem = f"whose head xent cannot apply ({spec})" if spec else "which xent does not know"
         raise UnknownHeadError(f"{config.name} has model_type {types[-1]}, {problem}; {PLAIN}")
-    own = config.section(entry.section)
-    if entry.wraps:
-        types.append(own.model_type or entry.wraps if own is not config else entry.wraps)
-        if isinstance(inner := _entry_of(types[-1], own), Family):
-            entry = entry._replace(final_norm=inner.final_norm, embeddings=inner.embeddings)
-            entry = entry._replace(defaults={**inner.defaults, **entry.defaults})
-    tied = config.is_tied(entry.section, entry.defaults.get("tie_word_embeddings", False))
-    settings = {**entry.defaults, **own.settings, "tie_word_embeddings": tied}
-    return entry, own._replace(settings=settings), scope, types
+    own = config.section(spec.section)
+    if spec.wraps:
+        types.append(own.model_type or spec.wraps if own is not config else spec.wraps)
+        if isinstance(inner := _spec_of(types[-1], own), Family):
+            spec = spec._replace(final_norm=inner.final_norm, embeddings=inner.embeddings)
+            spec = spec._replace(defaults={**inner.defaults, **spec.defaults})
+    tied = config.is_tied(spec.section, spec.defaults.get("tie_word_embeddings", False))
+    settings = {**spec.defaults, **own.settings, "tie_word_embeddings": tied}
+    return spec, own._replace(settings=settings), scope, types
 
 
-def _entry_of(model_type: str, config: ModelConfig) -> Entry | None:
-    entry = FAMILIES.get(model_type)
-    if not (isinstance(entry, Family) and entry.variant):
-        return entry
-    key, other = entry.variant
-    default = entry.defaults.get(key)
-    return entry if bool(config.settings.get(key, default)) == bool(default) else other
+def _spec_of(model_type: str, config: ModelConfig) -> HeadSpec | None:
+    spec = FAMILIES.get(model_type)
+    if not (isinstance(spec, Family) and spec.variant):
+        return spec
+    key, other = spec.variant
+    default = spec.defaults.get(key)
+    return spec if bool(config.settings.get(key, default)) == bool(default) else other

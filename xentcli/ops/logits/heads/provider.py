@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from xentcli.backends import open_backend
-from xentcli.backends.products.protocol import BandProducts, Factors, HiddenRows, KeptTiles, Multiplier
+from xentcli.backends.products.protocol import BandProducts, Factors, HiddenRows, KeptTiles, Multiplier, Span
 from xentcli.backends.protocol import Totals
 from xentcli.backends.terms import Terms
 from xentcli.dtypes import FLOAT16, Array, DType
@@ -16,7 +16,7 @@ from xentcli.engine.plan import box_bytes
 from xentcli.engine.work import Workspace
 from xentcli.ops.logits.heads.finding import Head
 from xentcli.ops.logits.provider import GradientViewers, Outputs, Provider, Tiles, Tiling
-from xentcli.ops.rows.band import Band, Span, spans
+from xentcli.ops.rows.band import Band, spans
 from xentcli.stores.boxes import Box, replaced
 from xentcli.stores.formats.arrays import ArraySource
 from xentcli.stores.protocol import Sink, Source
@@ -219,4 +219,5 @@ class ProjectedTiles(Tiles):
         counts = self.band.backend.update(gradient, output.reshape(-1))
         self.totals = Totals(overflowed=counts.overflowed)
         if output.dtype == FLOAT16:
+            # These are sums of sizes, not counts. The warning uses only their ratio.
             self.totals = self.totals._replace(nonzero=counts.change, rounded_away=counts.lost_change)

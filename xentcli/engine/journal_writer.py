@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from xentcli.engine.job import Job, Milestone, Summary, for_each
-from xentcli.engine.journal import Record
-from xentcli.engine.results import packed, unpacked
+from xentcli.engine.journal import JobRecord, Record
+from xentcli.engine.results import from_journal, to_journal
 from xentcli.engine.watch import InputWatch
 from xentcli.engine.work import Ledger, Pass
 from xentcli.errors import XentError
@@ -25,7 +25,7 @@ SECONDS_PER_INPUT = 1e-5
 MILESTONE = "milestone"
 
 
-class Checkpoints:
+class JournalWriter:
     def __init__(self, job: Job, inputs: InputWatch) -> None:
         self.job, self.inputs = job, inputs
         self.job_id = os.urandom(6).hex()
@@ -47,17 +47,17 @@ class Checkpoints:
     def _schedule(self, cost: float) -> None:
         self._due = time.monotonic() + max(self._interval, min(cost / SHARE_OF_TIME, MOST_SECONDS))
 
-    def _write(self, state: Record, synced: bool = True) -> None:
+    def _write(self, state: JobRecord, synced: bool = True) -> None:
         job = self.job
-        record = {"job": self.job_id, "options": job.identity, "inputs": self.inputs.stamps}
-        plan = {"samples": self.inputs.samples, "budget": job.planned_for, "layouts": job.layouts_checksum}
+        record = JobRecord(job=self.job_id, options=job.identity, inputs=self.inputs.stamps)
+        plan = JobRecord(samples=self.inputs.samples, budget=job.planned_for, layouts=job.layouts_checksum)
         job.journal.write(record | plan | state, synced)
         self.owns_scratch = True
 
     def _write_passes(self, synced: bool) -> None:
         passes = self.entries
         if self._milestone:
-            passes = passes | {MILESTONE: {"done": 1} | packed(self._milestone.state)}
+            passes = passes | {MILESTONE: {"done": 1} | to_journal(self._milestone.state)}
         self._write({"done": sum(entry["done"] for entry in passes.values()), "passes": passes}, synced)
 
     def begin(self) -> None:
@@ -75,7 +75,7 @@ class Checkpoints:
 
     def open_ledger(self, work: Pass) -> Ledger:
         """For the pass that comes next, with what the journal has of it."""
-        if work.name in self.entries and not work.resumes(self.entries[work.name]):
+        if work.name in self.entries and not work.try_resume(self.entries[work.name]):
             del self.entries[work.name]
         self._ledgers.append(Ledger(work, self.entries.get(work.name)))
         return self._ledgers[-1]
@@ -83,7 +83,7 @@ class Checkpoints:
     def reach(self, milestone: Milestone) -> Any:
         """Forgets the passes since the last one, and returns the state that the job goes on from."""
         if stored := self.entries.pop(MILESTONE, None):
-            milestone = Milestone(unpacked(stored))
+            milestone = Milestone(from_journal(stored))
         while self._milestone and len(self._ledgers) > self._before_loop:
             self.entries.pop(self._ledgers.pop().work.name, None)
         self._milestone, self._before_loop = milestone, len(self._ledgers)
