@@ -61,7 +61,7 @@ class Attempt:
             self.job.journal.wait()
 
     def _complete(self) -> Summary:
-        """Does what earlier attempts have left undone."""
+        """Does whatever earlier attempts left undone, and returns the summary."""
         job, writer = self.job, self.writer
         self.inputs.begin(job.headers)
         recovery = Recovery(job, self.inputs)
@@ -72,7 +72,7 @@ class Attempt:
             summary, unpublished = self._compute(recovery), job.stagings
             if job.stagings:
                 marks = writer.seal_outputs()
-                # Something may have come to lie at an output's path meanwhile.
+                # Another process may have created an output's path meanwhile.
                 job.check_outputs(job.stagings)
                 self.publishing = True
                 writer.save_sealed(marks, summary)
@@ -146,7 +146,7 @@ class Attempt:
         self.observer.published(summary, receipt)
 
     def _leave_scratch_files(self, error: BaseException) -> None:
-        """Removes them if no `--resume` could use them. Otherwise the error comes to say where they are."""
+        """Deletes the scratch files if `--resume` cannot use them, or else names them in the error."""
         job, hopeless = self.job, isinstance(error, BadInputError)
         with suppress(OSError, XentError):
             if self.writer.owns_scratch and not self.publishing and (hopeless or not job.identity):

@@ -28,10 +28,10 @@ TASK_BYTES, MOST_BLOCKS_PER_TASK, TASKS_PER_THREAD = 256 << 20, 256, 8
 # A task's results travel together, and wait together to be merged.
 TASK_RESULT_BYTES = 8 << 20
 IN_FLIGHT_PER_THREAD = 4
-# A larger assignment is sent once, and not with every task.
+# An assignment larger than this is sent once, and not with every task.
 INLINE_BYTES = 64 << 10
 POLL_SECONDS = 1.0
-# Jobs whose buffers a worker keeps, so that two may share a cluster.
+# A worker keeps the buffers of this many jobs, so that two may share a cluster.
 MOST_LOADED = 2
 MOST_SAMPLED_INPUTS = 16
 # A checksum of the package's source, since two builds may share a version number.
@@ -40,21 +40,21 @@ VERSION = sum(zlib.crc32(file.read_bytes()) for file in Path(__file__).parents[1
 
 class Assignment(NamedTuple):
     work: Pass
-    # Tasks that one process may run at once within the budget.
+    # How many tasks one process may run at once within the budget.
     workers: int
     # The inputs as the client sees them.
     fingerprints: dict[str, str | None]
 
 
 def _fingerprints(inputs: Iterable[str]) -> dict[str, str | None]:
-    """A stamp of each path, with a sample of some. None for one that is absent."""
+    """Maps each path to its stamp, or to None if it is absent. Some stamps also sample the content."""
     found = {path: stamp(path) if is_url(path) or os.path.exists(path) else None for path in inputs}
     local = [path for path in found if found[path] and not is_url(path)]
     return found | {path: f"{found[path]} {sample(path)}" for path in local[:MOST_SAMPLED_INPUTS]}
 
 
 _loading = threading.Lock()
-# A worker's assignments and their buffers. None is shared between jobs, since buffers cache chunks.
+# A worker's assignments and their buffers. Jobs share no buffers, since buffers cache chunks.
 _loaded: dict[str, tuple[Assignment, "queue.LifoQueue[Workspace]"]] = {}
 
 
@@ -144,7 +144,7 @@ class Cluster:
         )
 
     def _thread_count(self) -> int:
-        """The threads of the workers that have not paused. With none, Dask would let tasks wait for ever."""
+        """Counts the threads of unpaused workers. Fails if there are none for long, as Dask never would."""
         now = time.monotonic()
         if now - self._polled >= (POLL_SECONDS if self._threads else TICK_SECONDS):
             workers = self._ask("identity")["workers"]
@@ -177,7 +177,7 @@ class Cluster:
         )
 
     def _gather(self, futures: list[Any]) -> Any:
-        """All their results at once; or none, if a worker died holding one, which Dask computes again."""
+        """Fetches all the results, or none if a worker died holding one, which Dask then recomputes."""
         try:
             return futures and self.client.sync(
                 lambda: self.client.gather(futures, asynchronous=True), callback_timeout=self.patience
@@ -188,7 +188,7 @@ class Cluster:
             raise XentError(f"results cannot be fetched from {self.address} ({error}); check it") from error
 
     def run(self, ledger: Ledger, workers: int, tick: Callable[[], None]) -> None:
-        """An `Executor`."""
+        """Runs the ledger's remaining blocks on the cluster. This is an `Executor`."""
         work, name = ledger.work, os.urandom(8).hex()
         pickled = pickle.dumps(Assignment(work, workers, self.fingerprints))
         with warnings.catch_warnings(action="ignore"):
@@ -196,7 +196,7 @@ class Cluster:
                 pickled if len(pickled) <= INLINE_BYTES else self.client.submit(bytes, pickled, pure=False)
             )
         woken = threading.Event()
-        # By the numbers of a task's blocks: its future, and those of any twins.
+        # Maps each task's block numbers to its future, and to those of any duplicates.
         running: dict[range, list[Any]] = {}
         failures: dict[int, XentError] = {}
         following = ledger.done
@@ -216,7 +216,7 @@ class Cluster:
             for future in running.pop(blocks):
                 future.release()
 
-        # After a failure the others may end, or they would write into what is being discarded.
+        # After a failure, wait for the running tasks, or they would write into discarded outputs.
         while running or (following < work.blocks and not failures):
             # Tasks are submitted even to no workers: an adaptive cluster starts them only for waiting tasks.
             threads = max(1, self._thread_count())
@@ -226,7 +226,7 @@ class Cluster:
             while len(running) < most and following < min(work.blocks, ledger.done + 8 * most * length):
                 submit(blocks := range(following, min(work.blocks, following + length)))
                 following = blocks.stop
-            # A paused worker keeps its tasks, so each gets a twin elsewhere, and the first to finish counts.
+            # A paused worker keeps its tasks, so each is duplicated elsewhere. The first result counts.
             for blocks, futures in running.items():
                 if all(future.key in self._held_up for future in futures):
                     submit(blocks)

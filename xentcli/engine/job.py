@@ -1,4 +1,4 @@
-"""What the engine is given to run, and who hears of its progress."""
+"""The job that the engine runs, and the observer of its progress."""
 
 from collections import Counter
 from collections.abc import Callable, Generator
@@ -21,10 +21,10 @@ Summary: TypeAlias = dict[str, Any]
 class Milestone(NamedTuple):
     """Yielded at each round of a loop of passes, so that the journal need not keep those of earlier rounds.
 
-    The answer is the state to go on from: on `--resume` the first one gets the journal's, and else its own.
+    The yield returns the state to continue from: `state`, or the journal's at the first yield on `--resume`.
     """
 
-    # All that the rounds so far have found, made of what a result may be. It must not change afterwards.
+    # What the rounds so far have found, in the types that results.py allows. It must not change later.
     state: Any
 
 
@@ -37,30 +37,30 @@ Passes: TypeAlias = Generator[Pass | Milestone, Any, T]
 class Job:
     """Planned passes with their inputs and outputs. Nothing is written until an `Attempt` runs it."""
 
-    # It returns the command's own keys of the summary. An error in it publishes nothing.
+    # The generator returns the command's own summary keys. If it raises, nothing is published.
     passes: Passes[Summary]
-    # The one among them that writes the outputs. The summary counts its blocks and bytes.
+    # The pass that writes the outputs. The summary counts its blocks and bytes.
     main: Pass
     # The keys of the summary that are known beforehand. Its list of warnings grows as the job runs.
     heading: Summary
     stagings: list[Staging]
-    # Absolute, of everything that is read.
+    # The absolute paths of everything that is read.
     input_paths: list[str]
-    # Noted while the inputs were opened.
+    # Noted while the inputs were opened, to detect a change between planning and running.
     headers: Headers
     # The options that affect the result; None if arrays in memory make resuming meaningless.
     identity: Record | None
-    # This attempt's budget, and that which chose the outputs' chunks: a resumed job keeps its first one.
+    # This attempt's budget, and the first attempt's, which chose the outputs' chunks.
     budget: Budget
     planned_for: Budget
     overwrite: bool
     resume: bool
     scheduler: str | None
-    # For what is read or written outside the blocks.
+    # The workspace for reads and writes outside the blocks.
     space: Workspace
-    # Some tensors are a GPU's arrays. Threads would gain nothing, and lose the caller's stream and device.
+    # Run on the calling thread. GPU arrays need its stream and device, and gain nothing from threads.
     inline: bool
-    # Gives a journal of any format that can be read the present one.
+    # Converts a journal of an older format to the current one.
     upgrade: Callable[[Record, "Job"], JobRecord]
 
     @property
@@ -69,7 +69,7 @@ class Job:
 
     @property
     def layouts(self) -> list[Any]:
-        """Finished blocks are good only for outputs that are laid out as they were."""
+        """Each output's format and chunks. Finished blocks can be kept only if these are unchanged."""
         outputs = [staging.output for staging in self.stagings]
         return [[output.format, [sink.chunks for sink in output.sinks.values()]] for output in outputs]
 
@@ -87,7 +87,7 @@ class Job:
         for_each(stagings, lambda staging: staging.check(self.overwrite))
 
     def summary(self, main_counts: Counter[str], resumed: int) -> Summary:
-        """The keys that every job has."""
+        """Returns the summary keys that every job has."""
         counts = main_counts + self.space.counts
         return self.heading | {
             "seconds": 0.0,
@@ -100,17 +100,17 @@ class Job:
 
 
 def for_each(stagings: list[Staging], step: Callable[[Staging], None]) -> None:
-    """A failure is reported under its output's name."""
+    """Applies `step` to each staging. An error names the output that failed."""
     for staging in stagings:
         with named_failure(staging.output.name):
             step(staging)
 
 
 class Observer:
-    """Hears of a job's progress, on the calling thread."""
+    """Is told of a job's progress, on the calling thread."""
 
     def started(self, label: str, work: Pass, fraction: float) -> None:
-        """A pass begins, of which an interrupted job had done that fraction. The main one has no label."""
+        """A pass begins, with `fraction` of it already done. The main pass has an empty label."""
 
     def advanced(self, fraction: float) -> None:
         pass
@@ -119,4 +119,4 @@ class Observer:
         """A run has failed after these steps."""
 
     def published(self, summary: Summary, receipt: Record) -> None:
-        """The journal is still there: whatever interrupts this, `--resume` repeats nothing."""
+        """The outputs are published. The journal still exists, so `--resume` would repeat nothing."""

@@ -51,15 +51,15 @@ class Journal:
 
     @classmethod
     def of_user(cls, identity: Any) -> "Journal":
-        """For work with no output to lie beside."""
+        """Returns a journal in the user's state folder, for work that has no output to put one beside."""
         home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         return cls(os.path.join(os.path.abspath(home), "xent", f"{digest(identity)}.json"))
 
     def read(self, strictly: bool = True) -> Record | None:
-        """Strictly, one that cannot be used is an error: it may have told of an applied update."""
+        """Returns None if absent. If `strictly`, an unusable one raises: it may record an applied update."""
         try:
             text = self.folder.get(self.key) or b""
-            # Absent, or cut by a power failure before it had anything to say.
+            # It is absent, or a power failure lost its first write.
             if not text.strip(b"\0"):
                 return None
             file = io.BytesIO(text)
@@ -80,7 +80,7 @@ class Journal:
         return None
 
     def write(self, record: Mapping[str, Any], synced: bool = True) -> None:
-        """It holds no credentials, and is the owner's alone, since its statistics tell of the labels."""
+        """Replaces the journal. Only its owner may read it, since its statistics reveal the labels."""
         line: Record = {"format": FORMAT, **record}
         arrays = []
         for name, entry in record.get("passes", {}).items():
@@ -107,14 +107,14 @@ class Journal:
             yield
 
     def end(self, locks: ExitStack) -> None:
-        """The journal goes last of all: while it exists, an update in place is known to be applied."""
+        """Releases the locks, then removes the journal, which is the proof that an update was applied."""
         with self._held():
             locks.close()
             with suppress(OSError, XentError):
                 self.remove()
 
     def wait(self) -> None:
-        """For the locks' next holder, who must not take an ending job for an interrupted one."""
+        """Waits for a job that is in `end`, so that its journal is not taken for an interrupted job's."""
         with self._held():
             pass
 
@@ -124,7 +124,7 @@ def digest(value: Any) -> str:
 
 
 def changed_option(earlier: Record, now: Record) -> tuple[str, str] | None:
-    """The first option in which two identities of a job differ, and in words what it was before."""
+    """Returns the first option that differs between two identities, and its earlier value in words."""
     for key in {**now, **earlier}:
         if (was := earlier.get(key)) != now.get(key):
             return "the command" if key == "command" else key, (

@@ -1,4 +1,4 @@
-"""Writing a job's progress to its journal, as often as that is cheap, and only once it is true."""
+"""Saving a job's progress to its journal. Each save, a *checkpoint*, first syncs what it counts."""
 
 import os
 import time
@@ -14,14 +14,14 @@ from xentcli.errors import XentError
 from xentcli.stores.io.durable import sync
 from xentcli.stores.io.failures import named_failure
 
-# The interval doubles from the first of these to the second.
+# The interval between checkpoints doubles from the first of these to the second.
 FIRST_SECONDS, USUAL_SECONDS = 0.25, 1.0
-# Slow checkpoints come less often, to take this share of the time: a long journal, as of a large --worst,
-# takes a core, and a slow sync stalls the disk's other writes.
+# Slow checkpoints are spaced out to take only this share of the time: writing a long journal
+# occupies a core, and a slow sync stalls the disk's other writes.
 SHARE_OF_TIME, MOST_SECONDS = 0.025, 60.0
 # Each checkpoint looks at every input file, so the cost of the first is known beforehand.
 SECONDS_PER_INPUT = 1e-5
-# Its name among the journal's passes.
+# The key of the latest `Milestone` among the journal's passes.
 MILESTONE = "milestone"
 
 
@@ -29,13 +29,13 @@ class JournalWriter:
     def __init__(self, job: Job, inputs: InputWatch) -> None:
         self.job, self.inputs = job, inputs
         self.job_id = os.urandom(6).hex()
-        # The journal and the scratch files are this job's, and not some earlier one's.
+        # True once the journal and scratch files on disk belong to this job, not to an earlier one.
         self.owns_scratch = False
-        # A failed sync may have dropped data, and would succeed if it were tried again.
+        # False after a failed sync, which may have dropped data even though a retry would succeed.
         self._may_count_more = True
-        # By name, as the journal has them: this attempt's passes, and those of an earlier one that it keeps.
+        # The journal's entry for each pass, by name, including those kept from an earlier attempt.
         self.entries: dict[str, Record] = {}
-        # This attempt's passes, its latest milestone, and how many of those passes came before the first.
+        # This attempt's ledgers, its latest milestone, and how many ledgers precede the first milestone.
         self._ledgers: list[Ledger] = []
         self._milestone: Milestone | None = None
         self._before_loop = 0
@@ -61,9 +61,9 @@ class JournalWriter:
         self._write({"done": sum(entry["done"] for entry in passes.values()), "passes": passes}, synced)
 
     def begin(self) -> None:
-        """Gives up what an earlier job's journal counts, but for `entries`, and stages the outputs anew."""
+        """Replaces any earlier journal with one that has only `entries`, and stages the outputs anew."""
         if self.job.stagings:
-            # Not synced: it tells of no new block, so its loss loses nothing.
+            # This records no new block, so it needs no sync.
             self._write_passes(synced=False)
             for_each(self.job.stagings, lambda staging: staging.begin(self.job_id))
         elif self.job.identity and not self.entries:
@@ -74,14 +74,14 @@ class JournalWriter:
         self.job_id, self.owns_scratch = job_id, True
 
     def open_ledger(self, work: Pass) -> Ledger:
-        """For the pass that comes next, with what the journal has of it."""
+        """Returns a ledger for the next pass, resumed from the journal if possible."""
         if work.name in self.entries and not work.try_resume(self.entries[work.name]):
             del self.entries[work.name]
         self._ledgers.append(Ledger(work, self.entries.get(work.name)))
         return self._ledgers[-1]
 
     def reach(self, milestone: Milestone) -> Any:
-        """Forgets the passes since the last one, and returns the state that the job goes on from."""
+        """Drops the passes since the previous milestone, and returns the state to continue from."""
         if stored := self.entries.pop(MILESTONE, None):
             milestone = Milestone(from_journal(stored))
         while self._milestone and len(self._ledgers) > self._before_loop:
@@ -114,7 +114,7 @@ class JournalWriter:
                 raise
 
     def _sync(self) -> None:
-        """For all outputs at once, since one syncfs is much quicker than an fsync of each."""
+        """Syncs all outputs at once, since one syncfs is much quicker than an fsync of each."""
         stagings = self.job.stagings
         with named_failure(stagings[0].output.name if stagings else None):
             # Headers, metadata and copied files are written outside the blocks.
@@ -124,7 +124,7 @@ class JournalWriter:
         self._unsynced, self._has_synced_all = set(), True
 
     def seal_outputs(self) -> dict[str, str]:
-        """Completes and syncs them, and returns their marks by path."""
+        """Completes and syncs the outputs. Returns, for each path, a mark that identifies its output."""
         could_count_more, self._may_count_more = self._may_count_more, False
         for_each(self.job.stagings, lambda staging: staging.seal())
         self._has_synced_all = False
@@ -133,6 +133,6 @@ class JournalWriter:
         return {staging.path: staging.mark() for staging in self.job.stagings}
 
     def save_sealed(self, marks: dict[str, str], summary: Summary) -> None:
-        """From here on a resumed job only publishes."""
+        """Records that the outputs are complete, so that a resumed job only has to publish them."""
         self.entries, self._ledgers = {}, []
         self._write({"marks": marks, "summary": summary})

@@ -17,17 +17,17 @@ from xentcli.stores.protocol import Sink, TensorInfo
 
 # How many adjacent bytes of a flat file to move at once, best first: each move costs a system call.
 ADJACENT_BYTES = (64 << 10, 4 << 10, 0)
-# Where one file is in C order and another in Fortran order, more in one means fewer in the other.
+# Finer steps for when one file is in C order and another in Fortran order, and so compete.
 OPPOSED_ADJACENT_BYTES = (64 << 10, 4 << 10, 2 << 10, 1 << 10, 512, 256, 128, 64, 32, 0)
-# Each file that a block writes is remembered until it is synced, which counts once there are very many.
+# Each written file's name is kept until it is synced. Past `FEW_FILES`, that memory is counted.
 FEW_FILES, BYTES_PER_FILE = 1 << 14, 512
 # Smaller blocks than this do not hide Python's overhead, so small jobs are not cut further.
 LEAST_SHARED_BYTES = 1 << 20
 # A block may always take this much more than its unit, even if fewer threads then fit the budget.
 LEAST_GROWTH_BYTES = 1 << 20
-# How many of `candidate_units`, at their end, are not aligned to the inputs.
+# The last so many of `candidate_units` are not aligned to the inputs.
 UNALIGNED_UNITS = 2
-# A few each, so that the threads end at about the same time.
+# Each thread gets a few blocks, so that all end at about the same time.
 BLOCKS_PER_THREAD = 4
 # Blocks under way for each core, where they spend most of their time waiting for storage.
 BLOCKS_PER_WAITING_CORE = 3
@@ -36,7 +36,7 @@ THREADS_AT_PREFERRED_SIZE = 6
 
 
 def as_option(size: int) -> tuple[int, str]:
-    """Rounded up to whole MiB, or KiB if it is small; and as --memory takes that."""
+    """Rounds up to whole MiB, or KiB if small. Returns the bytes, and their spelling for --memory."""
     bits, unit = (20, "MiB") if size > 1 << 20 else (10, "KiB")
     return (count := -(-size >> bits)) << bits, f"{count}{unit}"
 
@@ -91,10 +91,10 @@ class Grid(NamedTuple):
 
 
 class Grids:
-    """Several grids under one numbering."""
+    """The boxes of several grids, numbered consecutively."""
 
     def __init__(self, grids: Iterable[Grid], chosen: Iterable[Sequence[int] | None] = ()) -> None:
-        """`chosen` has, for each grid, the numbers of its only boxes that count; or None for all."""
+        """`chosen` lists, for each grid, the numbers of the boxes to include, or is None for all."""
         self.grids = list(grids)
         pairs = zip_longest(self.grids, chosen)
         self.chosen = [range(grid.size) if numbers is None else numbers for grid, numbers in pairs]
@@ -118,7 +118,7 @@ def rounded_up(least: Shape, unit: Shape, shape: Shape) -> Shape:
 
 
 def adjacent_sizes(tensors: Iterable[TensorInfo]) -> tuple[int, ...]:
-    """The adjacent bytes to aim for in the flat files among these, best first."""
+    """The lengths of contiguous reads and writes to aim for in these tensors' flat files, best first."""
     return (
         OPPOSED_ADJACENT_BYTES
         if len({tensor.fortran for tensor in tensors if tensor.flat}) > 1
@@ -155,7 +155,7 @@ def candidate_units(
 
 
 def first_fitting(costs: list[int], budget: Budget) -> int:
-    """Which of `candidate_units` to take, given the memory that each needs.
+    """Returns the index of the best of `candidate_units`, given the memory that each needs.
 
     An aligned one that lets every thread work is best. Failing that, fewer threads on aligned blocks
     are quicker than all threads decoding chunks several times over.
@@ -171,7 +171,7 @@ def first_fitting(costs: list[int], budget: Budget) -> int:
 def grown_to_fit(
     unit: Shape, shape: Shape, elements: int, cost: Callable[[Shape], int], budget: Budget, fortran: bool
 ) -> Shape:
-    """The step: a multiple of `unit`, of up to that many elements, whose `cost` fits a thread's share."""
+    """Returns a multiple of `unit`, of up to `elements` elements, whose `cost` fits a thread's share."""
     limit = max(budget.share, min(budget.memory, cost(unit) + LEAST_GROWTH_BYTES))
     while (step := grown(unit, shape, elements, fortran)) != unit and cost(step) > limit:
         elements = min(elements, prod(step)) * 3 // 4
@@ -179,7 +179,7 @@ def grown_to_fit(
 
 
 def box_bytes(tensor: TensorInfo, elements: int) -> int:
-    """What one thread needs to move a box of that many elements."""
+    """The bytes that one thread needs to read or write a box of that many elements."""
     if tensor.on_device:
         return 0
     copies = 2 if tensor.fortran or tensor.remote else 1

@@ -27,15 +27,15 @@ from xentcli.stores.protocol import Sink, Source, TensorInfo
 # Neither this nor the window depends on the budget, since the width of a tile follows from them.
 CROSSING_BYTES, CROSSING_RATIO = 16 << 20, 8
 WINDOW_BYTES = 4 << 20
-# What counts as a chunk of a flat file.
+# This many adjacent bytes of a flat file count as one chunk.
 ADJACENT_BYTES = 1 << 10
 MOST_SHEET_BYTES, SHEETS_IN_BUDGET = 64 << 20, 8
-# Temporary files that a process keeps, and those that one block may need.
+# How many temporary files a process keeps, and how many inputs of one block may be rechunked.
 KEPT_FILES, MOST_RECHUNKED = 16, 8
 
 
 def _offset(part: Box, within: Box) -> int:
-    """The elements before a part, where a box is stored part after part, in C order of a grid."""
+    """Counts the elements before `part`, where `within` is stored part after part, in C order."""
     inner, outer = extent(part), extent(within)
     starts = enumerate(zip(part, within, strict=True))
     return sum(
@@ -71,7 +71,7 @@ class _Copy:
                 os.ftruncate(self.descriptor, 0)
 
 
-# In the order of their last use. They are not kept on the sources, since each Dask task unpickles its own.
+# Ordered by last use. The sources cannot hold these, since each Dask task unpickles its own sources.
 _copies: dict[bytes, _Copy] = {}
 _copies_lock = threading.Lock()
 
@@ -139,7 +139,7 @@ def _layout(tensor: TensorInfo) -> Shape | None:
 
 
 def _reach(tensor: TensorInfo) -> float:
-    """How far one of its chunks reaches in C order without a gap."""
+    """How many elements of one of its chunks are consecutive in the tensor's C order."""
     if tensor.flat and not tensor.fortran:
         return float("inf")
     length = 1
@@ -151,13 +151,13 @@ def _reach(tensor: TensorInfo) -> float:
 
 
 def uncrossed(sources: Sequence[Source], sink: Sink | None, budget: Budget) -> list[Source]:
-    """The sources, with those that cross the sink or a source that lies more in rows rechunked."""
+    """Rechunks each source whose chunks cross those of the sink, or of a more row-wise source."""
     shape = sources[0].shape
     if max(source.nbytes for source in sources) < CROSSING_BYTES:
         return list(sources)
     unit, crossing = None if sink is None else _layout(sink), []
     for source in sorted(sources, key=_reach, reverse=True):
-        # One that is broadcast has other coordinates than the rest.
+        # A broadcast source has other coordinates than the rest, so it is left alone.
         if (own := _layout(source)) is None or source.shape != shape:
             continue
         both = tuple(map(max, own, unit or own))

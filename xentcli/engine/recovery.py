@@ -13,7 +13,7 @@ DONE_AGAIN = "this version of xent cannot keep the interrupted job's finished bl
 
 
 class Recovery:
-    """Reads the journal, so the outputs must be locked. What it returns is taken over by this attempt."""
+    """Reads an earlier attempt's journal. The outputs must be locked first."""
 
     def __init__(self, job: Job, inputs: InputWatch) -> None:
         self.job, self.inputs = job, inputs
@@ -37,7 +37,7 @@ class Recovery:
             self.earlier, self.marks = {}, {}
 
     def _objection(self) -> str | None:
-        """Why the journal tells of other work than this, with a remedy."""
+        """Says why the journal belongs to a different job, and what to do. None if it is this job's."""
         in_place = [staging for staging in self.job.stagings if staging.in_place]
         applied = [staging.path for staging in in_place if staging not in self.unpublished]
         if option := changed_option(self.earlier["options"] or {}, self.job.identity or {}):
@@ -51,7 +51,7 @@ class Recovery:
             if path is None:
                 return None
             change = f"{path} has changed since the interrupted job"
-        # Here a new start could apply the update a second time, so it is not simply advised.
+        # Starting again could apply the update twice, so these messages do not simply advise it.
         if applied:
             return (
                 f"{change}; that job has updated {applied[0]} already, so drop --resume only for a new update"
@@ -65,7 +65,7 @@ class Recovery:
         return f"{change}; restore it, or drop --resume to start again"
 
     def sealed_summary(self) -> Summary | None:
-        """That of a job which was interrupted once all its outputs were complete, if they still are."""
+        """Returns the earlier attempt's summary, if it completed all outputs and they are still intact."""
         if not self.marks or (self.unpublished and not self.job.resume):
             return None
         self.job.check_outputs(self.unpublished)
@@ -77,11 +77,11 @@ class Recovery:
         return summary
 
     def passes(self) -> tuple[dict[str, Record], bool]:
-        """The journal's entries that still hold, and whether the staged outputs were taken over with them."""
+        """Returns the journal's entries that are still valid, and whether the staged outputs were kept."""
         job, earlier = self.job, self.earlier if self.job.resume else JobRecord()
         entries: dict[str, Record] = earlier.pop("passes", {})
         main = entries.get(job.main.name)
-        # Passes after the main one may have written to its outputs, so they hold only if it does.
+        # Passes after the main one may have written to its outputs, so they are kept only if it is.
         before = dict(takewhile(lambda entry: entry[0] != job.main.name, entries.items()))
         if main is not None and earlier["layouts"] == job.layouts_checksum and job.main.try_resume(main):
             is_adopted = all(staging.adopt(earlier["job"]) for staging in job.stagings)

@@ -1,4 +1,4 @@
-"""What blocks return: numbers, text, lists, dicts by text, named tuples and arrays, nested at will."""
+"""What blocks return: numbers, text, lists, dicts with text keys, named tuples and arrays, nested freely."""
 
 import zlib
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 
 def added(earlier: Any, later: Any) -> Any:
-    """By `plus` where a value has it, and else key by key or field by field. It may change `earlier`."""
+    """Adds two results: with `plus` if they have it, else item by item. It may change `earlier`."""
     if hasattr(earlier, "plus"):
         return earlier.plus(later)
     if isinstance(earlier, dict):
@@ -23,14 +23,14 @@ def added(earlier: Any, later: Any) -> Any:
 
 
 def to_journal(result: Any) -> dict[str, Any]:
-    """A copy for the journal: the `result` as JSON can hold it, and the bytes of its `arrays`."""
+    """Copies a result into a `result` that JSON can hold, and the bytes of its `arrays`."""
     arrays: list[bytes] = []
     return {"result": _to_journal(result, arrays), "arrays": arrays}
 
 
 def _to_journal(value: Any, arrays: list[bytes]) -> Any:
     if isinstance(value, np.ndarray):
-        # Floats that are mostly not 0 would take long to shrink by a tenth.
+        # Dense floats compress slowly and by only a tenth.
         is_dense = value.dtype.kind == "f" and 2 * np.count_nonzero(value) > value.size
         arrays.append(zlib.compress(value.ravel().data, level=0 if is_dense else 1))
         return {"@array": len(arrays) - 1, "dtype": value.dtype.str, "shape": value.shape}
@@ -42,8 +42,8 @@ def _to_journal(value: Any, arrays: list[bytes]) -> Any:
 
 
 def from_journal(entry: dict[str, Any]) -> Any:
-    """The inverse of `to_journal`, but that plain tuples come back as lists."""
-    # The pass that asks has imported the named tuples of its results, and no two of xent's share a name.
+    """The inverse of `to_journal`, except that plain tuples come back as lists."""
+    # The pass has already imported its named tuples, and no two in xent share a name.
     kinds = {kind.__name__: kind for kind in tuple.__subclasses__() if kind.__module__.startswith("xentcli.")}
     return _from_journal(entry["result"], entry["arrays"], kinds)
 

@@ -14,7 +14,7 @@ from xentcli.stores.publish.staging import Staging
 
 
 class SavedArrays:
-    """They lie beside a staged output, are synced as its chunks are, and go when the job ends.
+    """The arrays are scratch files beside a staged output, synced with it and removed when the job ends.
 
     So `--resume` finds those of every block that the journal counts. A job that writes only to arrays
     cannot resume, and keeps them in memory.

@@ -42,7 +42,7 @@ def run(cores: int, ledger: Ledger, workers: int, tick: Callable[[], None]) -> N
     faults = job_faults.get()
 
     free_cores = threading.Semaphore(cores)
-    # Waited for in place of `join`, which takes a thread for ended once a signal has interrupted it.
+    # Used instead of `join`, which wrongly reports a thread as ended once a signal interrupts it.
     ended: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     @contextmanager

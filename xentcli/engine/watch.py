@@ -10,7 +10,7 @@ from xentcli.stores.io.headers import Headers
 from xentcli.stores.io.stamps import UNLISTED, Survey, sample, survey
 from xentcli.stores.paths import ancestors, is_url
 
-# Of the inputs on file systems whose times can be relied on, only so many are sampled, evenly spread.
+# On file systems with reliable times, only this many inputs are sampled, evenly spread.
 MOST_SAMPLED = 256
 
 
@@ -27,7 +27,7 @@ class InputWatch:
         self._surveys: dict[str, Survey] = {}
         self.samples: dict[str, str] = {}
         self._sampled: list[str] = []
-        # Those whose samples stand in for inodes and change times, and so are compared within an attempt too.
+        # Inputs without reliable inodes and times. Their samples are also compared within an attempt.
         self._undependable: list[str] = []
 
     def begin(self, headers: Headers) -> None:
@@ -36,7 +36,7 @@ class InputWatch:
             raise InputChangedError(path)
         folders = {path for path, found in self._surveys.items() if not found.of_file}
         for path, found in self._surveys.items():
-            # A group's sample stands for its arrays. Without a listing, the stamp is of the metadata alone.
+            # A folder's sample covers its files. A URL that cannot be listed has too weak a stamp alone.
             is_local = not is_url(path) and (not folders or folders.isdisjoint(ancestors(path)))
             if is_local or found.stamp.startswith(UNLISTED):
                 (self._sampled if found.is_dependable else self._undependable).append(path)
@@ -48,7 +48,7 @@ class InputWatch:
         return {redacted(path): found.stamp for path, found in self._surveys.items()}
 
     def take_samples(self) -> None:
-        """The next attempt needs samples, as it cannot trust inodes. A job with no checkpoint takes none."""
+        """Samples the inputs for the journal, since a later attempt cannot trust inodes."""
         self.samples |= {path: sample(path) for path in self._sampled if path not in self.samples}
 
     def check(self, quickly: bool = False) -> None:
@@ -62,7 +62,7 @@ class InputWatch:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Checks afterwards, even after an error: an input that changes can look damaged, or cause any."""
+        """Checks the inputs on exit, even after an error, since a changing input can cause any error."""
         try:
             yield
         except Exception:
@@ -75,7 +75,7 @@ class InputWatch:
         self.check()
 
     def changed_since(self, earlier: JobRecord) -> list[str]:
-        """The paths that differ from those of an earlier attempt's journal, or that only one has."""
+        """Lists the inputs that were changed, added or removed since an earlier attempt's journal."""
         before, now, samples = earlier["inputs"], self.stamps, earlier.get("samples", {})
         paths = {redacted(path): path for path in self.paths}
         return [

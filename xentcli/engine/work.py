@@ -1,4 +1,4 @@
-"""A pass over the inputs in numbered blocks, the room that a block runs in, and the ledger of those done."""
+"""A pass of numbered blocks, the workspace that a block runs in, and the ledger of finished blocks."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ from xentcli.stores.io.faults import failing_on_faults
 from xentcli.stores.io.writing import write_partial_pages
 from xentcli.stores.protocol import Sink, Source
 
-# So many may wait to be written together.
+# This many partial pages may wait, to be written together.
 MOST_PARTIAL_PAGES = 512
 
 
@@ -36,7 +36,7 @@ class Workspace(Buffers):
     def read(
         self, source: Source, box: Box, role: str, counted: Box | None, slot: str | None = None
     ) -> Array:
-        """`counted` is the part of the box that nothing else in the job counts."""
+        """Reads a box. Only the part `counted` adds to the summary, so that nothing is counted twice."""
         data = source.view(box)
         if data is None:
             data = self.take(slot or role, extent(box), source.dtype)
@@ -54,7 +54,7 @@ class Workspace(Buffers):
 
     @contextmanager
     def writing(self, sink: Sink, box: Box, slot: str) -> Iterator[Array]:
-        """An array to fill, which is the sink's own memory where that can be."""
+        """Yields an array to fill, and then writes it. It is the sink's own memory if possible."""
         if (data := sink.view(box)) is not None:
             yield data
             self.counts["bytes_written"] += data.nbytes
@@ -76,23 +76,23 @@ class Pass(ABC):
     """One reading of some inputs, in blocks whose results are merged in order.
 
     It is a plain picklable value. A block writes only to staging, so running it twice is harmless.
-    results.py says what a result may be; that of no blocks is None.
+    results.py says what a result may be. A pass with no blocks has the result None.
     The journal may store it after the job has been sent it, so the job must not change it.
     """
 
-    # Its key in the journal and its label in progress, so no other pass of the job has it.
+    # Its key in the journal and its label in progress. It must be unique within the job.
     name: str
     grids: Grids
-    # What one thread needs.
+    # The bytes that one thread needs.
     block_memory: int
     input_bytes: int
-    # Where computing outweighs reading, progress counts these rows in place of the bytes.
+    # If set, progress shows these rows instead of bytes. It suits passes that mostly compute.
     progress_rows = 0
-    # Blocks wait for a disk or a network, so more of them than cores should be under way.
+    # True if blocks wait for a disk or a network, so that more of them than cores should be under way.
     waits = False
-    # How far each thread may run ahead of the oldest unfinished block, which bounds waiting outcomes.
+    # Blocks per thread that may start past the oldest unfinished one. This bounds the unmerged results.
     run_ahead = 8
-    # Of one block's result, where that is large.
+    # The size of one block's result, if that is large.
     result_bytes = 0
 
     @property
@@ -105,18 +105,18 @@ class Pass(ABC):
         return [grid.step for grid in self.grids.grids]
 
     def use_block_shapes(self, shapes: list[Shape]) -> bool:
-        """Takes over the cut of an interrupted attempt, if it can."""
+        """Switches to an interrupted attempt's block shapes, and returns whether it could."""
         return shapes == self.block_shapes
 
     def try_resume(self, entry: Record) -> bool:
-        """Whether it can go on from its entry in a journal."""
+        """Re-plans the pass to match its entry in a journal, and returns whether it could."""
         return self.use_block_shapes([tuple(step) for step in entry["block_shapes"]])
 
     @abstractmethod
     def compute(self, number: int, space: Workspace) -> Any: ...
 
     def merge(self, earlier: Any, later: Any) -> Any:
-        """It may change `earlier` and return that."""
+        """Merges two results. It may change `earlier` and return that."""
         return added(earlier, later)
 
     def run(self, number: int, space: Workspace) -> Outcome:
@@ -136,7 +136,7 @@ class Ledger:
         self.done: int = entry["done"] if entry else 0
         self.counts: Counter[str] = Counter(entry["counts"] if entry else {})
         self.changed = threading.Condition()
-        # An interrupt has left the result with part of a block, so it must not reach the journal.
+        # True while a block is half merged. If an interrupt leaves it so, the result is not journalled.
         self.is_torn = False
         self._early: dict[int, Outcome] = {}
         self._dirty: set[str] = set()
@@ -164,7 +164,7 @@ class Ledger:
             self._partial_pages = []
 
     def snapshot(self, dirty: set[str]) -> Record | None:
-        """What a journal may say of the finished blocks, once `dirty` is synced. This adds to that set."""
+        """Returns the pass's journal entry, and adds to `dirty` the paths that must be synced first."""
         with self.changed:
             if self.is_torn:
                 return None

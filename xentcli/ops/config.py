@@ -41,7 +41,7 @@ class ConfigStep(NamedTuple):
         if not self.in_place:
             return [absolute(path) for path in self.options.outputs().values()]
         params = absolute(self.options.rewritten)
-        # A model folder is replaced whole, also for the sake of one member.
+        # A model folder is replaced whole, even if only one member is updated.
         is_member = suffix(params) not in (".npy", ".safetensors", ".zarr") and not os.path.lexists(params)
         return [folder if is_member and is_model_folder(folder := os.path.dirname(params)) else params]
 
@@ -69,7 +69,7 @@ class Config(NamedTuple):
 
 
 def read_config(given: object, options: Mapping[str, Any]) -> Config:
-    """`options` override the file's, but for `fail_if`, which adds to its conditions."""
+    """`options` override those in the file, except `fail_if`, which adds to the file's conditions."""
     overrides = RunOptions.parse_values(options)
     try:
         path = values.path(given)
@@ -128,14 +128,14 @@ def _step(number: int, table: object, defaults: Table, overrides: Table, folder:
 
 
 def _applying(command: str, shared: Table, in_place: bool) -> Table:
-    """Of values that are meant for many steps, those that apply to this one."""
+    """Selects, from values that all steps share, those that apply to this step."""
     applying = {key: value for key, value in shared.items() if not (in_place and key in LAYOUT_OPTIONS)}
     conditions = [c for c in applying.pop("fail_if", ()) if c.key in fail_if_keys(command)]
     return applying | ({"fail_if": conditions} if conditions else {})
 
 
 def _parse(job: type[Options], table: Table, folder: str) -> Table:
-    """The options' values, with variables filled in and paths taken from the config's folder."""
+    """Parses the options, fills in variables, and resolves paths against the config's folder."""
     parsed = job.parse_values({key: _expanded(value) for key, value in table.items()})
     for key, value in parsed.items():
         if (option := job.declared()[key]).kind == "outputs":

@@ -23,7 +23,7 @@ from xentcli.stores.protocol import Container, Layout, Output, Sink, Source, Wan
 from xentcli.stores.publish import open_staging
 from xentcli.stores.publish.staging import Staging
 
-# What an operation makes of its options: its main pass, and all its passes in order.
+# What an operation's `plan` returns: its main pass, and a generator of all its passes.
 Plan: TypeAlias = tuple[Pass, Passes[Summary]]
 NO_CORE = (
     "the compiled core was not built, so the slower numpy backend runs; install a C++ compiler and reinstall"
@@ -37,21 +37,21 @@ class Context:
         """`chunk_bytes` is the size of the chunks that xent chooses for a Zarr output."""
         self.given, self.budget, self.chunk_bytes = options, budget, chunk_bytes
         self.warnings: list[str] = []
-        # For what is read or written outside the blocks, with its counts of bytes.
+        # The workspace for reads and writes outside the blocks.
         self.space = Workspace()
-        # Absolute, of everything that is read. Some may come more than once.
+        # The absolute paths of everything that is read, possibly with repeats.
         self.input_paths: list[str] = []
-        # By option: the name of each tensor that serves as a head, or as the bias of one.
+        # Maps each option to the name of the tensor that serves as a head, or as a head's bias.
         self.heads: dict[str, str] = {}
-        # By the option of each head: the names of its steps.
+        # Maps each head's option to the names of its steps.
         self.head_steps: dict[str, list[str]] = {}
         self.stagings: list[Staging] = []
-        # By option: each output's path or array, as the caller gets it back.
+        # Maps each output's option to the path or array that the caller gets back.
         unused = (name for name, option in options.declared().items() if option.kind == "output")
         self.results: dict[str, Any] = dict.fromkeys(unused) | options.outputs()
         self.layout = Layout(options.chunks, options.compression, options.zarr_format, budget.memory)
         self._input_arrays: list[Array] = []
-        # As given, but with every input that is no path as a NumPy array or a DeviceArray.
+        # The given options, with each input that is not a path turned into a NumPy array or a DeviceArray.
         self.options = options.replace(
             **{name: self._input(given, name) for name, given in options.of_kind("argument", "input")}
         )
@@ -61,7 +61,7 @@ class Context:
             if not isinstance(given, str | bool | None)
         }
         arrays = (*self._input_arrays, *self._to_fill.values())
-        # New arrays are made beside it.
+        # New output arrays go on the same device as this one.
         self._device_array = next((array for array in arrays if on_device(array)), None)
         self.has_device_arrays = self._device_array is not None
         if self._device_array is not None:
@@ -101,21 +101,21 @@ class Context:
             raise doubt_error(message)
 
     def warn(self, message: str) -> None:
-        """For something worth knowing of a result that is right."""
+        """Warns of something surprising in a correct result. Under --strict it raises instead."""
         if self.options.strict:
             raise BadInputError(f"{message} (an error under --strict)")
         if (warning := printable(message)) not in self.warnings:
             self.warnings.append(warning)
 
     def reads(self, sources: Iterable[Source], copied: Iterable[Source] = ()) -> None:
-        """The job computes with `sources`. It only passes on those in `copied`, so says nothing of them."""
+        """Registers inputs. Doubts are raised for `sources`, but not for those that are only `copied`."""
         sources = list(sources)
         for message in [message for source in sources for message in source.doubts]:
             self.doubt(message)
         self.input_paths += [path for source in (*sources, *copied) for path in source.paths]
 
     def read_now(self, source: Source, box: Box, role: str) -> Array:
-        """For a small input that planning needs."""
+        """Reads a small input during planning."""
         return self.space.read(source, box, role, box)
 
     def output_dtype(self, default: DType) -> DType:

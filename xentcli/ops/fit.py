@@ -32,7 +32,7 @@ FAIL_IF_KEYS = {
     "converged": None,
     **dict.fromkeys(VALIDATION_KEYS, "validation_features"),
 }
-# Temporaries: of the head's size while a step is made, and of a group's covariances while they are factored.
+# Temporary arrays: head-sized ones during a step, and covariance matrices while they are factored.
 WORKING_VECTORS, WORKING_MATRICES = 10, 6
 
 _blas_lock = threading.Lock()
@@ -43,10 +43,10 @@ class Sweep(NamedTuple):
     """All that the passes so far have found, which is what the journal keeps of them."""
 
     search: Search
-    # The figures of each L that is finished, and the head of the best of them.
+    # The figures for each finished --l2 value, and the head of the best fit.
     fits: list[Summary]
     best: Layer | None
-    # For --plot: lines of (L, pass, objective).
+    # For --plot: entries of (l2, pass, objective).
     curve: list[list[float]]
 
     @property
@@ -60,7 +60,7 @@ def plan(options: FitOptions, context: Context) -> Plan:
 
 
 def _on_one_blas_thread(passes: Passes[Summary]) -> Passes[Summary]:
-    """Between the passes: a BLAS orders its sums by its threads, which are one setting for the process."""
+    """Limits the BLAS to one thread between passes, since its thread count changes the order of sums."""
     result = None
     while True:
         with _blas_lock, _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
@@ -91,7 +91,7 @@ class Fit:
     def passes(self) -> Passes[Summary]:
         self.survey.math = yield from passes_before_scoring(self.options, self.survey, self.context)
         self.objective = objective = yield from self._surveyed()
-        # The largest is the quickest to fit, and each of the others starts where the last one ended.
+        # The largest penalty is the quickest to fit, and each later fit starts where the last one ended.
         penalties = sorted(self.options.l2, reverse=True)
         in_float64 = objective.needs_float64 or self.survey.math.real == FLOAT64
         sweep = Sweep(Search(penalties[0], objective.start(), in_float64, passes=1), [], None, [])
@@ -113,7 +113,7 @@ class Fit:
                 sweep = sweep._replace(search=Search(l2, search.point, search.in_float64))
 
     def _surveyed(self) -> Passes[Objective]:
-        """Checks all the rows under a head of zeros."""
+        """Checks all the rows by scoring them with a head of zeros, and builds the objective."""
         data = self.training
         zeros = Layer(np.zeros((data.classes, data.width), self.dtype), np.zeros(data.classes, self.dtype))
         if self.validation:
@@ -126,7 +126,7 @@ class Fit:
         return objective
 
     def _doubt_padding(self, validation: Tally) -> None:
-        """Masks are for the training rows, so the padding of validation sequences needs the ignored label."""
+        """Masks cover only the training rows, so validation padding must have the ignored label."""
         options, shapes = self.options, [piece.shape for piece in self.check.pieces]
         is_masked = options.mask is not None or options.label_mask is not None
         last_rows = sum(prod(shape[:-2]) for shape in shapes) if options.shift else 0
@@ -144,7 +144,7 @@ class Fit:
         return sweep._replace(curve=[*sweep.curve, line]) if self.options.plot else sweep
 
     def _visited(self, sweep: Sweep, head: Layer) -> Passes[Point]:
-        """One pass over the features, whose name tells of the progress so far."""
+        """Scores `head` in one pass over the features. The pass's name shows the progress so far."""
         search, name = sweep.search, f"pass {sweep.passes + 1}"
         name += f", l2 {search.l2:g}" if len(self.options.l2) > 1 else ""
         if search.point.slope is not None:
@@ -214,14 +214,14 @@ class Fit:
 
 
 def _best(fits: list[Summary]) -> Summary:
-    """By validation accuracy, then by validation loss, then the first."""
+    """Picks the highest validation accuracy. Ties go to the lower loss, then to the first."""
     keys = [(fit["validation_accuracy"] or 0, fit["validation_loss_mean"]) for fit in fits]
     ranks = [(-accuracy, inf if loss is None else loss) for accuracy, loss in keys]
     return fits[ranks.index(min(ranks))]
 
 
 def _optimiser_bytes(data: Dataset, is_remote: bool) -> int:
-    """The most that a fit holds beside its passes' blocks."""
+    """The most bytes that a fit holds besides its passes' blocks."""
     parameters, group = data.classes * (data.width + 1), feature_groups(data.width)[0][1]
     vector, products = 8 * parameters, 8 * data.width * group
     history = max(2 * remembered_steps(parameters, real) * real.itemsize for real in (FLOAT32, FLOAT64))

@@ -31,7 +31,7 @@ def _sources(name: str) -> list[tuple[str, Source]]:
 
 
 def _fill_value(fill: Array) -> bool | float | str:
-    """What JSON has no number for is text, spelt as in Zarr's own metadata."""
+    """Values that JSON has no number for become text, spelt as in Zarr's own metadata."""
     value: bool | float | complex = (
         widen(fill.reshape(1), FLOAT32) if is_bfloat16(fill.dtype) else fill
     ).item()

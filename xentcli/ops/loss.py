@@ -16,7 +16,7 @@ from xentcli.ops.statistics.statistic import Statistic
 from xentcli.ops.statistics.totals import Accuracy, BadRows, MeanLoss, TopKAccuracy
 from xentcli.options.rows import LossOptions
 
-# The keys that --fail-if may name, each with the option without which it is not reported.
+# Maps each key that --fail-if may name to the option that it needs, or to None.
 FAIL_IF_KEYS = {
     **dict.fromkeys(("rows", "classes", "nonfinite", "ignored", *MeanLoss.keys, *Accuracy.keys)),
     "loss_stderr": None,
@@ -60,7 +60,7 @@ def plan(options: LossOptions, context: Context) -> Plan:
 def _statistics(
     options: LossOptions, inputs: Inputs, piece: Piece, class_weights: Array | None
 ) -> list[Statistic[Any]]:
-    """In the order of the summary. The rarer ones are imported on request, which keeps start-up short."""
+    """Lists the statistics in the summary's order. Rare ones are imported late, to keep start-up short."""
     names, dense = inputs.names("logits"), piece.target.kind == "dense"
     weighted = options.sample_weights is not None
     statistics = [*logit_checks(options, [piece.logits], names), BadRows(names, WHY_INFINITE)]

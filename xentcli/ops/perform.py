@@ -24,12 +24,12 @@ from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR
 from xentcli.stores.outputs import check_distinct
 from xentcli.stores.paths import absolute, is_url
 
-# Of the chunks that xent chooses for Zarr outputs.
+# Limits on the chunks that xent chooses for Zarr outputs.
 MOST_CHUNK_BYTES, LEAST_CHUNK_BYTES, CHUNKS_IN_BUDGET = 4 << 20, 4 << 10, 16
 
 
 def perform(options: Options, observer: Observer) -> tuple[Summary, dict[str, Any]]:
-    """The summary, and the outputs by option."""
+    """Plans and runs a job. Returns its summary, and its outputs keyed by option."""
     budget = Budget(options.memory, options.threads or usable_cores())
     try:
         with named_failure():
@@ -72,7 +72,7 @@ def identity(options: Options) -> Record:
 
 
 def _stored(option: Option[Any], value: Any) -> Any:
-    """As a journal has it. Every tensor must be a path."""
+    """Converts an option's value to its form in a journal. Every tensor must be a path."""
     if value is None or option.kind in ("flag", "value", "many"):
         return json.loads(json.dumps(value))
     if option.kind == "outputs":
@@ -83,7 +83,7 @@ def _stored(option: Option[Any], value: Any) -> Any:
 
 
 def _plan(options: Options, budget: Budget) -> tuple[Job, Context]:
-    """A block holds whole chunks of its outputs, so where one does not fit, smaller chunks are tried."""
+    """Plans the job, with ever smaller output chunks until a block, which holds whole chunks, fits."""
     chunk_bytes = min(MOST_CHUNK_BYTES, budget.memory // CHUNKS_IN_BUDGET)
     while True:
         job = _job_of(context := Context(options, budget, chunk_bytes))
@@ -107,7 +107,7 @@ def _job_of(context: Context) -> Job:
     paths = (*input_paths, *(staging.path for staging in stagings))
     main.waits = written >= LEAST_DIRECT_TENSOR or any(map(is_url, paths))
     tensors = (*options.input_tensors().values(), *options.outputs().values())
-    # With the backend that really computes, since another gives other bits.
+    # The identity names the backend that really computes, since another would give other bits.
     known_by = context.options.replace(backend=context.backend.name)
     return Job(
         passes=passes,
@@ -137,7 +137,7 @@ def _upgrade(record: Record, job: Job) -> JobRecord:
 
 
 def _first_budget(options: Options, job: Job) -> Budget:
-    """That of the interrupted attempt, if it had finished any block."""
+    """Returns the interrupted attempt's budget if it finished any block, and else this job's."""
     if not (options.resume and job.identity) or options.dry_run:
         return job.planned_for
     if (record := job.journal.read()) is None and not job.stagings:
@@ -148,7 +148,7 @@ def _first_budget(options: Options, job: Job) -> Budget:
 
 
 def _require_room(options: Options, job: Job) -> None:
-    """Shards grow with the budget, so the size that the error names is planned for first."""
+    """Raises if no block fits. Shards grow with the budget, so it plans for the advised --memory first."""
     budget, needed = job.budget, job.budget.memory
     while job.main.block_memory > needed:
         needed = as_option(job.main.block_memory)[0]

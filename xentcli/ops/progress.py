@@ -16,7 +16,7 @@ from xentcli.printable import printable
 class Progress(Observer):
     def __init__(self, command: str) -> None:
         self.command, self.began, self.ended = command, time.monotonic(), threading.Event()
-        # Of the pass under way. The main pass of a single job has no label.
+        # These describe the pass under way. The main pass of a single job has no label.
         self.label, self.fraction = "", 0.0
         self._work: Pass | None = None
 
@@ -49,7 +49,7 @@ class Progress(Observer):
 
     @contextmanager
     def logging(self, every: float | None) -> Iterator[None]:
-        """The lines come from a thread of their own, so that a job that waits for storage has them too."""
+        """Logs lines from a thread of its own, so that they appear even while storage stalls."""
         if every is None:
             yield
             return
@@ -70,7 +70,7 @@ class Progress(Observer):
 
 @contextmanager
 def logged_if_asked(options: Options) -> Iterator[Progress]:
-    """For Python calls, which are silent unless they are given `progress_every`."""
+    """Logs the progress of a Python call, if it was given `progress_every`."""
     with (progress := Progress(options.command)).logging(None if options.quiet else options.progress_every):
         yield progress
 

@@ -25,7 +25,7 @@ from xentcli.stores.patterns import expand
 class FinishedSteps:
     def __init__(self, config: Config) -> None:
         self.steps, self.config_path = config.steps, absolute(config.path)
-        # One for each finished step: its job's receipt, with its options and summary.
+        # For each finished step, its job's receipt, with its options and summary.
         self.entries: list[Record] = []
         # Params that are updated in place come first, so the journal is found even if other outputs move.
         self.written = [
@@ -37,7 +37,7 @@ class FinishedSteps:
         return len(self.entries)
 
     def _find_journal(self) -> Journal:
-        """Beside the first local output, but outside anything that a step replaces."""
+        """Places the journal beside the first local output, but outside anything that a step replaces."""
         local = next((path for path in self.written if not is_url(path)), None)
         if local is None:
             return Journal.of_user([self.config_path, self.written])
@@ -47,7 +47,7 @@ class FinishedSteps:
         return Journal(os.path.join(os.path.dirname(outermost), name))
 
     def lock(self, held: ExitStack) -> None:
-        """Between two steps no output is locked, and a second run would repeat the next."""
+        """Locks the whole run. Outputs are unlocked between steps, when a second run could slip in."""
         if all(map(is_url, self.written)):
             return
         lock = Lock(self.journal.path)
@@ -89,7 +89,7 @@ class FinishedSteps:
                 f"add --resume to finish it, or {afresh}"
             )
         if resume and (change := next(self._changes(entries), None)):
-            # A run that a condition stopped has given its answer, and new inputs make a new run of it.
+            # A run that --fail-if stopped is complete, so with changed inputs it simply starts again.
             if has_updated or not entries[-1]["condition_held"]:
                 remedy = afresh if has_updated else "drop --resume to start again"
                 raise XentError(
@@ -109,7 +109,7 @@ class FinishedSteps:
         """Whether going back to the first step could apply an update a second time."""
         if any(entry["options"].get("--in-place") for entry in entries):
             return True
-        # A kill can fall between a step's update and its entry here. A first step sees to that itself.
+        # A kill can come after a step's update but before its entry. A first step detects that itself.
         following = self.steps[len(entries)] if 0 < len(entries) < len(self.steps) else None
         if following is None or not following.in_place:
             return False
@@ -158,7 +158,7 @@ def _with_credentials(path: str, step: ConfigStep) -> str:
 
 
 def _remove_leftovers(entry: Record) -> None:
-    """A kill can fall between a step's entry here and the removal of its own locks and journal."""
+    """Removes a finished step's locks and journal, which a kill may have left behind."""
     for path in entry["outputs"]:
         if os.path.lexists((stale := Lock(path)).path) and stale.acquire():
             stale.release()
@@ -173,7 +173,7 @@ class Run(Observer):
     def __init__(self, config: Config, observer: Observer) -> None:
         self.steps, self.options, self.observer = config.steps, config.options, observer
         self.finished = FinishedSteps(config)
-        # Of the steps so far, whether performed, skipped or only planned.
+        # The summaries of the steps so far, whether performed, skipped or only planned.
         self.summaries: list[Summary] = []
         self.locks = ExitStack()
 

@@ -1,4 +1,4 @@
-"""All that is known of older journals. `upgrade` gives one of format 1 or 2 the present format."""
+"""Everything about older journals. `upgrade` converts formats 1 and 2 to the current one."""
 
 import os
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ from xentcli.stores.publish.local import LocalStaging
 DEFAULTS = {
     "--axis": -1, "--temperature": 1.0, "--ignore-index": -100, "--reduction": "sum", "--backend": "cpu",
 }  # fmt: skip
-# With no output, its journal is named after a checksum of all the options, which were these.
+# A format 1 journal without an output is named after a checksum of all the options, which were these.
 _FLAGS = {"--from-probs": False, "--shift": False, "--axis": -1, "--temperature": 1.0, "--backend": "cpu"}
 _SCORES = _FLAGS | {"--ignore-index": -100}
 _SCORES |= dict.fromkeys(("--output", "--softcap", "--mask", "--worst", "--plot", "--dtype", "--chunks"))
@@ -41,15 +41,15 @@ FORMAT_1_OPTIONS: dict[str, Record] = {
 }
 # With these options a finished block may hold another answer than today's, or lack a check.
 REINTERPRETED = ("--head", "--reference-head", "--candidate-head", "--reference-indices", "--missing")
-# Counts of what was once a warning. The blocks are done again, so that the refusal is met.
+# These counts were warnings and are now refusals, so blocks with any are done again.
 DOUBTFUL = ("unnormalised", "improper", "reference_improper")
 
 
 def upgrade(record: Record, job: Job) -> Record:
-    """`job` is planned for the record's budget."""
+    """Converts a job's journal. `job` must have been planned for the record's budget."""
     new: Record = record | {"format": FORMAT, "options": _options(record["options"], job.identity or {})}
     new["samples"], new["layouts"] = record.get("samples", {}), job.layouts_checksum
-    # Older versions did not watch a model's settings, so that they are among the inputs now is no change.
+    # Older versions did not watch a model's config, so its being an input now is no change.
     settings = (path for path in job.input_paths if path.endswith(".json") and path not in record["inputs"])
     new["inputs"] = record["inputs"] | {path: stamp(path) for path in settings}
     is_outdated = _means_something_else(new["options"], job)
@@ -71,7 +71,7 @@ def upgrade(record: Record, job: Job) -> Record:
 
 
 def upgrade_run(record: Record, steps: Sequence[tuple[Record, Options]]) -> Record:
-    """The same for the journal of a run, whose steps now have those identities and options."""
+    """Converts a run's journal. `steps` has each step's current identity and options."""
     for entry, (now, options) in zip(record["steps"], steps, strict=False):
         entry["options"] = _options(entry["options"], now)
         entry.setdefault("condition_held", bool(options.held_conditions(entry["summary"])))
@@ -90,7 +90,7 @@ def _options(options: Record, now: Record) -> Record:
 
 
 def rename_older_journal(job: Job) -> Record | None:
-    """A journal without an output is named after the job's options, which older formats listed otherwise."""
+    """Finds a journal that is named after an older listing of the job's options, and renames it."""
     now = job.identity or {}
     older = {key: value for key, value in now.items() if (key, value) != ("--missing", "fill")}
     for options in (older, FORMAT_1_OPTIONS.get(now["command"], {}) | older):
@@ -130,7 +130,7 @@ def _means_something_else(options: Record, job: Job) -> bool:
 
 
 def _plan_checksum(job: Job) -> str:
-    """Older formats have this in place of the cut."""
+    """Older formats store this checksum instead of the block shapes."""
     main = job.main
     shapes = (
         [p.shape for p in main.pieces] if isinstance(main, RowPass) else [g.shape for g in main.grids.grids]
@@ -194,7 +194,7 @@ def _value(name: str, stored: Any) -> Any:
 
 
 def _mark(mark: str, path: str, job: Job) -> str:
-    """In format 1 a mark is `inode N`, to which an update in place adds what is today's mark."""
+    """Converts a format 1 mark: `inode N`, followed by today's mark if the update is in place."""
     inode, _, rest = mark.partition(", ")
     staging = next((each for each in job.stagings if each.path == path), None)
     if not mark.startswith("inode ") or not isinstance(staging, LocalStaging):

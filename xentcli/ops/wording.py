@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-# In standard errors. It is over the usual 2, since the best was picked among many by the same rows.
+# A gap of this many standard errors is real. It is over the usual 2, as the best is picked among many.
 REAL_DIFFERENCE = 3
 
 
@@ -32,7 +32,7 @@ def step_label(number: int, name: str | None) -> str:
 
 
 def warnings_of(summary: Mapping[str, Any]) -> list[str]:
-    """Those of a job, or of a run, where one that several steps share is given once."""
+    """Lists a job's or a run's warnings. One that several steps share is given once."""
     if "steps" not in summary:
         return list(summary.get("warnings", ()))
     labels: dict[str, list[str]] = {}
@@ -44,7 +44,7 @@ def warnings_of(summary: Mapping[str, Any]) -> list[str]:
 
 
 def ranking(summary: Mapping[str, Any]) -> list[tuple[str, str, dict[str, Any]]]:
-    """Several candidates, best first: what to call each, the verdict on it, and its figures."""
+    """Lists the candidates, best first, each as its label, its verdict and its figures."""
     entries, heads = summary["candidates"], summary.get("heads", {})
     names = [entry["name"] for entry in entries]
     if len(set(names)) < len(names) and "candidate_head[0]" in heads:

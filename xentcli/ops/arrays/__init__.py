@@ -28,7 +28,7 @@ def _on_gpu(export: "Export", keyword: str) -> DeviceArray:
 
 
 def as_array(value: Any, keyword: str = "the array") -> Array:
-    """Where only a copy can be had, as of a list, it is read-only, so that it cannot pass for an output."""
+    """Views `value` as an array. A copy, as of a list, is read-only, so it cannot serve as an output."""
     if isinstance(value, DeviceArray):
         return value
     if isinstance(value, np.ndarray):
@@ -50,7 +50,7 @@ def as_array(value: Any, keyword: str = "the array") -> Array:
 
 
 def new_array(shape: Shape, dtype: DType, like: Array | None = None) -> Any:
-    """A NumPy array for the caller. If `like` is on a GPU, so is this: PyTorch's if `like` is, else CuPy's.
+    """Makes a NumPy array, or if `like` is on a GPU, one there: PyTorch's if `like` is, else CuPy's.
 
     bfloat16 comes as ml_dtypes' type for callers who have imported that, else as void.
     """

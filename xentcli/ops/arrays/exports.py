@@ -31,14 +31,14 @@ class Export(NamedTuple):
     # In bytes; None for C order.
     strides: tuple[int, ...] | None = None
     writeable: bool = True
-    # None on the host.
+    # The GPU's number, or None on the host.
     gpu: int | None = None
-    # Where work that concerns the bytes may still be queued.
+    # The CUDA stream on which work on the array may still be queued.
     stream: int | None = None
 
 
 def host_view(export: Export) -> Array:
-    """NumPy's array keeps the object that describes the bytes alive, and so their owner."""
+    """Wraps the bytes in a NumPy array, which keeps their owner alive."""
     if 0 in export.shape:
         return np.empty(export.shape, export.dtype)
     data = export.address, not export.writeable
@@ -143,7 +143,7 @@ def _from_torch(tensor: Any) -> Export:
         raise TypeError("it is not a plain, dense tensor; convert it")
     if name not in TORCH_DTYPES:
         raise TypeError(f"xent cannot compute with {name}; convert it")
-    # These two put off a change of sign, which the stored values then lack.
+    # PyTorch negates and conjugates lazily, so the stored values may lack the change of sign.
     lazy = tensor.is_neg() or tensor.is_conj()
     tensor = tensor.resolve_neg().resolve_conj() if lazy else tensor
     dtype = TORCH_DTYPES[name]
@@ -154,7 +154,7 @@ def _from_torch(tensor: Any) -> Export:
 
 
 def export_of(value: Any) -> Export | None:
-    """None for what NumPy should convert."""
+    """Describes another library's array. Returns None if NumPy should convert the value instead."""
     if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         return _from_torch(value)
     kind = type(value)
@@ -163,7 +163,7 @@ def export_of(value: Any) -> Export | None:
         try:
             return _from_dlpack(value)
         except (BufferError, RuntimeError, TypeError, ValueError):
-            # As of an array that is spread over several devices.
+            # This happens, for example, when an array is spread over several devices.
             if hasattr(kind, "__array__"):
                 return None
             raise

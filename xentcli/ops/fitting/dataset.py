@@ -37,12 +37,12 @@ class Layer(NamedTuple):
 
 class Dataset:
     def __init__(self, options: FitOptions, context: Context, training: "Dataset | None" = None) -> None:
-        """Validation rows are given the `training` rows, whose head must fit them."""
+        """For validation rows, pass the `training` set, whose width and classes they must match."""
         self.options, self.context, self.is_training = options, context, training is None
         self.inputs = open_inputs(options, context, FEATURES, *LABELLING)
         first = self.inputs.pairings[0].sources
         for role, source in first.items():
-            # An array goes by its keyword.
+            # An array in memory is named after its keyword.
             source.name = f"validation_{role}" if training and source.name == role else source.name
         self.name, self.width = first[FEATURES].name, first[FEATURES].shape[-1]
         self.labels_name = self.inputs.parts["labels"].name
@@ -72,7 +72,7 @@ class Dataset:
         self.class_weights: Array | None = None
 
     def _count_classes(self, labels: list[Source]) -> int:
-        """The largest label plus 1. One that is no class is refused later, by its place."""
+        """Returns the largest label plus 1. Invalid labels are refused later, with their position."""
         largest = 1.0
         for source in labels:
             unit = common_unit(source.shape, [source.chunks])
@@ -84,7 +84,7 @@ class Dataset:
         return int(largest) + 1
 
     def _plan(self, real: DType, memory: int) -> RowPass:
-        """Its blocks follow from the shapes alone, so no budget changes a sum."""
+        """Plans a pass whose blocks depend on the shapes alone, so that no budget changes a sum."""
         options, context, pairings = self.options, self.context, self.inputs.pairings
         weight = np.broadcast_to(real.type(0), (self.classes, self.width))
         logits = array_logits(context, FEATURES, self.sources, weight, weight[:, 0])
@@ -103,7 +103,7 @@ class Dataset:
         return reading
 
     def first_reading(self, name: str, held: int) -> RowPass:
-        """A pass that checks the rows. Of training rows it also gives the moments and the gradient."""
+        """Plans a pass that checks the rows. For training rows it also sums the moments and the gradient."""
         options, names, memory = self.options, self.inputs.names, self.context.budget.memory
         is_wide = FLOAT64 in (self.sources[0].dtype, self.context.output_dtype(FLOAT32))
         # Planned with the smallest bands, so that the --memory which an error names is then enough.
@@ -125,14 +125,14 @@ class Dataset:
         return _beside(reading.without_outputs(name, statistics), held, self.context.budget)
 
     def reading(self, name: str, real: DType, held: int) -> RowPass:
-        """A pass for the loss and its gradient in that arithmetic, while the job holds so many bytes."""
+        """Plans a pass for the loss and its gradient in dtype `real`, while the job holds `held` bytes."""
         if real not in self._planned:
             budget = self.context.budget
             self._planned[real] = _beside(self._plan(real, budget.memory - held), held, budget)
         return self._planned[real].without_outputs(name, self._planned[real].statistics.named)
 
     def scored(self, reading: RowPass, head: Layer) -> Passes[Tally]:
-        """Runs one of its passes under that head."""
+        """Runs `reading` with that head, and returns its tally."""
         weight, bias = (part.astype(reading.math.real, copy=False) for part in head)
         projection_of(reading.pieces[0].logits).replace_head(weight, bias)
         tally: Tally | None = yield reading
@@ -142,13 +142,13 @@ class Dataset:
 
 
 def _beside(reading: RowPass, held: int, budget: Budget) -> RowPass:
-    """Charges each thread a share of what the job holds, so that no more of them run than then fit."""
+    """Adds a share of the `held` bytes to each block's memory, so that only as many threads run as fit."""
     reading.block_memory += held // budget._replace(memory=budget.memory - held).workers(reading.block_memory)
     return reading
 
 
 def _label_width(labels: Source, features: Source) -> int:
-    """The classes of dense labels, or 1."""
+    """Returns the number of classes if the labels are dense, else 1."""
     require_real(labels)
     row_shape = features.shape[:-1]
     if labels.shape == row_shape or labels.shape[:-1] == row_shape:

@@ -38,14 +38,14 @@ def feature_groups(width: int) -> list[Span]:
 class Moments(NamedTuple):
     """Sums over the rows that count, in float64."""
 
-    # Of the sample weights; and for each class, of those times the labels.
+    # The sum of the sample weights; and for each class, the sum of weight * label.
     weight: Array
     labels: Array
     mass: Array
-    # For each feature, of the mass times it, and times its square.
+    # For each feature x, the sums of mass * x and of mass * x^2.
     first: Array
     squares: Array
-    # Estimated for each feature, of the mass times it and each feature of its group.
+    # For each feature x and each y in its group, an estimate of the sum of mass * x * y.
     products: Array
 
 
@@ -60,13 +60,13 @@ class MomentSums(Statistic[Moments]):
             _refuse_negative(class_weights)
 
     def thread_bytes(self, rows: int) -> int:
-        """For bands of that many rows: the sample as stored and widened, and one result."""
+        """The memory for a band of `rows`: the sample as stored and as widened, and one result."""
         width, group = self.sources[0].shape[-1], self.groups[0][1]
         at_once = min(VALUES_AT_ONCE, rows * max(width, len(self.class_weights)))
         return 14 * ceil(min(1, self.sampled) * rows) * group + 8 * (width * group + 3 * at_once)
 
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
-        """Dense labels come tile by tile. It notes their sums by class, and by row with the class weights."""
+        """Sums a tile of dense labels: for each class, and for each row with the class weights."""
         if "labels" not in tiles:
             return
         live, weights = _live_weights(band)
@@ -140,14 +140,14 @@ def _refuse_negative(values: Array) -> None:
 
 
 def features_of(band: Band, sources: list[Source]) -> Array:
-    """`(rows, width)` on the host, for a statistic."""
+    """Reads the band's features to the host, as `(rows, width)`."""
     source = sources[band.piece]
     box = band.classes_box((0, source.shape[-1]))
     return to_host(band.space.read(source, box, FEATURES, None)).reshape(band.rows, -1)
 
 
 class FiniteFeatures(Statistic[None]):
-    """Under a head of zeros, a feature that is not finite makes its row's loss NaN."""
+    """Refuses non-finite features, which show as a NaN loss under a head of zeros."""
 
     name = "finite_features"
 

@@ -20,7 +20,7 @@ from xentcli.ops.statistics.statistic import Tally
 FLATTENING = 0.2
 # A mean of this many standard deviations leaves float32 logits too few digits.
 LARGEST_MEAN = 1000
-# A share of each feature's sum of squares, which outweighs the rounding in the covariances.
+# This share of each feature's sum of squares is added to its variance, to outweigh rounding errors.
 RIDGE = 1e-12
 
 
@@ -29,7 +29,7 @@ class Point(NamedTuple):
 
     parameters: Array
     loss: float = np.inf
-    # Of the loss, by the parameters. None until a pass has been there.
+    # The loss's gradient with respect to the parameters. None until a pass has computed it.
     slope: Array | None = None
     accuracy: float = 0.0
 
@@ -53,7 +53,7 @@ class Objective:
         if not (np.isfinite(moments.squares).all() and np.isfinite(first_pass[HeadSums.name].weight).all()):
             raise BadInputError(f"sums of the values of {data.name} overflow; scale them down")
         self.absent = np.flatnonzero(targets == 0)
-        # Without a bias, only its weights can hold a class down.
+        # Without a bias of -inf, an absent class must be fitted too.
         self.fitted = np.flatnonzero((targets > 0) | options.no_bias)
         self.targets, self.mass = targets[self.fitted], float(moments.mass[0])
         self.mean = moments.first / self.mass * self.has_bias
@@ -79,7 +79,7 @@ class Objective:
         return Layer(weight, bias)
 
     def point(self, head: Layer, tally: Tally) -> Point:
-        """Exactly at the rounded head, with which a pass gave that tally."""
+        """Returns the point of the rounded `head`, given the tally of a pass with that head."""
         weight, totals = head.weight[self.fitted].astype(FLOAT64), tally["totals"]
         bias = weight @ self.mean + head.bias[self.fitted]
         accuracy = totals.matches / tally["rows"]
@@ -105,7 +105,7 @@ class Objective:
         """A bound on how far the value lies above the minimum, from duality. docs/fit.md derives it.
 
         Any probabilities whose sums by class are those of the labels give a lower bound of the minimum.
-        The point's own become such once each class gives its excess, a share of every row's probability,
+        The point's probabilities get those sums once each class gives its excess, a share of each row's,
         to the classes that fall short. With no excess the bound is that of strong convexity.
         """
         if point.slope is None:
@@ -120,7 +120,7 @@ class Objective:
         return float(by_convexity - np.vdot(weight, moved) + by_bias @ bias + lost_entropy)
 
     def _find_axes(self, moments: Moments, spreads: Array, l2: float) -> None:
-        """Axes in which the covariances and the penalty are both diagonal, and those two diagonals.
+        """Finds axes in which the covariances and the penalty are both diagonal, and both diagonals.
 
         The covariances' own eigenvectors would do, but rounding spoils them if the features' scales differ.
         """
@@ -141,9 +141,9 @@ class Objective:
             self._variances[group] = (1 - penalties * (l2 / typical)).clip(1e-15)
 
     def newton_step(self, gradient: Array, l2: float, change: Array | None) -> tuple[Array, float]:
-        """The gradient over the Hessian H that there would be if all rows had the same probabilities.
+        """Returns gradient / H, where H is the Hessian that rows with equal probabilities would have.
 
-        Also `change . change / H`, which comes cheaply while the axes are in the cache.
+        Also returns `change . change / H`, which is cheap while the axes are in the cache.
         """
         both = np.stack([gradient] if change is None else [gradient, change], dtype=FLOAT64)
         # Adding one vector to every class changes no probability, so the penalty keeps their mean at 0.

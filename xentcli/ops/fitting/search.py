@@ -1,4 +1,4 @@
-"""L-BFGS, as a value that each pass turns into the next, so that any of them can be journalled."""
+"""L-BFGS as an immutable state, which each pass turns into the next, so that it can be journalled."""
 
 from math import isfinite
 from typing import NamedTuple
@@ -11,9 +11,9 @@ from xentcli.ops.fitting.objective import Objective, Point
 TOLERANCE = 1e-4
 # The search aims a little closer, which leaves room for rounding the head.
 AIM = 0.9 * TOLERANCE
-# Of the steps that are remembered, and as many bytes again for the changes of the gradient.
+# Limits on the remembered steps. The changes of the gradient take as many bytes again.
 HISTORY_BYTES, MOST_STEPS, LEAST_FLOAT32_STEPS = 4 << 20, 30, 8
-# By arithmetic, the passes in which the bound on the distance from the minimum must halve.
+# For each dtype, the number of passes within which the bound on the gap to the minimum must halve.
 PATIENCE = {FLOAT32: 200, FLOAT64: 2000}
 SHORTEST_STEP = 1e-12
 
@@ -25,10 +25,9 @@ def remembered_steps(parameters: int, real: DType) -> int:
 
 class Search(NamedTuple):
     l2: float
-    # The best so far.
+    # The best point so far.
     point: Point
     in_float64: bool
-    # Readings of the features.
     passes: int = 0
     # Recent steps, oldest first, each with the change of the gradient that it made and their dot product.
     history: tuple[tuple[Array, Array, float], ...] = ()
@@ -37,7 +36,7 @@ class Search(NamedTuple):
     # The relative gap when it last halved, and the passes since.
     halved_to: float = np.inf
     idle: int = 0
-    # Rounding, or a hopeless pace, keeps it from the minimum.
+    # True if rounding, or too slow progress, keeps the search from the minimum.
     is_stuck: bool = False
 
     @property
@@ -45,7 +44,7 @@ class Search(NamedTuple):
         return FLOAT64 if self.in_float64 else FLOAT32
 
     def least(self, objective: Objective) -> float:
-        """The minimum is known to be no lower."""
+        """Returns a lower bound on the minimum."""
         if self.point.slope is None:
             return -np.inf
         return objective.value(self.point, self.l2) - objective.gap(self.point, self.l2)
@@ -73,7 +72,7 @@ class Search(NamedTuple):
         return self.point.parameters - self.length * direction
 
     def after(self, found: Point, objective: Objective) -> "Search":
-        """Once a pass has been at the trial."""
+        """Returns the next state, given what a pass found at the parameters from `trial`."""
         search = self._replace(passes=self.passes + 1, idle=self.idle + 1)
         if self.point.slope is None:
             return search._replace(point=found)
@@ -86,7 +85,7 @@ class Search(NamedTuple):
         if has_fallen and start < 0 and isfinite(rise + end):
             search = search._moved(found, step, gradients[1] - gradients[0], objective)
         else:
-            # To the lowest point of the parabola through both values and the first slope.
+            # Shorten the step to the minimum of the parabola through both values and the first slope.
             share = -start / (2 * (rise - start)) if rise > start and isfinite(rise + start) else 0.0
             search = search._replace(length=self.length * min(0.5, max(0.1, share)))
         is_noise = -start <= (10 * rounding) ** 2 * value or search.length < SHORTEST_STEP

@@ -19,7 +19,7 @@ ONE_HOT_ELEMENTS = 1 << 15
 class Labelling(NamedTuple):
     """The inputs with one value for each row. A box here has (0, 1) on the class axis."""
 
-    # Of the logits.
+    # The shape and class axis of the logits.
     shape: Shape
     axis: int
     ignore_index: int = -100
@@ -27,7 +27,7 @@ class Labelling(NamedTuple):
     as_given: bool = False
     # The logits could be hidden states that were given without their head.
     may_be_hidden: bool = False
-    # Where the rows are files of `(positions, classes)` end to end: the row at which each begins.
+    # If the rows are `(positions, classes)` files joined end to end, the row at which each begins.
     document_starts: Array | None = None
     # Class numbers, or one-hot rows that stand for them.
     labels: Source | None = None
@@ -52,7 +52,7 @@ class Labelling(NamedTuple):
         return self.labels.dtype.kind in "biu" and is_per_row(self.labels.shape, self.shape, self.axis)
 
     def positions(self, box: Box) -> Array:
-        """How far along its sequence each place of the box's position axis is."""
+        """For each index of the box's position axis, returns its position within its sequence."""
         places, starts = np.arange(*box[self.position_axis]), self.document_starts
         return places if starts is None else places - starts[starts.searchsorted(places, "right") - 1]
 
@@ -67,11 +67,11 @@ class Labelling(NamedTuple):
         return replaced(box, along, (box[along][0], min(box[along][1] + 1, self.shape[along])))
 
     def read(self, own: Box, space: Workspace) -> tuple[Array | None, Array | None]:
-        """Flat labels and weights, as `Band` holds them."""
+        """Reads the box's labels and weights, flattened as `Band` holds them."""
         box = self.with_next(own) if self.shift else own
 
         def scored(values: Any, at_end: Any) -> Array:
-            """What each row is scored by: its own position's value, or under --shift the next one's."""
+            """Flattens the values. Under --shift each row gets the next position's, or `at_end`."""
             if not self.shift:
                 return values.reshape(-1)
             moved, before = np.full(extent(own), at_end, values.dtype), (slice(None),) * self.position_axis
@@ -94,7 +94,7 @@ class Labelling(NamedTuple):
             here = mask[tuple(map(slice, extent(own)))].reshape(-1)
             kept.append(continues(here, scored(mask, 0)) if self.shift else here != 0)
         elif self.shift and labels is None:
-            # Something must ignore the last position.
+            # With no labels to mark it, the last position is ignored through its weight.
             kept.append(scored(np.ones(extent(box), bool), False))
         if self.label_mask:
             kept.append(scored(self.mask_values(self.label_mask, "label_mask", box, own, space) != 0, False))
@@ -113,7 +113,7 @@ class Labelling(NamedTuple):
         return mask
 
     def values(self, source: Source, role: str, box: Box, counted: Box, space: Workspace) -> Array:
-        """In the shape of the box, whether or not the source has the class axis."""
+        """Reads values in the shape of the box, whether or not the source has the class axis."""
         values = space.read(source, self._fitted(source, box), role, self._fitted(source, counted))
         values = to_host(values) if self.shift else values
         return (widen(values, FLOAT64) if is_float(source.dtype) else values).reshape(extent(box))
@@ -126,7 +126,7 @@ class Labelling(NamedTuple):
         return refusal(source, box if has_axis else without(box, self.axis), bad, values, problem)
 
     def checked_labels(self, source: Source, box: Box, own: Box, space: Workspace) -> Array:
-        """Checked, as int64, and -1 where ignored."""
+        """Reads and checks labels. Returns them as int64, with -1 where they are ignored."""
         if not is_per_row(source.shape, self.shape, self.axis):
             return self._from_one_hot(source, box, own, space)
         stored, classes = to_host(self.values(source, "labels", box, own, space)), self.shape[self.axis]
@@ -134,7 +134,7 @@ class Labelling(NamedTuple):
             stored = stored.view(np.uint8)
         if stored.dtype.kind != "f" and not 0 <= self.ignore_index < classes:
             labels = stored.astype(np.int64, copy=False)
-            # One pass: a negative label is huge as an unsigned number.
+            # One comparison checks both bounds, since a negative label is huge as an unsigned number.
             if labels.view(np.uint64).max() < classes:
                 return labels
         ignored = stored == self.ignore_index
@@ -177,12 +177,12 @@ class Labelling(NamedTuple):
 
 
 def continues(mask: Array, following: Array) -> Array:
-    """Where a position and its successor lie in one sequence. Integers number packed sequences."""
+    """True where a position and the next lie in one sequence. An integer mask numbers packed sequences."""
     return (mask != 0) & ((following != 0) if mask.dtype.kind == "f" else (following == mask))
 
 
 def refusal(source: Source, box: Box, bad: Array, values: Array, problem: str) -> BadInputError:
-    """Names the first bad value of a box. `problem` has places for its {value} and {position}."""
+    """Builds an error about a box's first bad value. `problem` is a template with {value} and {position}."""
     first = int(bad.argmax())
     offsets = np.unravel_index(first, extent(box))
     name, position = place_of(source, [int(a + start) for a, (start, _) in zip(offsets, box, strict=True)])

@@ -29,12 +29,12 @@ NAMED_HIDDEN = r"(.*/)?(last_)?hidden(_states?)?[\d_*-]*(\.\w+)?"
 
 
 class Inputs(NamedTuple):
-    # By role. The first leads: outputs follow its layout, and its files name the rows.
+    # Keyed by role. The first is the leading input: outputs follow its layout, and its files name the rows.
     parts: dict[str, Parts]
     pairings: list[Pairing]
     # The class axis, counted from 0.
     axis: int
-    # Those that are open so far, by option and by whether they are taken as transposed.
+    # The heads opened so far, keyed by option and by whether they are transposed.
     heads: dict[tuple[str, bool], "SharedHead"]
 
     def names(self, *roles: str) -> dict[str, str]:
@@ -42,9 +42,9 @@ class Inputs(NamedTuple):
 
 
 def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
-    """Of these roles, those that were given are paired row by row."""
+    """Opens the inputs that were given for these roles, and pairs them row by row."""
     given = options.input_tensors()
-    # What a value that a file marks as missing means in these. In all others it is NaN.
+    # What to read where a file marks a value as missing. For other roles it is NaN.
     ignored = options.ignore_index if isinstance(options, ScoreOptions) else None
     missing = {"labels": ignored, "mask": 0, "label_mask": 0, "reference_indices": -1}
     parts = {
@@ -55,7 +55,7 @@ def open_inputs(options: RowOptions, context: Context, *roles: str) -> Inputs:
     axis = _class_axis(lead.sources[0], options)
     context.layout = context.layout._replace(ome=options.ome)
     if not options.is_given("axis") and axis != len(lead.sources[0].shape) - 1:
-        # The file named its class axis, so for `--resume` this is another job than one with --axis -1.
+        # The file named its class axis. Record it, so that `--resume` tells this job from --axis -1.
         context.options = context.options.replace(axis=axis)
     outputs = {name: place for name, place in options.outputs().items() if name not in WHOLE_JOB_OUTPUTS}
     if any(each.stems is not None for each in parts.values()):
@@ -112,7 +112,7 @@ def _document_starts(parts: dict[str, Parts], options: ScoreOptions, context: Co
 def _check_logits(source: Source, options: RowOptions) -> None:
     is_unsigned = source.dtype.kind == "u"
     if is_unsigned and options.from_probs:
-        # These need the probabilities themselves, where the kernels know only their proportions.
+        # Some options need the true probabilities, but integers give only their proportions.
         if options.needs_absolute_logits:
             raise BadInputError(
                 f"{source.name} holds integers, which have no logits of their own; drop --softcap, --z-loss "
@@ -147,7 +147,7 @@ def _class_axis(source: Source, options: RowOptions) -> int:
 
 
 def open_logits(options: RowOptions, context: Context, inputs: Inputs, role: str) -> list[Provider]:
-    """The logits of that input, for each pairing. All have one number of classes."""
+    """Returns that input's logits for each pairing. All have the same number of classes."""
     axis, lead, own = inputs.axis, inputs.pairings[0].part, inputs.parts[role].sources[0]
     _check_logits(own, options)
     if len(own.shape) != len(lead.shape):
@@ -196,12 +196,12 @@ def require_top_k(top_k: int | None, logits: Provider) -> None:
 
 
 def value_dtype(context: Context, *logits: Provider) -> DType:
-    """Of an output with one float for each row."""
+    """The dtype of an output with one float for each row."""
     return context.output_dtype(FLOAT64 if FLOAT64 in [each.dtype for each in logits] else FLOAT32)
 
 
 def row_math(options: RowOptions, context: Context, piece: Piece, **own: Any) -> RowMath:
-    """The constants that all row jobs have, with the command's own."""
+    """Builds the kernels' constants: those common to all row jobs, plus the command's `own`."""
     target, classes, logits = piece.target, piece.logits.classes, piece.models
     if classes == 1:
         context.doubt(

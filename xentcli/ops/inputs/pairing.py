@@ -20,16 +20,16 @@ FEW_ROWS = 2048
 
 class Pairing(NamedTuple):
     sources: dict[str, Source]
-    # By option. A list has a path for each file of the leading input.
+    # Keyed by option. A list has a path for each file of the leading input.
     outputs: dict[str, Any]
-    # What the outputs cover of the leading input, and where along its axis 0 that starts.
+    # The part of the leading input that the outputs cover, and where it starts on axis 0.
     part: Source
     start: int = 0
-    # Where the rows are files of `(positions, classes)` end to end: the row at which each begins.
+    # If the rows are `(positions, classes)` files joined end to end, the row at which each begins.
     document_starts: Array | None = None
 
     def part_of(self, role: str) -> Source:
-        """The file of that input which holds just these rows; or else the leading input's."""
+        """Returns that input's file that holds exactly these rows, or else the leading input's."""
         source = self.sources[role]
         if self.part is next(iter(self.sources.values())):
             return source
@@ -44,10 +44,10 @@ def refuse_patterns(lead: str, outputs: list[Any]) -> None:
 
 
 def unlike_names(lead: Parts, other: Parts) -> str | None:
-    """A doubt about patterns that share some of their files' names, but pair others with each other."""
+    """Returns a doubt if two patterns match partly the same names, which suggests a missing file."""
     if not lead.stems or not other.stems or lead.stems == other.stems or len(lead.stems) != len(other.stems):
         return None
-    # By their numbers, so that 007 is 7.
+    # Numbers are compared by value, so that 007 is 7.
     ours, theirs = (
         [str(natural_order("/".join(s))[0]) for s in stems] for stems in (lead.stems, other.stems)
     )
@@ -63,10 +63,10 @@ def unlike_names(lead: Parts, other: Parts) -> str | None:
 def pair_rows(
     inputs: dict[str, Parts], outputs: dict[str, Any], axis: int
 ) -> tuple[dict[str, Parts], list[Pairing], int]:
-    """For a job over rows: the inputs as they are paired, the pairings, and the class axis in those."""
+    """Pairs a row job's files. Returns the inputs, perhaps reshaped, the pairings and the class axis."""
     lead = next(iter(inputs.values()))
     sizes = list(map(prod, [source.shape for source in lead.sources]))
-    # Flat files take any box of rows.
+    # A flat output can be written in any box of rows.
     are_flat = all(isinstance(n, str) and suffix(n) in (".npy", ".safetensors") for n in outputs.values())
     are_small = sum(sizes) < FEW_ROWS * len(sizes) * lead.sources[0].shape[axis]
     shares_bands = lead.stems is not None and axis > 0 and are_flat and are_small
@@ -95,7 +95,7 @@ def _are_cases(inputs: dict[str, Parts], outputs: dict[str, Any]) -> bool:
 
 
 def _as_documents(inputs: dict[str, Parts]) -> dict[str, Parts] | None:
-    """Files of `(1, positions, classes)` without that first axis, if all inputs can then be joined."""
+    """Drops the first axis of `(1, positions, classes)` files, if all inputs can then be joined."""
     lead = next(iter(inputs.values()))
     lengths, documents = [source.shape[:2] for source in lead.sources], {}
     if len(lead.sources[0].shape) != 3 or {batch for batch, _ in lengths} != {1}:
@@ -113,7 +113,7 @@ def _as_documents(inputs: dict[str, Parts]) -> dict[str, Parts] | None:
 def pair(
     inputs: dict[str, Parts], outputs: dict[str, Any], by_file: bool = False, shares_bands: bool = False
 ) -> list[Pairing]:
-    """The first input leads. Parts are joined, unless they cannot be or `by_file` says otherwise."""
+    """Pairs inputs with outputs, led by the first input. Parts are joined if possible, unless `by_file`."""
     lead_role, lead = next(iter(inputs.items()))
     starred = [name for name in outputs.values() if isinstance(name, str) and "*" in name]
     if lead.stems is None:

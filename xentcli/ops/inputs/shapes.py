@@ -20,7 +20,7 @@ def is_dense(shape: Shape, logits: Shape, axis: int) -> bool:
 
 
 def mismatch(source: Source, lead: str, shape: Shape, axis: int, may_be_dense: bool) -> BadInputError:
-    """`lead` names the logits, which have that shape."""
+    """Builds the error for a `source` that does not fit the logits, which are named `lead`."""
     rows = without(shape, axis)
     fitting = [
         other

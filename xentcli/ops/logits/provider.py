@@ -17,7 +17,7 @@ from xentcli.ops.rows.band import Band, spans
 from xentcli.stores.boxes import Box, Shape, extent, replaced
 from xentcli.stores.protocol import Sink, Source
 
-# As `Statistic.see_gradient`.
+# The `see_gradient` methods of the statistics that have one.
 GradientViewers: TypeAlias = Sequence[Callable[[Band, Span, Any], None]]
 # Ranges of classes in order, each with the array that the kernels are to fill, if any.
 Outputs: TypeAlias = Iterator[tuple[Span, Array | None]]
@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
     width: int
     read: int
     written: int
-    # By role: how many loads are kept, where every tile is asked for a second time.
+    # For each role, how many loads are kept in memory because every tile is needed twice.
     held: Mapping[str, int] = {}
 
 
@@ -41,20 +41,20 @@ class Tiles(ABC):
     cut otherwise is copied together from those.
     """
 
-    # What became of a gradient that the provider rounded itself.
+    # The overflows and losses in a gradient that the provider rounded itself.
     totals: Totals | None = None
 
     def __init__(self, role: str, band: Band, tiling: Tiling, step: int) -> None:
         self.role, self.band, self.tiling, self.step = role, band, tiling, step
-        # By slot: which classes it has now, and their values.
+        # For each buffer slot, the classes that it holds now, and their values.
         self._loads: dict[str, tuple[Span, Array]] = {}
 
     @abstractmethod
     def load(self, class_range: Span, slot: str) -> Array:
-        """Good until the next load into that slot."""
+        """Loads those classes. The array is valid until the next load into that slot."""
 
     def get(self, class_range: Span) -> Array:
-        """Good until the next is asked for."""
+        """Returns a tile, which is valid until the next call."""
         band, (start, stop), tile = self.band, class_range, None
         for first in range(start - start % self.step, stop, self.step):
             own = first, min(first + self.step, band.math.classes)
@@ -74,7 +74,7 @@ class Tiles(ABC):
         return tile
 
     def outputs(self, sink: Sink | None, viewers: GradientViewers, class_ranges: list[Span]) -> Outputs:
-        """The softmax or gradient of those tiles goes to `sink`. Only a head has products for `viewers`."""
+        """Yields arrays for the kernels to fill, and writes them to `sink`. Only heads call `viewers`."""
         band, tiling = self.band, self.tiling
         if sink is None:
             yield from ((each, None) for each in class_ranges)
@@ -91,7 +91,7 @@ class Tiles(ABC):
                         target[...] = part
 
     def close(self) -> None:
-        """The band is done, or has failed."""
+        """Releases the tiles once the band is done, or has failed."""
         self._loads = {}
 
 
@@ -100,7 +100,7 @@ class Provider(ABC):
 
     # Memory that all threads share.
     shared_bytes = 0
-    # Its wide output is the gradient by what it reads, which is written in whole rows.
+    # True if the wide output is the gradient with respect to hidden states, written in whole rows.
     goes_back = False
 
     def __init__(self, role: str, source: Source, shape: Shape, axis: int) -> None:
@@ -109,7 +109,7 @@ class Provider(ABC):
         self.dtype: DType = source.dtype
         # `read_width` is how many of the source's values a row takes, and so the width of its gradient.
         self.classes = self.read_width = shape[axis]
-        # How many there are without --classes.
+        # The number of classes before --classes drops the padding.
         self.padded_classes = source.shape[axis]
 
     @property
@@ -123,7 +123,7 @@ class Provider(ABC):
 
     @abstractmethod
     def holding(self, rows: int, tiling: Tiling, room: int) -> tuple[int, int]:
-        """How many loads are worth keeping for a second pass, and how much of that room they take."""
+        """Returns how many loads are worth keeping for a second use, and the bytes of `room` they take."""
 
     @abstractmethod
     def open(self, band: Band, tiling: Tiling) -> Tiles: ...
@@ -172,7 +172,7 @@ class _StoredTiles(Tiles):
 def read_broadcast(
     source: Source, box: Box, role: str, count: bool, space: Workspace, slot: str | None = None
 ) -> Array:
-    """The source's axes of length 1 keep that length. Their values count as read only the first time."""
+    """Reads a box without expanding the source's axes of length 1. Repeated values count as read once."""
     stored = tuple([(0, 1) if size == 1 else own for size, own in zip(source.shape, box, strict=True)])
     is_first = count and all(a == b for (a, _), (b, _) in zip(stored, box, strict=True))
     return space.read(source, stored, role, stored if is_first else None, slot)

@@ -1,4 +1,4 @@
-"""The road that update and merge share, from their opened inputs to the summary."""
+"""The steps that update and merge share, from their opened inputs to the summary."""
 
 from collections.abc import Iterable
 from math import prod
@@ -31,14 +31,14 @@ def wanted_like(params: Source, context: Context, kept: bool = False) -> Wanted:
 
 
 def plan_members(context: Context, formula: Formula, members: list[Member], known: Summary) -> Plan:
-    """`known` has the summary's keys that do not depend on any value, but for `elements`."""
+    """`known` has the summary keys that are settled before any value is read, except `elements`."""
     main = MembersPass(context, formula, members)
     elements = sum(prod(member.sink.shape) for member in members if not member.is_kept)
 
     def passes() -> Passes[Summary]:
         _judge((yield main) or MemberTally(), formula, context)
         if not isinstance(params := context.options.rewritten, str | None):
-            # The new values were staged like a file's, so that an error or an interrupt leaves it all old.
+            # The new values went to a copy, so that an error or an interrupt leaves the array unchanged.
             own = ArraySink("params", params)
             own.write(whole(own.shape), members[0].sink.view(whole(own.shape)), Buffers())
         return {"tensors": known["tensors"], "elements": elements} | known
@@ -62,7 +62,7 @@ def _judge(tally: MemberTally, formula: Formula, context: Context) -> None:
     if counts.nans:
         before = "" if context.options.as_given else " where there were NaNs before"
         context.warn(f"the output holds {counted(counts.nans, 'NaN')}{before}")
-    # By size and not by count: most values of a head's gradient are too small to matter.
+    # Compare sizes, not counts: most values of a head's gradient are too small to matter.
     if counts.lost_change * 2 > counts.change:
         merges = formula.is_merge
         context.warn(

@@ -10,7 +10,7 @@ from xentcli.stores.protocol import Sink, Source
 
 
 class Formula(NamedTuple):
-    # One of update's, or "merge".
+    # An --op of update, or "merge".
     op: str
     # The inputs that are summed, each with its weight.
     terms: tuple[tuple[int, float], ...]
@@ -31,24 +31,24 @@ class Formula(NamedTuple):
 
     @property
     def mixes(self) -> bool:
-        """The result lies among the inputs, so on a base each term is an input less the base."""
+        """True if the result interpolates the inputs. With a base, each term is then input minus base."""
         return self.op in ("lerp", "merge")
 
     @property
     def is_scaled(self) -> bool:
-        """The op has a factor other than its own sign, so integers cannot take part."""
+        """True if a term has any factor besides the op's own sign, so that integers cannot take part."""
         return self.mixes or abs(self.terms[0][1]) != 1 or (self.terms[0][1] < 0) != (self.op == "sub")
 
     @property
     def copied(self) -> int | None:
-        """The input that is the result, if one is."""
+        """The number of the input that the result is a plain copy of, or None."""
         (position, weight), *others = self.terms
         return None if others or self.on_base or weight != self.divisor else position
 
 
 def update_formula(op: str, scale: float) -> Formula:
     if op == "lerp" and scale in (0, 1):
-        # The ends are the inputs themselves, which arithmetic would miss beside large or infinite values.
+        # Copy the input at either end, since arithmetic would be inexact beside large or infinite values.
         return Formula(op, ((int(scale), 1.0),))
     return Formula(op, ((1, -scale if op == "sub" else scale),), on_base=op != "assign")
 
@@ -86,7 +86,7 @@ class Member(NamedTuple):
     inputs: Sequence[InputMembers]
     key: str
     sink: Sink
-    # Where the sources' axis 0 has the sink's first entry.
+    # The index on the sources' axis 0 at which the sink begins.
     start: int = 0
     # It is copied from PARAMS, which is then its only input.
     is_kept: bool = False

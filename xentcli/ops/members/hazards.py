@@ -1,4 +1,4 @@
-"""Checkpoints that would come out broken, though their shapes agree. Mostly there are only names to go by."""
+"""Detecting, mostly from names, checkpoints that would come out broken though their shapes agree."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -28,7 +28,7 @@ def _is_coded(source: Source) -> bool:
 
 
 def _scaled_weights(names: Iterable[str], coded: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Each coded member that has a scale, with that scale."""
+    """Yields the name of each quantised member that has a scale, and that scale's name."""
     for name in names:
         if found := re.fullmatch(SCALE, name[-200:]):
             stem = name[:-200] + found[1]
@@ -83,13 +83,13 @@ def is_of_adapter(key: str) -> bool:
 
 
 def multiplied_factors(keys: Iterable[str]) -> list[str]:
-    """The factors of low-rank adapters, if both sides are there. In one side alone a product is linear."""
+    """Lists low-rank adapters' factors if both sides are present. Averaging one side alone is sound."""
     sides = {key: found[1] for key in keys if (found := re.search(LOW_RANK_FACTOR, key))}
     return list(sides) if len(set(sides.values())) > 1 else []
 
 
 def tied_copy(holder: Container, names: Iterable[str]) -> tuple[str, list[str]] | None:
-    """Of members that another input lacks, a head that it may tie, and the embeddings of that shape."""
+    """Finds among `names` a head that may be tied, and returns it with the embeddings of its shape."""
     members = holder.chosen
     for name in names:
         if re.search(HEAD, name):

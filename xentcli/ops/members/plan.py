@@ -30,13 +30,13 @@ class MemberPlan(NamedTuple):
 
 
 def _layout_of(tensor: TensorInfo) -> tuple[object, ...]:
-    """All that planning asks of a tensor."""
+    """The properties of a tensor that planning depends on."""
     traits = (tensor.fortran, tensor.flat, tensor.remote, tensor.on_device, tensor.overhead)
     return (tensor.shape, tensor.dtype, tensor.chunks, *traits)
 
 
 def _most_mapped(threads: int) -> int:
-    """Terms for each thread. A mapped input holds a descriptor, and half of those are left for all else."""
+    """How many inputs a thread may map at once. Each takes a descriptor, and half of those stay free."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return MOST_TERMS if limit == resource.RLIM_INFINITY else max(1, limit // 2 // threads - 2)
 
@@ -44,7 +44,7 @@ def _most_mapped(threads: int) -> int:
 class MemberPlanner:
     def __init__(self, formula: Formula, budget: Budget, block_bytes: int, mirrored: bool) -> None:
         self.formula, self.budget, self.block_bytes, self.mirrored = formula, budget, block_bytes, mirrored
-        # The terms that are read, and given to the backend, together. This changes no bit of the result.
+        # How many terms are read and summed at once. This changes no bit of the result.
         self.at_once = min(len(formula.terms), MOST_TERMS, _most_mapped(budget.threads))
 
     def plan_all(self, members: Sequence[Member]) -> list[MemberPlan]:
@@ -80,7 +80,7 @@ class MemberPlanner:
     def _blocks(
         self, sources: list[Source], sink: Sink, sum_bytes: int, step: Shape | None
     ) -> tuple[Grid, int]:
-        """The blocks and their cost. Where there are more sources than buffers, they take turns."""
+        """Returns the blocks, and the memory for one. Sources share buffers if there are too few."""
         slots = min(len(sources), self.at_once + self.formula.on_base)
         if take_turns := len(sources) > slots:
             sources = list({_layout_of(source): source for source in sources}.values())

@@ -27,7 +27,7 @@ NO_SECOND_COPY = r"optim[^/]*$|^checkpoint-\d+/"
 class Matches(NamedTuple):
     # The other input's name for each member of PARAMS that it has, and that is not excluded.
     names: dict[str, str]
-    # Not excluded, and in PARAMS alone or in the other input alone.
+    # Members that are not excluded, and that only PARAMS has, or only the other input.
     alone: list[str]
     extra: list[str]
 
@@ -222,7 +222,7 @@ class MemberSelection:
         return combined
 
     def settle_unread_weights(self) -> frozenset[str]:
-        """Says which files of weights are not combined. Returns those that the output must not get."""
+        """Warns of files of weights that are not combined, and returns them, to be left out of the output."""
         in_place = self.options.rewritten is not None
         paths = {file: f"{holder}/{file}" for file, holder in self._unread.items()}
         if in_place and not is_zarr_folder(self.params.path or ""):
@@ -241,7 +241,7 @@ class MemberSelection:
         return frozenset(self._unread)
 
     def _check_exclusions(self) -> None:
-        """`--exclude lm_head` would let lm_head.weight be changed without a word."""
+        """Refuses a pattern like `lm_head`, which would silently fail to exclude lm_head.weight."""
         for pattern in self.options.exclude:
             missed = (key for key in self._matched if fnmatchcase(f".{key}.", f"*[./]{pattern}[./]*"))
             if (key := next(missed, None)) and not any(
@@ -272,7 +272,7 @@ class MemberSelection:
             self._folders.append((name, path))
 
     def _refuse_extra(self, other: Container, found: Matches) -> None:
-        """For members of the other input that go with none of PARAMS."""
+        """Refuses members of the other input that PARAMS lacks."""
         params = self.params
         adapter = next(filter(hazards.is_of_adapter, other.chosen), None)
         if adapter and not any(map(hazards.is_of_adapter, params.chosen)):
@@ -290,7 +290,7 @@ class MemberSelection:
             )
 
     def _check_lacking(self, other: Container, found: Matches) -> None:
-        """For members of PARAMS that go with none of the other input."""
+        """Refuses, or warns of, members of PARAMS that the other input lacks."""
         params = self.params
         if head := self._stale_head(found):
             self.context.doubt(
@@ -307,7 +307,7 @@ class MemberSelection:
         self.context.warn(f"{lacking}, kept unchanged: {names}; --exclude says that this is meant")
 
     def _stale_head(self, found: Matches) -> str | None:
-        """A head that would be kept, while the embeddings that it seems to be a copy of change."""
+        """Finds a head that would stay unchanged while the embeddings that it seems to copy change."""
         members = self.params.chosen
         tied = hazards.tied_copy(self.params, (key for key in members if key not in found.names))
         if tied is None:

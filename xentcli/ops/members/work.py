@@ -54,7 +54,7 @@ def _strips(values: Array) -> Iterator[Array]:
 
 
 def _count_nans(values: Array) -> int:
-    """`values` is flat and on the host. Most have no NaN, which their maximum shows quickly."""
+    """Counts NaNs in a flat host array. Its maximum shows quickly that there are none, as is usual."""
     if not is_float(values.dtype):
         return 0
     if values.itemsize > 2:
@@ -75,7 +75,7 @@ def _first_new_nan(output: Array, old: Array) -> int | None:
 
 
 def _count_wrapped(output: Array, value: Array, weight: float, base: Array | None) -> int:
-    """Integers that wrapped are off by a multiple of their type's range, which even float32 shows."""
+    """Counts integers that wrapped around. They are off by their type's range, which even float32 shows."""
     if base is None and np.can_cast(value.dtype, output.dtype):
         return 0
     count, half_range = 0, 2.0 ** (8 * output.itemsize - 1)
@@ -87,7 +87,7 @@ def _count_wrapped(output: Array, value: Array, weight: float, base: Array | Non
 
 
 def _uncrossed(member: Member, context: Context) -> Member:
-    """The same, unless some input's chunks lie across those of the others, and it must be rechunked."""
+    """Returns the member, with any input rechunked whose chunks lie across those of the others."""
     sources = list(member.sources())
     if not any(tensor.chunks or tensor.fortran for tensor in (member.sink, *sources)):
         return member
@@ -156,7 +156,7 @@ class MembersPass(Pass):
         )
 
     def _cause_of_new_nan(self, member: Member, box: Box, output: Array, space: Workspace, slot: str) -> str:
-        """Empty if PARAMS, or each input of a merge, has NaN wherever the block has, so nothing is lost."""
+        """Says where the block's first new NaN came from. Empty if the inputs had all its NaNs already."""
 
         def values(position: int) -> Array:
             source = member.source(position)
@@ -174,7 +174,7 @@ class MembersPass(Pass):
     def _read(self, member: Member, position: int, slot: int, box: Box, space: Workspace) -> Array:
         source, within = member.source(position), moved(box, member.start)
         # Under its role, a source keeps its last decoded chunk or its position in a compressed stream.
-        # Chunks are large, so inputs that share a slot share that role. Each may keep its own position.
+        # Chunks are large, so chunked inputs share a role for each slot. Streams get one role each.
         role = f"slot {slot}" if source.chunks else f"input {position}"
         return space.read(source, within, role, within, f"slot {slot}")
 
@@ -206,6 +206,6 @@ class MembersPass(Pass):
                 values=values, weights=weights, earlier=sums if first else None, last=last
             )
             counts = self.backend.update(terms, output if last else sums)
-            # Before the next are read: a mapped input holds pages and a descriptor.
+            # Free these before the next are read, since a mapped input holds pages and a descriptor.
             del values, terms
         return counts

@@ -51,7 +51,7 @@ def check_alignment(pieces: Sequence[Piece], context: Context) -> Passes[None]:
 
 
 class _AlignmentPass(Pass):
-    """Its result counts the signs that `check_alignment` goes by."""
+    """Counts the signs of misalignment that `check_alignment` judges."""
 
     name = "checking alignment"
 
@@ -66,7 +66,7 @@ class _AlignmentPass(Pass):
         which, block = self.grids.locate(number)
         piece = self.pieces[which]
         labelling, along = piece.labelling, piece.labelling.position_axis
-        # So that no pair of neighbours falls between two blocks.
+        # One more position is read, so that no pair of neighbours falls between two blocks.
         box = labelling.with_next(moved(block, piece.pairing.start))
 
         def flat(values: Array) -> Array:
@@ -93,13 +93,13 @@ class _AlignmentPass(Pass):
 
 
 def _signs_in_mask(mask: Array, labels: Array | None, goes_on: Array) -> dict[str, Array]:
-    """Where each sign shows."""
+    """Maps each sign of a mistaken mask to the places where it shows."""
     is_set = mask != 0
     neighbours = goes_on & is_set[:-1] & is_set[1:]
     found = {"neighbours": neighbours, "borders": neighbours & ~continues(mask[:-1], mask[1:])}
     if mask.dtype.kind == "f":
         found |= {"steps": neighbours & (mask[:-1] != mask[1:]), "fractions": mask != np.floor(mask)}
-    # Of the segments of a sequence, in each of which the mask is all set or all 0.
+    # Split each sequence into segments in which the mask is all set or all 0.
     starts = np.flatnonzero(np.append(True, ~goes_on | (is_set[1:] != is_set[:-1])))
     lengths = np.diff(starts, append=len(mask))
     has_next = np.append(goes_on[starts[1:] - 1], False)
@@ -107,6 +107,6 @@ def _signs_in_mask(mask: Array, labels: Array | None, goes_on: Array) -> dict[st
         # An answer has a 0 before it and after it, unless all answers are one token long.
         has_previous, are_tokens = np.append(False, has_next[:-1]), (lengths[is_set[starts]] == 1).all()
         return found | {"enclosed": (mask[starts] == 1) & has_previous & (has_next | are_tokens)}
-    # The labels that the mask hides before it is set again. Two different ones settle it.
+    # The labels that the mask hides before it is set again. Two different ones rule out padding.
     hidden = labels[np.repeat(has_next & ~is_set[starts], lengths) & (labels >= 0)]
     return found | {f"hidden label {label}": np.True_ for label in np.unique(hidden)[:2]}

@@ -1,6 +1,6 @@
-"""Writing the head's gradient by classes: its outputs, and a large head's pass, as in cut-cross-entropy.
+"""The outputs of a head's gradient, and a large head's pass over its classes, as in cut-cross-entropy.
 
-The main pass leaves what it knows of each row, from which any tile of the logits' gradient can be made again.
+The main pass saves each row's state, from which any tile of the logits' gradient can be recomputed.
 """
 
 from collections.abc import Mapping
@@ -29,15 +29,15 @@ from xentcli.ops.statistics.statistic import Statistic
 from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap, replaced, whole
 from xentcli.stores.protocol import Sink
 
-# float32 sums are begun anew after so many rows, since each addition may cost 6e-8 of the sum. Those sums
-# are added in float32 too, unless there are more than the second.
+# A float32 sum restarts after a *stretch* of this many rows, since each addition may cost 6e-8 of it.
+# The stretches are added in float32 too, or in float64 if there are more than this many.
 STRETCH_ROWS, MOST_NARROW_STRETCHES = 1 << 16, 512
 # A bound on what the kernels keep of a row.
 STATE_BYTES = 256
 
 
 class HeadOutputs:
-    """The sinks of the gradients by the matrix and by the bias. Classes beyond --classes get 0."""
+    """The sinks of the gradients with respect to the matrix and the bias. Classes beyond --classes get 0."""
 
     def __init__(self, projection: Projection, context: Context) -> None:
         head, width = projection.shared.head, projection.multiplier.width
@@ -68,7 +68,7 @@ class HeadOutputs:
         self.unit = lcm(*(sink.chunks[order][0] for sink in self.sinks if sink and sink.chunks))
 
     def write(self, class_range: Span, parts: Mapping[Span, HeadGradient], space: Workspace) -> Totals:
-        """From the sums of some ranges of classes. Returns what rounding did to them."""
+        """Writes those classes from the sums in `parts`. Returns counts of what rounding lost."""
         counts, within = Totals(), (class_range,)
         for which, (sink, factor) in enumerate(zip(self.sinks, self.factors, strict=True)):
             if sink is None:
@@ -88,7 +88,7 @@ class HeadOutputs:
 
 
 def _rounding(values: Array, rounded: Array) -> Totals:
-    """What it has made infinite, or in float16 taken away."""
+    """Counts the values that rounding made infinite, or in float16 made 0."""
     if rounded.dtype == values.dtype:
         return Totals()
     kept, counted = widen(rounded, values.dtype), (values != 0) & (rounded.dtype == FLOAT16)
@@ -116,7 +116,7 @@ class TileSums:
 
     @np.errstate(all="ignore")
     def total(self) -> HeadGradient:
-        """On the host."""
+        """Returns the sum of all slabs so far, on the host."""
         sums = [
             None if each is None else np.asarray(to_host(each), self.summing.dtype) for each in self.stretch
         ]
@@ -125,7 +125,7 @@ class TileSums:
 
 
 class RowStates(Statistic[list[tuple[Box, Array]]]):
-    """Leaves what the kernels know of a block's rows in a scratch array of the block's shape."""
+    """Saves the kernels' state of a block's rows, as one array for each block."""
 
     name = "row states"
     sees_state = True
@@ -164,7 +164,7 @@ def _assembled(box: Box, parts: list[tuple[Box, Array]]) -> Array:
 
 
 class ClassPass(Pass):
-    """A block takes some classes through all the slabs. Its result is what rounding did to their gradient."""
+    """Each block sums some classes' gradient over all slabs, writes it, and returns what rounding lost."""
 
     name = "the head's gradient"
     # The sums of all tiles, if the main pass has made them. Then this pass only writes.
@@ -180,7 +180,7 @@ class ClassPass(Pass):
         self.slabs_in_stretch = max(1, STRETCH_ROWS // multiplier.summed_rows)
         stretches = -(-self.slabs.size // self.slabs_in_stretch)
         self.dtype = FLOAT64 if stretches > MOST_NARROW_STRETCHES else multiplier.dtype
-        # Of the sums of one class.
+        # The bytes that the sums of one class take.
         itemsize = multiplier.dtype.itemsize + self.dtype.itemsize * (stretches > 1)
         self.class_bytes = (outputs.class_elements + 1) * itemsize
         self.input_bytes, self.progress_rows = main.input_bytes, main.rows

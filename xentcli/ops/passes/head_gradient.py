@@ -41,7 +41,7 @@ class Strategy(Enum):
 
 
 class _SharedSums(Statistic[None]):
-    """The whole gradient, in this process. Each block is a slab, and adds to a tile after those before it."""
+    """The whole gradient in memory. Each block is one slab, and blocks add to each tile in block order."""
 
     name = "shared sums"
     sees_gradient = True
@@ -50,7 +50,7 @@ class _SharedSums(Statistic[None]):
         self.tiles = {tile: TileSums(summing) for tile in summing.tiles}
         self._most_under_way = summing.projection.multiplier.bands_at_once or inf
         self._changed, self._thread = threading.Condition(), threading.local()
-        # The first block that has not ended, and the classes that it and later ones are done with.
+        # The first unfinished block, and how many classes it and each later block have added so far.
         self._oldest = 0
         self._reached: dict[int, float] = {}
 
@@ -58,7 +58,7 @@ class _SharedSums(Statistic[None]):
     def turn_of(self, number: int, space: Workspace) -> Iterator[None]:
         self._thread.number = number
         try:
-            # Later blocks must not take all of a device's places, and there wait for this one.
+            # A device holds few bands at once. Later blocks must not fill it while they wait for this one.
             self._wait(number - self._most_under_way + 1, inf, space)
             yield
         finally:
@@ -70,7 +70,7 @@ class _SharedSums(Statistic[None]):
         self._reach(class_range[1])
 
     def _wait(self, number: float, classes: float, space: Workspace) -> None:
-        """Until all blocks before that number are done with so many classes."""
+        """Waits until all blocks before `number` have added that many classes."""
 
         def is_due() -> bool:
             before = range(self._oldest, int(max(0, number)))

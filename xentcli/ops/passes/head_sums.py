@@ -26,12 +26,12 @@ from xentcli.stores.boxes import Shape, grown, replaced
 SLAB_ELEMENTS, MOST_SLAB_ROWS = 1 << 21, 1 << 14
 # A slab may be this many times as long, to hold whole chunks of the hidden states.
 MOST_LENGTHENING = 4
-# Copies of a block's result that each thread may have: one in hand, and those that wait to be merged.
+# How many blocks' results each thread may have waiting to be merged.
 RUN_AHEAD = 2
 
 
 class HeadGradient(NamedTuple):
-    """By the matrix, as `(classes, features)` however it is stored, and by the bias. None if unwanted."""
+    """With respect to the matrix, always as `(classes, features)`, and to the bias. None if unwanted."""
 
     weight: Array | None
     bias: Array | None
@@ -40,7 +40,7 @@ class HeadGradient(NamedTuple):
 def zero_sums(
     projection: Projection, classes: int, wanted: tuple[bool, bool], backend: Backend
 ) -> HeadGradient:
-    """For `BandProducts.add_head_gradient`."""
+    """Returns zeroed arrays for `BandProducts.add_head_gradient` to add to."""
     shapes = zip([(classes, projection.factors.features), (classes,)], wanted, strict=True)
     dtype = projection.multiplier.dtype
     # Pages from np.zeros would fault twice: when they are read, and again when they are written.
@@ -73,7 +73,7 @@ class HeadSums(Statistic[HeadGradient]):
 def in_slabs(
     main: RowPass, slabs: list[Shape], *added: Statistic[Any], thread_bytes: int = 0, shared_bytes: int = 0
 ) -> tuple[Demands, list[Cut]] | None:
-    """A plan for `RowPass.use` whose blocks are those slabs, by piece; None if the outputs forbid it."""
+    """Plans one slab to a block, for `RowPass.use`. `slabs` is per piece. None if the outputs forbid it."""
     demands = main.demands._replace(
         statistics=[*main.demands.statistics, *added], thread_bytes=thread_bytes, shared_bytes=shared_bytes
     )
@@ -92,7 +92,7 @@ def _small_heads_slab(piece: Piece) -> Shape:
 def sum_head_gradient(main: RowPass, wanted: tuple[bool, bool] = (True, True)) -> bool:
     """Adds `HeadSums` to the pass, for the matrix and the bias as they are wanted.
 
-    False, with the pass unchanged, if its outputs need other blocks than the slabs.
+    Returns False, and leaves the pass unchanged, if its outputs need other blocks than the slabs.
     """
     projection, slabs = projection_of(main.pieces[0].logits), list(map(_small_heads_slab, main.pieces))
     size = main.math.classes * (projection.factors.features * wanted[0] + wanted[1]) * FLOAT64.itemsize

@@ -35,7 +35,7 @@ class RowPass(Pass):
         outputs: Mapping[str, RowOutput],
         statistics: Sequence[Statistic[Any]],
     ) -> None:
-        """Opens those of `outputs`, by option, that were asked for. `statistics` report in their order."""
+        """Opens those `outputs` whose options were given. The `statistics` report in their order."""
         self.pieces, self.math, self.backend = pieces, math, context.backend
         self.on_device, self.has_heads = context.has_device_arrays, bool(context.heads)
         for piece in pieces:
@@ -49,9 +49,9 @@ class RowPass(Pass):
         self.use(demands, [Planner(demands, piece, number).cut() for number, piece in enumerate(self.pieces)])
 
     def use(self, demands: Demands, cuts: list[Cut]) -> None:
-        """Takes that plan, which has a cut for each piece."""
+        """Adopts a plan, which has one cut for each piece."""
         self.demands, self.cuts, self.statistics = demands, cuts, Statistics(demands.statistics)
-        # By piece: the rows that lie in a block, which under --missing skip not all do.
+        # For each piece, how many rows its blocks cover. Under --missing skip that may not be all.
         self.visited: list[int] = []
         self.block_memory = self.input_bytes = 0
         grids, chosen = [], list[Array]()
@@ -83,7 +83,7 @@ class RowPass(Pass):
         return other
 
     def run_and_report(self, context: Context) -> Passes[Summary]:
-        """This pass, and then what its statistics make of it."""
+        """Runs this pass, and returns the summary that its statistics report."""
         for piece in self.pieces:
             if piece.coverage:
                 context.space.counts.update({f"missing {r}": n for r, n in piece.coverage.absent.items()})
@@ -162,7 +162,7 @@ class RowPass(Pass):
 
 
 def _add_rival(band: Band, role: str) -> None:
-    """Gives the band a twin for one more input's results."""
+    """Adds a copy of the band, with columns of its own, for one more candidate's results."""
     twin = copy(band)
     twin.rivals, twin.notes = (), dict(band.notes)
     twin.columns = {name: band.take(f"{role} {name}", a.shape, a.dtype) for name, a in band.columns.items()}

@@ -16,11 +16,11 @@ from xentcli.ops.rows.band import Band
 from xentcli.ops.statistics.keyed_sums import KeyedSums, Summing
 
 LOWEST, HIGHEST = 1e-3, 1e3
-# With the job itself, that makes ten.
+# With the main pass, the logits are read at most ten times.
 MOST_PASSES = 9
 # Newton's method squares the error, so after a relative step this small it is far below 1e-3.
 LAST_STEP = 4e-3
-# As a share of the bracket's width in log b.
+# The longest Newton step, as a share of the bracket's width in log b.
 LONGEST_STEP = 0.7
 SIGNIFICANT_DIGITS = 6
 

@@ -27,7 +27,7 @@ def _dense_labels(piece: Piece) -> Source | None:
 def _grid(piece: Piece) -> Grid:
     dense, sources = _dense_labels(piece), piece.row_sources
     if not dense and sources and all(source.on_device for source in sources):
-        # As in the job proper, a device is fastest on all rows at once.
+        # As in the main pass, a device is fastest on all rows at once.
         return Grid(piece.frame, common_unit(piece.frame, [piece.frame]))
     shape = piece.shape if dense else piece.frame
     unit = common_unit(shape, [dense.chunks if dense and dense.shape == shape else None])
@@ -37,7 +37,7 @@ def _grid(piece: Piece) -> Grid:
 
 
 def _blocks(piece: Piece, grid: Grid) -> Array | None:
-    """Those that hold a row which is computed; None if any may."""
+    """Returns the numbers of the blocks with rows that --missing skip keeps, or None for all blocks."""
     has_whole_rows = grid.step[piece.axis] >= grid.shape[piece.axis]
     return piece.coverage.blocks(grid.step) if piece.coverage and has_whole_rows else None
 
@@ -60,7 +60,7 @@ class TotalWeight(Pass):
         band = piece.read_band(which, replaced(box, axis, (0, 1)), self.math, self.backend, space)
         if dense is None:
             if self.class_weights is not None:
-                # Otherwise the kernels will find a label that is no class.
+                # The labels index the class weights here, before the kernels could refuse a bad one.
                 piece.labelling.check_labels(band.input_box, space)
             return weight_of(band, self.class_weights)
         labels = to_host(read_broadcast(dense, band.classes_box(box[axis]), "labels", False, space))

@@ -26,7 +26,7 @@ def spans(within: Span, step: int) -> list[Span]:
 
 
 class Band(Rows):
-    """What the kernels are given of some rows, with where those lie and all else that is known of them.
+    """The kernels' inputs for some rows, with the rows' position and all else that is known of them.
 
     Arrays with a value for each row are flat, in C order of the box. A label is a class, -1 or
     `math.ignore_index`.
@@ -35,9 +35,9 @@ class Band(Rows):
     segment_table: Array
     # What the kernels have counted, once they are done.
     totals = Totals()
-    # The first of the whole job that is computed.
+    # True for the first band that the job computes.
     is_first = False
-    # The same rows for each of the piece's rivals, with that one's columns and totals.
+    # A band of the same rows for each further candidate, with its own columns and totals.
     rivals: tuple["Band", ...] = ()
 
     def __init__(
@@ -46,7 +46,7 @@ class Band(Rows):
     ) -> None:  # fmt: skip
         # The piece's number, and the shape of its logits.
         self.piece, self.shape, self.axis = piece, shape, axis
-        # In the piece's outputs, and in its inputs. Both have (0, 1) on the class axis.
+        # The rows' box in the piece's outputs, and in its inputs. Both have (0, 1) on the class axis.
         self.box, self.input_box = box, moved(box, start)
         self.math, self.backend, self.space = math, backend, space
         sizes = extent(box)
@@ -59,7 +59,7 @@ class Band(Rows):
 
     @property
     def scored(self) -> list["Band"]:
-        """One for each of `Piece.scored`."""
+        """This band and its rivals: one for each provider in `Piece.scored`."""
         return [self, *self.rivals]
 
     @property
@@ -106,12 +106,12 @@ class Band(Rows):
         return self.space.take(slot, shape, dtype)
 
     def ignore(self, is_ignored: Array) -> None:
-        """`is_ignored` is on the host."""
+        """Gives weight 0 to the rows marked in `is_ignored`, a host array."""
         self.weights = np.where(is_ignored, 0.0, 1.0 if self.weights is None else to_host(self.weights))
         vars(self).pop("live", None)
 
     def some_rows(self, row_range: slice) -> "Band":
-        """With the columns, labels and weights of those rows alone. Its boxes are still the whole band's."""
+        """Returns a copy with only those rows' columns, labels and weights. Its boxes stay unchanged."""
         some = copy(self)
         some.rows = row_range.stop - row_range.start
         some.columns = {name: values[row_range] for name, values in self.columns.items()}
@@ -120,18 +120,18 @@ class Band(Rows):
         return some
 
     def column(self, name: str) -> Array:
-        """On the host. The sparse labels count as the column "label"."""
+        """Returns a column on the host. The name "label" gives the sparse labels."""
         return to_host(self.labels if name == "label" else self.columns[name])
 
     def live_column(self, name: str) -> Array:
-        """Without the ignored rows."""
+        """Returns a column without the ignored rows."""
         column, live = self.column(name), self.live
         return column if live is None or live.all() else column[live]
 
     def classes_box(self, class_range: Span) -> Box:
-        """Those classes of these rows, in the inputs."""
+        """Returns the inputs' box for those classes of these rows."""
         return replaced(self.input_box, self.axis, class_range)
 
     def folded(self, array: Array) -> Array:
-        """An array in the shape of a box of these rows, as kernels see it: `(outer, width, inner)`."""
+        """Reshapes an array of these rows to the kernels' `(outer, width, inner)`."""
         return array.reshape(self.outer, -1, self.inner)

@@ -21,7 +21,7 @@ from xentcli.stores.protocol import Sink, Source
 class _StoredRows(NamedTuple):
     """One file of an input. Its rows are grouped in cells, each of which has one chunk for some classes."""
 
-    # In the piece, with (0, 1) on the class axis.
+    # The file's rows within the piece, with (0, 1) on the class axis.
     box: Box
     # The cells that have any chunk, from the file's own corner.
     stored: Inventory
@@ -29,7 +29,7 @@ class _StoredRows(NamedTuple):
     absent: int
 
     def own(self, box: Box) -> Box | None:
-        """What it holds of a box, from its own corner."""
+        """Returns the part of `box` that this file holds, in the file's coordinates."""
         shared = overlap(box, self.box)
         return relative(shared, self.box) if all(a < b for a, b in shared) else None
 
@@ -69,17 +69,17 @@ def _parts(source: Source, axis: int, start: int, length: int) -> list[_StoredRo
 
 
 class Coverage:
-    """Boxes are in the piece's own coordinates, with (0, 1) on the class axis."""
+    """Which rows have stored logits. Boxes are in the piece's coordinates, with (0, 1) on the class axis."""
 
     def __init__(self, sources: dict[str, Source], frame: Shape, axis: int, start: int) -> None:
-        """`sources` are the inputs of logits, by role. A row must be covered in each of them."""
+        """`sources` are the inputs of logits, keyed by role. A row must be covered in each of them."""
         self.frame, self.axis = frame, axis
-        # An output would read wrongly where it is not written, so skipped rows are written too.
+        # Set if an output's unwritten rows would read as a wrong value, so skipped rows must be written.
         self.visits_all = False
         self.parts = {role: _parts(source, axis, start, frame[0]) for role, source in sources.items()}
 
     def covered(self, box: Box) -> Array:
-        """A bool for each row of the box, which may be an output's; or just one if all are the same."""
+        """Says of each row in the box whether it is covered, or gives one bool if all rows agree."""
         box = (*box[: self.axis], (0, 1), *box[self.axis + (len(box) == len(self.frame)) :])
         box = overlap(box, whole(self.frame))
         return reduce(np.logical_and, (_covered(parts, box) for parts in self.parts.values()))

@@ -35,7 +35,7 @@ def _call_kernels(
     outputs = opened[piece.logits.role].outputs(piece.wide, viewers, class_ranges)
 
     def tiles(class_range: Span, first_time: bool, output: Array | None = None) -> list[Tile]:
-        """One for each scored input. They share the target's array, which is read or multiplied once."""
+        """Returns a tile for each scored input. They share the target's array, which is loaded once."""
         arrays = {role: own.get(class_range) for role, own in opened.items()}
         if first_time:
             statistics.see(band, arrays)

@@ -17,13 +17,13 @@ COPY_BYTES, ONE_HOT_BYTES, TEMPORARY_BYTES = 20, 48, 16
 
 
 class Demands(NamedTuple):
-    """What a pass over the rows asks of all its pieces."""
+    """What planning needs to know of a pass over the rows, besides its pieces."""
 
     math: RowMath
     statistics: Sequence[Statistic[Any]]
     backend: Backend
     budget: Budget
-    # Of all pieces, which the threads share out.
+    # The rows of all pieces together, which the threads share out.
     rows: int
     # What the pass holds beside its bands: for each thread, and once.
     thread_bytes: int = 0
@@ -31,7 +31,7 @@ class Demands(NamedTuple):
 
 
 class Footprint:
-    """The terms of one piece's formula that no cut changes."""
+    """The formula for one piece's memory. The terms that no cut changes are computed once."""
 
     def __init__(self, demands: Demands, piece: Piece) -> None:
         self.piece, self.backend, self.math = piece, demands.backend, piece.own_math(demands.math)
@@ -59,7 +59,7 @@ class Footprint:
         self.fixed_bytes = demands.thread_bytes + sum([source.overhead for source in piece.row_sources])
 
     def of(self, rows: int, block_rows: int, tiling: Tiling) -> int:
-        """In bytes, where a block of `block_rows` is done in bands of `rows`."""
+        """Returns the bytes needed to do a block of `block_rows` in bands of `rows`."""
         piece, is_tiled = self.piece, tiling.width < self.math.classes or self.keeps_states
         size = self.fixed_bytes + rows * self.row_bytes + block_rows * self.block_row_bytes
         size += self.backend.scratch_bytes(self.math, rows, tiling.width, is_tiled)

@@ -19,7 +19,7 @@ from xentcli.stores.formats.flat import FlatSink
 from xentcli.stores.patterns import Joined, JoinedSink
 from xentcli.stores.protocol import Sink, Wanted
 
-# What an output may hold, if not a column. The first is the softmax or the gradient.
+# The contents of outputs that are not columns. WIDE is the softmax or the gradient.
 WIDE, TOP_VALUES, TOP_CLASSES = "wide", "top values", "top classes"
 CLASS_NUMBERS = (TOP_CLASSES, *(name for name, column in COLUMNS.items() if column.holds_classes))
 
@@ -40,7 +40,7 @@ class RowOutput(NamedTuple):
 
 
 def column_outputs(names: Iterable[str], float_dtype: DType) -> dict[str, RowOutput]:
-    """For those of the names given to --write that are columns."""
+    """Describes the outputs for those names given to --write that are columns."""
     columns = {name: COLUMNS[name] for name in names if name in COLUMNS}
     return {name: RowOutput(name, float_dtype if c.dtype == "real" else INT32) for name, c in columns.items()}
 
@@ -80,7 +80,7 @@ def piece_sink(name: str, wanted: Wanted, piece: Piece, context: Context, of_doc
 def whole_job_sink(
     name: str, shape: Shape, dtype: DType, axes: tuple[str, ...], chunks: Shape, context: Context
 ) -> Sink:
-    """For an output whose axes are no input's. It follows a stand-in that has only their names."""
+    """Opens an output whose axes match no input's, such as a confusion matrix."""
     like = ArraySource(name, np.broadcast_to(np.int8(0), shape))
     like.dimension_names = axes
     # --chunks is meant for the axes of the logits, so it applies only where the ranks agree.
@@ -130,7 +130,7 @@ def _open_sink(name: str, output: RowOutput, piece: Piece, context: Context) -> 
     if not coverage:
         return sink
     coverage.visits_all |= sink.blank != output.blank
-    # The kernels give an ignored row 0, so a wide output mostly needs no second look.
+    # The kernels give an ignored row 0, so a wide output whose blank is 0 needs no blanking.
     return coverage.blanking(sink, output.blank) if output.content != WIDE or output.blank else sink
 
 

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 
 class Target:
-    """What logits are scored against. Sparse labels are the labelling's, and need nothing here."""
+    """What logits are scored against. Sparse labels belong to `Labelling`, and need nothing here."""
 
-    # Tensors with a few values for each row that `read` reads, and the memory that it takes for a row.
+    # The tensors that `read` reads, which have a few values for each row, and its memory for one row.
     sources: tuple[Source, ...] = ()
     row_bytes = 0
     # How many classes it lists for each row.
@@ -49,10 +49,10 @@ class Piece:
     def __init__(
         self, pairing: Pairing, scored: Sequence[Provider], target: Target, labelling: Labelling
     ) -> None:
-        """`scored` has its logits, and any rivals. With rivals it gets no sinks."""
+        """`scored` has the logits, then those of any further candidates. With several there are no sinks."""
         self.pairing, self.scored, self.target, self.labelling = pairing, scored, target, labelling
         self.logits, self.axis = scored[0], scored[0].axis
-        # All that give tiles, and those of them that give logits and not labels.
+        # `providers` are all that give tiles. `models` leaves out dense labels.
         self.providers = [*scored, target.provider] if target.provider else scored
         self.models = self.providers if target.kind == "reference" else scored
         # The shape of its logits, and that with 1 on the class axis.
@@ -75,7 +75,7 @@ class Piece:
         return math._replace(strided=True) if self.is_strided else math
 
     def read_band(self, number: int, box: Box, math: RowMath, backend: Backend, space: Workspace) -> Band:
-        """Reads all that goes with those rows, but for their tiles. `number` is the piece's own."""
+        """Reads everything for those rows except their tiles. `number` is this piece's index."""
         band = Band(
             number, self.shape, self.axis, self.pairing.start, box, self.own_math(math), backend, space
         )

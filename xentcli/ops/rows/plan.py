@@ -78,7 +78,7 @@ def tile_width(shape: Shape, axis: int, sources: list[Source]) -> int:
 
 class Planner:
     def __init__(self, demands: Demands, piece: Piece, number: int, block: Shape | None = None) -> None:
-        """`number` is the piece's own. `block` is given where an interrupted attempt has settled it."""
+        """`number` is the piece's index. `block` is given if an interrupted attempt has settled it."""
         self.demands, self.piece, self.number, self.settled_block = demands, piece, number, block
         self.frame, self.axis, self.footprint = piece.frame, piece.axis, Footprint(demands, piece)
         # The leading input first: its layout decides.
@@ -110,7 +110,7 @@ class Planner:
         return self._grown(unit, tiling, min(rows, MOST_SPARSE_BAND_ROWS) if piece.coverage else rows, budget)
 
     def cut_computed(self, band: Shape | None = None) -> Cut:
-        """Computing tiles costs far more than moving them, so long bands come first. `band` fixes them."""
+        """Plans for logits from a head, where long bands matter most. `band` fixes their shape."""
         piece, lead, demands = self.piece, self.sources[0], self.demands
         multipliers = [each.multiplier for each in piece.providers if each.multiplier]
         wishes = [each.band_rows(self.footprint.shown_twice) for each in multipliers]
@@ -118,7 +118,7 @@ class Planner:
         # Bands hold whole chunks of every input if they can, and else decode some chunks more than once.
         units = [self._unit([*inputs, piece.wide]) for inputs in (self.sources, self.stored, [])]
         units = [band] if band else units if prod(units[0]) <= best_rows else units[1:]
-        # The scored model's width, so that each tile of its gradient is one product.
+        # Use the scored model's width, so that each tile of its gradient is one product.
         width = read = multipliers[0].width
         if any(source.chunks for source in self.stored):
             step = tile_width(piece.shape, self.axis, self.stored)
@@ -135,7 +135,7 @@ class Planner:
         threads = 1 if lead.on_device else min(demands.budget.threads, max(1, memory // least))
         budget = Budget(memory, threads)
         unit, tiling = next(choice for needed, choice in costs if needed <= max(least, budget.share))
-        # Equal bands, as many for each thread.
+        # Make the bands equal, and their number a multiple of the threads.
         job_rows = max(1, demands.rows)
         bands = threads * -(-job_rows // (threads * best_rows))
         rows = least_rows * -(-job_rows // (bands * least_rows))
@@ -145,7 +145,7 @@ class Planner:
         return cut._replace(memory=cut.memory + shared // threads)
 
     def _grown(self, unit: Shape, tiling: Tiling, rows: int, budget: Budget) -> Cut:
-        """With bands of up to that many rows. What they leave of the budget holds tiles for a second pass."""
+        """Returns a cut with bands of up to `rows`. Spare memory holds tiles that are needed twice."""
         cost = partial(self._cost, unit=unit, tiling=tiling)
         band = plan.grown_to_fit(unit, self.frame, rows, cost, budget, self.sources[0].fortran)
         memory, held = cost(band), {}
@@ -158,7 +158,7 @@ class Planner:
         return self.footprint.of(prod(band), prod(self._block(band, unit)), tiling)
 
     def _over_rows(self, tensor: TensorInfo, step: Shape) -> Shape:
-        """One of the tensor's grids, with 1 on the class axis and on axes that it broadcasts."""
+        """Converts a step in the tensor to one over rows: 1 on the class axis and on broadcast axes."""
         step = tuple(1 if size == 1 else length for size, length in zip(tensor.shape, step, strict=True))
         return (*step[: self.axis], 1, *step[self.axis + (len(step) == len(self.frame)) :])
 
@@ -198,7 +198,7 @@ class Planner:
         return [(unit, Tiling(width, read, each)) for unit, each in zip(units, written, strict=True)]
 
     def _preferred_bytes(self) -> int:
-        """Of logits in a band."""
+        """How many bytes of logits a band should hold."""
         sink, usual = self.piece.wide, self.demands.backend.block_bytes
         if any(tensor.remote for tensor in self.wide_tensors):
             return usual * 2  # many requests in flight

@@ -1,1 +1,1 @@
-"""What each row is given a score by, with the inputs, statistics and earlier passes that each needs."""
+"""What rows are scored against, with the inputs, statistics and earlier passes that scoring needs."""

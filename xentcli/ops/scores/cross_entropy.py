@@ -25,7 +25,7 @@ OF_DENSE_LABELS = {"sequence_sum", "sequence_rows", *(n for n, c in COLUMNS.item
 
 
 def labelled_pieces(options: LossOptions, pairings: list[Pairing], logits: Sequence[Provider]) -> list[Piece]:
-    """`logits` has those of each pairing."""
+    """Makes a piece of each pairing and its provider in `logits`."""
     dense, pieces = _takes_as_dense(options, pairings[0].sources["labels"], logits[0]), []
     for pairing, own in zip(pairings, logits, strict=True):
         require_real(labels := pairing.sources["labels"])
@@ -56,7 +56,7 @@ def _has_dense_shape(labels: Source, logits: Provider) -> bool:
 
 
 def read_class_weights(options: LossOptions, context: Context, logits: Provider) -> Array | None:
-    """In float64."""
+    """Reads and checks --class-weights, as float64."""
     if options.class_weights is None:
         return None
     source = open_parts(options.class_weights, "class_weights").unpacked().joined()

@@ -54,7 +54,7 @@ class TopKReference(Target):
 
     @np.errstate(all="ignore")
     def read(self, band: Band) -> None:
-        """Also ignores the rows that list nothing, and notes their "covered_mass"."""
+        """Gives the band its listed classes, ignores rows that list none, and notes "covered_mass"."""
         classes, logs = self._read_checked(band)
         classes, logs = self._in_order_of_class(classes, logs, band)
         has_entries = classes[:, 0] != NO_CLASS
@@ -78,7 +78,7 @@ class TopKReference(Target):
             band.listed_probabilities, band.tail = probabilities, np.maximum(0, 1 - covered)
 
     def entries(self, box: Box, space: Workspace) -> tuple[Array, Array, Array]:
-        """Classes, log-probabilities, and where they are no padding, each in the shape of the box."""
+        """Reads a box's classes and log-probabilities, and a mask of the entries that are not padding."""
         classes = to_host(space.read(self.indices, box, "reference_indices", box))
         logs = widen(to_host(space.read(self.values, box, "reference", box)), FLOAT64)
         # bfloat16 rounds the padding value up by a little.
@@ -106,7 +106,7 @@ class TopKReference(Target):
         return classes, logs
 
     def _in_order_of_class(self, classes: Array, logs: Array, band: Band) -> tuple[Array, Array]:
-        """Padding, and each repeat of a class, go to the end of the row with a probability of 0."""
+        """Sorts each row by class. Padding and repeats go to the end, with a probability of 0."""
         classes, logs = _sorted(classes, logs)
         repeated = (classes[:, 1:] == classes[:, :-1]) & (classes[:, 1:] != NO_CLASS)
         if repeated.any():

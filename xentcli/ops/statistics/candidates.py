@@ -66,9 +66,9 @@ class Candidates(Statistic[list[Tally]]):
 
 
 class Differences(StandardErrors):
-    """Of every pair of candidates, since the best is known only at the end.
+    """Standard errors of the differences between all pairs of candidates, as the best is known only later.
 
-    Its terms are the candidates' divergences, and its scatter number i has every term less term i.
+    Scatter number i holds every candidate's divergence minus that of candidate i.
     """
 
     name = "differences"
@@ -79,7 +79,7 @@ class Differences(StandardErrors):
         self.mean_key, self.row_bytes = mean_key, 5 * candidates * FLOAT64.itemsize
 
     def prepare(self, band: Band) -> None:
-        """Each candidate's own standard errors have asked for the sums."""
+        """Does nothing, since each candidate's own `StandardErrors` has asked for the sums."""
 
     def scatters_of_rows(self, band: Band) -> dict[str, Scatter]:
         values = [view.live_column("value") for view in band.scored]

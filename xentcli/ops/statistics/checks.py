@@ -23,7 +23,7 @@ from xentcli.options.rows import RowOptions
 FIRST_VALUES, VALUES_AT_ONCE = 16, 1 << 18
 # How far rounding may take a probability out of [0, 1], or a row's sum from 1.
 SLACK = 0.02
-# So many different rows of probabilities, or so many one-hot rows, are no chance.
+# This many different rows of probabilities, or one-hot rows, cannot be a coincidence.
 ENOUGH_ROWS = 64
 # Sorted rows are refused only if unsorted ones would be in order less often than this.
 CHANCE = 1e-6
@@ -32,7 +32,7 @@ CHANCE = 1e-6
 def logit_checks(
     options: RowOptions, logits: list[Provider], names: Mapping[str, str]
 ) -> list[Statistic[Any]]:
-    """Those of every row job. `names` has each input of logits, hidden states or a top k, by role."""
+    """Returns the checks for any row job. `names` maps each role with logits or a top k to its name."""
     checks: list[Statistic[Any]] = [] if options.missing else [AbsentChunks(names)]
     if options.as_given:
         return checks
@@ -48,7 +48,7 @@ class _Check(Statistic[dict[str, int]]):
     """Its value counts the bands that have seen each sign, under "ROLE SIGN"."""
 
     def __init__(self, names: Mapping[str, str]) -> None:
-        """The name of each input to look at, by role."""
+        """`names` maps each role to check to the name of its input."""
         self.names = names
 
 
@@ -72,7 +72,7 @@ def _in_parts(tile: Array) -> Iterator[tuple[tuple[slice, slice], Array]]:
 
 
 class AbsentChunks(_Check):
-    """A chunk that was never written reads as the fill value, which is no model's answer."""
+    """Refuses unwritten chunks, which read as the fill value and so are no model's output."""
 
     name = "absent_chunks"
 
@@ -88,12 +88,12 @@ class AbsentChunks(_Check):
 
 
 class LikeProbabilities(_Check):
-    """Rows that lie in [0, 1] and sum to 1, as logits hardly ever do. A row of one value is padding."""
+    """Refuses logits whose rows lie in [0, 1] and sum to 1. A constant row is taken for padding."""
 
     name = "probabilities"
 
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
-        # By role: each row's least value, largest value and sum so far; or None once they are logits.
+        # For each role: each row's minimum, maximum and sum so far, or None once they prove to be logits.
         seen = band.notes.setdefault(self.name, {})
         for role in self.names:
             if role in seen and seen[role] is None:
@@ -155,13 +155,13 @@ def _with_tile(found: Array | None, tile: Array) -> Array | None:
 
 @np.errstate(all="ignore")
 def _largest_probabilities(found: Array) -> Array | None:
-    """From what `_with_tile` gave: those of the rows that are no padding. None if any row is logits."""
+    """Returns each non-constant row's maximum, from `_with_tile`'s result. None if any row is logits."""
     least, largest, sums = found[:, found[0] < found[1]]
     return None if ((least < -SLACK) | (largest > 1 + SLACK) | (abs(sums - 1) > SLACK)).any() else largest
 
 
 class UnlikeProbabilities(_Check):
-    """Under --from-probs: sigmoids, whose rows do not sum to 1, or logits, which are often negative."""
+    """Under --from-probs, refuses sigmoids, whose rows do not sum to 1, and logits with negative values."""
 
     name = "no_probabilities"
 
@@ -187,7 +187,7 @@ class UnlikeProbabilities(_Check):
 
 
 class LabelDistributions(_Check):
-    """Each row of dense labels is a distribution, or all 0 as padding."""
+    """Refuses dense labels unless each row is a distribution, or all 0 as padding."""
 
     name = "label_distributions"
 
@@ -200,7 +200,7 @@ class LabelDistributions(_Check):
 
 
 class SortedRows(_Check):
-    """Every row descends, as in the output of a top k."""
+    """Refuses an input in which every row descends, as in the output of a top k."""
 
     name = "row_order"
 

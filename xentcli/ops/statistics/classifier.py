@@ -122,7 +122,7 @@ def _mean_where_defined(values: Array) -> float | None:
 
 
 def _records(columns: Mapping[str, Array]) -> list[dict[str, Any]]:
-    """A dict for each line of a table that may have hundreds of thousands, with null for what is not finite.
+    """Turns a table of perhaps 100,000s of lines into a dict for each, with None for non-finite values.
 
     The dicts are the attributes of objects of one class, which share one table of keys, and equal numbers
     are one object. That takes a third of the memory of plain dicts.

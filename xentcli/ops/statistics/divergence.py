@@ -21,7 +21,7 @@ QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999}
 
 class MeanDivergence(Statistic[None]):
     def __init__(self, key: str) -> None:
-        """`key` begins the names of the divergence's figures, here and below."""
+        """`key`, such as "kl", is the prefix of the divergence's summary keys."""
         self.keys = (f"{key}_mean", "top1_agreement")
 
     def report(self, value: None, findings: Findings) -> Summary:
@@ -65,7 +65,7 @@ class CoveredMass(Summing):
     keys = ("covered_mass",)
 
     def __init__(self, reference: str, is_normalised: bool) -> None:
-        """`is_normalised` says that each row is taken over its sum, so that an offset does no harm."""
+        """`is_normalised` says that each row is divided by its sum, so that an offset does no harm."""
         self.reference, self.is_normalised = reference, is_normalised
 
     def of(self, band: Band) -> dict[str, KeyedSums]:
@@ -113,7 +113,7 @@ class LabelDrift(Summing):
 
 
 class CandidatePerplexity(Statistic[None]):
-    """All that can be said where the reference is a top k, which may not list the label."""
+    """The only figure about labels when the reference is a top k, which may not list the label."""
 
     keys = ("candidate_perplexity",)
 

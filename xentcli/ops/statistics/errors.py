@@ -24,12 +24,12 @@ LEAST_SEQUENCES = 10
 # For each term and each sequence of a band: its lines of the kernels' table, and NumPy's copies.
 SEQUENCE_BYTES = 64
 PARTLY_KNOWN = "an older version of xent began this job, so it has no standard error; run it afresh for one"
-# Along the last axis. Not by the BLAS, whose sums depend on its number of threads.
+# A dot product along the last axis. It avoids the BLAS, whose sums depend on its number of threads.
 _dot = partial(np.einsum, "...i,...i->...")
 
 
 class Scatter(NamedTuple):
-    """Of groups of rows, where a group of n rows has the sum S. The last three may be arrays."""
+    """The scatter of groups of rows, where a group of n rows has the sum S. The last three may be arrays."""
 
     groups: float = 0
     # The sums of n and of n^2.
@@ -75,14 +75,14 @@ class Scatter(NamedTuple):
 
 
 class Scatters(NamedTuple):
-    """A table here has a line for the rows that count, then one for each term's sums."""
+    """The value of `StandardErrors`. A *table* has a line of row counts, then a line for each term's sums."""
 
-    # By term. The first lacks the bands that show by themselves that it will not be used.
+    # Keyed by term. `of_rows` omits bands with enough sequences, since it will then go unused.
     of_rows: dict[str, Scatter]
     of_sequences: dict[str, Scatter]
-    # Tables of the sequences that a block's bands have only part of, by their box.
+    # Tables of the sequences that are split between a block's bands, keyed by their box.
     in_block: dict[Box, Array]
-    # Tables of those that may go on in the next block, by their piece and box. As blocks are merged in C
+    # Tables of those that may go on in the next block, keyed by piece and box. Blocks are merged in C
     # order, a sequence has ended once a block lacks it. So memory does not grow with their number.
     unfinished: dict[str, Array]
 
@@ -91,12 +91,12 @@ class StandardErrors(Statistic[Scatters]):
     name = "standard_errors"
 
     def __init__(self, *keys: str) -> None:
-        """The summary's key for each of the job's `schema.segment_sums`."""
+        """`keys` has a summary key for each of the job's `schema.segment_sums`."""
         self.keys = keys
 
     def plan_outputs(self, pieces: Sequence[Piece], context: Context) -> None:
         self.pieces, self.axis, count = pieces, pieces[0].axis, 0
-        # Of the documents that have rows, where the files of a pattern are the sequences.
+        # If the files of a pattern are the sequences, the first row of each file that is not empty.
         starts = pieces[0].labelling.document_starts
         self.starts: Array = None if starts is None else starts[np.diff(starts, prepend=-1) > 0]
         for number, piece in enumerate(pieces):
@@ -112,7 +112,7 @@ class StandardErrors(Statistic[Scatters]):
             self.row_bytes += SEQUENCE_BYTES * len(self.keys) // shortest
 
     def _sequences(self, piece: int, box: Box) -> Box:
-        """Those that a box of the piece's rows touches."""
+        """Returns the box of sequences that a box of the piece's rows touches."""
         if (starts := self.starts) is None:
             return without(box, self.axis)[:-1]
         first, last = moved(box, self.pieces[piece].pairing.start)[0]

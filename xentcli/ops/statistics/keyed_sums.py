@@ -62,7 +62,7 @@ class KeyedSums(NamedTuple):
         return np.flatnonzero(self.table[:, COUNT]) if self.keys is None else self.keys
 
     def lines(self, keys: Array) -> Array:
-        """Those of these keys, with zeros where a key never occurred."""
+        """Returns the table's lines for these keys, with zeros where a key never occurred."""
         if self.keys is None:
             return self.table[keys].astype(INT64, copy=False)
         lines, places = np.zeros((len(keys), self.table.shape[1]), INT64), self.keys.searchsorted(keys)
@@ -71,7 +71,7 @@ class KeyedSums(NamedTuple):
         return lines
 
     def at(self, *keys: Array) -> tuple[Array, Array]:
-        """The counts and the float64 sums at those keys. Of several arrays of keys, they are added up."""
+        """Returns the counts and float64 sums at those keys, added up over the arrays of keys."""
         counts, sums = np.zeros(len(keys[0]), INT64), np.zeros(len(keys[0]))
         for start, stop in spans((0, len(sums)), LINES_AT_ONCE):
             lines = np.sum([self.lines(each[start:stop]) for each in keys], axis=0)
@@ -79,12 +79,12 @@ class KeyedSums(NamedTuple):
         return counts, sums
 
     def total(self) -> float:
-        """Over all keys."""
+        """Returns the sum over all keys."""
         return float(rounded_sums(self.table.sum(axis=0, keepdims=True))[0])
 
 
 class Summing(Statistic[dict[str, KeyedSums]]):
     """A statistic whose value is some sums by key, each under a name."""
 
-    # The keys and terms that are made for each row.
+    # The memory for the keys and terms that are made for each row.
     row_bytes = 48

@@ -20,7 +20,7 @@ from xentcli.ops.statistics.statistic import Findings, Statistic, Statistics, Ta
 from xentcli.stores.boxes import replaced
 from xentcli.stores.patterns import Joined
 
-# The kernels' totals are of a whole band. Those of some of its rows are the sums of these columns.
+# The kernels' totals cover a whole band, so a file's totals are summed from these columns instead.
 TOTALS = {
     "value": "value_sum",
     "nll": "nll_sum",
@@ -47,7 +47,7 @@ class PerFile(Statistic[dict[str, Tally]]):
             *self.summed,
             *(name for each in self.inner.named for name in each.columns),
         )
-        # Each file's name and rows. By piece: the number of its first file, and where its files begin.
+        # Each file's name and rows. For each piece, its first file's number and where its files begin.
         self.files: list[tuple[str, int]] = []
         self.starts: list[tuple[int, list[int]]] = []
         for piece in pieces:
@@ -77,7 +77,7 @@ class PerFile(Statistic[dict[str, Tally]]):
         # An ignored row's `match` is -1, and its floats are 0.
         match = band.column("match")
         sums = {TOTALS[name]: float(band.column(name).sum(dtype=FLOAT64)) for name in self.summed}
-        # Counted down from the file's rows, of which --missing skip may leave some unvisited.
+        # `ignored` is negative until `report` adds the file's rows, since --missing skip visits only some.
         band.totals = Totals(matches=int((match > 0).sum()), ignored=-int((match >= 0).sum()), **sums)
         return self.inner.of(band)
 
@@ -101,7 +101,7 @@ class PerFile(Statistic[dict[str, Tally]]):
 
 
 def _foreground_dice(files: list[Summary]) -> float | None:
-    """Each class's mean over the files in which it is defined, then the mean over the classes but 0."""
+    """Averages each class's Dice over the files where it is defined, then over all classes except 0."""
     by_class = list(zip(*(each["dice"] for each in files), strict=True))[1:]
     defined = ([dice for dice in of_files if dice is not None] for of_files in by_class)
     means = [sum(each) / len(each) for each in defined if each]

@@ -56,7 +56,7 @@ class Picture(Output):
             figure.savefig(self.place.root, format=suffix(self.name)[1:])
 
     def draw_fit(self, title: str, curve: list[list[float]], sweep: list[Summary], l2: float) -> None:
-        """`curve` has lines of (L, pass, objective), and `l2` is the L that was chosen."""
+        """`curve` has entries of (l2, pass, objective), and `l2` is the penalty that was chosen."""
         panels: list[Panel] = [partial(_objectives, curve=curve)]
         for key, label in (("validation_accuracy", "accuracy"), ("validation_loss_mean", "loss")):
             known = sorted((fit["l2"], fit[key]) for fit in sweep if fit[key] is not None)
@@ -108,7 +108,7 @@ class Plot(Statistic[Array]):
         self.picture.draw(self.title, panels)
 
     def _by_position(self, value: Array | None, colours: dict[int, str]) -> list[Panel]:
-        """`colours` has the scored inputs to draw, by number."""
+        """`colours` maps the number of each scored input to draw to its colour."""
         if value is None or not self.step:
             return []
         curves = {colour: value[:, 1 + at] / value[:, -1] for at, colour in colours.items()}
@@ -187,7 +187,7 @@ def _ranking(
 
 
 def _distributions(quantity: str, spreads: dict[str, Spread | None], axes: Any) -> None:
-    """For each colour, the share of the rows that reach a value, on which the tails show."""
+    """Draws, for each colour, the share of rows that reach each value, which shows the tails well."""
     for colour, spread in spreads.items():
         if spread is not None and (shown := (spread.centres > 0) & np.isfinite(spread.centres)).any():
             reaching = spread.bins[::-1, 1].cumsum()[::-1] / spread.rows

@@ -25,7 +25,7 @@ DTYPES = {"sequence_sum": FLOAT64, "sequence_rows": INT64, "sequence_matches": I
 # end. Others would make the tally grow with the rows, so each block holds whole ones and writes them.
 MOST_IN_TALLY, LONGEST_IN_BLOCK = 1024, 1 << 18
 ROWS_IN_CHUNK = 1 << 16
-# In such a block: a row's value and match, in its band's part and again in the whole; a sequence's results.
+# Bytes in such a block: for a row's value and match, which are held twice; for a sequence's results.
 KEPT_ROW_BYTES, RESULT_BYTES = 20, 24
 
 
@@ -39,7 +39,7 @@ class _SequenceLayout(NamedTuple):
     sinks: dict[str, Sink]
     # The boxes of rows that a block must hold whole; None if the sums wait in the tally.
     unit: Shape | None
-    # Where each file of a joined pattern is a sequence: the row at which each begins.
+    # If each file of a joined pattern is a sequence, the row at which each begins.
     starts: Array | None = None
 
     def keys(self, box: Box) -> Array:
@@ -63,7 +63,7 @@ class _BandRows(NamedTuple):
 
 
 class Sequences(Statistic[KeyedSums | list[_BandRows]]):
-    """Sequences that are cut across blocks are summed by twice their key plus `match`.
+    """Sequences that span blocks are summed in `KeyedSums`, under the key `2 * sequence + match`.
 
     For the others the value is a list of their rows, until their block is done.
     """

@@ -13,7 +13,7 @@ BIN_SHIFT = 16
 
 
 def add_by_key(*tables: Array) -> Array:
-    """Lines of `(key, amounts...)`, with the lines of each small whole key added up."""
+    """Merges tables of `(key, amounts...)` lines, adding those whose small integer keys are equal."""
     table = np.vstack(tables)
     keys = table[:, 0].astype(np.intp)
     present = np.flatnonzero(np.bincount(keys))
@@ -48,7 +48,7 @@ class Spread(NamedTuple):
         return np.fmin(np.where((edge == 0) | np.isinf(edge), edge, centre).astype(np.float64), self.peak)
 
     def quantile(self, share: float) -> float:
-        """Between the two nearest rows, as NumPy's default is."""
+        """Interpolates between the two nearest rows, as NumPy does by default."""
         if np.isnan(self.peak):
             return self.peak
         rank, fraction = divmod(share * (self.rows - 1), 1)
@@ -58,7 +58,7 @@ class Spread(NamedTuple):
 
 
 class ValueSpread(Statistic[Spread]):
-    """Over the rows that count. A divergence's figures and the picture are made from it."""
+    """A histogram of the rows that count, for a divergence's quantiles and for --plot."""
 
     name = "spread"
     columns = ("value",)

@@ -15,7 +15,7 @@ from xentcli.ops.rows.piece import Piece
 from xentcli.stores.boxes import Box, Shape
 
 V = TypeVar("V")
-# The result of a band, a block or a pass: the kernels' "totals", and each statistic's value by its name.
+# The result of a band, block or pass: the kernels' "totals", and each statistic's value under its name.
 Tally: TypeAlias = dict[str, Any]
 
 
@@ -26,7 +26,7 @@ class Findings(NamedTuple):
     math: RowMath
     rows: int
     totals: Totals
-    # The merged values of the statistics that have one, by name.
+    # The statistics' merged values, keyed by their names.
     tally: Tally
     # What the statistics before this one have reported.
     summary: Summary
@@ -52,14 +52,14 @@ class Statistic(Generic[V]):
     columns: tuple[str, ...] = ()
     # The memory that `of` takes for each row of a band, and that its values hold for each row of a block.
     row_bytes = block_row_bytes = 0
-    # Whether it has the methods of these names.
+    # A subclass sets these if it overrides `see_gradient` or `see_state`.
     sees_gradient = sees_state = False
 
     def prepare(self, band: Band) -> None:
-        """Before the kernels run, which it may ask for sums over segments of the rows."""
+        """Is called before the kernels run, and may ask them for sums over segments of the rows."""
 
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
-        """Is shown each tile, by role, as it passes. It may leave notes for `of` in `band.notes`."""
+        """Is shown each tile, keyed by role. It may leave notes for `of` in `band.notes`."""
 
     def see_gradient(self, band: Band, class_range: Span, products: BandProducts) -> None:
         """Is shown each tile of a head's products in order, once its gradient buffer is filled."""
@@ -71,15 +71,15 @@ class Statistic(Generic[V]):
         return None
 
     def merge(self, earlier: Any, later: Any) -> Any:
-        """As `Pass.merge`, for two values."""
+        """Merges two values. It may change `earlier` and return that."""
         return added(earlier, later)
 
     def report(self, value: V | None, findings: Findings) -> Summary:
-        """`value` is None if no band gave one."""
+        """Returns keys for the summary. `value` is None if no band gave one."""
         return {}
 
     def plan_outputs(self, pieces: Sequence[Piece], context: Context) -> None:
-        """Before any work. A statistic with an output of its own opens it here."""
+        """Is called during planning. A statistic with an output of its own opens it here."""
 
     def block_unit(self, piece: int) -> Shape | None:
         """Every block of that piece must hold whole boxes of this shape."""
@@ -90,11 +90,11 @@ class Statistic(Generic[V]):
         return value
 
     def write_outputs(self, value: V | None, findings: Findings) -> None:
-        """Once every statistic has reported."""
+        """Is called once every statistic has reported."""
 
 
 class Statistics:
-    """Those that share a tally: a pass's, one candidate's or one file's."""
+    """The statistics that share a tally: a pass's, one candidate's or one file's."""
 
     def __init__(self, reporting: Sequence[Statistic[Any]]) -> None:
         """They report in this order."""

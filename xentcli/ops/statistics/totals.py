@@ -16,10 +16,10 @@ from xentcli.ops.wording import counted, finite
 
 
 class BadRows(Statistic[None]):
-    """Rows that are not finite, and values that the output's dtype cannot hold."""
+    """Warns of rows that are not finite, and of values that the output's dtype cannot hold."""
 
     def __init__(self, logits: Mapping[str, str], why_infinite: str = "") -> None:
-        """`logits` has the name of each input of logits or log-probabilities, by role."""
+        """`logits` maps each role with logits or log-probabilities to the name of its input."""
         self.logits, self.why_infinite = logits, why_infinite
 
     def report(self, value: None, findings: Findings) -> Summary:

@@ -19,12 +19,12 @@ from xentcli.ops.wording import finite
 from xentcli.stores.boxes import extent, grown, replaced, without
 
 VALUE, PIECE, POSITION, FIRST_CLASS = range(4)
-# Of dense labels that are read at a time, to find the largest of each listed row.
+# This many dense labels are read at a time, to find the largest of each listed row.
 LABEL_ELEMENTS = 1 << 18
 
 
 def _highest(values: Array, count: int) -> tuple[Array, Array]:
-    """Where the values are that are surely among the highest `count`, and those that tie for the rest."""
+    """Returns the indices that are surely among the highest `count`, and those that tie for the rest."""
     if len(values) <= count:
         return np.arange(len(values)), np.arange(0)
     threshold = np.partition(values, -count)[-count]
@@ -34,7 +34,7 @@ def _highest(values: Array, count: int) -> tuple[Array, Array]:
 
 
 class WorstRows(Statistic[Array]):
-    """It keeps, in no order, a line for each row: its value, piece, flat position in that, and classes."""
+    """Its value has an unsorted line for each row: the row's value, piece, flat position and two classes."""
 
     def __init__(self, most: int, value_key: str, columns: Mapping[str, str], names_files: bool) -> None:
         """`columns` maps the keys of the two classes in a summary's entry to the columns that hold them."""

@@ -13,7 +13,7 @@ from xentcli.stores.protocol import Container, Source, Unreadable
 
 
 class ModelConfig(NamedTuple):
-    # As the user would write it, and as an absolute path.
+    # The file's name for messages, and its absolute path.
     name: str
     path: str
     settings: Mapping[str, Any]
@@ -33,7 +33,7 @@ class ModelConfig(NamedTuple):
         return self._replace(settings=part) if isinstance(part, dict) else self
 
     def is_tied(self, section: str, default: bool) -> bool:
-        """Models that also see or hear say it at the top, or among their language model's settings."""
+        """Multimodal models set tie_word_embeddings at the top, or among their language model's settings."""
         said = [each.settings.get("tie_word_embeddings") for each in (self, self.section(section))]
         return default if said == [None, None] else any(said)
 
@@ -51,7 +51,7 @@ class ModelConfig(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """All that `--head` brings with it: for one of a model's files, the members of the others too."""
+    """The model that `--head` names. Naming one of its files brings in the members of the others too."""
 
     name: str
     members: Mapping[str, Source]
@@ -76,7 +76,7 @@ def checkpoint_of(given: Container) -> Checkpoint:
 
 
 def _with_other_files(given: Container, path: str) -> Mapping[str, Source] | None:
-    """The members of the model that this file holds weights of, if it does."""
+    """If this file holds some of a model's weights, returns all of that model's members."""
     name, (folder, file) = os.path.dirname(given.name) or ".", os.path.split(path)
     if not (file.endswith(".safetensors") and os.access(folder, os.R_OK)):
         return None
@@ -85,13 +85,13 @@ def _with_other_files(given: Container, path: str) -> Mapping[str, Source] | Non
     leading = files.leading_file(folder)
     listed = read_index(f"{name}/{leading}", os.path.join(folder, leading)) if leading else {}
     if file not in listed.values():
-        # Also a variant, such as model.fp16.safetensors.
+        # This also accepts a variant, such as model.fp16.safetensors.
         is_whole = re.split("[.-]", file)[0] in files.STEMS or leading == file
         return given.members if is_whole else None
     if all(os.path.isfile(os.path.join(folder, shard)) for shard in set(listed.values())):
         with named_failure(name):
             return ModelFolder(name, folder).members
-    # People download only the shard that has the head.
+    # Users often download only the shard that has the head.
     absent = {
         key: Unreadable(key, f"the head needs {key}, from {name}/{shard}; download all of the model")
         for key, shard in listed.items()

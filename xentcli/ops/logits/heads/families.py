@@ -16,7 +16,7 @@ class NormLayer(NamedTuple):
     names: str
     # A number, or its keys in the config.
     epsilon: float | str
-    # A LayerNorm is; an RMSNorm is not.
+    # True for a LayerNorm, false for an RMSNorm.
     centred: bool
     # Added to the stored weights.
     offset: float = 0.0
@@ -27,7 +27,7 @@ class DenseLayer(NamedTuple):
 
 
 class Activation(NamedTuple):
-    # As transformers calls it, unless the config names one under `key`.
+    # Its name in transformers. The config may override it under `key`.
     name: str
     key: str | None = None
 
@@ -35,30 +35,30 @@ class Activation(NamedTuple):
 class Family(NamedTuple):
     # The last step of the base model, where that is a norm that no layer owns.
     final_norm: NormLayer | None = None
-    # From the base model's hidden states to what the matrix is given.
+    # The layers between the base model's hidden states and the matrix.
     layers: tuple[DenseLayer | Activation | NormLayer, ...] = ()
     matrix: str = "lm_head"
-    # They stand in for a matrix that is not stored, if the config ties them to it.
+    # The embeddings replace a matrix that is not stored, if the config ties them to it.
     embeddings: str = "embed_tokens"
     # The whole name of a tensor that stands in for the matrix's own bias.
     bias: str = ""
     # The factor of the logits. With `scales_states` it comes before the product, and so misses any bias.
     scale: Callable[[ModelConfig], float] | None = None
     scales_states: bool = False
-    # The keys of the cap, and of the number of classes that are kept.
+    # The config's keys for the soft cap, and for the number of classes that are kept.
     cap: str | None = None
     cut: str | None = None
     # The part of the config that has the language model's keys, where there is such a part.
     section: str = "text_config"
-    # Of a wrapper around any language model, whose final norm and embeddings it has: the default type.
+    # Set for a wrapper, which has its inner model's final norm and embeddings: that model's default type.
     wraps: str | None = None
-    # A key, and the spec that applies if the config turns it on or off, against its default.
+    # A config key, and the spec that applies instead if that key is switched from its default.
     variant: "tuple[str, HeadSpec] | None" = None
-    # What the keys mean when the config lacks them.
+    # Values for keys that the config lacks.
     defaults: Mapping[str, Any] = {}
 
     def but(self, **changes: Any) -> Self:
-        """Keywords that are no fields are defaults. `tied` is short for `tie_word_embeddings`."""
+        """Returns a changed copy. Other keywords than fields set defaults; `tied` is tie_word_embeddings."""
         fields = {name: changes.pop(name) for name in self._fields if name in changes}
         defaults = {"tie_word_embeddings" if key == "tied" else key: value for key, value in changes.items()}
         return self._replace(**fields, defaults={**self.defaults, **defaults})
@@ -69,7 +69,7 @@ class Delegate(NamedTuple):
 
     section: str
     default_type: str | None = None
-    # What the names of that one's tensors start with.
+    # The prefix of the inner model's tensor names.
     scope: str = ""
 
 
@@ -94,7 +94,7 @@ def over(key: str) -> Callable[[ModelConfig], float]:
 
 
 def _t5_scale(config: ModelConfig) -> float:
-    """The first T5 models scale. Configs told them from the later ones by their tied embeddings."""
+    """Only the first T5 models scale. Older configs identify them by their tied embeddings."""
     scales = config.settings.get("scale_decoder_outputs", config.settings["tie_word_embeddings"])
     return 1.0 if scales is False else _by_root_of_width(config)
 
@@ -110,7 +110,7 @@ def _minicpm_scale(config: ModelConfig) -> float:
 def _transform(
     dense: str, activation: Activation, norm: str, epsilon: float | str = "layer_norm_eps"
 ) -> Family:
-    """As masked language models have it."""
+    """Describes a masked language model's head: a dense layer, an activation and a LayerNorm."""
     layers = (DenseLayer(dense), activation, layer_norm(norm, epsilon))
     return Family(layers=layers, embeddings="embeddings.word_embeddings").but(tied=True, layer_norm_eps=1e-12)
 
@@ -318,7 +318,7 @@ _SPECS: dict[str, HeadSpec] = {
     ),
     "speecht5": BART.but(matrix="text_decoder_postnet.lm_head", embeddings="decoder.prenet.embed_tokens"),
     "encoder-decoder speech-encoder-decoder vision-encoder-decoder": Delegate("decoder", scope="decoder."),
-    # Models that also see or hear, with a language model of their own
+    # Multimodal models with a language model of their own
     "aria deepseek_ocr2 qwen3_omni_moe_thinker qwen3_vl qwen3_vl_moe": LLAMA,
     "qwen2_5_omni_thinker qwen3_vl_text unlimited_ocr": LLAMA,
     "cosmos3_edge dots3_note emu3 evolla glm4v glm4v_moe glm4v_text glm5_next glm_ocr llama4 mllama": MIXTRAL,

@@ -1,4 +1,4 @@
-"""A head's matrix and bias: those of a checkpoint that says nothing of its head, and the checks of any."""
+"""Finding a head's matrix and bias without a known model type, and checking those of any head."""
 
 import re
 from typing import NamedTuple
@@ -47,7 +47,7 @@ class Head(NamedTuple):
 
 
 def plain_head(checkpoint: Checkpoint, hidden: Source, flag: str) -> Head:
-    """Its bias is yet to be checked, since the user may replace it."""
+    """Finds the matrix and bias. The bias is not checked yet, since the user may replace it."""
     members = checkpoint.members
     key = _head_member(checkpoint, hidden, flag) if checkpoint.selected is None else checkpoint.selected
     weight = require_matrix(checkpoint, key)
@@ -63,7 +63,7 @@ def plain_head(checkpoint: Checkpoint, hidden: Source, flag: str) -> Head:
 
 
 def _head_member(checkpoint: Checkpoint, hidden: Source, flag: str) -> str:
-    """The member that a whole checkpoint stands for."""
+    """Picks the head's matrix when the user has named a whole checkpoint."""
     config, members = checkpoint.config, checkpoint.members
     if USUAL_WEIGHT in members:
         return USUAL_WEIGHT
@@ -89,7 +89,7 @@ def _head_member(checkpoint: Checkpoint, hidden: Source, flag: str) -> str:
 
 
 def may_be_head(checkpoint: Checkpoint, key: str) -> bool:
-    """Of a member of a model whose family does not say."""
+    """Guesses from its name and shape whether a member is the head of a model of unknown family."""
     shape = checkpoint.members[key].shape
     is_named_so = re.search(r"(lm_head|embed_out|embed_tokens|word_embeddings|wte|shared)\.weight$", key)
     return len(shape) == 2 and (shape[0] == checkpoint.config.vocabulary or bool(is_named_so))
@@ -116,7 +116,7 @@ def _refuse_quantised(checkpoint: Checkpoint, key: str) -> None:
 
 
 def require_width(hidden: Source, first: Source, last: Source, flag: str) -> None:
-    """These are the first and last matrices that the states meet, each stored with its features last."""
+    """Checks the states' width. `first` and `last` are the matrices that they meet, features last."""
     width, wanted = hidden.shape[-1], first.shape[1]
     if width == wanted:
         return

@@ -1,4 +1,4 @@
-"""A model's own head: its family's spec, with the tensors and numbers that its folder has for it."""
+"""A model's own head: its family's spec, filled in with the tensors and settings in its folder."""
 
 import re
 from collections import defaultdict
@@ -57,7 +57,7 @@ class Model:
 
     @classmethod
     def named_by(cls, checkpoint: Checkpoint, context: Context, plain: bool) -> Self | None:
-        """None where `--head` means a plain head that must be found without a family's help."""
+        """Returns None if `--head` means a plain head, which is found without the model's family."""
         key = checkpoint.selected
         try:
             model = cls(checkpoint, context)
@@ -87,14 +87,14 @@ class Model:
         )
 
     def head(self) -> Head:
-        """Its bias is yet to be checked, since the user may replace it."""
+        """Finds the matrix and bias. The bias is not checked yet, since the user may replace it."""
         bias = self._member(self.family.matrix, ".bias") or self._member(self.family.bias, "")
         if bias is not None and bias.shape[:-1] == (1,):
             bias = self.changed(bias, self.read(bias)[0])
         return Head(require_matrix(self.checkpoint, self.matrix_key()), False, bias)
 
     def layers(self, features: int) -> list[tuple[str, Head | RowStep]]:
-        """By name, the dense layers, activations and norms that give the matrix its `features`."""
+        """Lists the dense layers, activations and norms before the matrix, in order, with their names."""
         found: list[tuple[str, Head | RowStep]] = []
         for layer in reversed(self.family.layers):
             if isinstance(layer, Activation):
@@ -115,7 +115,7 @@ class Model:
         hidden: Source,
         applies_final: bool,
     ) -> list[StatesCheck]:
-        """That the states were saved where the steps begin."""
+        """Returns checks that the hidden states were saved at the point where the head's steps begin."""
         checks: list[StatesCheck] = []
         states, model = f"the states of {hidden.name}", self.checkpoint.name
         own = dict(layers).get("norm")
@@ -137,7 +137,7 @@ class Model:
         return checks
 
     def norm(self, layer: NormLayer, features: int, noted: bool = True) -> Norm | None:
-        """None unless the checkpoint has it, with that many features. `noted` if results depend on it."""
+        """Loads the norm, or returns None if none of that width is stored. `noted` makes it a job input."""
         epsilon = layer.epsilon
         if isinstance(epsilon, str):
             epsilon = self.config.positive(epsilon) or 0.0
@@ -163,7 +163,7 @@ class Model:
         return np.array(widen(values, FLOAT64))
 
     def changed(self, source: Source, values: Array) -> Source:
-        """Values in memory that stand for that tensor."""
+        """Returns a source of `values` that replaces `source`, which still counts as an input."""
         self.context.reads([source])
         return ArraySource(source.name, values.astype(FLOAT64 if source.dtype == FLOAT64 else np.float32))
 
@@ -210,7 +210,7 @@ class Model:
 
 
 def _family_of(config: ModelConfig) -> tuple[Family, ModelConfig, str, list[str]]:
-    """With the settings of its language model, the start of that one's names, and the types on the way."""
+    """Returns the family, its language model's config and name prefix, and the nested model types."""
     for name in map(str, config.settings.get("architectures") or ()):
         if re.search(rf"For(?!({LANGUAGE_TASKS})$)[A-Z]|EncoderModel$", name):
             raise UnknownHeadError(

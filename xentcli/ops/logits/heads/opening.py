@@ -29,7 +29,7 @@ class HeadSteps(NamedTuple):
 
     head: Head
     checks: Sequence[StateStep] = ()
-    # By name: norms, dense layers and activations.
+    # Norms, dense layers and activations, each with its name.
     layers: Sequence[tuple[str, "Head | RowStep"]] = ()
     scale: float = 1.0
     scales_states: bool = False
@@ -57,7 +57,7 @@ def project(
     axis: int,
     opened: dict[tuple[str, bool], SharedHead],
 ) -> list[Provider]:
-    """The logits of each part of one input. `opened` has the heads of the job's other inputs."""
+    """Returns a provider of logits for each part of an input. `opened` has the job's other heads."""
     option, first = options.head_option(role), hidden[0]
     assert option is not None
     _check_widths(hidden, axis)
@@ -82,7 +82,7 @@ def project(
     dtypes = [first.dtype, context.output_dtype(FLOAT32), *(source.dtype for source in sources)]
     real, rows = FLOAT64 if FLOAT64 in dtypes else FLOAT32, max(prod(each.shape[:-1]) for each in hidden)
     backend = context.backend.name, context.options.device
-    # The heads that are kept in memory take no more of it than two could, however many there are.
+    # However many heads are kept in memory, together they take no more than two could.
     room = 2 * context.budget.memory // max(2, len(options.models))
 
     def factors(matrix: Head, dtype: DType) -> Factors:
@@ -111,7 +111,7 @@ def project(
 def array_logits(
     context: Context, role: str, hidden: Sequence[Source], weight: Array, bias: Array | None
 ) -> list[Projected]:
-    """The logits of each part under a head in memory, `(classes, features)`, whose gradient is wanted."""
+    """Like `project`, for a `(classes, features)` head in memory whose gradient is wanted."""
     first, rows = hidden[0], max(prod(each.shape[:-1]) for each in hidden)
     _check_widths(hidden, len(first.shape) - 1)
     real = FLOAT64 if FLOAT64 in (first.dtype, weight.dtype) else FLOAT32
@@ -208,6 +208,6 @@ def _own_steps(model: "Model", head: Head, options: RowOptions, hidden: Source, 
         head, checks, layers, scale, family.scales_states, cap, kept if kept < head.classes else None
     )
     if steps.names() != ["product"]:
-        # So that a job is not resumed with other steps than it began with.
+        # Watch the config, so that a job is not resumed with other steps than it began with.
         context.input_paths.append(config.path)
     return steps

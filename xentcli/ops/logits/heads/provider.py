@@ -40,7 +40,7 @@ class SharedHead:
         return box[::-1] if self.head.transposed else box
 
     def count(self, classes: int, step: int, role: str, space: Workspace) -> None:
-        """Counts so many classes as read. To find absent chunks it reads them, `step` at a time."""
+        """Adds the head to the bytes read. A chunked head is really read, to find absent chunks."""
         head = self.head
         space.counts["bytes_read"] += 0 if head.bias is None else classes * head.bias.dtype.itemsize
         if head.weight.chunks is None:
@@ -78,13 +78,13 @@ class StateStep(Protocol):
 
 
 def states_buffer(band: Band, slot: str, features: int, dtype: DType) -> Array:
-    """For the result of a step, where the backend computes."""
+    """Returns a buffer for a step's result, on the backend's device if it has one."""
     shape = (band.rows, features)
     return band.backend.empty(shape, dtype) if band.backend.memory else band.space.take(slot, shape, dtype)
 
 
 def array_head(weight: Array, bias: Array | None) -> SharedHead:
-    """Of a matrix in memory, `(classes, features)`."""
+    """Wraps a `(classes, features)` matrix in memory."""
     head = Head(ArraySource("weight", weight), False, None if bias is None else ArraySource("bias", bias))
     return SharedHead("head", head, memory=0)
 
@@ -108,7 +108,7 @@ class Projection:
         return open_backend(*self.backend).multiplier(self.factors)
 
     def replace_head(self, weight: Array, bias: Array | None) -> None:
-        """Between two passes, by arrays of the shapes and dtypes that it was planned for."""
+        """Swaps in a new head between passes. It must have the planned shapes and dtypes."""
         self.shared = array_head(weight, bias)
 
     def products(self, hidden: HiddenRows, band: Band, slot: str) -> AbstractContextManager[BandProducts]:

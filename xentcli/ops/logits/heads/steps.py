@@ -18,15 +18,15 @@ from xentcli.errors import doubt_error
 from xentcli.ops.logits.heads.provider import states_buffer
 from xentcli.ops.rows.band import Band
 
-# The arrays that a formula has at one time, each the size of its input in float64.
+# How many float64 copies of its input a formula holds at once.
 TEMPORARIES = 8
-# Of each band, so many rows are checked, evenly spread. Of wide rows, about so many values.
+# This many evenly spread rows of each band are checked; fewer if they would exceed this many values.
 SAMPLED_ROWS, SAMPLED_VALUES = 64, 1 << 16
 # The model may have run in bfloat16, whatever the states are stored in: this allows for four roundings.
 ROUNDING, LEAST_FLOAT16 = 2**-6, 2**-24
 # No model's states are smaller than this before its final norm, so the epsilon shrinks none by more.
 LEAST_MEAN_SQUARE = 4e-6
-# So many different rows, all this near to a root mean square of 1, are no chance.
+# This many different rows, all this near to a root mean square of 1, cannot be a coincidence.
 ENOUGH_ROWS, NEAR = 5, 0.02
 
 
@@ -79,7 +79,7 @@ class StatesCheck(ABC):
 class CameOutOfNorm(StatesCheck):
     def refuses(self, states: Array) -> bool:
         norm = self.norm
-        # Where a weight is near 0, rounding leaves little to tell by, and the error says so.
+        # Dividing by a weight near 0 magnifies rounding, which `error` allows for.
         weight = np.where(norm.weight == 0, 1e-100, norm.weight)
         undone = (states - norm.bias) / weight
         error = (ROUNDING * (np.abs(states) + np.abs(norm.bias)) + LEAST_FLOAT16) / np.abs(weight)
