@@ -121,9 +121,8 @@ class Attempt:
                 counts, resumed = ledger.counts, ledger.done
             if ledger.done < work.blocks:
                 self.observer.started("" if work is job.main else work.name, work, ledger.done / work.blocks)
-                execute(
-                    ledger, job.budget.workers(work.block_memory, work.waits), partial(self._tick, ledger)
-                )
+                workers = job.budget.workers(work.block_memory, work.waits)
+                execute(ledger, workers, partial(self._tick, ledger))
                 ledger.flush()
             result = ledger.result
 

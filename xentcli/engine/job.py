@@ -87,7 +87,6 @@ class Job:
         for_each(stagings, lambda staging: staging.check(self.overwrite))
 
     def summary(self, main_counts: Counter[str], resumed: int) -> Summary:
-        """Returns the summary keys that every job has."""
         counts = main_counts + self.space.counts
         return self.heading | {
             "seconds": 0.0,

@@ -80,7 +80,7 @@ class Journal:
         return None
 
     def write(self, record: Mapping[str, Any], synced: bool = True) -> None:
-        """Replaces the journal. Only its owner may read it, since its statistics reveal the labels."""
+        """Replaces the journal. It has no credentials, but is private, as its statistics reveal labels."""
         line: Record = {"format": FORMAT, **record}
         arrays = []
         for name, entry in record.get("passes", {}).items():

@@ -119,21 +119,15 @@ def rounded_up(least: Shape, unit: Shape, shape: Shape) -> Shape:
 
 def adjacent_sizes(tensors: Iterable[TensorInfo]) -> tuple[int, ...]:
     """The lengths of contiguous reads and writes to aim for in these tensors' flat files, best first."""
-    return (
-        OPPOSED_ADJACENT_BYTES
-        if len({tensor.fortran for tensor in tensors if tensor.flat}) > 1
-        else ADJACENT_BYTES
-    )
+    orders = {tensor.fortran for tensor in tensors if tensor.flat}
+    return OPPOSED_ADJACENT_BYTES if len(orders) > 1 else ADJACENT_BYTES
 
 
 def adjacent_box(tensor: TensorInfo, adjacent_bytes: int) -> Shape:
     """The smallest box that has so many adjacent bytes, if the tensor is a flat file."""
     ones = (1,) * len(tensor.shape)
-    return (
-        grown(ones, tensor.shape, adjacent_bytes // tensor.dtype.itemsize, tensor.fortran)
-        if tensor.flat
-        else ones
-    )
+    elements = adjacent_bytes // tensor.dtype.itemsize
+    return grown(ones, tensor.shape, elements, tensor.fortran) if tensor.flat else ones
 
 
 def candidate_units(
@@ -147,11 +141,8 @@ def candidate_units(
     """
     aligned = common_unit(shape, [read, written])
     units = [rounded_up(wish, aligned, shape) for wish in wishes]
-    return [
-        *units,
-        common_unit(shape, [lead, written]),
-        rounded_up(common_unit(shape, [lead]), written, shape),
-    ]
+    unaligned = rounded_up(common_unit(shape, [lead]), written, shape)
+    return [*units, common_unit(shape, [lead, written]), unaligned]
 
 
 def first_fitting(costs: list[int], budget: Budget) -> int:

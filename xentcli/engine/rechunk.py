@@ -122,12 +122,8 @@ class Rechunked(Source):
             for window in cells(wanted := overlap(sheet, box), self.chunks):
                 part, shared = overlap(window, sheet), overlap(window, wanted)
                 values = np.empty(extent(part), self.dtype)
-                read_all(
-                    copy.descriptor,
-                    as_bytes(values),
-                    (first + _offset(part, sheet)) * values.itemsize,
-                    self.name,
-                )
+                offset = (first + _offset(part, sheet)) * values.itemsize
+                read_all(copy.descriptor, as_bytes(values), offset, self.name)
                 out[index(shared, box)] = values if shared == part else values[index(shared, part)]
         return holes
 

@@ -41,10 +41,8 @@ class Recovery:
         in_place = [staging for staging in self.job.stagings if staging.in_place]
         applied = [staging.path for staging in in_place if staging not in self.unpublished]
         if option := changed_option(self.earlier["options"] or {}, self.job.identity or {}):
-            change, changed = (
-                f"{option[0]} has changed since the interrupted job, where it was {option[1]}",
-                [],
-            )
+            change = f"{option[0]} has changed since the interrupted job, where it was {option[1]}"
+            changed = []
         else:
             changed = self.inputs.changed_since(self.earlier)
             path = next((path for path in changed if not any(contains(p, path) for p in applied)), None)

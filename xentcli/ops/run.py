@@ -168,7 +168,7 @@ def _remove_leftovers(entry: Record) -> None:
 
 
 class Run(Observer):
-    """It observes each step's job, to show its progress under the step's label and to note its end."""
+    """Performs the steps. It observes each one's job, to label its progress and to note its end."""
 
     def __init__(self, config: Config, observer: Observer) -> None:
         self.steps, self.options, self.observer = config.steps, config.options, observer

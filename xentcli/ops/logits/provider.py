@@ -145,9 +145,8 @@ class Stored(Provider):
         # The last load stays in the usual slot.
         loads = (self.classes - 1) // tiling.read
         needed = loads * rows * tiling.read * (self.dtype.itemsize + self.copy_bytes)
-        return (
-            (loads, needed) if (self.source.remote or self.source.compressed) and needed <= room else (0, 0)
-        )
+        is_costly = self.source.remote or self.source.compressed
+        return (loads, needed) if is_costly and needed <= room else (0, 0)
 
     def open(self, band: Band, tiling: Tiling) -> Tiles:
         return _StoredTiles(self, band, tiling)

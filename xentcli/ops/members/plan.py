@@ -94,12 +94,8 @@ class MemberPlanner:
             inputs = slots * max(each) if take_turns else sum(each)
             return inputs + plan.box_bytes(sink, prod(step)) + spare * prod(step)
 
-        least_boxes = [
-            tuple(
-                map(max, zip(*(plan.adjacent_box(tensor, adjacent_bytes) for tensor in tensors), strict=True))
-            )
-            for adjacent_bytes in plan.adjacent_sizes(tensors)
-        ]
+        wishes = ([plan.adjacent_box(t, size) for t in tensors] for size in plan.adjacent_sizes(tensors))
+        least_boxes = [tuple(map(max, zip(*boxes, strict=True))) for boxes in wishes]
         read = plan.common_unit(shape, [source.chunks for source in sources])
         lead = max(sources, key=lambda source: prod(source.chunks or ())).chunks
         units = plan.candidate_units(shape, lead, read, plan.common_unit(shape, [sink.chunks]), least_boxes)

@@ -90,9 +90,8 @@ def _prefix_hint(params: Container, other: Container, found: Matches) -> str:
 
     def prefixes(names: list[str]) -> list[str]:
         ends = ((name, mark.end()) for name in _sample(names, 8) for mark in re.finditer("[./]", name[:100]))
-        return sorted({"", *(name[:end] for name, end in ends)}, key=lambda prefix: (len(prefix), prefix))[
-            :30
-        ]
+        starts = {"", *(name[:end] for name, end in ends)}
+        return sorted(starts, key=lambda prefix: (len(prefix), prefix))[:30]
 
     def paired(pair: tuple[str, str]) -> float:
         ours = {pair[1] + name.removeprefix(pair[0]): other.members[name].shape for name in judges}

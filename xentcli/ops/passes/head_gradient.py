@@ -28,7 +28,7 @@ MOST_SMALL_ELEMENTS = 1 << 20
 
 
 class Strategy(Enum):
-    """Where the gradient is summed. Both ways for one size add the same slabs in order, so bits agree."""
+    """Where the gradient is summed. Either choice for a head adds the same slabs in the same order."""
 
     # A small head's gradient is a statistic (head_sums.py) of the main pass.
     SMALL_IN_MAIN_PASS = auto()

@@ -124,7 +124,6 @@ class Band(Rows):
         return to_host(self.labels if name == "label" else self.columns[name])
 
     def live_column(self, name: str) -> Array:
-        """Returns a column without the ignored rows."""
         column, live = self.column(name), self.live
         return column if live is None or live.all() else column[live]
 

@@ -48,9 +48,8 @@ def _part(source: Source, axis: int, start: int) -> _StoredRows:
     frame, chunks = replaced(source.shape, axis, 1), source.stored_chunks()
     if chunks is None:
         everything = tuple(max(1, size) for size in frame)
-        return _StoredRows(
-            moved(whole(frame), start), Inventory(frame, everything, [np.zeros((1, len(frame)), int)]), 0
-        )
+        one_cell = Inventory(frame, everything, [np.zeros((1, len(frame)), int)])
+        return _StoredRows(moved(whole(frame), start), one_cell, 0)
     without_class = np.array(replaced((1,) * len(frame), axis, 0))
     cells = Inventory(frame, replaced(chunks.step, axis, 1), (p * without_class for p in chunks.positions()))
     return _StoredRows(moved(whole(frame), start), cells, prod(chunks.counts) - len(chunks.numbers))
@@ -121,17 +120,8 @@ class _Blanking(Sink):
     """A sink whose skipped rows get a value of their own, whatever is written to them."""
 
     def __init__(self, sink: Sink, coverage: Coverage, value: float) -> None:
-        for name in (
-            "name",
-            "shape",
-            "dtype",
-            "chunks",
-            "fortran",
-            "flat",
-            "remote",
-            "on_device",
-            "overhead",
-        ):
+        self.name, self.shape, self.dtype = sink.name, sink.shape, sink.dtype
+        for name in ("chunks", "fortran", "flat", "remote", "on_device", "overhead"):
             setattr(self, name, getattr(sink, name))
         self.sink, self.coverage, self.value = sink, coverage, narrow(np.array([value]), sink.dtype)
 

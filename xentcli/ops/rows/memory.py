@@ -34,7 +34,8 @@ class Footprint:
     """The formula for one piece's memory. The terms that no cut changes are computed once."""
 
     def __init__(self, demands: Demands, piece: Piece) -> None:
-        self.piece, self.backend, self.math = piece, demands.backend, piece.own_math(demands.math)
+        self.piece, self.backend = piece, demands.backend
+        self.math = demands.math._replace(strided=True) if piece.is_strided else demands.math
         columns: set[str] = set()
         self.row_bytes, self.block_row_bytes = piece.target.row_bytes, 0
         self.keeps_states, is_emitted = False, piece.wide is not None
@@ -50,9 +51,8 @@ class Footprint:
 
         labelling, labels = piece.labelling, piece.labelling.labels
         copies = len(labelling.sources) - labelling.passes_labels_on
-        copies += (
-            bool(piece.coverage) + (self.math.class_weights is not None) + (labelling.shift and not labels)
-        )
+        copies += bool(piece.coverage) + (self.math.class_weights is not None)
+        copies += labelling.shift and not labels
         self.row_bytes += sum([source.dtype.itemsize for source in labelling.sources]) + COPY_BYTES * copies
         self.row_bytes += ONE_HOT_BYTES * bool(labels and labels.shape == labelling.shape)
         self.row_bytes += self.math.real.itemsize * len(columns)

@@ -112,9 +112,8 @@ def _open_sink(name: str, output: RowOutput, piece: Piece, context: Context) -> 
     if output.width is None:
         wanted = Wanted(without(frame, axis), output.dtype, like, without(axes, axis), without(chunks, axis))
     else:
-        width = (
-            CLASSES_IN_CHUNK if output.content == WIDE and output.width > WIDEST_WHOLE_ROW else output.width
-        )
+        is_too_wide = output.content == WIDE and output.width > WIDEST_WHOLE_ROW
+        width = CLASSES_IN_CHUNK if is_too_wide else output.width
         wanted = Wanted(
             replaced(frame, axis, output.width), output.dtype, like, axes, replaced(chunks, axis, width)
         )

@@ -38,7 +38,7 @@ class Target:
 
 
 class Piece:
-    """Its rows begin at `pairing.start` in the inputs, which it may share, and at 0 in its sinks."""
+    """Rows that share their outputs. They begin at `pairing.start` in the inputs, and at 0 in the sinks."""
 
     # The sink of the softmax or gradient. Then those with a few values for each row, each with its content.
     wide: Sink | None = None
@@ -70,15 +70,10 @@ class Piece:
         """The inputs with a few values for each row."""
         return [*self.labelling.sources, *self.target.sources]
 
-    def own_math(self, math: RowMath) -> RowMath:
-        """The job's constants, with what depends on this piece's shape."""
-        return math._replace(strided=True) if self.is_strided else math
-
     def read_band(self, number: int, box: Box, math: RowMath, backend: Backend, space: Workspace) -> Band:
         """Reads everything for those rows except their tiles. `number` is this piece's index."""
-        band = Band(
-            number, self.shape, self.axis, self.pairing.start, box, self.own_math(math), backend, space
-        )
+        math = math._replace(strided=True) if self.is_strided else math
+        band = Band(number, self.shape, self.axis, self.pairing.start, box, math, backend, space)
         band.labels, band.weights = self.labelling.read(band.input_box, space)
         self.target.read(band)
         if self.coverage and not (covered := self.coverage.covered(box)).all():
@@ -86,7 +81,7 @@ class Piece:
         return band
 
     def sink_box(self, sink: Sink, box: Box) -> Box:
-        """All that a sink holds of the rows in that box."""
+        """Converts a box of rows to the sink's box for those rows."""
         if len(sink.shape) < len(box):
             return without(box, self.axis)
         return replaced(box, self.axis, (0, sink.shape[self.axis]))

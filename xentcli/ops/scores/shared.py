@@ -29,9 +29,8 @@ def open_labelling(options: ScoreOptions, pairing: Pairing, logits: Provider, ta
         require_real(source)
         # Labels in the logits' shape are one-hot.
         if not is_per_row(source.shape, shape, axis) and (role, source.shape) != ("labels", shape):
-            raise mismatch(
-                source, name, shape, axis, may_be_dense=(role, target.kind) == ("labels", "sparse")
-            )
+            may_be_dense = (role, target.kind) == ("labels", "sparse")
+            raise mismatch(source, name, shape, axis, may_be_dense)
     if options.shift and len(shape) < 2:
         raise BadInputError(f"{name} is a single row, so --shift has no positions to move along")
     may_be_hidden = isinstance(logits, Stored) and axis == len(shape) - 1 and not options.from_probs

@@ -38,9 +38,8 @@ class TopKReference(Target):
                 "give one class for each value"
             )
         axis, name = candidate.axis, candidate.source.name
-        if len(values.shape) != len(candidate.shape) or without(values.shape, axis) != without(
-            candidate.shape, axis
-        ):
+        same_rank = len(values.shape) == len(candidate.shape)
+        if not same_rank or without(values.shape, axis) != without(candidate.shape, axis):
             raise BadInputError(
                 f"{values.name} has shape {values.shape} but {name} has {candidate.source.shape}; "
                 "compare the same rows"

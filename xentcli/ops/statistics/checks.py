@@ -45,7 +45,7 @@ def logit_checks(
 
 
 class _Check(Statistic[dict[str, int]]):
-    """Its value counts the bands that have seen each sign, under "ROLE SIGN"."""
+    """A check's value counts the bands that showed each sign, under the key "ROLE SIGN"."""
 
     def __init__(self, names: Mapping[str, str]) -> None:
         """`names` maps each role to check to the name of its input."""

@@ -79,7 +79,6 @@ class KeyedSums(NamedTuple):
         return counts, sums
 
     def total(self) -> float:
-        """Returns the sum over all keys."""
         return float(rounded_sums(self.table.sum(axis=0, keepdims=True))[0])
 
 

@@ -30,7 +30,7 @@ TOTALS = {
 
 
 class PerFile(Statistic[dict[str, Tally]]):
-    """Its value has a tally for each file, under its number."""
+    """Repeats some statistics for each file. Its value maps each file's number to a tally."""
 
     name = "files"
 

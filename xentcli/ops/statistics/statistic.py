@@ -97,7 +97,7 @@ class Statistics:
     """The statistics that share a tally: a pass's, one candidate's or one file's."""
 
     def __init__(self, reporting: Sequence[Statistic[Any]]) -> None:
-        """They report in this order."""
+        """The statistics report in the order given."""
         self.reporting, self.named = reporting, [each for each in reporting if each.name]
 
     def prepare(self, band: Band) -> None:

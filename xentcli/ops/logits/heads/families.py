@@ -96,11 +96,7 @@ def over(key: str) -> Callable[[ModelConfig], float]:
 def _t5_scale(config: ModelConfig) -> float:
     """Only the first T5 models scale. Older configs identify them by their tied embeddings."""
     scales = config.settings.get("scale_decoder_outputs", config.settings["tie_word_embeddings"])
-    return 1.0 if scales is False else _by_root_of_width(config)
-
-
-def _by_root_of_width(config: ModelConfig) -> float:
-    return float(over("d_model")(config) ** 0.5)
+    return 1.0 if scales is False else float(over("d_model")(config) ** 0.5)
 
 
 def _minicpm_scale(config: ModelConfig) -> float:

@@ -87,7 +87,7 @@ class Model:
         )
 
     def head(self) -> Head:
-        """Finds the matrix and bias. The bias is not checked yet, since the user may replace it."""
+        """Finds the matrix and bias. The bias is checked later, since the user may replace it."""
         bias = self._member(self.family.matrix, ".bias") or self._member(self.family.bias, "")
         if bias is not None and bias.shape[:-1] == (1,):
             bias = self.changed(bias, self.read(bias)[0])

@@ -147,9 +147,8 @@ class Projected(Provider):
         return self.projection.multiplier
 
     def band_bytes(self, rows: int, tiling: Tiling) -> int:
-        return self.projection.host_bytes(rows, as_step=False) + box_bytes(
-            self.source, rows * self.read_width
-        )
+        hidden_bytes = box_bytes(self.source, rows * self.read_width)
+        return hidden_bytes + self.projection.host_bytes(rows, as_step=False)
 
     def holding(self, rows: int, tiling: Tiling, room: int) -> tuple[int, int]:
         return self.multiplier.held_tiles(rows, room)
