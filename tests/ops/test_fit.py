@@ -311,3 +311,10 @@ def test_validation_sequences_need_their_padding_ignored():
         xentcli.fit(features, labels, validation_labels=labels, **options)
     result = xentcli.fit(features, labels, validation_labels=np.where(mask, labels, -100), **options)
     assert result.validation_accuracy == result.accuracy
+
+
+def test_a_head_that_never_left_zero_is_warned_of():
+    features = np.random.default_rng(0).standard_normal((200, 4), np.float32)
+    for most, count in ((2, 1), (6, 0)):
+        result = xentcli.fit(features, features.argmax(1), output=True, no_bias=True, max_passes=most)
+        assert sum("weights are all 0" in warning for warning in result.warnings) == count

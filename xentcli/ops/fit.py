@@ -201,6 +201,8 @@ class Fit:
             self.context.warn(
                 f"the loss on {self.validation.name} is infinite; look for labels of classes with no weight"
             )
+        if not (best["converged"] or sweep.best.weight.any()):
+            self.context.warn("no step has improved the head, so its weights are all 0; raise --max-passes")
         for name, values in sweep.best._asdict().items():
             with space.writing(self.sinks[name], whole(values.shape), name) as output:
                 output[...] = values
