@@ -19,7 +19,7 @@ def _exit(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, RuntimeError):
             stream.flush()
-    # Without the interpreter's teardown, next to no time passes between the journal's end and ours.
+    # Skip the interpreter's teardown: a kill during it would report a finished job as failed.
     os._exit(status)
 
 
@@ -88,7 +88,7 @@ def main() -> NoReturn:
             signal.signal(number, partial(_stop, console))
         _exit(_run(console))
     except BaseException as error:
-        # Not by its type: an import that a signal interrupts may raise an error of its own.
+        # The error's type says nothing: an import that a signal interrupts may raise an error of its own.
         if _received:
             _exit_stopped(console, _received[0], error)
         # The job is over, and a signal could only spoil the message.

@@ -26,7 +26,7 @@ class Memory(Protocol):
     index: int
 
     def queued(self) -> AbstractContextManager[None]:
-        """Within this, the thread's calls to the device run in order, and wait only for what the host needs.
+        """Within this, the thread's calls are queued in order, and wait only when the host needs a result.
 
         So no other thread may use their results until it ends.
         """
@@ -37,10 +37,10 @@ class Memory(Protocol):
         """Copy values into an array of the same shape, converting them to its dtype."""
 
     def fetch(self, source: DeviceArray) -> NDArray[Any]:
-        """A copy on the host."""
+        """Copies the array to the host."""
 
     def apply(self, function: np.ufunc, operands: Sequence[Any]) -> DeviceArray | None:
-        """None if the device does not have the function for these operands."""
+        """Returns None if the device does not have the function for these operands."""
 
 
 class Flags(NamedTuple):
@@ -66,7 +66,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         stream: int | None = None,
         writeable: bool = True,
     ) -> None:
-        """The bytes last as long as `owner`. Work that its caller has queued on `stream` comes first."""
+        """`owner` keeps the memory alive. Work already queued on `stream` runs before any use of it."""
         self.memory, self.address, self.owner, self.stream = memory, address, owner, stream
         self.shape, self.dtype, self.size, self.itemsize = shape, dtype, prod(shape), dtype.itemsize
         packed = packed_strides(shape, self.itemsize)
@@ -104,7 +104,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         return DeviceArray(self.memory, address, shape, dtype, self.owner, strides, self.stream, writeable)
 
     def __getitem__(self, key: Any) -> DeviceArray:
-        """Slices and integers for the first axes, and perhaps `...` after them."""
+        """Takes slices and integers for the first axes, and perhaps `...` after them."""
         keys = key if type(key) is tuple else (key,)
         keys = keys[:-1] if keys and keys[-1] is Ellipsis else keys
         shape, strides, offset = [], [], 0
@@ -142,7 +142,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         return self._viewed((*self.shape[:-1], self.shape[-1] * self.itemsize // new.itemsize), new, None)
 
     def broadcast_to(self, shape: tuple[int, ...]) -> DeviceArray:
-        """Axes of length 1 are repeated; the rank stays."""
+        """Repeats axes of length 1. It cannot add axes."""
         steps = zip(self.strides, self.shape, shape, strict=True)
         return self._viewed(
             shape, self.dtype, tuple(step if have == wanted else 0 for step, have, wanted in steps)
@@ -185,5 +185,4 @@ def on_device(array: object) -> bool:
 
 
 def to_host(array: Any) -> Any:
-    """For code that takes an array from either place."""
     return array.memory.fetch(array) if on_device(array) else array

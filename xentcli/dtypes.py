@@ -43,7 +43,7 @@ def dtype_name(dtype: DType) -> str:
 
 
 def widen(array: Array, dtype: DType) -> Array:
-    """The values as `dtype`, which is not bfloat16; no copy if they are that already."""
+    """Converts to `dtype`, which must not be bfloat16. It copies only if the dtype differs."""
     if is_bfloat16(array.dtype) and not isinstance(array, DeviceArray):
         bits = array.view(np.uint16).astype(np.uint32)
         bits <<= 16
@@ -52,7 +52,7 @@ def widen(array: Array, dtype: DType) -> Array:
 
 
 def narrow(values: Array, dtype: DType) -> Array:
-    """Host float32 or float64 values, rounded once to nearest even."""
+    """Rounds host float32 or float64 values to `dtype`: once, to nearest even."""
     with np.errstate(over="ignore", invalid="ignore"):
         if not is_bfloat16(dtype):
             return values.astype(dtype, copy=False)

@@ -25,11 +25,11 @@ class UsageError(XentError):
 
 
 class BadInputError(XentError):
-    """The data is refused, so no `--resume` could finish the job and its scratch files go."""
+    """The data is refused. No `--resume` could finish the job, so its scratch files are removed."""
 
 
 class ChangedError(XentError):
-    """`--resume` is refused, because what the journal tells of is other work."""
+    """`--resume` is refused, because the inputs or options differ from those in the journal."""
 
     # The path of that journal.
     journal: str
@@ -49,8 +49,8 @@ class Stopped(BaseException):
 
 
 def doubt_error(message: str) -> BadInputError:
-    """The refusal of inputs that look like a mistake. The message names the cause, then what settles it.
+    """Refuses inputs that look like a mistake. The message names the cause, then the remedy.
 
-    Nothing raises it under --as-given. Damage is no doubt: that is always an error.
+    Do not raise it under --as-given, nor for damaged data, which is always an error.
     """
     return BadInputError(f"{message}. To take the inputs as they are, add --as-given")

@@ -16,12 +16,12 @@ QUERY = r"""(?i)(https?://[^\s?]*\?)(?:\\.|[^\s"'\\])*[^\s"'\\:;,.)]"""
 
 
 def redacted(text: str) -> str:
-    """With `***` for the credentials and the query of each URL. JSON stays valid."""
+    """Replaces the credentials and the query of each URL with `***`. JSON stays valid."""
     return re.sub(QUERY, r"\1***", re.sub(USER, "***@", text)) if "://" in text else text
 
 
 def printable(text: str, most: int = LONGEST_MESSAGE) -> str:
-    """One line of at most `most` characters. A cut is in the middle, since a message ends in its remedy."""
+    """Makes one safe line of up to `most` characters. It cuts the middle, since the remedy comes last."""
     text = redacted(text)
     if not text.isprintable():
         text = re.sub(UNSAFE, lambda found: found[0].encode("unicode_escape").decode(), text)
@@ -36,7 +36,7 @@ def _cut(text: str, most: int) -> str:
 
 
 def json_pieces(value: Any, allow_nan: bool = True) -> Iterator[str]:
-    """The text of json.dumps, redacted and in pieces, so that 250,000 classes are not held again as text."""
+    """Yields redacted JSON in pieces, so that a large summary is never held whole as text."""
     import json
 
     if not isinstance(value, dict | list) or not value:

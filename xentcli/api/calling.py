@@ -1,4 +1,4 @@
-"""From a call of a public function to a job, and from its summary to a result."""
+"""Runs the job behind a public function, and turns its summary into a result."""
 
 import inspect
 import os
@@ -63,7 +63,7 @@ def _brief(value: Any) -> str:
 
 
 def with_keywords(message: str, given: Iterable[Any] = ()) -> str:
-    """Messages name the command line's flags, and a Python caller is shown keywords in their place.
+    """Respells the command line's flags in a message as Python keywords.
 
     `add --shift, or --axis 0` becomes `add shift=True, or axis=0`. The paths in `given` stay as they are.
     """
@@ -72,7 +72,7 @@ def with_keywords(message: str, given: Iterable[Any] = ()) -> str:
 
 
 def _paths(given: Iterable[Any]) -> Iterator[str]:
-    """Among the arguments of a call, with the matches of patterns."""
+    """Yields the paths among a call's arguments, and the matches of those that are patterns."""
     for value in given:
         if isinstance(value, str | os.PathLike):
             yield (path := str(os.fspath(value)))
@@ -109,7 +109,7 @@ def failures_with_keywords(given: Sequence[Any]) -> Iterator[None]:
 
 
 def log_warnings(summary: dict[str, Any], given: Sequence[Any]) -> None:
-    """Those of a job or a run. Also respells them in the summary."""
+    """Logs the warnings of a job or run, and respells their flags as keywords in the summary."""
     for job in summary.get("steps", [summary]):
         job["warnings"] = [with_keywords(warning, given) for warning in job["warnings"]]
     for warning in warnings_of(summary):
@@ -119,7 +119,7 @@ def log_warnings(summary: dict[str, Any], given: Sequence[Any]) -> None:
 
 
 def documented(function: F) -> F:
-    """For help() and completion: spells out `**shared`, and adds each option's help to the docstring."""
+    """Spells out `**shared` in the signature and adds each option's help to the docstring, for help()."""
     options = JOBS.get(function.__name__, RunOptions).declared()
     *parameters, _ = (signature := inspect.signature(function)).parameters.values()
     for name, hint in ScoreKeywords.__annotations__.items():
@@ -131,7 +131,7 @@ def documented(function: F) -> F:
     vars(function)["__signature__"] = signature.replace(parameters=parameters)
     explained = []
     for option in (options[each.name] for each in parameters if each.kind == each.KEYWORD_ONLY):
-        # The help refers to a number by its letter, and a choice needs its words.
+        # Show the metavar, which the help text refers to or which lists the choices.
         value = f"={option.metavar}" if option.kind == "value" else ""
         explained.append(f"        {option.name}{value}: {with_keywords(option.help)}\n")
     function.__doc__ = f"{function.__doc__}{CONVENTIONS}{''.join(explained)}"

@@ -21,7 +21,7 @@ def open_backend(name: str, device: int = 0) -> Backend:
         raise XentError(f"the {name} backend has no device {device}; drop --device, or use cuda or sycl")
     backend: Backend = import_module(MODULES[name]).open_backend(device)
     backend.name, backend.index = name, device
-    # A pickle holds only these, since each process of a cluster opens its own.
+    # A backend pickles as its name and device, so that each process of a cluster opens its own.
     copyreg.pickle(type(backend), lambda each: (open_backend, (each.name, each.index)))
     return backend
 

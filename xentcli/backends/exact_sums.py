@@ -16,7 +16,7 @@ from xentcli.dtypes import FLOAT32, FLOAT64, Array
 
 COUNT, PLUS_INFINITIES, MINUS_INFINITIES, FIRST_DIGIT = range(4)
 DIGIT_BITS, LOWEST_EXPONENT = 32, -160
-# Enough for the largest value, and for the carries of 2^32 of them.
+# These digits hold the sum of 2^32 of the largest values.
 DIGITS = {FLOAT32: 10, FLOAT64: 39}
 
 
@@ -32,7 +32,7 @@ def new_table(keys: Sequence[Key], values: Array | None) -> Array:
 
 
 def joined_keys(keys: Sequence[Key], rows: int) -> Array:
-    """Each row's line of the table, or -1 if it is left out."""
+    """Returns each row's line in the table, or -1 if the row is left out."""
     lines, kept = np.zeros(rows, np.int64), np.ones(rows, bool)
     for array, size in keys:
         array = to_host(array).astype(np.int64)
@@ -74,7 +74,7 @@ def with_carries(table: Array) -> Array:
 
 @np.errstate(all="ignore")
 def rounded_sums(table: Array) -> Array:
-    """Each line's sum as float64, to two units in the last place; 0 in a table of counts alone."""
+    """Rounds each line's sum to float64, within two units in the last place. Without values it is 0."""
     if table.shape[1] <= FIRST_DIGIT:
         return np.zeros(len(table))
     digits = _carried_through(table[:, FIRST_DIGIT:].T.copy())
@@ -87,7 +87,7 @@ def rounded_sums(table: Array) -> Array:
 
 
 def _carried_through(digits: Array) -> Array:
-    """The one form of each number in which only the highest digit may be negative."""
+    """Propagates all carries in place, so that only the highest digit may be negative."""
     for place in range(len(digits) - 1):
         digits[place + 1] += digits[place] >> DIGIT_BITS
         digits[place] &= (1 << DIGIT_BITS) - 1

@@ -20,7 +20,7 @@ def struct(name: str, members: dict[str, str]) -> str:
 
 
 def lists() -> str:
-    """Macros alone, which need no type to be defined."""
+    """Returns the macros, which can be included before any type is defined."""
     totals, divergences = schema.totals(), schema.DIVERGENCES.values()
     parts = [f"#define HAS_{name} {flag.value}\n" for name, flag in schema.Has.__members__.items()]
     parts += [f"#define DIVERGENCE_{own.key} {number}\n" for number, own in enumerate(divergences)]
@@ -45,7 +45,7 @@ def lists() -> str:
 
 
 def structs() -> str:
-    """These need the types `real`, `reals`, `ints` and `flags`."""
+    """Returns the structs, which need the types `real`, `reals`, `ints` and `flags`."""
     declared = {
         name: {member: given.c_type for member, given in members.items()}
         for name, members in schema.STRUCTS.items()

@@ -43,17 +43,17 @@ class RowMath(NamedTuple):
     strided: bool = False
     log: bool = False
     temperature: float = 1.0
-    softcap: float = 0.0  # 0 is none
+    softcap: float = 0.0  # 0 means no cap
     from_probs: bool = False
     smoothing: float = 0.0
     z_loss: float = 0.0
-    # Multiplies the gradient alone: 1 / sum(weight) for a mean.
+    # This multiplies only the gradient. For a mean it is 1 / sum(weight).
     gradient_scale: float = 1.0
     # `(classes,)` of dtype `real`; the same object for all blocks of a job.
     class_weights: Array | None = None
     # Rows with this label are ignored. So are those whose label is no class, but `stray_labels` counts them.
     ignore_index: int | None = None
-    # With a top k as the target, K.
+    # K, if the target is a top k.
     listed: int = 0
     # One of `schema.DIVERGENCES`, and the reference's weight in the mixture of "js".
     divergence: str = "kl"
@@ -107,13 +107,13 @@ class Tile(NamedTuple):
     logits: Array
     # Dense labels, or the reference's logits.
     other: Array | None = None
-    # To fill with the softmax, or with the value's gradient by `logits`; 0 in an ignored row.
+    # Receives the softmax, or the value's gradient with respect to `logits`; 0 in an ignored row.
     output: Array | None = None
 
 
 def least_real(math: RowMath, *dtypes: DType) -> DType:
-    """The arithmetic that meets the accuracy bounds, given the dtypes of the logits and the outputs."""
-    # Too coarse in float32: a logarithm, the difference of two tanh, and a gap over such a temperature.
+    """Returns the narrowest dtype that meets the accuracy bounds, given those of the logits and outputs."""
+    # float32 is too coarse for a logarithm, the difference of two tanh, or an extreme temperature.
     subtracts_tanh = math.softcap and Has.DIVERGENCE in schema.TARGETS[math.target]
     precise = math.from_probs or subtracts_tanh or not 1e-30 < math.temperature < 1e30
     return FLOAT64 if precise or FLOAT64 in dtypes else FLOAT32
@@ -125,8 +125,8 @@ def compares_again(math: RowMath) -> bool:
 
 
 def second_passes(math: RowMath, columns: Iterable[str], has_output: bool) -> int:
-    """How often tiled rows must be shown their tiles again, through `emit`: 0 or 1."""
-    # Classes cannot be counted against the label's value before that value is known.
+    """Whether tiled rows must be shown their tiles again, through `emit`."""
+    # A rank counts the classes above the label's value, which is known only after all tiles.
     ranks = any(Has.RANK in schema.COLUMNS[name].gathers for name in columns)
     return int(has_output or ranks)
 
@@ -152,7 +152,7 @@ def _features(
 
 def constants(math: RowMath, per_row: Rows) -> dict[str, float]:
     """The values of `schema.CONSTANTS`."""
-    # A factor that became 0 or infinite would meet the other and make NaN.
+    # Clamp the factors, since one that became 0 or infinite could give 0 * inf = NaN.
     least, most = (1e-37, 1e37) if math.real == FLOAT32 else (1e-307, 1e307)
     return {
         "has": features(math, per_row).value,
@@ -174,7 +174,8 @@ def constants(math: RowMath, per_row: Rows) -> dict[str, float]:
 
 
 def ignored_label(math: RowMath, per_row: Rows) -> int | None:
-    """As kernels compare it: the int64 of the same bits. None if no label of the band's dtype can be it."""
+    """Returns `ignore_index` as the int64 that kernels compare, or None if the labels' dtype cannot hold it.
+    """
     if (label := math.ignore_index) is None or per_row.labels is None:
         return None
     bits, is_signed = 8 * per_row.labels.itemsize, per_row.labels.dtype.kind == "i"
@@ -185,7 +186,7 @@ def ignored_label(math: RowMath, per_row: Rows) -> int | None:
 class TiledRows(ABC):
     """Rows whose classes come in tiles.
 
-    `reduce` each in order, `compare` each if `compares_again`, `emit` each for `second_passes`, and `finish`.
+    `reduce` each in order, `compare` each if `compares_again`, `emit` each if `needs_emit`, then `finish`.
     """
 
     @abstractmethod
@@ -209,11 +210,11 @@ class TiledRows(ABC):
 
     @abstractmethod
     def kept(self) -> dict[str, Array]:
-        """All that `emit` needs of the tiles before it, by name: host arrays with a line for each row."""
+        """Returns the state that `emit` needs, as named host arrays with a line for each row."""
 
     @abstractmethod
     def restore(self, kept: Mapping[str, Array]) -> None:
-        """Takes the place of those tiles. The rows may have been in other bands, with more columns."""
+        """Loads `kept` in place of reducing the tiles. It may come from other bands, with more columns."""
 
 
 class Backend(ABC):
@@ -234,11 +235,11 @@ class Backend(ABC):
     memory: Memory | None = None
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """An array where the backend computes, for values that pass from one call to the next."""
+        """Allocates an array where the backend computes, for values that pass from one call to the next."""
         return np.empty(shape, dtype) if self.memory is None else self.memory.empty(shape, dtype)
 
     def place(self, array: Array) -> Array:
-        """The values where the backend computes, copied only if they are not there already."""
+        """Copies the array to where the backend computes, unless it is there already."""
         if self.memory is None or on_device(array):
             return array
         placed = self.memory.empty(array.shape, array.dtype)
@@ -251,10 +252,10 @@ class Backend(ABC):
 
     @abstractmethod
     def multiplier(self, factors: "Factors") -> "Multiplier":
-        """For logits that are hidden states times a head."""
+        """Returns what computes a job's logits from hidden states and a head."""
 
     def apply_step(self, step: "RowStep", values: Array, live: Array, out: Array) -> None:
-        """Fills at least the rows that `live` numbers. `out` lies where the backend computes."""
+        """Applies a norm or activation to at least the `live` rows. `out` is where the backend computes."""
         from xentcli.backends.row_steps import apply_on_host
 
         apply_on_host(step, values, live, out)
@@ -263,7 +264,7 @@ class Backend(ABC):
     def tiled(self, math: RowMath, per_row: Rows) -> TiledRows: ...
 
     def sum_by_key(self, keys: Sequence["Key"], values: Array | None) -> Array:
-        """A table on the host, as exact_sums.py describes it, with a line for each combination of keys.
+        """Sums the values for each combination of keys, into a host table as exact_sums.py describes.
 
         There are up to two keys, the last varying fastest. Values are float32 or float64.
         """
@@ -272,7 +273,8 @@ class Backend(ABC):
         return sum_by_key(keys, values)
 
     def whole(self, math: RowMath, per_row: Rows, tile: Tile) -> Totals:
-        """All of `TiledRows` on whole rows; backends override this to fuse them."""
+        """Runs all phases of `TiledRows` on a tile that has every class. Backends override it to fuse them.
+        """
         state = self.tiled(math, per_row)
         state.reduce(tile)
         if compares_again(math):

@@ -8,7 +8,7 @@ import numpy as np
 
 from xentcli.dtypes import FLOAT64, Array, widen
 
-# So many values at a time stay in the cache, with the few arrays of that size that a formula makes.
+# This many values stay in the cache, along with a formula's few temporaries.
 VALUES_AT_ONCE = 1 << 14
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu")
 
@@ -18,7 +18,7 @@ class Norm(NamedTuple):
 
     centred: bool
     epsilon: float
-    # float64, on the host.
+    # These two are float64, on the host.
     weight: Array
     bias: Array
 
@@ -66,7 +66,7 @@ def _normal_tail(x: Array) -> Array:
 
 @cache
 def _tail_polynomial() -> Array:
-    """Without its factor exp(-x^2 / 2), the tail is smooth in t. This fits it for x up to 36."""
+    """Fits a polynomial in t = (4 - x) / (4 + x) to the tail times exp(x^2 / 2), for x up to 36."""
     t = 0.1 + 0.9 * np.cos(np.linspace(0, math.pi, 17))
     smooth = [math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2) for x in 4 * (1 - t) / (1 + t)]
     return np.linalg.solve(np.vander(t), smooth)

@@ -24,18 +24,18 @@ SUM_TOLERANCE = 0.05
 class Has(IntFlag):
     """What a job has. Kernels branch on these, so whatever a job lacks costs it nothing."""
 
-    TARGET = auto()  # of any kind, so that rows have a value
+    TARGET = auto()  # there is a target of any kind, so rows have a value
     LOSS = auto()  # the target is sparse or dense labels
     DENSE = auto()
     SOFT = auto()  # more than one class has a target: dense labels, or smoothing
     DIVERGENCE = auto()  # the target is one of the next two
     REFERENCE = auto()  # a second tile of logits
     LISTED = auto()  # a reference's top k
-    LABELS = auto()  # sparse ones, as the target or beside a reference
+    LABELS = auto()  # there are sparse labels, as the target or beside a reference
     FROM_PROBS = auto()  # the stored values are probabilities
     CLASS_SUMS = auto()
     RANK = auto()
-    PULLS = auto()  # the divergence has no chain rule, and sums what its gradient needs beside its value
+    PULLS = auto()  # the divergence has no chain rule, and also sums its pulls (see "Compared")
     SUMMED_GRADIENT = auto()  # the divergence's gradient needs the row's sums
 
 
@@ -55,8 +55,8 @@ class Divergence(NamedTuple):
     # Names its formulas, and its figures in the summary.
     key: str
     label: str
-    # By its chain rule, a tile adds a term as if it were one class, and its own divergence times
-    # this side's probability of it. Without such a rule, tiled rows are shown their tiles once more.
+    # The chain rule: a tile adds its term as if it were one class, plus its own divergence times this side's
+    # probability of the tile. Without such a rule, tiled rows are shown their tiles once more.
     chain: Literal["p", "q"] | None = None
     gradient_needs_sums: bool = True
     unit: str = "nats"
@@ -67,7 +67,7 @@ class Divergence(NamedTuple):
         return pulls | Has.SUMMED_GRADIENT if self.gradient_needs_sums else pulls
 
 
-# By the value of --divergence. Kernels know each by its position here.
+# The keys are the values of --divergence. Kernels know each by its position here.
 DIVERGENCES = {
     "kl": Divergence("kl", "KL", chain="p", gradient_needs_sums=False),
     "reverse-kl": Divergence("reverse_kl", "reverse KL", chain="q"),
@@ -88,7 +88,7 @@ class Column(NamedTuple):
     gathers: Has = NOTHING
     # The targets with which `--write` offers it.
     writable: tuple[Target, ...] = ()
-    # Its values are the numbers of classes, so under --ome it is a label image.
+    # Its values are class indices, so under --ome it is a label image.
     holds_classes: bool = False
 
 
@@ -109,8 +109,8 @@ COLUMNS = {
     "match": Column("int32", "1 if the argmax is the label, or the reference's argmax; else 0", Has.TARGET),
     "dense_weight": Column("real", "what the row adds to the sum of the weights", Has.DENSE),
     "brier": Column("real", "the sum of (p - y)^2", Has.LABELS, Has.CLASS_SUMS),
-    "slope": Column("real", "the loss's derivative by 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
-    "curvature": Column("real", "the slope's derivative by 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
+    "slope": Column("real", "the loss's derivative with respect to 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
+    "curvature": Column("real", "the slope's derivative with respect to 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
     "reference_predicted": Column("int32", "the reference's argmax", Has.DIVERGENCE, holds_classes=True),
     "reference_nll": Column("real", "the reference's nll", Has.REFERENCE | Has.LABELS),
     "delta_p": Column(
@@ -127,7 +127,7 @@ CLASS_SUMS = ("gaps", "squared_gaps", "squares")
 
 
 class Gathered(NamedTuple):
-    """How a total comes about. For the first two kinds, `NAME_term` in formulas.h is what one row adds."""
+    """How kernels compute a total. For the row kinds, `NAME_term` in formulas.h is what one row adds."""
 
     kind: Literal["row sum", "row count", "output count"]
     needs: Has = NOTHING
@@ -137,7 +137,7 @@ class Totals(NamedTuple):
     """Sums over rows. Ignored rows are left out, except where they are what is counted."""
 
     value_sum: Annotated[float, Gathered("row sum", Has.TARGET)] = 0.0
-    # Of s * sum_c w_c * y_c.
+    # The sum of sample weight * sum_c w_c * y_c, with class weights w and labels y.
     dense_weight_sum: Annotated[float, Gathered("row sum", Has.DENSE)] = 0.0
     nll_sum: Annotated[float, Gathered("row sum", Has.LABELS)] = 0.0
     reference_nll_sum: Annotated[float, Gathered("row sum", Has.REFERENCE | Has.LABELS)] = 0.0
@@ -168,8 +168,8 @@ def totals() -> dict[str, Gathered]:
     return {name: get_args(hint)[1] for name, hint in get_type_hints(Totals, include_extras=True).items()}
 
 
-# What the kernels sum over segments of the rows, for standard errors, each with what a job needs to have it.
-# `NAME_term` in formulas.h is what one row adds.
+# Sums over segments of the rows, for standard errors, each with the features that it needs. `NAME_term` in
+# formulas.h is what one row adds.
 SEGMENT_SUMS = {
     "unweighted_loss": Has.LOSS,
     "divergence": Has.DIVERGENCE,
@@ -183,7 +183,7 @@ def segment_sums(has: int) -> tuple[str, ...]:
     return tuple(name for name, needs in SEGMENT_SUMS.items() if needs in Has(has))
 
 
-# The struct `Constants`, by C type; `protocol.constants` gives the values.
+# The members of the struct `Constants` and their C types; `protocol.constants` gives the values.
 CONSTANTS = {
     "has": "int",
     "classes": "int",
@@ -198,7 +198,7 @@ CONSTANTS = {
     "z_loss": "real",
     "beta": "real",
     "one_minus_beta": "real",
-    "gradient_scale": "real",  # over the temperature
+    "gradient_scale": "real",  # already divided by the temperature
     "sum_tolerance": "real",
 }
 
@@ -231,7 +231,7 @@ class Field(NamedTuple):
     """A field of one of the C structs below."""
 
     c_type: str
-    # Tiled rows keep it from one tile to the next if the job has all of this; None for never.
+    # Tiled rows keep the field between tiles if the job has all these features; None means never.
     kept: Has | None = NOTHING
 
 
@@ -239,7 +239,7 @@ class Field(NamedTuple):
 # A "logit" is a stored value after --from-probs and the softcap, but before the temperature.
 STRUCTS: dict[str, dict[str, Field]] = {
     "Distribution": {
-        "peak": Field("reals"),  # the largest value as stored, which a softcap cannot tie
+        "peak": Field("reals"),  # the largest stored value; a softcap could make its logit tie with others
         "top": Field("ints"),  # its class, the lowest of ties
         "shift": Field("reals"),  # the logit of that class
         "rest": Field("reals"),  # the sum of exp((logit - shift) / temperature) over the other classes
@@ -255,7 +255,7 @@ STRUCTS: dict[str, dict[str, Field]] = {
         "label_sum": Field("reals", Has.DENSE),  # abs(y), so that negative labels miss a sum of 1
         "label_weight": Field("reals", Has.DENSE),  # w * y
     },
-    # A divergence's sums over classes. A pull is a term's derivative by the log of the model's probability.
+    # A divergence's sums over classes. A pull is a term's derivative with respect to the model's log q.
     "Compared": {
         "value": Field("reals"),
         "top_pull": Field("reals", Has.PULLS),  # of the model's top class
@@ -267,7 +267,7 @@ STRUCTS: dict[str, dict[str, Field]] = {
         "live": Field("flags", None),  # the row is not ignored
         "stray": Field("flags", None),  # its label is neither a class nor the ignored one
         "weight": Field("reals", None),
-        "class_weight": Field("reals", None),  # the label's
+        "class_weight": Field("reals", None),  # of the label's class
         "tail": Field("reals", None),  # the probability that a top k leaves for the other classes
         "excess": Field("reals", None),  # how far the top k's probabilities sum past 1, or 0
         "surplus": Field("reals", None),  # the sum of p - q, which is 0 against a whole reference
@@ -282,7 +282,7 @@ STRUCTS: dict[str, dict[str, Field]] = {
         "rank": Field("ints", Has.RANK),
         "value": Field("reals", None),
     },
-    # What merging.h needs beside a Row.
+    # The bases and rounding errors that merging.h keeps beside a Row.
     "Carry": {
         "model_base": Field("reals"),
         "model_lost": Field("reals"),
@@ -297,7 +297,7 @@ STRUCTS: dict[str, dict[str, Field]] = {
 
 @cache
 def state() -> dict[str, tuple[str, Has]]:
-    """The C type and needs of each number that a tiled row may keep, by a path like "row->model.rest"."""
+    """Maps a path like "row->model.rest" to the C type and needed features of each number kept."""
 
     def flattened(struct: str, prefix: str, needs: Has) -> dict[str, tuple[str, Has]]:
         fields: dict[str, tuple[str, Has]] = {}
@@ -313,5 +313,5 @@ def state() -> dict[str, tuple[str, Has]]:
 
 @cache
 def state_paths(has: Has) -> tuple[str, ...]:
-    """Of the numbers that such a job's tiled rows keep. With a top k, they also keep the listed logits."""
+    """Lists the numbers that such a job's tiled rows keep. With a top k, they also keep the listed logits."""
     return tuple(path for path, (_, needs) in state().items() if needs in has)

@@ -11,7 +11,7 @@ from xentcli.dtypes import FLOAT64, Array
 
 @np.errstate(all="ignore")
 def joined_segments(table: Array, ends: Array) -> Array:
-    """The table of longer segments, which end before those columns."""
+    """Joins neighbouring segments of a table. `ends` has the column at which each joined segment ends."""
     lengths = np.diff(ends, prepend=0)
     joined = np.add.reduceat(table, ends - lengths, axis=1)
     means = np.repeat(joined[1::2] / joined[0], lengths, axis=1)
@@ -21,7 +21,7 @@ def joined_segments(table: Array, ends: Array) -> Array:
 
 
 def segment_table(terms: Array, live: Array, ends: Array) -> Array:
-    """`terms` has a line for each, and a column for each row."""
+    """Builds the table from `terms`, which is `(terms, rows)`."""
     single = np.zeros((1 + 2 * len(terms), len(live)), FLOAT64)
     single[0], single[1::2] = live, np.where(live, terms, 0)
     return joined_segments(single, ends)

@@ -1,1 +1,1 @@
-"""Commands, config files and what is shown: no arithmetic, no file formats."""
+"""The command line: it parses commands and shows their progress and results."""

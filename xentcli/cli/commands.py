@@ -154,7 +154,7 @@ def build() -> click.Group:
 
 
 def dispatch(console: Console) -> int:
-    """Runs the command line's command. The exit status is returned, unless an error carries it."""
+    """Runs the command and returns its exit status. A failed job raises instead."""
     try:
         return int(build().main(prog_name="xent", obj=console, standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:

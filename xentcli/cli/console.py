@@ -18,11 +18,11 @@ class Console:
         # A guess until the options are parsed, because parsing them may be what fails.
         self.as_json = "--json" in takewhile(lambda word: word != "--", arguments)
         self._has_result = False
-        # How far the job has got, as the end of "stopped by SIGTERM ...".
+        # How far the job has got, in words that complete "stopped by SIGTERM ...".
         self.position = ""
 
     def say(self, prefix: str, message: str, colour: int) -> None:
-        """On a terminal the prefix stands out, and lines break between words. A log gets one line."""
+        """Writes to stderr: coloured and wrapped on a terminal, and as one line in a log."""
         text = printable(prefix + message)
         # A log that cannot be written is no reason for a job to fail.
         with suppress(OSError):

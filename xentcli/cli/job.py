@@ -16,7 +16,7 @@ SHORT = {"output": "-o", "quiet": "-q"}
 
 
 def parse_plain_line(words: Sequence[str]) -> dict[str, Any] | None:
-    """The values by option, as click would give them. The first word is the command."""
+    """Parses the words as click would, or returns None to leave them to click. The first is the command."""
     if not words or words[0] not in JOBS:
         return None
     declared = JOBS[words[0]].declared()
@@ -46,7 +46,7 @@ def parse_plain_line(words: Sequence[str]) -> dict[str, Any] | None:
 
 def perform_job(command: str, console: Console, /, **given: Any) -> None:
     for name, option in JOBS[command].declared().items():
-        # The last of two masks, or of two heads, is seldom all that was meant.
+        # Refuse a repeated input: whoever gives two masks seldom means only the last.
         if option.kind == "input" and not option.takes_several and name in given:
             given[name], *others = dict.fromkeys(given[name])
             if others:

@@ -76,7 +76,7 @@ FIGURES = {
     "blocks_resumed": Figure("blocks resumed", hidden_if_empty=True),
     "kept": Figure("kept", hidden_if_empty=True),
 }
-# More classes than fit on a screen are shown by their two most telling ends.
+# With more classes than this, only the most frequent and the worst are shown.
 MOST_CLASSES, CLASSES_AT_EACH_END = 30, 10
 MOST_DICE_COLUMNS = 8
 PER_CLASS_COLUMNS = {
@@ -92,7 +92,7 @@ PER_CLASS_COLUMNS = {
 
 
 def _table(lines: Iterable[Sequence[str]], align_right: bool = False) -> str:
-    """A column that is blank below the first line is left out."""
+    """Aligns the cells, and leaves out any column that is blank below the header."""
     # One string for each line takes a fifth of the memory of its cells, which counts for --worst 100000.
     joined: list[str] = []
     widths: dict[int, int] = {}
@@ -111,7 +111,7 @@ def _table(lines: Iterable[Sequence[str]], align_right: bool = False) -> str:
 
 
 def _number(value: object, form: str = ".7g", absent: str = "undefined") -> str:
-    """`form` is for floats, but "d" keeps the thousands' separator out of a whole number."""
+    """`form` applies to floats. The form "d" prints an integer without thousands' separators."""
     if isinstance(value, float) or form == "d":
         return format(value, form)
     if isinstance(value, bool):
@@ -120,7 +120,7 @@ def _number(value: object, form: str = ".7g", absent: str = "undefined") -> str:
 
 
 def _columns(entries: Iterable[Summary], figures: dict[str, Figure], align_right: bool = True) -> str:
-    """A line for each entry, and a column for each of those keys."""
+    """Makes a table with a line for each entry and a column for each figure."""
     lines = ([_number(entry.get(key), f.form, BLANK) for key, f in figures.items()] for entry in entries)
     return _table(chain([[figure.label for figure in figures.values()]], lines), align_right)
 

@@ -27,7 +27,7 @@ LOG_SECONDS = 60
 
 
 def show(console: Console, summary: Summary) -> None:
-    """Warnings come last, where a long table cannot push them off the screen."""
+    """Prints the summary and then the warnings, so that a long table cannot push them off the screen."""
     try:
         with named_failure("standard output"):
             console.result(json_pieces(summary, allow_nan=False) if console.as_json else [render(summary)])

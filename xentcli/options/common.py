@@ -60,7 +60,7 @@ class Options:
     @classmethod
     @cache
     def declared(cls) -> dict[str, Option[Any]]:
-        """By name, the command's own first."""
+        """Returns the options keyed by name, the command's own first."""
         attributes = {name: getattr(cls, name) for base in cls.__mro__ for name in vars(base)}
         return {name: option for name, option in attributes.items() if isinstance(option, Option)}
 
@@ -82,7 +82,7 @@ class Options:
         return {name: entry for name, entry in parsed.items() if entry is not None}
 
     def conflicts(self) -> Iterator[str]:
-        """A message for each way in which the options do not go together."""
+        """Yields a message for each conflict among the options."""
         yield from ()
 
     @property
@@ -97,13 +97,13 @@ class Options:
         return name in vars(self)
 
     def replace(self, **changes: Any) -> Self:
-        """None takes an option back to its default."""
+        """Returns a changed copy. None takes an option back to its default."""
         changed = object.__new__(type(self))
         vars(changed).update({name: new for name, new in (vars(self) | changes).items() if new is not None})
         return changed
 
     def input_tensors(self) -> dict[str, Any]:
-        """The tensors to read, by option. Of a list of tensors, the second is `name[1]`."""
+        """The tensors to read, keyed by option. Those of a list have keys like `name[1]`."""
         found: dict[str, Any] = {}
         for name, given in self.of_kind("argument", "input"):
             is_list = isinstance(given, values.Tensors)
@@ -111,12 +111,12 @@ class Options:
         return found
 
     def outputs(self) -> dict[str, Any]:
-        """Where to write, by option or by the name given to --write."""
+        """The destinations, keyed by option or by the name given to --write."""
         named = {name: place for _, table in self.of_kind("outputs") for name, place in table.items()}
         return dict(self.of_kind("output")) | named
 
     def of_kind(self, *kinds: str) -> list[tuple[str, Any]]:
-        """The names and values of those that were given."""
+        """The names and values of the given options of these kinds."""
         given, declared = vars(self), self.declared().items()
         return [(name, given[name]) for name, option in declared if name in given and option.kind in kinds]
 

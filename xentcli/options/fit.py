@@ -19,12 +19,12 @@ from xentcli.options.option import (
 )
 from xentcli.options.rows import COUNT, POSITIVE, LossOptions
 
-# What weighs the training rows, or leaves some out, and so does not apply to the validation rows.
+# These options weigh or drop training rows, and do not apply to the validation rows.
 WEIGHING = ("mask", "label_mask", "sample_weights", "class_weights", "label_smoothing")
 
 
 def _penalties(given: Any) -> tuple[float, ...]:
-    """Each only once."""
+    """Parses --l2, and drops repeated values."""
     return tuple(dict.fromkeys(values.listed(POSITIVE, "a number above 0, or several: 100,10,1")(given)))
 
 
@@ -63,7 +63,7 @@ class FitOptions(LossOptions):
         return True
 
     def of_training(self) -> Self:
-        """For opening those rows, none of which has an output."""
+        """The options with which the training rows are opened, without any output."""
         return self.replace(output=None, plot=None, axis=-1)
 
     def of_validation(self) -> Self:

@@ -10,7 +10,7 @@ from xentcli.options.option import argument, choice, flag, many, several, tensor
 from xentcli.tensors import Tensor
 
 MOST_INPUTS = 1000
-# Of a weight's magnitude. A compensated sum has room for these; backends/terms.py says how.
+# The least and greatest magnitude of a weight. A compensated sum has room for these (backends/terms.py).
 WEIGHT_RANGE = (1e-30, 1e30)
 
 

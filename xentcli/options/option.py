@@ -16,7 +16,8 @@ Kind: TypeAlias = Literal["argument", "input", "output", "outputs", "flag", "val
 
 
 class HelpGroup(Enum):
-    """The groups of --help, the most used first. A class of options names one above the options for it."""
+    """The groups of --help, most used first. In an `Options` class, a group applies to the options below it.
+    """
 
     MAIN = "Main options"
     ROWS = "Which rows count"

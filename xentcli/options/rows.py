@@ -57,7 +57,7 @@ class RowOptions(Options):
 
     @property
     def models(self) -> list[str]:
-        """The roles of the inputs that hold a model's answers."""
+        """The roles of the inputs that hold a model's logits or hidden states."""
         return ["logits"]
 
     @property
@@ -74,7 +74,7 @@ class RowOptions(Options):
         return None if self.head is None else "head"
 
     def without_head(self, names: Mapping[str, str]) -> dict[str, str]:
-        """Those of these inputs, by role, whose logits are stored."""
+        """Filters `names`, keyed by role, to the inputs that hold logits and not hidden states."""
         return {role: name for role, name in names.items() if not self.head_option(role)}
 
     def conflicts(self) -> Iterator[str]:
@@ -90,7 +90,7 @@ class RowOptions(Options):
 
 
 class ScoreOptions(RowOptions):
-    """Of the commands that give each row a score: its loss, or its divergence."""
+    """The options of the commands that give each row a score: its loss, or its divergence."""
 
     backprop: Option[Destination | None]
     write: Option[Mapping[str, Destination]]
@@ -117,7 +117,7 @@ class ScoreOptions(RowOptions):
 
     @property
     def head_gradients(self) -> list[str]:
-        """The outputs of that kind that are asked for."""
+        """The names of the head's gradients that were asked for."""
         return [name for name in HEAD_GRADIENTS if getattr(self, name) is not None]
 
     def conflicts(self) -> Iterator[str]:
@@ -215,7 +215,7 @@ class CompareOptions(ScoreOptions):
 
     @property
     def candidates(self) -> list[str]:
-        """Their roles: "candidate" for a lone one, and else "candidate[0]" and so on."""
+        """The candidates' roles: "candidate" for a lone one, or else "candidate[0]" and so on."""
         if not isinstance(self.candidate, values.Tensors):
             return ["candidate"]
         return [f"candidate[{number}]" for number in range(len(self.candidate))]

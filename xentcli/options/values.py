@@ -28,7 +28,7 @@ class Tensors(tuple[Tensor, ...]):
 
 
 def shown(value: Any) -> str:
-    """A value for a message, as it would be typed rather than as Python prints it."""
+    """Formats a value for a message, as it would be typed rather than as Python prints it."""
     if isinstance(value, list | tuple):
         words = ",".join(map(shown, value[:20])) or "an empty list"
     elif isinstance(value, Mapping):
@@ -62,7 +62,7 @@ def tensor(value: Any) -> Tensor:
 
 
 def one_or_more(rank: int | None = None) -> Callable[[Any], Tensor | Tensors]:
-    """A list is several tensors if it holds paths, or arrays of that rank; else one tensor's numbers."""
+    """Parses a list of paths, or of arrays of that rank, as several tensors, and any other list as one."""
 
     def is_whole(entry: Any) -> bool:
         return isinstance(entry, str | os.PathLike) or getattr(entry, "ndim", -1) == rank
@@ -86,7 +86,7 @@ def destination(value: Any) -> Destination | None:
 
 
 def destinations(names: tuple[str, ...]) -> Callable[[Any], Mapping[str, Destination]]:
-    """A table from names to outputs, or entries of the form NAME=OUT."""
+    """Parses a mapping from names to outputs, or entries of the form NAME=OUT."""
     expected = f"NAME=OUT, with NAME one of {', '.join(names)}"
 
     def parse(value: Any) -> Mapping[str, Destination]:
@@ -153,7 +153,7 @@ def size(value: Any) -> int:
 
 
 def listed(parse: Callable[[Any], T], expected: str) -> Callable[[Any], tuple[T, ...]]:
-    """One or more values: a list, an array, or text with commas."""
+    """Parses one or more values: a list, an array, or text with commas."""
 
     def parse_all(value: Any) -> tuple[T, ...]:
         entries = value.tolist() if hasattr(value, "tolist") else value
@@ -185,7 +185,7 @@ class Condition(NamedTuple):
     limit: float
 
     def met_in(self, summary: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-        """The candidates of which it holds, or if they lack its key the summary. It holds of a null."""
+        """Returns the candidates that meet it, or the summary if they lack the key. A null meets it."""
         compare = COMPARISONS[self.comparison]
         own = [each for each in summary.get("candidates", ()) if self.key in each]
         return [e for e in own or [summary] if e.get(self.key) is None or compare(e[self.key], self.limit)]

@@ -1,4 +1,4 @@
-"""Axes by their names, and whether two tensors mean the same by theirs."""
+"""Finds axes by name, and checks that paired tensors agree on their axes."""
 
 import numpy as np
 
@@ -9,10 +9,10 @@ from xentcli.stores.buffers import Buffers
 from xentcli.stores.protocol import Source
 
 CLASS_NAMES = ("class", "classes", "vocab", "vocabulary")
-# Elsewhere than last these may number the tasks of a model with several, so there they say nothing.
+# These name the class axis only if it is last. Elsewhere they may number a model's tasks.
 LAST_CLASS_NAMES = ("label", "labels", "category", "categories", "logit", "logits")
 CHANNEL_NAMES = ("c", "channel", "channels")
-# Such names only number the axes of one tensor.
+# xarray and netCDF make up names with these prefixes, so they mean nothing across tensors.
 PLACEHOLDERS = ("dim_", "phony_dim_")
 COMPARED_AT_ONCE = 1 << 16
 
@@ -47,7 +47,7 @@ def named_class_axis(source: Source) -> int | None:
 
 
 def unlike_axes(first: Source, other: Source, class_axis: int | None = None) -> str | None:
-    """A doubt if pairing two tensors by position would pair what their own labels keep apart.
+    """Returns a message if the tensors' axis names or coordinates forbid pairing them by position.
 
     `other` may lack the class axis of `first`, as sparse labels do.
     """
@@ -64,7 +64,7 @@ def unlike_axes(first: Source, other: Source, class_axis: int | None = None) -> 
 
 
 def unlike_parts(parts: list[Source], class_axis: int | None) -> str | None:
-    """A doubt if the parts of one pattern differ in the order of their axes or of their classes."""
+    """Returns a message if the parts of a pattern differ in the order of their axes or classes."""
     first, *later = parts
     ours = first.coordinate(class_axis) if later and class_axis is not None else None
     for part in later if first.dimension_names else ():
@@ -77,7 +77,7 @@ def unlike_parts(parts: list[Source], class_axis: int | None) -> str | None:
 
 
 def _swapped_axes(first: Source, other: Source, class_axis: int | None = None) -> str | None:
-    """A doubt if both name an axis, but at different places. Equal lengths would hide that."""
+    """Returns a message if an axis name has different positions in the two. Equal lengths hide that."""
     pairs = _paired_names(first, other, class_axis)
     ours = [name for _, name, _ in pairs]
     if all(theirs is None or theirs == name or theirs not in ours for _, name, theirs in pairs):
@@ -126,7 +126,7 @@ def same_coordinate(one: Source, two: Source) -> bool:
 def _same_values(one: Array, two: Array) -> bool:
     if one.dtype.kind != "f" or two.dtype.kind != "f":
         return bool(np.array_equal(one, two))
-    # One grid, computed in two ways or saved in two types, differs by roundings of its largest value.
+    # The same grid, computed or saved in two ways, differs by rounding relative to its largest value.
     rounding = max(np.finfo(each.dtype).eps for each in (one, two))
     largest = float(np.abs(one[np.isfinite(one)]).max(initial=0))
     return bool(np.allclose(one, two, rtol=0, atol=2 * float(rounding) * largest, equal_nan=True))

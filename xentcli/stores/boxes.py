@@ -16,7 +16,7 @@ MAX_ELEMENTS = 1 << 53
 
 
 def checked_shape(shape: Any, name: str) -> Shape:
-    """A shape from a file's header."""
+    """Validates a shape from a file's header."""
     if not isinstance(shape, (list, tuple)) or set(map(type, shape)) - {int} or min(shape, default=0) < 0:
         raise BadInputError(f"{name}: its header has no valid shape; the file is damaged, so save it again")
     if len(shape) > MAX_RANK:
@@ -48,7 +48,7 @@ def overlap(first: Box, second: Box) -> Box:
 
 
 def cells(box: Box, step: Shape) -> Iterator[Box]:
-    """The cells that the box touches, unclipped, of a grid that starts at the origin."""
+    """Yields the cells that the box touches, unclipped, in a grid that starts at the origin."""
     spans = [[(i, i + n) for i in range(a - a % n, b, n)] for (a, b), n in zip(box, step, strict=True)]
     return product(*spans)
 

@@ -16,7 +16,7 @@ LEAST_ON_HUGE_PAGES = 1 << 20
 
 
 class PartialPage(NamedTuple):
-    """The bytes at either end of a segment that fill no whole page, which a direct write must leave out."""
+    """The end of a segment that fills no whole page, and so cannot be part of a direct write."""
 
     path: str
     offset: int
@@ -27,11 +27,11 @@ class Buffers:
     """One thread's memory, reused from block to block under slot names."""
 
     def __init__(self) -> None:
-        # Each slot's memory, and the address of that.
+        # Each slot's memory and its address.
         self._slots: dict[str, tuple[Array, int]] = {}
         # Entered while this thread only waits for storage, so that another may use its core.
         self.waiting: Callable[[], AbstractContextManager[None]] = nullcontext
-        # What a source wants to find again when it is next read into the same slot.
+        # State that a source keeps between reads into the same slot.
         self.memo: dict[str, Any] = {}
         # Files and folders that were written and are not yet synced.
         self.dirty: set[str] = set()
@@ -39,7 +39,8 @@ class Buffers:
         self.partial_pages: list[PartialPage] = []
 
     def take(self, slot: str, shape: Shape, dtype: DType, offset: int | None = None) -> Array:
-        """An array in that slot. Given its offset in a file, it is aligned for a direct write there."""
+        """Returns an array in the slot's memory. Given a file offset, it is aligned for a direct write there.
+        """
         size = prod(shape) * dtype.itemsize
         # A disk takes huge pages three times as fast. NumPy asks for them when it allocates 4 MiB.
         boundary = HUGE_PAGE if offset is not None and size >= LEAST_ON_HUGE_PAGES else PAGE

@@ -16,7 +16,7 @@ def grid_span(box: Box, step: Shape) -> Box:
 
 
 def first_position(box: Box, step: Shape) -> Array:
-    """Where in that grid the box starts."""
+    """The grid position of the cell in which the box starts."""
     return np.array([start // n for (start, _), n in zip(box, step, strict=True)], np.int64)
 
 
@@ -65,7 +65,7 @@ class Holes(NamedTuple):
         return self._replace(corner=tuple(a + b for a, b in zip(self.corner, offsets, strict=True)))
 
     def starting_in(self, box: Box) -> int:
-        """How many absent chunks start in the box. Boxes that cover a tensor so count each chunk once."""
+        """Counts the absent chunks that start in the box, so that adjacent boxes never count one twice."""
         spans = zip(box, self.corner, self.step, strict=True)
         part = [slice(*(max(0, -((origin - end) // n)) for end in ends)) for ends, origin, n in spans]
         return int(np.count_nonzero(self.absent[tuple(part)]))

@@ -1,4 +1,4 @@
-"""From a tensor's name, or an array, to its sources."""
+"""Opens inputs, given as names or arrays, as sources."""
 
 import os
 import stat
@@ -35,7 +35,7 @@ class Parts(NamedTuple):
         return len({source.shape[1:] for source in self.sources}) > 1
 
     def unpacked(self, stand_in: int | None = None) -> "Parts":
-        """With the values that packed parts stand for. `stand_in` takes the place of a missing integer."""
+        """Unpacks any packed parts. `stand_in` takes the place of a missing integer."""
         if not any(source.packing for source in self.sources):
             return self
         from xentcli.stores.formats.attributes import unpacked
@@ -74,7 +74,7 @@ def require_numbers(source: Source) -> Source:
 
 
 def _open_path(name: str, resolve: Callable[[str], str] = os.path.realpath) -> Container | None:
-    """None if there is no such file or folder."""
+    """Returns None if there is no such file or folder."""
     path = absolute(name, resolve)
     if is_url(name):
         if file_format(name):
@@ -97,7 +97,7 @@ def _open_path(name: str, resolve: Callable[[str], str] = os.path.realpath) -> C
 
 
 def _split_member(name: str, in_zarr: bool) -> tuple[str, str] | None:
-    """The container in a name that is no path, and the member that follows it."""
+    """Splits a name like `model.safetensors/weight` into the container and the member."""
     holder = name
     while holder and not os.path.exists(holder):
         holder = os.path.dirname(holder)
@@ -105,7 +105,7 @@ def _split_member(name: str, in_zarr: bool) -> tuple[str, str] | None:
         return None
     member = name[len(holder) :].strip("/")
     if os.path.isdir(holder):
-        # Such a folder may hold tensor files too.
+        # A Zarr or model folder may also hold tensor files, which are not its members.
         names_file = any(file_format(part) or suffix(part) == ".zarr" for part in member.split("/"))
         found = None if names_file else folder_format(holder)
         if found is None or (found is ZARR and not in_zarr):

@@ -1,4 +1,4 @@
-"""From an output's name to its format, and what it may not replace."""
+"""Chooses an output's format from its name, and checks what it would replace."""
 
 import os
 from collections.abc import Iterable
@@ -48,7 +48,7 @@ def _output_format(spec: OutputSpec) -> Format:
 def plan_output(
     name: str, role: str, wanted: dict[str, Wanted], layout: Layout, origin: Container | None = None
 ) -> Output:
-    """Touches nothing. `origin` is the container whose members are written anew, if any."""
+    """Plans an output without writing. `origin` is the container, if any, whose members it rewrites."""
     spec = OutputSpec(name, absolute(name), role, wanted, layout, origin)
     chosen = _output_format(spec)
     for tensor in wanted.values():
@@ -57,7 +57,7 @@ def plan_output(
             raise BadInputError(tensor.like.refusal)
     output = chosen.plan(spec)
     for like in (tensor.like for tensor in wanted.values() if tensor.kept and tensor.like.packing):
-        # Only Zarr of the input's own version gets all that says how its numbers are packed.
+        # The packing attributes are kept only in Zarr of the input's own version.
         if not (like.zarr and like.zarr.format == output.format):
             output.doubts += (f"{like.name} {like.packing}, which {name} would not say; save it unpacked",)
     if len(wanted) == 1:

@@ -9,15 +9,15 @@ from typing import Any
 DIGITS = re.compile(r"([0-9]+)")
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 ZARR_DOCUMENTS = (*ZARR_MARKERS, ".zattrs", ".zmetadata")
-# File systems allow 255 bytes, of which `.NAME.xent-journal.draft` needs 20 for itself.
+# File systems allow names of 255 bytes, and `.NAME.xent-journal.draft` adds 20 to NAME.
 LONGEST_WHOLE_NAME, SHORTENED_NAME = 235, 200
-# Of files that hold a model's weights, or an optimiser's state.
+# The suffixes of files that hold a model's weights, or an optimiser's state.
 WEIGHT_SUFFIXES = (
     ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".distcp", ".gguf", ".onnx", ".onnx_data", ".h5",
     ".hdf5", ".keras", ".msgpack", ".ot", ".pb", ".tflite", ".mlmodel", ".pdparams", ".nemo", ".flashpack",
     ".npy", ".npz",
 )  # fmt: skip
-# Trainers and tokenisers save these with the same endings.
+# Files with these names have such suffixes too, but hold a trainer's or tokeniser's state.
 OTHER_STATE = r"training_args|scheduler|scaler|rng_state|random_states|sampler|dl_state|tokeni[sz]er|vocab"
 
 
@@ -26,7 +26,7 @@ def is_url(name: str) -> bool:
 
 
 def absolute(name: str, resolve: Callable[[str], str] = os.path.realpath) -> str:
-    """Links are resolved in all but the last component, which publishing replaces."""
+    """Makes a path absolute. A link in the last component is not resolved, since publishing replaces it."""
     if is_url(name):
         return name.rstrip("/")
     folder, slash, last = (name.rstrip("/") or name).rpartition("/")
@@ -34,26 +34,26 @@ def absolute(name: str, resolve: Callable[[str], str] = os.path.realpath) -> str
 
 
 def suffix(name: str) -> str:
-    """In lower case, with its dot. A hidden file's leading dot starts none."""
+    """Returns the suffix in lower case, with its dot. A hidden file's leading dot does not count."""
     stem, dot, ending = name.rstrip("/").rpartition("/")[2].rpartition(".")
     return (dot + ending).lower() if stem else ""
 
 
 def natural_order(text: str) -> tuple[list[Any], str]:
-    """A key for sorting, by which 2 comes before 10."""
+    """A sorting key under which 2 comes before 10."""
     parts: list[Any] = DIGITS.split(text)
     parts[1::2] = map(int, parts[1::2])
     return parts, text
 
 
 def ancestors(path: str) -> Iterator[str]:
-    """Nearest first, up to the bucket or to the folder below the root."""
+    """Yields the folders above a path, nearest first, up to the bucket or the folder below the root."""
     while (path := path.rpartition("/")[0]) and not path.endswith((":/", ":")):
         yield path
 
 
 def splits(key: str) -> Iterator[tuple[str, str]]:
-    """Each folder that holds a key, from the root, which is "", down; and the key from that folder."""
+    """Yields each split into a folder and the rest: "a/b" gives ("", "a/b") and ("a", "b")."""
     parts = key.split("/") if key else []
     return (("/".join(parts[:depth]), "/".join(parts[depth:])) for depth in range(len(parts)))
 

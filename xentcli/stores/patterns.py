@@ -21,7 +21,7 @@ WILDCARD = re.compile(r"(\*|\?|\[[^\]/]+\])")
 
 
 def matching(pattern: str, names: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    """The names, which match the pattern, in natural order, each with what its stars matched."""
+    """Maps each matching name, in natural order, to the text that the pattern's stars matched."""
     rules = {"*": "([^/]*)", "?": "[^/]"}
     rule = "".join(
         rules.get(part, "[^/]") if odd % 2 else re.escape(part)
@@ -32,7 +32,7 @@ def matching(pattern: str, names: Iterable[str]) -> dict[str, tuple[str, ...]]:
 
 
 def expand(pattern: str) -> dict[str, tuple[str, ...]]:
-    """Paths as `matching` gives them. What follows the last wildcard may name a member."""
+    """Finds a pattern's paths, as `matching` gives them. What follows the last wildcard may be a member."""
     parts = pattern.split("/")
     # Folders that exist are taken as they are, even if they are called `[red]`.
     first = max(i for i in range(len(parts)) if i == 0 or os.path.isdir("/".join(parts[:i]) + "/"))
@@ -61,12 +61,12 @@ class _EndToEnd(TensorInfo, Generic[T]):
         self.shape, self.dtype = (self.starts[-1], *parts[0].shape[1:]), parts[0].dtype
 
     def locate(self, position: int) -> tuple[T, int]:
-        # An empty last part begins where the whole ends.
+        # `hi` keeps a position at the very end within the last part, which may be empty.
         number = bisect_right(self.starts, position, hi=len(self.parts)) - 1
         return self.parts[number], self.starts[number]
 
     def _overlaps(self, box: Box) -> Iterator[tuple[T, int, Box, slice]]:
-        """Each part that the box touches: where it starts, its share of the box, and that share's rows."""
+        """Yields each part that the box touches, its start, its share of the box, and that share's rows."""
         position = first = box[0][0]
         while position < box[0][1]:
             part, start = self.locate(position)
@@ -122,7 +122,7 @@ class Joined(_EndToEnd[Source], Source):
 
 
 class JoinedSink(_EndToEnd[Sink], Sink):
-    """Small flat files, so that one band can write to many."""
+    """Joins small flat files, so that one band can write to many."""
 
     flat = True
 

@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 class TensorInfo:
     """What planning needs to know of a source or a sink."""
 
-    # As the user wrote it.
+    # The name as the user wrote it.
     name: str
     shape: Shape
-    # In native byte order.
+    # The dtype has native byte order.
     dtype: DType
     # What is decoded or written as one piece; None if any box will do.
     chunks: Shape | None = None
@@ -36,7 +36,7 @@ class TensorInfo:
     remote = False
     # An array in a GPU's memory.
     on_device = False
-    # Bytes that a read or write takes beside the box itself.
+    # The extra memory, in bytes, that a read or write takes.
     overhead = 0
 
     @property
@@ -80,13 +80,13 @@ class Source(TensorInfo, ABC):
     compressed = False
     # The name of a stored type that xent can copy but not compute with.
     opaque: str | None = None
-    # Why it cannot be read. This is raised only when it is used, so that it spoils no other member.
+    # Why it cannot be read. The error is raised only on use, so that other members stay readable.
     refusal: str | None = None
-    # One for each axis, None where it has none; or None if the format names no axes.
+    # A name or None for each axis; or None if the format names no axes.
     dimension_names: tuple[str | None, ...] | None = None
     # For times: what they count from, as in "days since 2020-01-01".
     epoch: str | None = None
-    # `read` gives the stored numbers all the same. `attributes.unpacked` gives a source of the values.
+    # `read` ignores this and gives the stored numbers. `attributes.unpacked` applies it.
     packing: Packing | None = None
 
     def coordinate(self, axis: int) -> "Source | None":
@@ -95,7 +95,7 @@ class Source(TensorInfo, ABC):
 
     @property
     def doubts(self) -> tuple[str, ...]:
-        """Signs that the values are not what their owner thinks. Finding them may take a read."""
+        """Messages about signs that the values would be misread. Finding them may take a read."""
         if self.packing is None:
             return ()
         return (f"{self.name} {self.packing}, so its numbers are not its values; save it unpacked",)
@@ -121,11 +121,11 @@ class Unreadable(Source):
 
 
 class Sink(TensorInfo, ABC):
-    # What it reads as where nothing is written.
+    # The value that unwritten parts read as.
     blank = 0.0
 
     def buffer(self, box: Box, buffers: Buffers, slot: str) -> Array:
-        """The memory from which the box is best written."""
+        """Returns memory to fill with the box, placed so that writing it is fastest."""
         return buffers.take(slot, extent(box), self.dtype, offset=0)
 
     def clear(self) -> None:
@@ -153,7 +153,7 @@ class Container:
         return self.members if self.selected is None else {self.selected: self.members[self.selected]}
 
     def sole(self) -> Source | None:
-        """The member that stands for the container where one tensor is needed, if any does."""
+        """The member to use where a single tensor is needed, or None if that is ambiguous."""
         return next(iter(chosen.values())) if len(chosen := self.chosen) == 1 else None
 
     def select(self, member: str) -> "Container | None":
@@ -164,11 +164,11 @@ class Container:
         return self
 
     def unread_weights(self) -> Iterable[str]:
-        """The paths within it of files or folders that seem to hold weights, but none of its members."""
+        """Lists the files and folders inside that seem to hold weights, but are not read as members."""
         return ()
 
     def depends_on(self, unread: str) -> bool:
-        """Whether the model is incomplete without one of those, which is then no mere copy."""
+        """Whether the model needs one of the `unread_weights`, which may otherwise be a mere duplicate."""
         return False
 
 
@@ -180,19 +180,19 @@ class Wanted(NamedTuple):
     # The input whose layout it follows, and which of that input's axes it has.
     like: Source
     axes: tuple[int, ...]
-    # For Zarr, where neither the user nor `like` gives chunks.
+    # A Zarr output gets these chunks if neither the user nor `like` gives any.
     default_chunks: Shape
     # It holds new values of `like`, not another quantity.
     same_quantity: bool = False
     # It is `like` unchanged, so an output may copy the stored bytes and hand out no sink for it.
     kept: bool = False
-    # If not, it takes `default_chunks` even where `like` has chunks.
+    # If False, it takes `default_chunks` even where `like` has chunks.
     follows_chunks: bool = True
-    # Its values are the numbers of classes.
+    # Its values are class indices.
     holds_classes: bool = False
-    # The axis, if any, whose places are ranks where those of `like` are classes.
+    # The axis, if any, along which it has a top k where `like` has classes.
     ranked_axis: int | None = None
-    # Where given, it says whether a box can hold anything but `blank`. No other chunk need be written.
+    # If given, this says whether a box can hold anything but `blank`. Only such chunks need be written.
     occupied: Callable[[Box], bool] | None = None
     blank: float = 0.0
 
@@ -205,15 +205,15 @@ class Layout(NamedTuple):
     zarr_format: int | None
     memory: int
     in_place: bool = False
-    # The tensors are a container's, so `chunks` is for those of its rank alone.
+    # The tensors may differ in rank, so `chunks` applies only to those of its own rank.
     mixed_ranks: bool = False
     # Each output is an OME-Zarr image.
     ome: bool = False
-    # Files and folders of the container that an output is made from, which hold weights that are not read.
+    # The input container's `unread_weights` that the output does not copy.
     left_out: frozenset[str] = frozenset()
 
     def carries(self, path: str) -> bool:
-        """Whether the output gets a copy of a file or folder that lies among that container's members."""
+        """Whether the output gets a copy of this file or folder of the input container."""
         parts = path.split("/")
         # Hidden files hold histories, caches and secrets.
         is_hidden = any(part.startswith(".") and part not in (*ZARR_MARKERS, ".zattrs") for part in parts)
@@ -224,7 +224,7 @@ class Layout(NamedTuple):
 class OutputSpec(NamedTuple):
     """All that a format is told of an output."""
 
-    # As the user wrote it, and as an absolute path or URL.
+    # The name is as the user wrote it, and the path is absolute or a URL.
     name: str
     path: str
     # What a lone tensor is called, where the format needs a name for it.
@@ -243,7 +243,7 @@ class Place:
     """Where an output is being written. It is known only once staging begins, after planning."""
 
     root = ""
-    # On an object store, where the root is the same for every attempt.
+    # Identifies the attempt on an object store, where every attempt has the same root.
     attempt: str | None = None
 
 
@@ -253,7 +253,7 @@ class Output(ABC):
     is_folder = False
     # The version of its format, which only Zarr has.
     format = 0
-    # Signs that writing it is a mistake.
+    # Messages about signs that writing it is a mistake.
     doubts: tuple[str, ...] = ()
 
     def __init__(self, name: str) -> None:
@@ -273,4 +273,4 @@ class Output(ABC):
         return None
 
     def update_parents(self, present: bool = True) -> None:  # noqa: B027
-        """Tell the folders above that the output has come, or gone. This may be called twice."""
+        """Updates the metadata of the groups above, after a write or a removal. It may run twice."""

@@ -70,7 +70,7 @@ class CpuBackend(Backend):
         return table
 
     def update(self, terms: Terms, output: Array) -> UpdateCounts:
-        """core/update/binding.h receives these."""
+        """Passes the terms to the core in the order that core/update/binding.h reads."""
         from xentcli.backends.terms import UpdateCounts
 
         if not is_float(output.dtype):

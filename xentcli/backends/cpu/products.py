@@ -1,4 +1,4 @@
-"""Products in the compiled core, whose core/product/binding.h receives them, or in oneDNN with AMX."""
+"""Matrix products on the CPU: in the core (see core/product/binding.h), or in oneDNN with AMX."""
 
 from enum import IntEnum
 from types import ModuleType
@@ -14,9 +14,9 @@ from xentcli.dtypes import BFLOAT16, BYTE, FLOAT32, FLOAT64, Array
 if TYPE_CHECKING:
     from xentcli.backends.products.onednn import OneDnn
 
-# Tiles are whole blocks of the kernel's, and few enough logits to stay in the last cache.
+# A tile's width is a multiple of the kernel's block, and small enough to stay in the last-level cache.
 WIDTH_STEP, MOST_WIDTH, TILE_ELEMENTS = 192, 960, 1 << 21
-# Up to this many classes are one tile, which the row kernels take in one step.
+# A head with up to this many classes is a single tile, which the row kernels take in one step.
 MOST_WHOLE = 1024
 # With fewer classes, the search for extreme rows takes longer than bfloat16 instructions save.
 LEAST_BFLOAT16_CLASSES = 256
@@ -26,14 +26,14 @@ HUGE = (127 + 60) << 7
 
 
 class Multiplication(IntEnum):
-    """As in core/product/call.h."""
+    """Must match the enum in core/product/call.h."""
 
     WIDENED, PAIRS, PAIRS_IN_SOFTWARE = range(3)
 
 
 class Matrix(NamedTuple):
     array: Array
-    # The numbers of the rows that are meant; None for all.
+    # The indices of the rows to use; None for all.
     picks: Array | None = None
     transposed: bool = False
 
@@ -45,7 +45,7 @@ class CoreMultiplier(HostMultiplier):
     def __init__(
         self, core: ModuleType, build: int, factors: Factors, narrow: "Multiplication | OneDnn | None" = None
     ) -> None:
-        """`narrow` takes the logits of bfloat16 factors without widening them."""
+        """`narrow` is the method, if any, that multiplies bfloat16 factors without widening them."""
         fitting = max(WIDTH_STEP, TILE_ELEMENTS // factors.features // WIDTH_STEP * WIDTH_STEP)
         is_whole = factors.classes <= min(MOST_WHOLE, fitting)
         super().__init__(factors, factors.real, MOST_WHOLE if is_whole else min(MOST_WIDTH, fitting))
@@ -67,7 +67,7 @@ class CoreMultiplier(HostMultiplier):
 
 
 def core_multiplier(core: ModuleType, build: int, instruction_set: str, factors: Factors) -> CoreMultiplier:
-    """With the fastest instructions for those factors."""
+    """Chooses the fastest instructions for these factors."""
     is_bfloat16 = factors.hidden_dtype == factors.head_dtype == BFLOAT16 and factors.real == FLOAT32
     may_gain = is_bfloat16 and instruction_set == "avx512" and factors.classes >= LEAST_BFLOAT16_CLASSES
     instructions = core.bfloat16_instructions() if may_gain else None
@@ -123,7 +123,7 @@ class _CoreBand(HostBand):
             self._multiply(left, Matrix(ones), Matrix(bias[:, None]), is_gradient=True)
 
     def _fill_by_onednn(self, onednn: "OneDnn", right: Array, bias: Array | None, tile: Array) -> None:
-        """All products have one shape, since oneDNN chooses the order of its sums by that."""
+        """Pads every product to one shape, since the shape decides the order of oneDNN's sums."""
         size = min(ONEDNN_ROWS, self.factors.rows)
         left = self.take("gathered", (size, self.factors.features), BFLOAT16)
         sums = self.take("gathered sums", (size, tile.shape[1]), FLOAT32)
@@ -151,11 +151,11 @@ class _CoreBand(HostBand):
 
 
 def _are_extreme(hidden: Array) -> Array:
-    """Which bfloat16 rows are left to float32, because bfloat16 instructions take subnormal values for 0.
+    """Marks the rows to multiply in float32, because bfloat16 instructions treat subnormal values as 0.
 
-    They hold a subnormal value, or one so large that its product with one of the head's could count.
+    Such a row has a subnormal value, or one so large that its product with a subnormal weight could count.
     """
     sizes = hidden.view(np.uint16) & 0x7FFF
     huge = sizes.max(axis=1) >= HUGE
-    sizes -= 1  # 0 wraps round, so it is not the least
+    sizes -= 1  # 0 wraps round, so that it does not count as subnormal
     return huge | (sizes.min(axis=1) < 0x7F)

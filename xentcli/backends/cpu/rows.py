@@ -21,7 +21,7 @@ from xentcli.backends.schema import Has
 from xentcli.dtypes import FLOATS, Array
 
 TYPES = {FLOATS.get(name) or np.dtype(name): code for code, name in enumerate(schema.TYPES)}
-# `Phase` in core/rows/call.h, and `kAlignment` in core/calls.h.
+# These must match `Phase` in core/rows/call.h and `kAlignment` in core/calls.h.
 REDUCE, EMIT, FINISH, COMPARE = 1, 2, 4, 8
 ALIGNMENT = 64
 TILE_ARRAYS = [name for name in schema.OPERANDS if name in Tile._fields]
@@ -46,7 +46,7 @@ def scratch_bytes(core: ModuleType, build: int, math: RowMath, rows: int, width:
 
 
 class CpuRows(TiledRows):
-    # `(vectors of rows, fields, lanes)`, once there has been a tile.
+    # The first tile creates this, with the shape `(vectors of rows, fields, lanes)`.
     state: Array = None
 
     def __init__(self, core: ModuleType, build: int, math: RowMath, per_row: Rows) -> None:

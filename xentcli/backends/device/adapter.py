@@ -16,7 +16,7 @@ class Launch(NamedTuple):
 
 
 class Queue(ABC):
-    """Work that runs in order. Host arrays are contiguous, and the caller's again when a call returns."""
+    """Work that runs in order. Host arrays must be contiguous, and may be reused once a call returns."""
 
     # The stream, for libraries that take one.
     handle: int = 0
@@ -37,7 +37,7 @@ class Queue(ABC):
     def wait(self) -> None: ...
 
     def follow(self, stream: int) -> None:
-        """Later work waits for what is queued so far on a stream of the caller's."""
+        """Makes later work wait for what is queued so far on the caller's stream."""
         raise NotImplementedError
 
 
@@ -50,7 +50,7 @@ class Device(ABC):
     # The most threads in a group, a power of two, and the most shared memory.
     max_threads: int
     max_shared_bytes: int
-    # Whether hot builds are worth their build time.
+    # Whether builds specialised for a call (see row_kernel.py) are worth their build time.
     specialises: bool
     # Whether buffers on the device take the host's memory.
     shares_host_memory: bool
@@ -67,11 +67,11 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> tuple[int, object]:
-        """An address, and what keeps its memory. Raises MemoryError if there is no room."""
+        """Returns an address and the object that keeps it allocated. Raises MemoryError if there is no room.
+        """
 
     @abstractmethod
-    def free_bytes(self) -> int:
-        """How much could be allocated now."""
+    def free_bytes(self) -> int: ...
 
     def require(self, *dtypes: DType) -> None:
         if not self.has_float64 and FLOAT64 in dtypes:

@@ -22,11 +22,11 @@ ROW_STEPS = program("row_steps", FLOAT32, **{name.upper(): code for code, name i
 
 TABLE_LAYOUT = ("COUNT", "PLUS_INFINITIES", "MINUS_INFINITIES", "FIRST_DIGIT", "LOWEST_EXPONENT")
 SUM_BY_KEY = program("sum_by_key", FLOAT32, **{name: getattr(exact_sums, name) for name in TABLE_LAYOUT})
-# Enough to fill a large GPU.
+# These are enough to fill a large GPU.
 SUM_THREADS, SUM_GROUPS = 512, 512
 # With more rows, a group's sum of 16-bit amounts could overflow.
 MOST_ROWS_IN_GROUP, LEAST_ROWS_IN_GROUP = 1 << 15, 1 << 12
-# For a group's copies of the table.
+# The shared memory for a group's private copies of the table, and the most copies.
 SHARED_BYTES, MOST_COPIES = 48 << 10, 32
 
 
@@ -68,7 +68,7 @@ class DeviceBackend(Backend):
         return sum_terms(self.memory, terms, output)
 
     def sum_by_key(self, keys: Sequence[exact_sums.Key], values: Array | None) -> Array:
-        """Where the arrays lie, so that only a small table travels to the host, and no column."""
+        """Sums on the device if the arrays are there, so that only a small table travels to the host."""
         device, arrays = self._device, [a for a in (values, *(key.array for key in keys)) if a is not None]
         if not (device.has_float64 and any(map(on_device, arrays))):
             return super().sum_by_key(keys, values)

@@ -1,4 +1,4 @@
-"""A queue with its reused buffers, lent to one call at a time."""
+"""A channel is a device queue with reusable buffers. It is lent to one call at a time."""
 
 import threading
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ class DeviceBuffers:
     def get(self, role: str, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         nbytes = prod(shape) * dtype.itemsize
         if role not in self._by_role or self._by_role[role].size < nbytes:
-            self._by_role.pop(role, None)  # first, so that old and new need not both fit
+            self._by_role.pop(role, None)  # free it first, so that old and new need not both fit
             self._by_role[role] = self._channels.allocate((nbytes,), BYTE)
         room = self._by_role[role]
         return DeviceArray(self._channels, room.address, shape, dtype, room.owner)
@@ -41,8 +41,8 @@ class Channel:
     def __init__(self, channels: "Channels") -> None:
         self.device, self.queue = channels.device, channels.device.new_queue()
         self._channels, self.buffers = channels, DeviceBuffers(channels)
-        # Since the last wait: the arrays that queued work may be using, the callers' streams that it
-        # follows, and the bytes of new arrays.
+        # `wait` resets these: the arrays that queued work may be using, the callers' streams that it waits
+        # for, and the bytes allocated.
         self._in_flight: list[DeviceArray] = []
         self._followed: set[int] = set()
         self.allocated = 0
@@ -50,7 +50,7 @@ class Channel:
         self._awaited: list[tuple[Array, DeviceArray]] = []
 
     def adopt(self, array: DeviceArray) -> int:
-        """The array's address. Later work waits for its owner's work so far."""
+        """Returns the array's address, and makes later work wait for what its owner has queued so far."""
         if array.memory is not self._channels:
             raise XentError(f"an array is not on {self.device.name}, where the job runs; move it there")
         if array.stream is not None and array.stream not in self._followed:
@@ -60,7 +60,7 @@ class Channel:
         return array.address
 
     def send(self, role: str, array: Array, buffers: DeviceBuffers | None = None) -> DeviceArray:
-        """The array on the device. One from the host goes to a buffer, by default of the channel's own."""
+        """Uploads a host array into `buffers`, by default the channel's own. A device array is not copied."""
         if isinstance(array, DeviceArray):
             return array
         placed = (buffers or self.buffers).get(role, array.shape, array.dtype)
@@ -68,7 +68,7 @@ class Channel:
         return placed
 
     def fill(self, call: Any, buffers: DeviceBuffers | None = None, /, **members: Any) -> None:
-        """Sets members of a kernel's argument. None is 0, and an array is its address once it is sent."""
+        """Sets members of a kernel's argument. None becomes 0; an array is sent, and becomes its address."""
         for name, value in members.items():
             if isinstance(value, np.ndarray | DeviceArray):
                 for member, code in type_members(type(call), name, value.dtype):  # type: ignore[arg-type]
@@ -77,7 +77,7 @@ class Channel:
             setattr(call, name, 0 if value is None else value)
 
     def output(self, role: str, array: Array | None) -> Array | None:
-        """Where a kernel should write the array's values. A host array gets them at the next `receive`."""
+        """Returns where a kernel should write the array's values. A host array gets them at `receive`."""
         if not isinstance(array, np.ndarray):
             return array
         self._awaited.append((array, landing := self.buffers.get(role, array.shape, array.dtype)))
@@ -92,7 +92,7 @@ class Channel:
         self.wait()
 
     def run(self, program: Program, grid: Launch, call: Any = None, /, **members: Any) -> None:
-        """The kernel's argument is `call`, or a new one, with those members filled in."""
+        """Launches the kernel with `call`, or a new argument, after setting `members` in it."""
         call = program.new_call() if call is None else call
         self.fill(call, **members)
         self.queue.launch(self._channels.kernel(program), grid, bytes(call))
@@ -123,7 +123,7 @@ class Channels(Memory):
             self._turns.put(None)
 
     def kernel(self, program: Program) -> Any:
-        """Built when first launched."""
+        """Builds the kernel on first use."""
         if program not in self._kernels:
             with self._building:
                 if program not in self._kernels:
@@ -141,9 +141,9 @@ class Channels(Memory):
 
     @contextmanager
     def lend(self) -> Iterator[Channel]:
-        """All of the work is done on leaving, so the next call may use another queue; but see `queued`.
+        """Lends a channel, and waits for its work on leaving, unless the thread is within `queued`.
 
-        Threads that each borrowed a second channel could wait for one another, so copy no array meanwhile.
+        Copy no array meanwhile: that borrows a second channel, and threads could deadlock.
         """
         if channel := self._queueing.channel:
             yield channel
@@ -161,7 +161,7 @@ class Channels(Memory):
                     yield channel
                 finally:
                     channel.wait()
-                # Not after a failure: its buffers may be what filled the device.
+                # A channel that failed is dropped, since its buffers may be what filled the device.
                 self._idle.append(channel)
         finally:
             self._turns.put(None)

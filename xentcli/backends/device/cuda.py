@@ -30,7 +30,7 @@ def _cuda() -> Any:
 
 
 def _torch_on_cuda() -> Any:
-    """`torch.cuda`, if the caller uses it. PyTorch keeps the memory of dead tensors until it is asked."""
+    """Returns `torch.cuda` if the caller uses it. PyTorch keeps freed memory until asked to release it."""
     torch = sys.modules.get("torch")
     return torch.cuda if torch and torch.cuda.is_initialized() else None
 
@@ -92,7 +92,8 @@ class CudaDevice(Device):
         self.max_shared_bytes = max(properties["sharedMemPerBlock"], properties["sharedMemPerBlockOptin"])
         self._target = nvrtc.target_for(10 * properties["major"] + properties["minor"])
         with self.current():
-            # CuPy's pool keeps freed memory by stream. What was freed on the caller's may still be in use.
+            # CuPy reuses freed memory per stream. Use our own, since the caller's may still be using its
+            # memory.
             self._arena = self._cuda.Stream(non_blocking=True)
 
     @contextmanager
@@ -163,7 +164,7 @@ class CudaBackend(DeviceBackend):
 
 
 def gpu_holding(address: int) -> int:
-    """An empty array has the address 0, and may count as being anywhere."""
+    """Returns the GPU of an address. An empty array has the address 0, and counts as on the current GPU."""
     runtime = _cuda().runtime
     number: int = runtime.pointerGetAttributes(address).device if address else runtime.getDevice()
     return number

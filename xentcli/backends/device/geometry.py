@@ -11,9 +11,9 @@ from xentcli.backends.device.program import CHUNK
 from xentcli.dtypes import DType
 
 MIN_THREADS = 128
-# A row gets a lane for each so many bytes. More lanes would spend more on finishing it than on reading it.
+# A row gets one lane per this many bytes. With more, combining the lanes would cost more than reading.
 BYTES_PER_LANE = 256
-# But it gets one for each so many classes until it has enough to read whole cache lines.
+# A short row gets one lane per this many classes, up to the number that reads whole cache lines.
 CLASSES_PER_LANE = 32
 COALESCING_LANES = 8
 STRIDED_CLASSES_PER_LANE = 64
@@ -71,16 +71,16 @@ def deal_rows(device: Device, call: Any, real: DType, traffic: Traffic | None = 
 
 
 def _stage(call: Any, traffic: Traffic, used: int, limit: int) -> int:
-    """Gives room in shared memory to what gains from it and fits. Returns how many bytes are then in use."""
+    """Assigns shared memory to the arrays that gain from it and fit. Returns the bytes then in use."""
     rows = call.threads // call.lanes
 
     def room(itemsize: int, classes: int) -> int:
-        # A copy is as misaligned as its original.
+        # Add slack, because the copy keeps the misalignment of its original.
         return itemsize and (rows * classes * itemsize // VECTOR_BYTES + 2) * VECTOR_BYTES
 
     scattered = call.lanes < COALESCING_LANES
     fitting = (limit - used - 4 * VECTOR_BYTES) // (rows * (traffic.logits + traffic.other))
-    # Several rows are staged as one stretch of bytes, which seated rows are not.
+    # Several rows are staged as one stretch of bytes. Rows reached through seats are not contiguous.
     in_one_stretch = fitting >= call.width and not (call.logits_seats or call.other_seats)
     if (traffic.rereads or scattered) and (in_one_stretch or rows == 1):
         classes = min(fitting, call.width)

@@ -1,7 +1,7 @@
-"""What can be done with a device's arrays.
+"""Copies and elementwise functions for a device's arrays.
 
-They can be copied over the bus, between any strides, and from one dtype to another. And they have the few
-elementwise functions that labels, masks and statistics need, with NumPy's results to the bit.
+Copies can cross the bus and change strides and dtype. The functions are the few that labels, masks and
+statistics need, and match NumPy to the bit.
 """
 
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def _can_convert(device: Device, source: DType, target: DType) -> bool:
 
 
 def _merged_axes(target: DeviceArray, source: DeviceArray) -> list[Axis]:
-    """The axes in the order of the target's memory. Neighbours that are packed in both arrays become one."""
+    """Sorts the axes by the target's strides, and merges neighbours that are contiguous in both arrays."""
     axes: list[Axis] = []
     given = map(Axis, target.shape, target.strides, source.strides)
     for axis in sorted((axis for axis in given if axis.length > 1), key=lambda axis: -abs(axis.target_step)):
@@ -111,7 +111,7 @@ class DeviceMemory(Channels):
         return values
 
     def apply(self, function: np.ufunc, operands: Sequence[Any]) -> DeviceArray | None:
-        """None for what is left to the host: other functions and dtypes, host arrays, and broadcasting."""
+        """Returns None for what the host must do: other functions and dtypes, host arrays, broadcasting."""
         name, shape = function.__name__, next(a.shape for a in operands if isinstance(a, DeviceArray))
         if not (self.device.has_float64 and name in FUNCTIONS and all(_is_plain(a, shape) for a in operands)):
             return None

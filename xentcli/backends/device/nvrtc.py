@@ -15,7 +15,7 @@ from xentcli.errors import XentError
 
 WARP = 32
 MAX_THREADS = 512
-# Contraction would differ between builds, and with it the results' bits.
+# The compiler would fuse different multiply-adds in different builds, which changes the results' bits.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
 INSTALL = "in xent's folder run pip install '.[cuda13]', or '.[cuda12]' for a driver older than 580"
 
@@ -37,7 +37,7 @@ def load_nvrtc() -> Any:
 
 
 def target_for(capability: int) -> str:
-    """Machine code where NVRTC knows the GPU; for a newer GPU, PTX that its driver compiles."""
+    """Chooses machine code if NVRTC knows the GPU. A newer GPU gets PTX, which its driver compiles."""
     known = load_nvrtc().getSupportedArchs()
     if capability < min(known):
         raise XentError(
@@ -66,7 +66,7 @@ def compile_program(program: Program, target: str, *options: str) -> Build:
 
 
 def cached_image(program: Program, target: str) -> bytes:
-    """A cache that is damaged or cannot be written only costs time."""
+    """Compiles the program unless it is in the cache. A damaged or read-only cache only costs time."""
     recipe = repr((cuda_source(program), OPTIONS, target, load_nvrtc().getVersion()))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "xentcli"
     path = folder / f"{program.kernel}-{target}-{hashlib.sha256(recipe.encode()).hexdigest()[:24]}"

@@ -1,4 +1,4 @@
-"""A kernel's source, and the struct `Call` that it takes. That is declared once, in the source."""
+"""A kernel's source, and its argument: the struct `Call`, whose layout is parsed from that source."""
 
 import ctypes
 import re
@@ -39,7 +39,7 @@ C_TYPES = {
 
 @cache
 def _text_of(name: str) -> str:
-    """With the files that it includes, since a device's compiler cannot open them."""
+    """Returns a header with its includes pasted in, since a device's compiler cannot open files."""
     paths = (folder / name for folder in FOLDERS)
     text = GENERATED[name]() if name in GENERATED else next(filter(Path.exists, paths)).read_text()
     lines = [f'#line 1 "{name}"']
@@ -50,7 +50,7 @@ def _text_of(name: str) -> str:
 
 
 def _structure(source: str, name: str, real: DType) -> Any:
-    """The struct of that name, whose members are numbers or other such structs."""
+    """Parses a C struct into a ctypes class. Its members must be numbers or other such structs."""
     (body,) = re.findall(rf"typedef struct {{([^{{}}]*)}} {name};", source)
     fields = []
     for c_type, members in re.findall(r"^ *(\w+) ([\w, ]+);", body, re.MULTILINE):
@@ -96,8 +96,8 @@ def program(kernel: str, real: DType = FLOAT32, **macros: object) -> Program:
 
 @cache
 def type_members(struct: type, name: str, dtype: DType) -> tuple[tuple[str, int], ...]:
-    """Beside an array's address NAME, a struct may have members that describe its dtype."""
-    # Only the kernel for integers meets a bool, and it reads no type.
+    """Returns the values of NAME_type, NAME_kind and NAME_size for a dtype, where the struct has them."""
+    # Bool has no code. Only the kernel for integers meets it, and that ignores the type.
     code = schema.TYPES.index(dtype_name(dtype)) if dtype_name(dtype) in schema.TYPES else 0
     codes = {"type": code, "kind": ord(dtype.kind), "size": dtype.itemsize}
     return tuple((f"{name}_{key}", code) for key, code in codes.items() if hasattr(struct, f"{name}_{key}"))

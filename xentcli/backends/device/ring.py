@@ -23,21 +23,21 @@ LEAST_BYTES = 256 << 10
 @dataclass(slots=True)
 class _Piece:
     bytes: Array
-    # An event after the last copy to or from the device.
+    # The event that marks the end of the last copy to or from the device.
     copied: Any = None
 
 
 class Ring:
-    """Host arrays are flat bytes. `cuda` is `cupy.cuda`, and streams are its."""
+    """Copies flat byte arrays. `cuda` is the module `cupy.cuda`, and streams are CuPy's."""
 
     def __init__(self, cuda: Any) -> None:
         self._cuda, self._unmade = cuda, PIECES
-        # Oldest first, which is the likeliest to have arrived.
+        # The oldest piece comes first, since its copy is the likeliest to be done.
         self._returned: deque[_Piece] = deque()
         self._changed = threading.Condition()
 
     def _take(self) -> _Piece:
-        """A piece is pinned only when no other is ready, so a small job pins few."""
+        """Pins a new piece only when no other is ready, so that a small job pins few."""
         with self._changed:
             self._changed.wait_for(lambda: self._returned or self._unmade)
             oldest = self._returned[0] if self._returned else None
@@ -76,7 +76,7 @@ class Ring:
                 self._give_back(piece)
 
     def download(self, stream: Any, target: Array, address: int) -> None:
-        """One piece is emptied while the next arrives."""
+        """Empties one piece while the next arrives."""
         kind = self._cuda.runtime.memcpyDeviceToHost
         arriving: deque[tuple[_Piece, Array]] = deque()
 

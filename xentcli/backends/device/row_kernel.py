@@ -17,20 +17,20 @@ from xentcli.dtypes import FLOAT64, DType
 
 # On fewer values than this, the general build takes little longer than any launch does.
 HOT_VALUES = 1 << 18
-# What a hot build pins: the members that choose among its paths...
+# A hot build pins these members, which choose among the kernel's paths.
 CHOICES = (
     *("steps", "threads", "lanes", "lane_bits", "aligned", "stages_inputs", "stages_output", "ignores_label"),
     *("k.has", "k.strided", "k.log", "k.divergence", *(f"{name}_type" for name in TYPED_ARRAYS)),
 )
-# ...and these, where they have the value that switches them off...
+# It pins these only when they have the value that switches them off.
 SWITCHED_OFF = dict.fromkeys((*ARRAYS, "tile_offset", "unstaged", "k.softcap", "k.z_loss"), 0) | {"inner": 1}
 SWITCHED_OFF |= dict.fromkeys(("logits_seats", "logits_bias", "other_seats", "other_bias"), 0)
-# ...and the width of rows this short, whose last chunk would otherwise be much of the work.
+# It pins the width of rows this short, whose last chunk would otherwise be much of the work.
 PINNED_WIDTH = 4 * CHUNK
 
 
 class Step(IntFlag):
-    """What a launch does, in this order; but to COMPARE without REDUCE it needs the state first."""
+    """The steps of a launch, in order. Without REDUCE, LOAD_STATE comes before COMPARE."""
 
     REDUCE = auto()
     COMPARE = auto()
@@ -55,7 +55,7 @@ def row_program(real: DType, pins: tuple[tuple[str, int], ...] = (), hot: bool =
 
 
 def new_call(math: RowMath, per_row: Rows) -> Any:
-    """The `Call` of kernels/rows.h, still without its arrays, steps and geometry."""
+    """Makes the `Call` of kernels/rows.h, still without its arrays, steps and geometry."""
     call = row_program(math.real).new_call(rows=per_row.outer * per_row.inner, inner=per_row.inner)
     call.k, call.listed = type(call.k)(**constants(math, per_row)), math.listed
     call.top_k = 0 if per_row.top_logits is None else per_row.top_logits.shape[1]
@@ -66,7 +66,7 @@ def new_call(math: RowMath, per_row: Rows) -> Any:
 
 def program_for(device: Device, call: Any, real: DType) -> Program:
     if not device.specialises or call.rows * call.width < HOT_VALUES:
-        # Most jobs need only the first divergence, and their build is quicker to make without the others.
+        # Most jobs need only KL, and the build is quicker without the other divergences.
         return row_program(real, () if call.k.divergence else (("k.divergence", 0),))
     choices = (*CHOICES, "width", "tile_width") if call.tile_width <= PINNED_WIDTH else CHOICES
     chosen = zip(choices, attrgetter(*choices)(call), strict=True)

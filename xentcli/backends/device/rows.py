@@ -26,7 +26,7 @@ SECOND_SWEEP = Has.CLASS_SUMS | Has.SOFT | Has.DIVERGENCE
 
 
 def row_bytes(math: RowMath, width: int) -> int:
-    """A bound on a row's share of the device's buffers, whichever columns are wanted."""
+    """Bounds the device memory that one row takes, whichever columns are wanted."""
     has = ~schema.NOTHING
     tiles = 3 if math.target in ("dense", "reference") else 2
     per_row = schema.state_paths(has), sums_of(has.value), schema.COLUMNS, schema.SEGMENT_SUMS
@@ -35,7 +35,7 @@ def row_bytes(math: RowMath, width: int) -> int:
 
 
 def _fitted(device: Device, values: Array | None) -> Array | None:
-    """Targets and weights need no more precision than the arithmetic has."""
+    """Narrows float64 targets and weights to float32 on a device that has no float64."""
     if values is None or device.has_float64 or values.dtype != FLOAT64:
         return values
     with np.errstate(over="ignore"):
@@ -49,7 +49,7 @@ class DeviceRows(TiledRows):
         self._has, self._call = features(math, per_row), new_call(math, per_row)
         self._inputs = {name: _fitted(self._device, getattr(per_row, name)) for name in ROW_INPUTS}
         self._most_width = max_launch_width(self._device, self._call.k.strided)
-        # What must outlast a call, which a channel's buffers do not.
+        # These buffers last from tile to tile. A channel's own are reused by the next call.
         self._kept = DeviceBuffers(channels)
         self._has_state = self._has_listed_sums = False
         self._top: TopLists | None = None
@@ -121,7 +121,7 @@ class DeviceRows(TiledRows):
         self._has_state = True
 
     def _second_steps(self, tile: Tile) -> Step:
-        """What a tile needs once all of its rows' classes are reduced."""
+        """Returns the steps that a tile needs once all classes of its rows are reduced."""
         ranking = Step.COUNT_RANK | Step.SAVE_STATE if Has.RANK in self._has else Step(0)
         return ranking if tile.output is None else ranking | Step.EMIT
 
@@ -145,7 +145,7 @@ class DeviceRows(TiledRows):
         work.fill(self._call, output=work.output("output", tile.output))
 
     def _place_state(self, work: Channel, buffers: DeviceBuffers) -> None:
-        """As bits, since some of its fields are integers."""
+        """Allocates the state as unsigned integers, since its fields are a mix of floats and integers."""
         call, fields = self._call, len(schema.state_paths(self._has))
         bits = np.dtype(f"u{self._math.real.itemsize}")
         self._state = buffers.get("state", (fields + call.listed, call.rows), bits)
@@ -155,7 +155,7 @@ class DeviceRows(TiledRows):
         work.fill(self._call, **{name: work.output(name, a) for name, a in self._per_row.columns.items()})
 
     def _run_reduce(self, work: Channel, tile: Tile) -> None:
-        """For one of several tiles. A divergence with a chain rule is summed at once."""
+        """Reduces one of several tiles. A divergence with a chain rule is summed in the same launch."""
         is_chained = Has.REFERENCE in self._has and Has.PULLS not in self._has
         self._run(work, tile, Step.REDUCE | Step.SAVE_STATE | (Step.COMPARE if is_chained else Step(0)))
 
@@ -171,7 +171,7 @@ class DeviceRows(TiledRows):
         return self._totals.collect(work)
 
     def _run(self, work: Channel, tile: Tile | None, steps: Step) -> None:
-        """A tile that is too wide for one launch takes several."""
+        """Launches the row kernel, several times if the tile is too wide for one launch."""
         call, real, traffic = self._call, self._math.real, None
         start, call.tile_width = (0, 1) if tile is None else (tile.start, tile.logits.shape[1])
         if tile is not None:

@@ -28,7 +28,7 @@ ALIGNMENT_ROOM = 16
 
 
 def register_cpu_driver() -> None:
-    """The intel-opencl-rt wheel registers its driver under a path that does not exist.
+    """Registers the driver of the intel-opencl-rt wheel, whose own entry names a path that does not exist.
 
     The OpenCL loader takes the drivers in this variable as well as the system's, so none is hidden.
     """
@@ -59,7 +59,7 @@ def _dpctl() -> Any:
 
 
 def usable_devices() -> list[Any]:
-    """GPUs first, so that device 0 is one wherever there is one."""
+    """Lists GPUs first, so that device 0 is a GPU if there is one."""
     devices = [
         device
         for device in _dpctl().get_devices(backend="opencl")
@@ -83,7 +83,7 @@ class SyclQueue(Queue):
         self._queue, self._submitting = queue, submitting
 
     def _memory(self, address: int, nbytes: int) -> Any:
-        """Device memory by its address, in the form that dpctl copies to and from."""
+        """Wraps a device address in the object that dpctl copies to and from."""
         interface = {
             "version": 1,
             "data": (address, False),

@@ -31,10 +31,10 @@ def _power_of_two_from(least: int) -> int:
 
 
 class TopLists:
-    """`merge` each tile in order; that fills `top_logits`. Once the rows are finished, `receive` the rest."""
+    """Call `merge` on each tile in order to fill `top_logits`, and finally `receive` the indices."""
 
     def __init__(self, work: Channel, kept: DeviceBuffers, math: RowMath, per_row: Rows) -> None:
-        """`kept` are buffers that last from tile to tile."""
+        """`kept` holds the buffers that last from tile to tile."""
         self._math, self._per_row = math, per_row
         given: dict[str, Array] = {"top_logits": per_row.top_logits, "top_indices": per_row.top_indices}
         self._lists = {
@@ -47,7 +47,7 @@ class TopLists:
         self._inserts = math.classes <= VERY_FEW_CLASSES or (k <= MOST_INSERTED and narrow)
 
     def merge(self, work: Channel, tile: Tile, row_call: Any) -> None:
-        """The row kernel's argument says where the tile lies, and is told which classes to blank."""
+        """Finds the tile through `row_call`, and gives that the indices, which it blanks in bad rows."""
         call, real = self._call, self._math.real
         call.logits, call.logits_type = row_call.logits, row_call.logits_type
         row_call.top_indices = call.top_indices

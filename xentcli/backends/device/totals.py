@@ -19,14 +19,14 @@ from xentcli.backends.segments import joined_segments, segment_table
 from xentcli.dtypes import BYTE, FLOAT64, INT64, Array, DType
 
 COUNTS = tuple(name for name, total in schema.totals().items() if total.kind != "row sum")
-# The counts have this many copies, each in memory sectors of its own. Groups take turns among them, so that
-# few wait for one another and no copy wraps round.
+# The counts have this many copies, each in memory sectors of its own. Groups are spread over them, so that
+# few contend and no copy overflows.
 SLOTS = 64
 SLOT_WORDS = -(-len(COUNTS) // 8) * 8
 COUNT_BYTES = 4 * SLOTS * SLOT_WORDS
 COUNT_MACROS = {"SLOTS": SLOTS, "SLOT_WORDS": SLOT_WORDS} | {f"COUNT_{n}": at for at, n in enumerate(COUNTS)}
 
-# The second kernel leaves this many parts of each sum.
+# The second kernel leaves this many partial sums of each total.
 PARTS = 128
 THREADS = 512
 # Up to this many rows, bringing their terms to the host is faster than a launch.
@@ -37,7 +37,7 @@ LEAST_STRETCH, ROWS_OF_THREAD = 4096, 16
 
 @cache
 def sums_of(has: int) -> tuple[str, ...]:
-    """The sums that a job has, in the order in which the row kernel writes their terms."""
+    """Names a job's sums, in the order in which the row kernel writes their terms."""
     totals = schema.totals().items()
     return tuple(name for name, total in totals if total.kind == "row sum" and total.needs in Has(has))
 
@@ -51,7 +51,7 @@ def _stretch_stops(segment_ends: Array | None, rows: int) -> Array:
 
 
 class PendingTotals:
-    """Of the row kernel's launches with that `call`, from its making until `collect`.
+    """Gathers the totals of all launches with this `call`, until `collect`.
 
     Its buffer holds the counts, then what the host is to add up, so that one copy brings both.
     """
@@ -85,7 +85,7 @@ class PendingTotals:
 
     @np.errstate(all="ignore")
     def collect(self, work: Channel) -> Totals:
-        """Also receives the channel's other outputs."""
+        """Fetches the totals, and the channel's other outputs too."""
         if not self._on_host:
             self._add_on_device(work)
         work.receive()

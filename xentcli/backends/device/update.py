@@ -13,15 +13,15 @@ from xentcli.dtypes import FLOAT32, Array, DType, dtype_name, is_float
 
 THREADS = 256
 VALUES_PER_THREAD = 32
-# Groups take turns among this many sets of counters, so that few contend and none wraps.
+# Groups are spread over this many sets of counters, so that few contend and none overflows.
 COUNTER_SETS = 128
-# In 32-bit words: each set has a memory sector of its own.
+# A set takes this many 32-bit words, so that each has a memory sector of its own.
 COUNTER_SET_WORDS = 8
 
 
 @cache
 def update_program(real: DType, hot_type: str = "", integers: bool = False) -> Program:
-    """With `hot_type`, a faster build for one term where all arrays have that dtype."""
+    """`hot_type` selects a faster build for a single term whose arrays all have that dtype."""
     return program(
         "update",
         real,
@@ -62,7 +62,7 @@ def sum_terms(channels: Channels, terms: Terms, output: Array) -> UpdateCounts:
             placed = [work.send(f"term {number}", value) for number, value in enumerate(terms.values)]
             weighted = zip(placed, terms.split_weights(), strict=True)
             table = [(work.adopt(a), *weight, TYPES.index(dtype_name(a.dtype))) for a, weight in weighted]
-            # As `Term` in update.h.
+            # The layout must match `Term` in update.h.
             work.fill(call, terms=np.array(table, np.dtype(f"u8,{real.char},{real.char},i4", align=True)))
         work.run(kernel, Launch(-(-call.length // (threads * VALUES_PER_THREAD)), threads), call)
         work.receive()

@@ -13,7 +13,7 @@ from xentcli.dtypes import FLOAT64, Array
 
 @dataclass(slots=True)
 class Columns:
-    """Rows whose tiles have all been seen."""
+    """Computes the columns of rows whose tiles have all been reduced."""
 
     model: Distribution
     target: NoTarget
@@ -32,7 +32,7 @@ class Columns:
         return self.target.reference
 
     def mean(self, class_sum: str) -> Array:
-        """Under the model's softmax, for a sum to which the top class would add 0."""
+        """Turns a class sum into a mean under the softmax. The top class's term must be 0."""
         return self.model.sum(class_sum) * self.model.top_probability
 
     def value(self) -> Array:
@@ -96,14 +96,14 @@ def _unweighted_loss(found: Columns) -> Array:
     return found.target.value(found.model) if found.model.math.target == "dense" else found.nll()
 
 
-# What each row that is not ignored adds to the sums over its segment.
+# What each live row adds to the sums over its segment.
 SEGMENT_TERMS: dict[str, Callable[[Columns], Array]] = {
     "unweighted_loss": _unweighted_loss,
     "divergence": Columns.value,
     "agreement": Columns.match,
     "nll_gap": lambda found: found.nll() - found.reference_nll(),
 }
-# What it adds to a total.
+# What each live row adds to the totals.
 TERMS: dict[str, Callable[[Columns], Array]] = {
     "value_sum": Columns.value,
     "dense_weight_sum": Columns.dense_weight,

@@ -11,9 +11,9 @@ from xentcli.dtypes import FLOAT64, Array
 # Stands for an infinite gap in the class sums: its exponential is 0 too, but 0 times it is not NaN.
 LARGEST_GAP = 1e5
 
-# Sums over all of a row's classes but the top one: "rest", which every row has, and `schema.CLASS_SUMS`.
-# The first formula is a class's term, of its gap below the largest logit in nats, and of e = exp(-gap).
-# The second is the sum once the largest logit has risen: of the sums before, the rise, and f = exp(-rise).
+# Sums over all of a row's classes but the top one: "rest", which every row has, and `schema.CLASS_SUMS`. The
+# first formula gives a class's term from its gap below the largest logit, in nats, and e = exp(-gap). The
+# second corrects the sum when the largest logit grows by `rise`, with f = exp(-rise).
 CLASS_SUMS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
     "rest": (lambda gap, e: e, lambda sums, rise, f: f * sums["rest"]),
     "gaps": (lambda gap, e: e * gap, lambda sums, rise, f: f * (sums["gaps"] + rise * sums["rest"])),
@@ -26,32 +26,32 @@ CLASS_SUMS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
 
 
 def times(weight: Array, value: Array) -> Array:
-    """The product, with 0 * inf = 0."""
+    """Multiplies, with 0 * inf = 0."""
     return np.where(weight == 0, 0, weight * value)
 
 
 def logits_of(math: RowMath, stored: Array) -> Array:
-    """After --from-probs and the softcap, but before the temperature."""
+    """Applies --from-probs and the softcap, but not the temperature."""
     x = np.log(stored) if math.from_probs else stored
     return np.where(np.isinf(x), x, math.softcap * np.tanh(x / math.softcap)) if math.softcap else x
 
 
 def half_gap(high: Array, low: Array) -> Array:
-    """Halved, because the difference of two finite logits can overflow. -inf is infinitely far below."""
+    """(high - low) / 2, since the whole difference can overflow. A `low` of -inf gives inf."""
     return np.where(high == -np.inf, 0, high) / 2 - low / 2
 
 
 def gap(math: RowMath, high: Array, low: Array) -> Array:
-    """In nats."""
+    """(high - low) / temperature, in nats."""
     return half_gap(high, low) / math.temperature * 2
 
 
 @dataclass
 class Distribution:
-    """The top class is kept out of the sums, so that small losses do not round away."""
+    """A softmax's sums for each row. They leave out the top class, so that small losses do not round away."""
 
     math: RowMath
-    peak: Array  # the largest value as stored, which a softcap cannot tie
+    peak: Array  # the largest stored value; a softcap could make its logit tie with others
     top: Array  # its class
     shift: Array  # its logit
     sums: dict[str, Array]
@@ -103,7 +103,7 @@ class Distribution:
 
     @property
     def valid(self) -> Array:
-        """False with NaN, +inf, or nothing but -inf."""
+        """False for a row that holds NaN, +inf, or nothing but -inf."""
         return np.isfinite(self.shift) & np.isfinite(self.rest)
 
     @property
@@ -130,5 +130,5 @@ class Distribution:
         return -gap(self.math, self.shift[:, None], logits_of(self.math, stored)) - self.log_sum[:, None]
 
     def log_share_of(self, some: "Distribution") -> Array:
-        """The log of the probability of some of the classes."""
+        """The log of the probability that this distribution gives to the classes of `some`."""
         return np.log1p(some.rest) - self.log_sum - gap(self.math, self.shift, some.shift)

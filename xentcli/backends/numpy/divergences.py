@@ -12,7 +12,7 @@ from xentcli.dtypes import Array
 
 
 class Pairs:
-    """What the two sides give each class, or several classes that count as one."""
+    """The reference's p and the model's q for each class, or for a group of classes that counts as one."""
 
     def __init__(self, log_p: Array, log_q: Array, is_top: Array | bool = False) -> None:
         """`is_top` marks the model's top class."""
@@ -26,15 +26,15 @@ class Pairs:
 
 @dataclass(slots=True)
 class RowSums:
-    """What a gradient may know of its whole row. Each is `(rows, 1)`."""
+    """The sums over a whole row that a gradient needs. Each is `(rows, 1)`."""
 
     value: Array
-    # A pull is a term's derivative by log q. That of the model's top class is kept out of their sum.
+    # A pull is a term's derivative with respect to log q. The model's top class has its pull kept apart.
     top_pull: Array
     other_pulls: Array
-    # The sum of p - q, which is 0 but against a top k.
+    # The sum of p - q, which is 0 unless the reference is a top k.
     surplus: Array
-    # The model's `rest`; and the reference's, if it has the same top class, or else NaN.
+    # Each side's `Distribution.rest`. The reference's is NaN unless both have the same top class.
     rest: Array
     reference_rest: Array
 
@@ -46,7 +46,7 @@ def kl_terms(c: Pairs, math: RowMath) -> Array:
 
 
 def kl_gradient(c: Pairs, row: RowSums) -> Array:
-    """q - p. At the top class that would cancel, so there it is taken from what the other classes have."""
+    """q - p. At the top class that would cancel, so there it is computed from the other classes' sums."""
     mass, has_same_top = 1 + row.surplus, ~np.isnan(row.reference_rest)
     at_top = np.where(has_same_top, (row.reference_rest - row.rest) * c.p, mass - c.p - c.p * row.rest)
     return np.where(c.is_top, at_top * c.q, c.q * mass - c.p)
@@ -68,7 +68,7 @@ def _log_mixture_over(weight: float, u: Array) -> Array:
 
 
 def js_terms(c: Pairs, math: RowMath) -> Array:
-    """Each side's KL from the mixture m, in terms that are not negative."""
+    """The weighted sum of each side's KL from the mixture m, written so that no term is negative."""
 
     def from_mixture(p: Array, to_mixture: Array) -> Array:
         # Where p is far below m, exp(to_mixture) would overflow.
@@ -99,7 +99,7 @@ class Formulas(NamedTuple):
     own_gradient: Callable[[Pairs, RowSums], Array] | None = None
 
     def sums(self, c: Pairs, math: RowMath) -> Array:
-        """`(rows, 3)`: the first fields of RowSums."""
+        """Returns the value, top pull and other pulls of `RowSums`, as `(rows, 3)`."""
         terms = self.terms(c, math)
         pulls = self.pulls(c, math) if self.pulls else np.zeros_like(terms[:, :1])
         at_top = np.where(c.is_top, pulls, 0)

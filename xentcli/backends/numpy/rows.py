@@ -16,7 +16,7 @@ from xentcli.dtypes import BYTE, FLOAT16, FLOAT64, Array, DType, narrow, widen
 
 
 def _as_rows(tile: Array) -> Array:
-    """`(rows, width)` in float64. Contiguous rows are summed pairwise, whatever their number."""
+    """Reshapes to contiguous float64 `(rows, width)`, so that NumPy sums each row in the same order."""
     return np.ascontiguousarray(widen(tile, FLOAT64).transpose(0, 2, 1)).reshape(-1, tile.shape[1])
 
 
@@ -131,19 +131,19 @@ class NumpyRows(TiledRows):
         return self.totals._replace(ignored=int((~self.live).sum()), **sums)
 
     def kept(self) -> dict[str, Array]:
-        # Only the value needs the long doubles.
+        # Long doubles can be narrowed here: only the value needs them, and `emit` does not.
         arrays = {path: owner[name] for path, owner, name in self._arrays()}
         return {path: a.astype(FLOAT64) if a.dtype.kind == "f" else a for path, a in arrays.items()}
 
     def restore(self, kept: Mapping[str, Array]) -> None:
-        # A first tile makes all the arrays, whatever its values.
+        # Reduce a dummy tile to create the arrays, then overwrite them.
         ones = np.ones((self.per_row.outer, 1, self.per_row.inner))
         self.reduce(Tile(0, ones, ones))
         for path, owner, name in list(self._arrays()):
             owner[name] = kept[path].astype(owner[name].dtype)
 
     def _arrays(self) -> Iterator[tuple[str, dict[str, Any], str]]:
-        """Those that the model and the target hold: the path of each, its dict, and its name in that."""
+        """Yields each array that the model and the target hold, as its path, its dict and its key there."""
         owners = [("model", vars(self.model)), ("target", vars(self.target))]
         for path, owner in owners:
             for name, value in owner.items():

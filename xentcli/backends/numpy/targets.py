@@ -10,7 +10,7 @@ from xentcli.backends.protocol import RowMath, Rows
 from xentcli.backends.schema import DIVERGENCES
 from xentcli.dtypes import FLOAT64, Array
 
-# A top k's bucket below this, if it would make the divergence infinite, is put down to rounding.
+# A top k's bucket that would make the divergence infinite counts as rounding error if it is below this.
 SMALL_TAIL = 0.01
 
 
@@ -32,18 +32,18 @@ class NoTarget:
         self.math, self.per_row, self.labels = math, per_row, labels
 
     def add(self, tile: TileRows, before: Distribution, own: Distribution, after: Distribution) -> None:
-        """Take in a tile, given the model on the classes before it, on its own, and on both."""
+        """Adds a tile, given the model's distribution over the earlier classes, this tile's, and both."""
 
     def compare(self, model: Distribution, tile: TileRows) -> None:
-        """Take in a tile again, given the model on all classes."""
+        """Visits a tile again, given the model's distribution over all classes."""
         raise NotImplementedError
 
     def value(self, model: Distribution) -> Array:
-        """Before the sample weight."""
+        """Each row's loss or divergence, before its sample weight."""
         return np.zeros(len(self.labels))
 
     def gradient(self, model: Distribution, tile: TileRows) -> Array:
-        """Of the value, by z."""
+        """The value's gradient with respect to z = logit / temperature."""
         raise NotImplementedError
 
     def top(self) -> Array:
@@ -52,17 +52,18 @@ class NoTarget:
 
 
 class Labels(NoTarget):
-    """Sparse or dense: sum_c t_c * (lse - z_c) + z_loss * lse^2."""
+    """Cross-entropy against sparse or dense labels: sum_c t_c * (lse - z_c) + z_loss * lse^2."""
 
     def __init__(self, math: RowMath, per_row: Rows, labels: Array) -> None:
         super().__init__(math, per_row, labels)
-        # Sums over classes of t, t * (shift - logit) / 2, y and w * y.
+        # Sums over classes of t, t * (shift - logit) / 2, abs(y) and w * y; see `_targets`.
         self.mass, self.half_gap, self.label_sum, self.label_weight = np.zeros(
             (4, len(labels)), np.longdouble
         )
 
     def _targets(self, tile: TileRows) -> tuple[Array, Array, Array]:
-        """y, w and t."""
+        """Returns the labels y as a distribution, the class weights w, and the weighted, smoothed targets t.
+        """
         math = self.math
         y = (tile.class_indices == self.labels[:, None]).astype(FLOAT64) if tile.other is None else tile.other
         w = 1.0 if math.class_weights is None else math.class_weights[tile.class_indices]
@@ -114,7 +115,7 @@ class ReferenceLogits(NoTarget):
             return
 
         def chained(reference: Distribution, model: Distribution, within: Array) -> Array:
-            """Some classes add a term as if they were one, and their own value times their probability."""
+            """The chain rule: a group of classes adds its term as one class, plus its weighted `within`."""
             # Masked classes have no share. The formula would give NaN while the row has no others.
             log_p, log_q = (
                 np.where(side.shift == -np.inf, -np.inf, row.log_share_of(side))
@@ -151,7 +152,7 @@ class ReferenceLogits(NoTarget):
 
 
 class Listed(NoTarget):
-    """A divergence from a reference's top k, over its listed classes and one bucket of all the others."""
+    """A divergence from a reference's top k, over its listed classes and one bucket for all the others."""
 
     unlisted: Distribution
 
@@ -164,7 +165,7 @@ class Listed(NoTarget):
         self.formulas = FORMULAS[math.divergence]
 
     def _within(self, tile: TileRows) -> tuple[Array, Array, Array]:
-        """The row, the place in the list and the place in the tile of each class that both hold."""
+        """Finds the listed classes in this tile: each one's row, place in the list and place in the tile."""
         row, entry = np.nonzero(
             (self.class_indices >= tile.start) & (self.class_indices <= tile.class_indices[-1])
         )
@@ -179,7 +180,7 @@ class Listed(NoTarget):
         self.unlisted = self.unlisted.merged(added, self.labels >= tile.start) if tile.start else added
 
     def _compared(self, model: Distribution) -> tuple[Pairs, Pairs, RowSums]:
-        """The listed classes, the bucket, and the sums over both."""
+        """Returns the pairs of the listed classes, the pair of the bucket, and the sums over both."""
         formulas, math, tail = self.formulas, self.math, np.asarray(self.per_row.tail)[:, None]
         listed = Pairs(
             np.log(self.p), model.log_softmax(self.stored), self.class_indices == model.top[:, None]
@@ -201,7 +202,7 @@ class Listed(NoTarget):
 
     def gradient(self, model: Distribution, tile: TileRows) -> Array:
         (listed, bucket, sums), (row, entry, place) = self._compared(model), self._within(tile)
-        # Among the unlisted classes, the bucket's is shared out as the model's probabilities are.
+        # The bucket's gradient is shared among its classes in proportion to the model's probabilities.
         shares = np.where(self.unlisted.valid[:, None], np.exp(self.unlisted.log_softmax(tile.stored)), 0)
         gradient = shares * self.formulas.gradient(bucket, sums, self.math)
         gradient[row, place] = self.formulas.gradient(listed, sums, self.math)[row, entry]

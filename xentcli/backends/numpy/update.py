@@ -63,7 +63,7 @@ def _finish(terms: Terms, total: Array, output: Array) -> UpdateCounts:
         lone = len(terms.values) == 1 and terms.earlier is None
         overflowed &= np.isfinite(terms.values[0] if lone else total)
         counts = counts._replace(overflowed=_count(overflowed), nans=_count(np.isnan(stored)))
-    # Last, since the output may be the base.
+    # Write last, since the output may be the base.
     output[...] = rounded
     return counts
 
@@ -73,7 +73,7 @@ def _count(mask: Array) -> int:
 
 
 def _two_sum(first: Array, second: Array) -> tuple[Array, Array]:
-    """The rounded sum, and exactly what the rounding lost."""
+    """Returns the rounded sum and its exact rounding error."""
     total = first + second
     share = total - first
     return total, (first - (total - share)) + (second - share)

@@ -13,8 +13,8 @@ from xentcli.errors import XentError
 
 # Constants of library_types.h and cublas_api.h.
 TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}
-# By the size of a factor's elements. Products of 16-bit values are exact on tensor cores, which sum in
-# float32. Wider ones take the pedantic modes, which allow no TF32 and no emulation.
+# cuBLAS's compute type, keyed by the factors' item size. 16-bit products are exact on tensor cores, which sum
+# in float32. Wider ones take the pedantic modes, which allow no TF32 and no emulation.
 ARITHMETIC = {2: 68, 4: 69, 8: 71}
 NO_NARROW_PARTIAL_SUMS, ANY_ALGORITHM, OUT_OF_MEMORY = 16, -1, 3
 
@@ -38,7 +38,7 @@ def _call(function: str, *arguments: object) -> None:
 
 
 def _handle(work: Channel) -> c_void_p:
-    """Each stream has its own, with its own workspace: cuBLAS gives the same bits every time only then."""
+    """Each stream needs its own handle and workspace, or cuBLAS does not give the same bits every time."""
     if work not in _handles:
         handle = c_void_p()
         _call("cublasCreate_v2", byref(handle))
@@ -59,7 +59,7 @@ def multiply(
     adds: bool,
     left_transposed: bool = False,
 ) -> None:
-    """As `kernels.multiply`."""
+    """Does what `kernels.multiply` does."""
 
     def matrix(array: DeviceArray) -> tuple[c_void_p, int, int]:
         # The step of a single row is arbitrary, but cuBLAS wants it no shorter than the row.

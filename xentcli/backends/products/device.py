@@ -26,12 +26,12 @@ from xentcli.backends.products.protocol import (
 from xentcli.device_array import DeviceArray
 from xentcli.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 
-# As `kernels.multiply`.
+# The signature of `kernels.multiply`.
 MultiplyFunction: TypeAlias = Callable[
     [Channel, DeviceArray, DeviceArray, bool, DeviceArray, float, bool, bool], None
 ]
 
-# The rows of a band that give full speed, and the most that it has. A GPU needs many waves of its cores.
+# The rows that a band needs for full speed, and the most that it may have.
 GPU_ROWS, CPU_ROWS = (4096, 32768), (128, 1024)
 # The most classes in a tile, which has a multiple of CLASS_STEP.
 GPU_CLASSES, CPU_CLASSES, CLASS_STEP = 32768, 1024, 64
@@ -40,14 +40,14 @@ MOST_TILE_ELEMENTS = 1 << 27
 BANDS_AT_ONCE = 2
 # The parts of a device's free memory that the head and each band may take.
 HEAD_SHARE, BAND_SHARE = 1 / 3, 1 / 10
-# The head is read in pieces of this size. On a device that uses the host's memory, no larger one stays.
+# The head is read in pieces of this size. A device that uses the host's memory keeps no larger head.
 PIECE_BYTES = 4 << 20
 # Tensor cores round each partial sum down and drop what is small beside it, so long sums are cut up.
 FORWARD_DEPTH, BACKWARD_DEPTH = 4096, 2048
-# The same for the head's gradient, whose terms are rows. They may be alike, and then round alike.
+# So are the head gradient's sums over rows, where similar rows would all round the same way.
 HEAD_DEPTH = 512
-# Against a 16-bit head, wider values go to the tensor cores as sums of 16-bit terms. These many bfloat16
-# terms hold a hidden state exactly, and two terms hold a gradient to 2**-16 or better.
+# With a 16-bit head, wider values are split into sums of 16-bit terms for the tensor cores. This many
+# bfloat16 terms hold a hidden state exactly, and two terms hold a gradient to 2**-16 or better.
 HIDDEN_TERMS, GRADIENT_TERMS = {FLOAT16: 2, FLOAT32: 3}, 2
 
 
@@ -68,7 +68,7 @@ class DeviceMultiplier(Multiplier):
             self.width, max(1, PIECE_BYTES // (factors.features * factors.head_dtype.itemsize))
         )
 
-        # Each product's dtype, and the terms of that dtype in which its left factor goes in.
+        # For each direction: the product's dtype, and how many terms its left factor is split into.
         self.forward = self.backward = self.dtype, 1
         if self.dtype == FLOAT32 and factors.head_dtype.itemsize == 2:
             self.backward = factors.head_dtype, GRADIENT_TERMS
@@ -83,13 +83,13 @@ class DeviceMultiplier(Multiplier):
         self._bands, self._room = threading.Semaphore(BANDS_AT_ONCE), int(free * BAND_SHARE)
 
     def _row_bytes(self) -> int:
-        """On the device: a tile and a hidden state in each of the forms that they take."""
+        """The device memory that a row takes, with all copies of its logits and its hidden state."""
         tiles, states = (3, 6) if self.factors.backward else (1, 3)
         return (tiles * self.width + states * self.factors.features) * self.dtype.itemsize
 
     def band_rows(self, shown_twice: bool) -> tuple[int, int]:
         fast, most = CPU_ROWS if self._on_host else GPU_ROWS
-        # A power of two, so that the cut seldom changes with what is free.
+        # Round to a power of two, so that the bands seldom change with the free memory.
         fitting = 1 << max(1, self._room // self._row_bytes()).bit_length() - 1
         least = max(1, min(fast, fitting, self.factors.rows))
         held = self.factors.classes * self.dtype.itemsize * shown_twice
@@ -156,13 +156,13 @@ class _DeviceBand(BandProducts):
             both = self._placed(np.concatenate([hidden.live, seats]), "seats")
             self._row_of, self._seat_of = both[: self._live], both[self._live :]
         self._head_tile: tuple[Span, DeviceArray] | None = None
-        # The classes whose logits each slot has now.
+        # The span of classes whose logits each slot now holds.
         self._spans: dict[str, Span] = {}
         self._stored_hidden: DeviceArray | None = self._placed(hidden.values, "hidden")
         self._hidden = self._gathered(self._stored_hidden, *multiplier.forward, "states")
 
     def release(self) -> None:
-        """Frees the device's memory for the next band, whoever still refers to this one."""
+        """Frees the device's memory for the next band, even if something still refers to this one."""
         self._buffers, self._hidden, self._head_tile = DeviceBuffers(self._channels), [], None
         self._stored_hidden = None
 
@@ -172,7 +172,7 @@ class _DeviceBand(BandProducts):
         self._multiply(self._hidden, weights, not self._factors.transposed, products, FORWARD_DEPTH, False)
         self._spans[slot] = span
         if cap := self._factors.cap:
-            # The row kernel needs the same bits at each read of a logit, and a compiler may have two tanh.
+            # Cap once, here: the row kernel needs the same bits at every read, and inlined tanh may vary.
             kernels.scatter(self._channels, products, products, bias=bias, cap=cap)
             bias = None
         if bias is None and self._seat_of is None:
@@ -230,7 +230,7 @@ class _DeviceBand(BandProducts):
         depth: int,
         adds: bool,
     ) -> None:
-        """The sum of the terms times the right factor: the smallest first, `depth` columns at a time."""
+        """Computes sum(terms) @ right, the smallest term first and `depth` columns at a time."""
         parts = [slice(start, start + depth) for start in range(0, terms[0].shape[1], depth)]
         multiply, scale = self._multiplier.multiply, self._factors.scale
         with self._channels.lend() as work:
@@ -247,7 +247,7 @@ class _DeviceBand(BandProducts):
         capped: DeviceArray | None = None,
         units: DeviceArray | None = None,
     ) -> list[DeviceArray]:
-        """The rows that count, as so many terms of that dtype."""
+        """Packs the live rows, and splits them into `count` terms of that dtype."""
         if self._row_of is None and capped is None and values.dtype == dtype:
             return [values]
         terms = self.buffer(slot, (count, self._live, values.shape[1]), dtype)
@@ -257,7 +257,7 @@ class _DeviceBand(BandProducts):
         return [terms[number] for number in range(count)]
 
     def _capped(self, span: Span) -> DeviceArray:
-        """The span's logits by seat. A slot still has them, unless the job cuts its tiles otherwise."""
+        """Returns the span's capped logits in seat order, recomputing them if no slot holds that span."""
         slot = next((slot for slot, held in self._spans.items() if held == span), None)
         if slot is None:
             self.logits(span, slot := "capped")
@@ -274,7 +274,7 @@ class _DeviceBand(BandProducts):
 
     def _weights(self, span: Span, dtype: DType) -> DeviceArray:
         if self._head_tile is None or self._head_tile[0] != span:
-            self._head_tile = None  # first, so that two need not fit
+            self._head_tile = None  # free it first, so that two need not fit
             self._head_tile = span, self._multiplier.head_tile(self._head, span)
         return self._head_tile[1].astype(dtype, copy=False)
 

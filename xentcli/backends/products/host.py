@@ -1,4 +1,4 @@
-"""What the products on the host share, and the plainest of them, in NumPy."""
+"""Code that the host's matrix products share, and their NumPy version."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from xentcli.dtypes import FLOAT64, Array, DType, widen
 
 # Every band reads the whole head, which costs little once it has some hundreds of rows.
 LEAST_ROWS, USUAL_ROWS, SMALL_HEAD_ELEMENTS = 256, 1024, 1 << 28
-# With few classes, a band needs this many logits to hide what Python does for it.
+# With few classes, a band needs this many logits to hide Python's overhead.
 LEAST_BAND_LOGITS = 1 << 20
 
 
@@ -31,7 +31,7 @@ class HostMultiplier(Multiplier):
         self.width = self.read_classes = min(width, factors.classes)
 
     def band_rows(self, shown_twice: bool) -> tuple[int, int]:
-        """A long band shares out the reading of the head; a short one holds its tiles, and ends sooner."""
+        """Long bands read the head less often. Short ones can hold their tiles for a second pass."""
         is_small = self.factors.classes * self.factors.features <= SMALL_HEAD_ELEMENTS
         rows = USUAL_ROWS * (2 if is_small and not shown_twice else 1)
         return LEAST_ROWS, max(rows, LEAST_BAND_LOGITS // self.factors.classes)
@@ -58,7 +58,7 @@ class HostBand(BandProducts):
     def __init__(self, multiplier: HostMultiplier, hidden: HiddenRows, head: HeadReader, take: Take) -> None:
         self.factors, self.dtype, self.head, self.take = multiplier.factors, multiplier.dtype, head, take
         self.hidden, self.live = hidden.values, hidden.live
-        # By slot: which classes it has now, and their logits.
+        # The span of classes and the logits that each slot now holds.
         self._tiles: dict[str, tuple[Span, Array]] = {}
         self._has_slope = False
 
@@ -68,11 +68,11 @@ class HostBand(BandProducts):
 
     @abstractmethod
     def apply_slope(self, gradient: Array, capped: Array | None) -> None:
-        """Takes it back through the cap and the scale, in place. Under a cap it is given the logits."""
+        """Takes `gradient` back through the cap and the scale, in place. `capped` has the capped logits."""
 
     @abstractmethod
     def add_gradient(self, of_sums: Array, weights: Array) -> None:
-        """To the live rows of `gradient`."""
+        """Adds `of_sums @ weights` to the live rows of `gradient()`."""
 
     def buffer(self, slot: str, shape: tuple[int, ...], dtype: DType) -> Array:
         return self.take(slot, shape, dtype)
@@ -88,7 +88,7 @@ class HostBand(BandProducts):
         return self.take("logit gradient", (len(self.hidden), span[1] - span[0]), self.dtype)
 
     def gradient_of_sums(self, span: Span) -> Array:
-        """The gradient buffer, taken back through the cap and the scale: once, for all its products."""
+        """Returns the gradient with respect to the sums before scale and cap. It is converted only once."""
         has_slope, buffer, cap = self._has_slope, self.gradient_buffer(span), self.factors.cap
         if not has_slope and (cap or self.factors.scale != 1):
             self.apply_slope(buffer, self._logits_again(span) if cap else None)
@@ -105,7 +105,7 @@ class HostBand(BandProducts):
 
     @np.errstate(all="ignore")
     def finished(self, sums: Array, bias: Array | None) -> Array:
-        """Turns the sums into logits, in place. An infinite one stays so, as under --softcap."""
+        """Applies the bias, scale and cap in place. An infinite logit stays infinite, as under --softcap."""
         scale, cap = self.factors.scale, self.factors.cap
         if bias is not None:
             sums += widen(bias, sums.dtype)
@@ -116,13 +116,13 @@ class HostBand(BandProducts):
         return sums
 
     def _logits_again(self, span: Span) -> Array:
-        """They are still in their slot, unless the caller cuts its tiles otherwise."""
+        """Returns the span's logits, recomputing them if no slot holds that span."""
         tiles = dict(self._tiles.values())
         return tiles[span] if span in tiles else self.logits(span, "capped")
 
 
 class NumpyMultiplier(HostMultiplier):
-    """Each row has a product of its own, as a BLAS orders a row's sums by its place in a matrix."""
+    """Multiplies row by row, since the order of a BLAS's sums depends on a row's place in the matrix."""
 
     # A tile of the head stays in the cache from row to row, and is too small for a BLAS to use threads.
     TILE_ELEMENTS, MOST_WIDTH = 1 << 16, 1024
@@ -162,11 +162,11 @@ class _NumpyBand(HostBand):
     def add_head_gradient(self, span: Span, weight: Array | None, bias: Array | None) -> None:
         of_sums = self.gradient_of_sums(span)[self.live]
         if weight is not None:
-            # Not by a BLAS, whose order of sums may depend on its threads.
+            # einsum avoids the BLAS, whose order of sums may depend on its threads.
             weight += np.einsum("rc,rd->cd", of_sums, self._wide_hidden)
         if bias is not None:
             bias += of_sums.sum(axis=0)
 
     def _by_class(self, weights: Array) -> Array:
-        """`(width, features)`"""
+        """Returns the weights as float64 `(width, features)`."""
         return widen(weights.T if self.factors.transposed else weights, FLOAT64)

@@ -23,10 +23,10 @@ def gather(
     cap: float = 0,
     units: DeviceArray | None = None,
 ) -> None:
-    """Fills `(terms, rows, width)` with terms that add up to `source[row_indices]`: one, unless of 16 bits.
+    """Fills `(terms, rows, width)` with terms that sum to `source[row_indices]`. Only 16 bits need several.
 
-    With `capped`, the logits of those rows, each value is first multiplied by the slope of the cap there.
-    With `units`, each row is divided by the power of two that best fits it to float16, which is put there.
+    Given `capped`, the logits of those rows, each value is first multiplied by the cap's slope there. Given
+    `units`, each row is divided by a power of two that fits it to float16, and that is stored in `units`.
     """
     threads, (count, live, width) = min(THREADS, channels.device.max_threads), terms.shape
     kernel = program("gather", FLOAT64 if terms.dtype == FLOAT64 else FLOAT32)
@@ -82,7 +82,7 @@ def scatter(
 
 @dataclass(frozen=True)
 class ProductTile:
-    """The logits `products[seats] + bias`. The row kernel reads them as that, so no pass need make them."""
+    """Stands for the logits `products[seats] + bias`, which the row kernel computes as it reads them."""
 
     shape: tuple[int, ...]
     products: DeviceArray
@@ -102,7 +102,7 @@ class ProductTile:
         return replace(self, shape=(outer, self.shape[1], inner))
 
     def made(self) -> DeviceArray:
-        """The logits as a plain array, for any reader but the row kernel."""
+        """Computes the logits as a plain array, for any reader but the row kernel."""
         logits = self.channels.empty(self.shape[:2], self.dtype)
         scatter(self.channels, logits, self.products, self.seats, bias=self.bias)
         return logits.reshape(self.shape)

@@ -13,7 +13,7 @@ from importlib import metadata
 from xentcli.dtypes import Array
 from xentcli.errors import XentError
 
-# The build that needs no more than the system's OpenMP, whose threads can be limited for each caller.
+# This build needs only the system's OpenMP, whose threads can be limited for each caller.
 DISTRIBUTION, LIBRARY = "onednn-cpu-gomp", "libdnnl.so.3"
 # Constants of dnnl_types.h and dnnl_common_types.h.
 CPU_ENGINE, IN_ORDER, MAX_RANK = 1, 1, 12
@@ -60,7 +60,7 @@ class OneDnn:
         )  # fmt: skip
 
     def _make(self, made: ExitStack, kind: str, function: str, *arguments: object) -> c_void_p:
-        """A handle, which is destroyed when `made` closes."""
+        """Creates a handle, which is destroyed when `made` closes."""
         handle = c_void_p()
         self._call(function, byref(handle), *arguments)
         made.callback(self._call, f"{kind}_destroy", handle)
@@ -75,10 +75,10 @@ class OneDnn:
 
 @cache
 def open_onednn() -> OneDnn | None:
-    """None unless it is installed and loads."""
+    """Returns None unless oneDNN is installed and loads."""
     try:
         files = [file for file in metadata.files(DISTRIBUTION) or [] if file.name.startswith(LIBRARY)]
-        # The name with the full version, since other builds of oneDNN install the short one too.
+        # Load the name with the full version, since other builds of oneDNN install the short one too.
         library = ctypes.CDLL(str(max(files, key=lambda file: file.name).locate()))
     except (metadata.PackageNotFoundError, ValueError, OSError):
         return None

@@ -14,7 +14,7 @@ from xentcli.dtypes import Array, DType
 
 # The first class of a tile, and the one after its last.
 Span: TypeAlias = tuple[int, int]
-# Host memory of a shape and dtype, which a thread finds again under the same name.
+# Returns a host buffer for a name, shape and dtype. A thread gets the same memory for the same name.
 Take: TypeAlias = Callable[[str, tuple[int, ...], DType], Array]
 
 
@@ -30,7 +30,7 @@ class Factors(NamedTuple):
     transposed: bool
     # The least precision of the sums: float32 or float64.
     real: DType
-    # Gradients will be multiplied back.
+    # Whether the job needs gradients.
     backward: bool
     # The hidden states lie on the device.
     on_device: bool
@@ -59,15 +59,16 @@ class KeptTiles:
 
 
 class HeadReader(Protocol):
-    """What it gives is C-contiguous, on the host or the device, and good until its next call."""
+    """Reads tiles of a head. Each is C-contiguous, on the host or the device, and valid until the next call.
+    """
 
-    # The head lies on the device, so its tiles last.
+    # The head is on the device, so its tiles stay valid.
     on_device: bool
-    # For a backend to keep tiles that it has placed on its device.
+    # A backend may cache here the tiles that it has uploaded.
     placed: KeptTiles
 
     def weights(self, span: Span) -> Array:
-        """As stored: `(width, features)`, or `(features, width)`."""
+        """Returns the weights in their stored order: `(width, features)` or `(features, width)`."""
 
     def bias(self, span: Span) -> Array | None: ...
 
@@ -75,7 +76,7 @@ class HeadReader(Protocol):
 class HiddenRows(NamedTuple):
     # `(rows, features)`, on the host or the device.
     values: Array
-    # The numbers of the rows to multiply, ascending; there is at least one.
+    # The indices of the rows to multiply, ascending; there is at least one.
     live: Array
 
 
@@ -84,23 +85,23 @@ class BandProducts(ABC):
 
     @abstractmethod
     def buffer(self, slot: str, shape: tuple[int, ...], dtype: DType) -> Array:
-        """Memory where the tiles lie."""
+        """Returns a reusable array on the host or device that holds the tiles."""
 
     @abstractmethod
     def logits(self, span: Span, slot: str) -> Array:
-        """Good until the next call with that slot. Rows that are not multiplied hold nothing of use."""
+        """The tile is valid until the next call with that slot. Rows that are not live hold garbage."""
 
     @abstractmethod
     def gradient_buffer(self, span: Span) -> Array:
-        """To be filled with the gradient of these logits, before either of the next two."""
+        """The caller fills this with the logits' gradient before `multiply_back` or `add_head_gradient`."""
 
     @abstractmethod
     def multiply_back(self, span: Span) -> None:
-        """Take the buffer back through the cap, the scale and the head, and add it. Spans come in order."""
+        """Adds the span's share of the hidden states' gradient. Spans must come in order."""
 
     @abstractmethod
     def add_head_gradient(self, span: Span, weight: Array | None, bias: Array | None) -> None:
-        """Take the buffer back through the cap and the scale, and add its sums over the live rows.
+        """Adds the live rows' share of the gradients of the head's weight and bias.
 
         `weight` is `(width, features)` and `bias` is `(width,)`. Both have the multiplier's dtype, and lie
         where the backend computes. The bits depend on which rows share the band.
@@ -108,34 +109,34 @@ class BandProducts(ABC):
 
     @abstractmethod
     def gradient(self) -> Array:
-        """`(rows, features)`, with zeros in the rows that were not multiplied."""
+        """The hidden states' gradient, `(rows, features)`, with zeros in the rows that are not live."""
 
 
 class Multiplier(ABC):
     """The products of one head in one job. All threads share it."""
 
-    # Of logits and gradients.
+    # The dtype of logits and gradients.
     dtype: DType
     # Classes in a tile. Every span starts at a multiple of it.
     width: int
-    # Classes of the head that it reads at a time.
+    # How many classes of the head are read at a time.
     read_classes: int
-    # The rows of a band at which `add_head_gradient` is quick. It is a constant, since it fixes the bits.
+    # A band's rows for `add_head_gradient`. This ignores the budget, since it decides the order of the sums.
     summed_rows: int
     # How many bands may be open, if there is a limit. A further one waits.
     bands_at_once: int | None = None
 
     @abstractmethod
     def band_rows(self, shown_twice: bool) -> tuple[int, int]:
-        """The rows of a band below which fewer threads do better, and those for full speed."""
+        """Returns the fewest rows that make a band worth a thread, and the rows for full speed."""
 
     @abstractmethod
     def host_bytes(self, rows: int) -> int:
-        """What a band of that many rows takes with one slot, beside the factors as they are read."""
+        """The host memory of a band with one slot, not counting the hidden states and head as read."""
 
     @abstractmethod
     def held_tiles(self, rows: int, spare_bytes: int) -> tuple[int, int]:
-        """How many more slots there is room for, and how much of the host's spare memory they take."""
+        """Returns how many more tiles a band can hold, and how many of the host's spare bytes they take."""
 
     @abstractmethod
     def band(

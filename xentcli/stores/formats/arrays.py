@@ -26,7 +26,7 @@ class _InMemory(TensorInfo):
 
 class ArraySource(_InMemory, Source):
     def view(self, box: Box) -> Array | None:
-        """On a device even a box that must be copied is a view, since `read` would fetch it to the host."""
+        """On a device this copies if it must, since `read` would fetch the box to the host."""
         part = super().view(box)
         return self.array[index(box)].copy() if part is None and on_device(self.array) else part
 

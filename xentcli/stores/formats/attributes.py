@@ -16,8 +16,8 @@ from xentcli.stores.protocol import Packing, Source
 
 PACKING_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 UNPACKED_AT_ONCE = 1 << 15
-# Readers decode, mask, label or display values by these. `scale` and `offset` are not among
-# them, because volumes give the size and the place of their voxels under those names.
+# These attributes describe an array's values: how to decode, mask, label or display them. `scale` and
+# `offset` are left out, because volumes use those names for the size and place of their voxels.
 OF_VALUES = re.compile(
     r"_FillValue|_Unsigned|missing_value|scale_factor|add_offset|least_significant_digit|dtype"
     r"|long_name|standard_name|flag_(values|masks|meanings)"
@@ -26,7 +26,7 @@ OF_VALUES = re.compile(
 
 
 def _numbers(attribute: Any) -> list[Any]:
-    """None, one or several. xarray writes a float _FillValue in Zarr v3 as the base64 of its bytes."""
+    """Lists an attribute's numbers. In Zarr v3, xarray writes a float _FillValue as base64."""
     if isinstance(attribute, str):
         if re.fullmatch("[A-Za-z0-9+/]{11}=", attribute):
             return [np.frombuffer(base64.b64decode(attribute), "<f8").item()]
@@ -36,11 +36,11 @@ def _numbers(attribute: Any) -> list[Any]:
 
 
 def read_packing(attributes: Mapping[str, Any], stored: DType, fill: Any = None) -> Packing | None:
-    """What the CF conventions' attributes say. `fill` is a fill value that xarray takes as missing."""
+    """Reads the CF packing attributes. `fill` is a fill value that xarray would treat as missing."""
     if stored.kind not in "iu" and not is_float(stored):
         return None
     given = {key: attributes[key] for key in PACKING_KEYS if key in attributes}
-    # Several numbers are no packing, but such things as how much smaller a level is along each axis.
+    # A list of numbers is not packing: it may be a level's downsampling along each axis.
     scale, offset = (
         numbers[0] if len(numbers := _numbers(given.get(key))) == 1 else neutral
         for key, neutral in (("scale_factor", 1), ("add_offset", 0))
@@ -66,7 +66,7 @@ class Unpacked(Source):
     """The values that a packed source stands for."""
 
     def __init__(self, stored: Source, packing: Packing, stand_in: int | None) -> None:
-        """A missing value becomes NaN, or in unscaled integers and masks `stand_in`, if that is given."""
+        """Missing values become NaN. In unscaled integers and masks they become `stand_in`, if given."""
         self.stored, self.rule = stored, packing
         self.name, self.shape, self.paths, self.zarr = stored.name, stored.shape, stored.paths, stored.zarr
         self.chunks, self.flat, self.fortran = stored.chunks, stored.flat, stored.fortran
@@ -89,13 +89,13 @@ class Unpacked(Source):
 
     @np.errstate(all="ignore")
     def read(self, box: Box, out: Array, buffers: Buffers, slot: str) -> list[Holes]:
-        # The stored values go at the end of `out`, where each is used before the wider results reach it.
+        # Read into the end of `out`: each stored value is used before the wider results overwrite it.
         results, dtype, rule = out.reshape(-1), self.stored.dtype, self.rule
         stored = results.view(BYTE)[out.nbytes - out.size * dtype.itemsize :].view(dtype)
         holes = self.stored.read(box, stored.reshape(out.shape), buffers, slot)
         missing: Any = rule.missing
         if is_float(dtype):
-            # As they were rounded when they were stored.
+            # Round the markers to the stored dtype, as they were when written.
             missing = widen(narrow(np.array(missing, FLOAT64), dtype), FLOAT64)
         for start in range(0, out.size, UNPACKED_AT_ONCE):
             some = stored[part := slice(start, start + UNPACKED_AT_ONCE)]
@@ -125,7 +125,7 @@ def for_another_quantity(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def epoch(attributes: Mapping[str, Any]) -> str | None:
-    """The units of an array of times. xarray counts from the first, so different times get equal numbers."""
+    """Returns the units of an array of times. xarray counts from the first time, so the origin matters."""
     units = attributes.get("units")
     units = units.decode(errors="replace") if isinstance(units, bytes) else units
     if not isinstance(units, str) or " since " not in units:

@@ -19,7 +19,7 @@ from xentcli.stores.io.reading import LEAST_MAPPED, as_bytes, mapped, read_all
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR, write_segments
 from xentcli.stores.protocol import Place, Sink, Source, TensorInfo
 
-# Segments shorter than the first, and closer than the second, are read together with their gaps.
+# Segments under SHORT_SEGMENT long, and within SHORT_STRIDE of each other, are read with their gaps.
 SHORT_SEGMENT, SHORT_STRIDE = 4 << 10, 32 << 10
 GATHER_BYTES = 256 << 10
 # Fewer neighbouring segments than this are quicker to read one by one.
@@ -35,16 +35,16 @@ class _Flat(TensorInfo):
         self.fortran = fortran and sum(size > 1 for size in shape) > 1
 
     def reshaped(self, shape: Shape) -> Self:
-        """The same bytes, which are in C order."""
-        # Five times as fast as `copy`, which counts with a file for each document.
+        """Returns a tensor of another shape over the same bytes, which must be in C order."""
+        # This is five times as fast as `copy`, which matters when a pattern has a file for each document.
         other = object.__new__(type(self))
         vars(other).update(vars(self), shape=shape)
         return other
 
     def _segments(self, box: Box) -> tuple[int, int, Iterable[int]]:
-        """The first axis of the box's contiguous segments, their length in bytes, and their offsets.
+        """Splits a box into contiguous segments: returns their first axis, length in bytes, and offsets.
 
-        From here on, boxes and shapes are in the file's order of axes.
+        The box is in the file's order of axes, which is reversed for Fortran order.
         """
         if not box:
             return 0, self.stored.itemsize, (self.offset,)

@@ -34,7 +34,7 @@ MOST_CHUNKS_IN_A_READ = 256
 
 @contextmanager
 def _opened(name: str, path: str) -> Iterator[Any]:
-    """For one use only: a file that stayed open could not be written by the caller afterwards."""
+    """Opens the file briefly: while it stays open, the caller cannot write to it."""
     try:
         with h5py.File(path, "r", rdcc_nbytes=0) as file:
             yield file
@@ -53,7 +53,7 @@ def _opened(name: str, path: str) -> Iterator[Any]:
 
 
 class _Described(Source):
-    """What a dataset says of itself, however it is laid out."""
+    """A dataset's axis names, coordinates and packing, whatever its layout."""
 
     def describe(self, dataset: Any) -> None:
         # netCDF-4 names an axis by the dimension scale that it attaches.
@@ -77,7 +77,7 @@ class _Described(Source):
 
 
 class _Contiguous(_Described, FlatSource):
-    """Plain numbers in one segment, which threads can read side by side. h5py lets in one at a time."""
+    """An unchunked dataset, read as a flat file because h5py lets in only one thread at a time."""
 
 
 class _Dataset(_Described):
@@ -86,13 +86,13 @@ class _Dataset(_Described):
         self.shape, self.dtype, self.chunks = shape, stored.newbyteorder("="), dataset.chunks
         self.is_written = bool(dataset.id.get_storage_size() or not dataset.size)
         self.compressed = dataset.compression is not None
-        # The stored bytes, and the results of two filters.
+        # A read holds a chunk's stored bytes and the results of two filters.
         self.overhead = 3 * prod(self.chunks or (0,)) * stored.itemsize
 
     @cached_property
     def _inventory(self) -> Inventory | None:
-        """None if no chunk is absent."""
-        # A dataset without chunks is as one chunk, which is absent if nothing was ever written.
+        """The stored chunks, or None if no chunk is absent."""
+        # A dataset without chunks counts as one chunk, which is absent if nothing was ever written.
         if (step := self.chunks) is None:
             return None if self.is_written else Inventory(self.shape, self.shape, [])
         corners = array("q")
@@ -128,7 +128,7 @@ def _refusal(name: str, dataset: Any) -> str | None:
     if not is_number(dataset.dtype):
         return f"{name} has dtype {dataset.dtype}, which xent cannot compute with; convert it"
     if dataset.is_virtual or settings.get_external_count():
-        # HDF5 would give the fill value for one that is missing, and a change to one would go unseen.
+        # HDF5 would give the fill value for a missing file, and a change to such a file would go unseen.
         return f"{name} takes its values from other files; name those, or save a copy of it"
     for number in range(settings.get_nfilters()):
         code, _, _, title = settings.get_filter(number)
@@ -164,7 +164,7 @@ def _member(name: str, dataset: Any) -> Source:
 
 
 def _walk(name: str, group: Any, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, tuple[Source, bool]]]:
-    """Each dataset by its path, and whether it is a scale. Links are followed, but never in a circle."""
+    """Yields each dataset's path, source, and whether it is a scale. It follows links, but no cycles."""
     for key in sorted(group, key=lambda key: natural_order(str(key))):
         label = f"{name}/{key}"
         try:
@@ -180,7 +180,7 @@ def _walk(name: str, group: Any, above: tuple[Any, ...] = ()) -> Iterator[tuple[
 
 
 class Hdf5Group(Container):
-    """Dimension scales only label the axes of other datasets, so one is a member only if it is named."""
+    """A group's datasets. Dimension scales only label axes, so one is a member only if the user names it."""
 
     path: str
 

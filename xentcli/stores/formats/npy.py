@@ -25,7 +25,7 @@ ALIGNMENT = 64
 
 @lru_cache(maxsize=1024)
 def _parsed(header: bytes) -> tuple[Shape, bool, DType]:
-    """Parsing is most of what opening a file takes, and the files of a pattern share few headers."""
+    """Cached, since parsing dominates the opening of a file, and a pattern's files share few headers."""
     # Version 3 differs from 2 only in how the names of fields are encoded.
     parse = np.lib.format.read_array_header_1_0 if header[6] == 1 else np.lib.format.read_array_header_2_0
     with warnings.catch_warnings(action="ignore"):
@@ -35,11 +35,11 @@ def _parsed(header: bytes) -> tuple[Shape, bool, DType]:
 
 class NpySource(FlatSource):
     def __init__(self, name: str, path: str, read: Callable[[int], bytes], size: int, start: int = 0) -> None:
-        """The array has `size` bytes with its header, from `start` on. `read` gives so many of the first."""
+        """The header and data take `size` bytes from `start` on. `read(n)` returns the first n of them."""
         header = read(USUAL_HEADER_BYTES)
         if len(header) < 12 or header[:6] != MAGIC or header[6] not in (1, 2, 3):
             raise BadInputError(f"{name} is not a .npy file, or is cut short; save it with numpy.save")
-        # NumPy checks the length only after it has read that much.
+        # Check the header's length here, since NumPy does so only after reading it all.
         length_end = 10 if header[6] == 1 else 12
         if (length := length_end + int.from_bytes(header[8:length_end], "little")) > MAX_HEADER_BYTES:
             raise BadInputError(

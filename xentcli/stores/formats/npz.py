@@ -16,9 +16,9 @@ from xentcli.stores.protocol import Container, Source, Unreadable
 class _NpzMember(NpySource):
     def __init__(self, entry: Entry, read: Callable[[int], bytes]) -> None:
         self.entry = entry
-        # A stored entry is read like any flat file, and a compressed one by its uncompressed offsets.
+        # An uncompressed entry is read like a flat file. A compressed one uses offsets into its contents.
         super().__init__(entry.name, entry.archive.path, read, entry.size, entry.start * entry.is_stored)
-        # The CRC is checked when the values are read, which those of a shape damaged to (0, 5) never are.
+        # Reading checks the CRC, but an array whose shape was damaged to (0, 5) would never be read.
         if self.surplus:
             verify(entry)
 

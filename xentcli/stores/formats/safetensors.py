@@ -1,6 +1,6 @@
 """safetensors files: a JSON header, then each tensor's bytes with no gaps.
 
-A header is kept as a compact table, and a source is made when it is needed.
+A header is kept as a compact index, and a source is made when it is needed.
 """
 
 import json
@@ -32,7 +32,7 @@ DTYPES: dict[str, DType] = {code: np.dtype(dtype) for code, dtype in CODES.items
 
 
 class TensorKind(NamedTuple):
-    """What many tensors of a file have in common."""
+    """A dtype, shape and size, which many tensors of a file can share."""
 
     code: str
     shape: Shape
@@ -43,7 +43,7 @@ class Table(dict[str, tuple[int, TensorKind]]):
     """A file's tensors in the order of their data, each with its start after the header."""
 
 
-# The checkpoints of one model have equal tables, so a merge of a thousand holds only one.
+# The checkpoints of one model have equal indices, so a merge of a thousand holds only one.
 _tables_in_use: WeakValueDictionary[int, Table] = WeakValueDictionary()
 
 
@@ -53,7 +53,7 @@ def has_too_many_values(text: bytes) -> bool:
 
 
 def _table(name: str, entries: dict[str, Any]) -> Table:
-    """Empties `entries` as it goes, as they take ten times the memory."""
+    """Empties `entries` as it goes, since they take ten times the memory of the index."""
     table, kinds, end = Table(), dict[TensorKind, TensorKind](), 0
     for key in sorted(entries, key=lambda key: entries[key]["data_offsets"]):
         entry = entries.pop(key)
@@ -71,7 +71,7 @@ def _table(name: str, entries: dict[str, Any]) -> Table:
 
 
 class OpaqueMember(FlatSource):
-    """float8 and its like, as bytes that can only be copied."""
+    """A tensor of float8 or another unsupported dtype, whose bytes can only be copied."""
 
     def __init__(self, name: str, path: str, offset: int, kind: TensorKind) -> None:
         shape = kind.shape if prod(kind.shape) == kind.nbytes else (kind.nbytes,)

@@ -17,10 +17,10 @@ def _load(function: str) -> Any:
 
 
 class Format(NamedTuple):
-    """Its functions are given as `module:name` within this package, and imported only when used."""
+    """A format's functions are given as `module:name` within this package, and imported only when used."""
 
     title: str
-    # Of a file in this format; none if it is a folder.
+    # Empty if the format is a folder.
     suffixes: tuple[str, ...]
     # (name, path) -> Container
     reader: str
@@ -52,7 +52,7 @@ FORMATS = (
 )
 BY_SUFFIX = {ending: each for each in FORMATS for ending in each.suffixes}
 PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
-# Images that are not read, by their endings: the module and the call that give the array.
+# Image formats that xent does not read, with the module and call that convert them, for the message.
 CONVERSIONS = {
     (".tif", ".tiff"): ("tifffile", "tifffile.imread({!r})"),
     (".nii", ".nii.gz"): ("nibabel", "numpy.asarray(nibabel.load({!r}).dataobj)"),
@@ -72,13 +72,13 @@ def folder_format(path: str) -> Format | None:
 
 
 def refuse_pointer(name: str, start: bytes) -> None:
-    """`start` is the first bytes of a file that could not be read."""
+    """Raises if `start`, the first bytes of a file that could not be read, shows a Git LFS pointer."""
     if start.startswith(b"version https://git-lfs"):
         raise BadInputError(f"{name} is a Git LFS pointer, not the data; fetch that with git lfs pull")
 
 
 def open_file(name: str, path: str) -> Container:
-    """Raises, with a way to convert it, if the file is of no format that is read."""
+    """Opens a file of any known format. For another, the error says how to convert it."""
     try:
         if found := file_format(name) or (_is_hdf5(path) and HDF5):
             return found.open(name, path)
@@ -90,7 +90,7 @@ def open_file(name: str, path: str) -> Container:
 
 
 def _is_hdf5(path: str) -> bool:
-    """HDF5 goes by many suffixes, and may follow a block of the user's. MATLAB's has its axes reversed."""
+    """Looks for HDF5's signature, which may follow a user block. MATLAB's files have reversed axes."""
     with open(path, "rb") as file:
         starts = [os.pread(file.fileno(), 8, offset) for offset in (0, *(512 << n for n in range(12)))]
     return b"\x89HDF\r\n\x1a\n" in starts and not starts[0].startswith(b"MATLAB")

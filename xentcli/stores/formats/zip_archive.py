@@ -17,20 +17,20 @@ from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
 from xentcli.stores.io.reading import read_all
 
-# Signature, and the lengths of the name and the extra field that lie between it and the data.
+# A local header's signature, and the lengths of the name and the extra field that follow it.
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 ENCRYPTED = 1
 MOST_GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 READ_AT_ONCE, GIVEN_AT_ONCE = 64 << 10, 256 << 10
-# A restart point holds the inflater's window and some input: about 100 kB.
+# A restart point lets inflating start mid-entry. It holds the window and some input: about 100 kB.
 RESTART_POINTS, KEPT_POINTS, LEAST_RESTART_GAP = 64, 512, 1 << 20
 
 
 class Archive(NamedTuple):
-    # As the user wrote it.
+    # The name as the user wrote it.
     name: str
     path: str
-    # Of the file, which another of the same name may have replaced.
+    # The inode and change time, so that caches notice a file that was replaced.
     version: tuple[int, int]
 
     def damaged(self) -> BadInputError:
@@ -58,7 +58,7 @@ class Entry(NamedTuple):
 
     @property
     def restart_gap(self) -> int:
-        """How far apart the places are from which it can be read. A stored entry needs only its start."""
+        """The distance between restart points. An uncompressed entry needs only the one at its start."""
         return self.size + 1 if self.is_stored else max(LEAST_RESTART_GAP, self.size // RESTART_POINTS)
 
     def require_readable(self) -> None:
@@ -77,10 +77,10 @@ def open_archive(name: str, path: str) -> Archive:
     return Archive(name, path, (status.st_ino, status.st_ctime_ns))
 
 
-# Not kept on the archive, which is sent with each Dask task.
+# This is cached here and not on the archive, which is sent with each Dask task.
 @lru_cache(maxsize=8)
 def entries(archive: Archive) -> dict[str, Entry]:
-    """An archive may hold a key several times, and then the last counts."""
+    """Lists the entries. If a key is repeated, the last entry counts."""
     with named_failure(archive.name), open(archive.path, "rb") as file:
         try:
             records = zipfile.ZipFile(file).infolist()
@@ -91,8 +91,8 @@ def entries(archive: Archive) -> dict[str, Entry]:
 
 
 def _entry(archive: Archive, record: zipfile.ZipInfo, descriptor: int, file_bytes: int) -> Entry:
-    """The directory has no checksum, and an entry that damage hid would read as an absent chunk."""
-    # A length that has grown swallows the records that follow.
+    """Checks a record against its local header, since an entry lost to damage reads as an absent chunk."""
+    # A damaged length can make a record swallow those that follow.
     if b"PK\1\2" in record.extra + record.comment or not 0 <= record.header_offset < file_bytes:
         raise archive.damaged()
     header = os.pread(descriptor, LOCAL_HEADER.size, record.header_offset).ljust(LOCAL_HEADER.size)
@@ -134,7 +134,7 @@ class Cursor:
         return b""
 
     def read(self, descriptor: int, count: int) -> Iterator[bytes]:
-        """The next so many bytes, a few at a time."""
+        """Yields the next `count` bytes in pieces."""
         end, read = self.position + count, self._stored if self.entry.is_stored else self._inflated
         while self.position < end:
             if not (data := read(descriptor, min(end - self.position, GIVEN_AT_ONCE))):
@@ -148,13 +148,13 @@ class Cursor:
             rest[: len(data)], rest = data, rest[len(data) :]
 
 
-# For each entry that was checked lately, the stalest first: a lock, and where reading can start.
+# A lock and the restart points for each entry that was checked lately, least recently used first.
 _checked: dict[Entry, tuple[threading.Lock, list[Cursor]]] = {}
 _checked_lock = threading.Lock()
 
 
 def verify(entry: Entry) -> list[Cursor]:
-    """Checks the CRC, once for all threads. Returns the places from which the entry can be read."""
+    """Checks the CRC, once for all threads, and returns the entry's restart points."""
     with _checked_lock:
         # Counting all restart points would slow down a pattern of small files, which add none.
         adds_points = entry not in _checked and entry.size >= entry.restart_gap
@@ -180,7 +180,7 @@ def _kept_points() -> int:
 
 
 def read_entry(entry: Entry, descriptor: int, offset: int, out: Array, cursor: object = None) -> Cursor:
-    """Fills `out` with bytes. `cursor` is what the last call returned, from which this one may go on."""
+    """Fills `out` with bytes. Pass the cursor that the last call returned, to go on from there."""
     is_whole = len(out) == entry.size
     nearest = Cursor(entry) if is_whole else next(p for p in reversed(verify(entry)) if p.position <= offset)
     if not (

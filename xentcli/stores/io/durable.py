@@ -16,7 +16,7 @@ FSYNC_THREADS = 16
 
 
 class opened:
-    """A descriptor for the length of a `with`. A class costs less for each file than a generator."""
+    """A file descriptor as a context manager. It is a class because that is faster than a generator."""
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
         self.descriptor = os.open(path, flags, 0o666)
@@ -70,7 +70,7 @@ def draft_of(path: str) -> str:
 
 
 def replace_file(path: str, pieces: Iterable[bytes], synced: bool = True, private: bool = False) -> None:
-    """Write a file so that it is never seen in part. Unless `private`, it keeps its permissions."""
+    """Writes a file atomically. Unless `private`, it keeps the permissions of the one it replaces."""
     draft, inherits = draft_of(path), not private and os.path.exists(path)
     mode = 0o600 if private or inherits else 0o666
     try:
@@ -94,7 +94,7 @@ def remove_file(path: str) -> None:
 
 
 def exchange(first: str, second: str) -> bool:
-    """Swap two paths in one step. False where the system or the file system cannot."""
+    """Swaps two paths atomically. Returns False if the system or the file system cannot."""
     with if_supported():
         call_libc("renameat2", AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second), RENAME_EXCHANGE)
         return True

@@ -19,8 +19,8 @@ import numpy as np
 from xentcli.dtypes import BYTE, Array
 from xentcli.errors import XentError
 
-# The names of the files that have faulted. A job has a list of its own, so that it fails no other job in
-# the process. Files that were mapped outside any job, as on a Dask worker, fail all that is under way.
+# The names of the files that have faulted. Each job has its own list, so that a fault fails no other job. A
+# fault in a file mapped outside any job, as on a Dask worker, fails all work under way.
 _outside_jobs: list[str] = []
 job_faults = ContextVar("job_faults", default=_outside_jobs)
 _guards: dict["weakref.ref[mmap.mmap]", object] = {}
@@ -37,9 +37,9 @@ def _core() -> Any:
 def map_file(
     descriptor: int, offset: int, size: int, access: int, name: str, faults: list[str]
 ) -> Array | None:
-    """The bytes, mapped for as long as the array lives. A fault in them adds `name` to `faults`.
+    """Maps the bytes for as long as the array lives. A fault in them adds `name` to `faults`.
 
-    None if they cannot be mapped, for any reason: a copy then works, or says what is wrong.
+    Returns None on any failure: the caller's ordinary read or write then works, or says what is wrong.
     """
     if (core := _core()) is None:
         return None

@@ -23,7 +23,7 @@ from xentcli.stores.paths import beside, contains
 
 libc = ctypes.CDLL(None, use_errno=True)
 
-# By the number that statfs gives on Linux. FUSE is not among them, since each daemon does as it likes.
+# The keys are Linux's statfs types. FUSE is left out, since its behaviour depends on the daemon.
 KERNEL_FILE_SYSTEMS = {
     0xEF53: "ext4",
     0x58465342: "xfs",
@@ -34,12 +34,12 @@ KERNEL_FILE_SYSTEMS = {
     0x794C7630: "overlay",
     0x6969: "nfs",
 }
-# The ways in which file systems say that they have no such call.
+# File systems use any of these errors for a call that they do not support.
 UNSUPPORTED = {errno.EINVAL, errno.ENODEV, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
 
 
 def call_libc(function: str, *arguments: object, path: str | None = None) -> None:
-    """For system calls that Python lacks. One that the system lacks too fails with ENOSYS."""
+    """Makes a system call that Python lacks. If libc lacks it too, it fails with ENOSYS."""
     if not hasattr(libc, function):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
     if getattr(libc, function)(*arguments):
@@ -48,7 +48,7 @@ def call_libc(function: str, *arguments: object, path: str | None = None) -> Non
 
 def kind(path: str) -> str | None:
     """The file system's name, if it is one whose `syncfs`, inodes and change times can be relied on."""
-    # The type is the first field of struct statfs, which has room to spare in here.
+    # The type is the first field of struct statfs. This buffer is larger than the struct.
     status = (ctypes.c_ulong * 32)()
     if sys.platform != "linux" or libc.statfs(os.fsencode(path), status):
         return None
@@ -61,7 +61,7 @@ def is_dependable(path: str) -> bool:
 
 @contextmanager
 def if_supported(*also: int) -> Iterator[None]:
-    """Skips the rest of its block where the file system lacks a call. `also` are other codes for that."""
+    """Skips the rest of its block if a call is unsupported. `also` has more errors that mean that."""
     try:
         yield
     except OSError as error:
@@ -70,7 +70,7 @@ def if_supported(*also: int) -> Iterator[None]:
 
 
 def _mount_points() -> list[str]:
-    """These include bind mounts, which `os.path.ismount` misses."""
+    """Lists mount points, including the bind mounts that `os.path.ismount` misses."""
     try:
         with open("/proc/self/mountinfo", "rb") as file:
             escaped = [line.split()[4] for line in file]
@@ -80,7 +80,7 @@ def _mount_points() -> list[str]:
 
 
 def why_irreplaceable(path: str) -> str | None:
-    """Why no rename can take the place of what is at the path, with a remedy. This writes nothing."""
+    """Returns why a rename cannot replace the path, with a remedy, or None. This writes nothing."""
     if os.path.islink(path):
         return None
     mounted = [point for point in _mount_points() if contains(path, point)]
@@ -95,7 +95,7 @@ def why_irreplaceable(path: str) -> str | None:
 
 
 def why_no_folder_rename(path: str) -> str | None:
-    """Tries, beside the path, the renames that will publish a folder there. None if they work."""
+    """Tries the renames that will publish a folder at the path. Returns why they fail, or None."""
     system = kind(os.path.dirname(path))
     if system not in (None, "overlay"):
         return None
@@ -116,7 +116,7 @@ def why_no_folder_rename(path: str) -> str | None:
 
 
 def _why_pinned(path: str, occupied: str) -> str | None:
-    """A rename onto a folder that holds something always fails, but overlayfs gives its own refusal first."""
+    """Probes with a rename onto a non-empty folder. It always fails, but with EXDEV in an image's layer."""
     try:
         os.rename(path, occupied)
     except OSError as error:

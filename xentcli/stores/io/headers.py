@@ -16,7 +16,7 @@ class Headers:
     """The files from which a job's inputs were opened."""
 
     def __init__(self) -> None:
-        # By path: a file's version when it was first read. By URL: whether it is still as it was then.
+        # A path maps to the file's version when first read; a URL, to a check that it is unchanged.
         self.noted: dict[str, int | Callable[[], bool]] = {}
 
     @contextmanager
@@ -28,7 +28,7 @@ class Headers:
             _noting.reset(token)
 
     def first_changed(self, inputs: Iterable[str]) -> str | None:
-        """The first input whose header has changed. Other headers, as of an output's groups, may change."""
+        """Returns the first of `inputs` whose header has changed. Other headers are free to change."""
         watched, noted, self.noted = set(inputs), self.noted, {}
         for path, before in noted.items():
             holder = path if path in watched else next(filter(watched.__contains__, ancestors(path)), None)
@@ -46,7 +46,7 @@ def note(path: str, is_unchanged: Callable[[], bool]) -> None:
 
 
 def note_file(path: str, status: os.stat_result | None = None) -> None:
-    """Call this before reading it, with its status if that is known. It may be absent."""
+    """Records a file's version before it is read. The file may be absent."""
     if (headers := _noting.get()) is not None and path not in headers.noted:
         headers.noted[path] = _version(path, status)
 

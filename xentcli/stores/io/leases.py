@@ -18,8 +18,8 @@ from xentcli.stores.io.locks import Lock, SharedLocks
 from xentcli.stores.paths import beside
 
 RENEW_SECONDS, EXPIRY_SECONDS, POLL_SECONDS = 2.0, 20.0, 0.2
-# The holder's random name, the number of renewals, and the URL of the lease that it renews. A job with
-# many outputs renews its first lease alone.
+# A lease holds its holder's random name, a count of renewals, and the URL of the lease that is renewed. A job
+# with many outputs renews only its first lease.
 CONTENT = re.compile(r"([0-9a-f]{16}) [0-9]+ (.+)")
 
 
@@ -61,7 +61,7 @@ class Lease:
         self._content: str | None = None
 
     def acquire(self, shared: SharedLocks) -> bool:
-        """False if another job holds it. Leases that are `shared` must be released in reverse order."""
+        """Returns False if another job holds it. Release `shared` leases in reverse order."""
         if (found := _read(self.url)) and _is_held(found):
             return False
         content = shared.get("lease", f"{self._holder} 0 {self.url}")
@@ -95,7 +95,7 @@ class Lease:
         self._released.set()
         if self._renewer:
             self._renewer.join()
-        # One that cannot be removed expires.
+        # A lease that cannot be removed will expire.
         with suppress(XentError):
             if self._content and (_read(self.url) or "").startswith(self._content.partition(" ")[0]):
                 self._folder.remove([self._key])

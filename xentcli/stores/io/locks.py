@@ -12,13 +12,13 @@ from xentcli.stores.io.durable import opened, remove_file
 from xentcli.stores.io.filesystems import if_supported
 from xentcli.stores.paths import ancestors, beside
 
-# By device, the file of a lock that one job holds, to which its further locks may be links. Under
-# "lease", the content of its first lease on an object store.
+# Maps a device to the job's first lock file there, to which its further locks are linked. The key "lease" has
+# the content of its first lease on an object store.
 SharedLocks: TypeAlias = dict[int | str, str]
 
 
 class Lock:
-    """An flock, which ends with its process, on a file beside the path, since publishing replaces the path.
+    """An flock, which ends with its process. It is on a sibling file, since publishing replaces the path.
 
     An flock belongs to a file and not to its name. So a job's many locks are hard links to one file
     where they can be, and take one descriptor between them.
@@ -33,11 +33,11 @@ class Lock:
         self.made_parents: list[str] = []
 
     def acquire(self, shared: SharedLocks | None = None) -> bool:
-        """False if another job holds it. Locks that are `shared` must be released in reverse order."""
+        """Returns False if another job holds it. Release `shared` locks in reverse order."""
         self.made_parents = [folder for folder in ancestors(self.path) if not os.path.lexists(folder)]
         if self.made_parents:
             os.makedirs(self.made_parents[0], exist_ok=True)
-        # A killed job's file is not used again: its other names may be the locks of other outputs.
+        # Remove a killed job's lock file rather than reuse it: it may be linked to other outputs' locks.
         if os.path.lexists(self.path) and not self._take(keep=False):
             return False
         shared, device = {} if shared is None else shared, os.stat(os.path.dirname(self.path)).st_dev
@@ -47,10 +47,10 @@ class Lock:
         return self.held
 
     def _take(self, keep: bool) -> bool:
-        """Locks the file, and keeps or removes it. False if another job holds it."""
+        """Locks the file, and keeps or removes it. Returns False if another job holds it."""
         while True:
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
-            # Where there are no hard links, each output of a pattern does take a descriptor.
+            # Without hard links, each output of a pattern takes a descriptor, so raise the limit.
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             if descriptor > soft // 2:
                 with suppress(ValueError):
@@ -96,7 +96,7 @@ class Lock:
 
 
 def _flock(descriptor: int, path: str) -> bool:
-    """False if it is held through another descriptor."""
+    """Returns False if the lock is held through another descriptor."""
     with if_supported(errno.ENOLCK):
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -12,7 +12,7 @@ GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def copy_permissions(old: str, new: str, withheld: int = 0) -> None:
-    """Owner, group, ACL and mode, less the bits in `withheld`. What cannot be copied narrows the mode."""
+    """Copies owner, group, ACL and mode, less the bits `withheld`. If any fails, the mode is narrowed."""
     wanted, found = os.stat(old), os.stat(new)
     if (wanted.st_uid, wanted.st_gid) != (found.st_uid, found.st_gid):
         # One at a time, since a user who may not give a file away may still set its group.
@@ -53,9 +53,9 @@ def copy_with_mode(old: str, new: str) -> None:
 
 
 def copy_mode(old: str, new: str) -> None:
-    """What was private stays so. A folder stays its owner's to fill and to remove."""
+    """Copies the mode, so that a private file stays private. A folder's owner keeps full access."""
     mode = os.stat(old).st_mode & 0o777 | (0o700 if os.path.isdir(old) else 0)
-    # Under an ACL the group's bits are the most that anyone named in it may do, not the group's own right.
+    # With an ACL, the group bits are the ACL's mask, and may grant more than the group had.
     if "system.posix_acl_access" in _acls(old):
         mode &= ~stat.S_IRWXG
     # The file is ours, so "not permitted" means that the file system has no modes.

@@ -18,7 +18,7 @@ def as_bytes(array: Array) -> Array:
 
 
 def mapped(descriptor: int, offset: int, shape: Shape, dtype: DType, name: str) -> Array | None:
-    """None if the file cannot be mapped. Mapped pages count as resident, so map one box at a time."""
+    """Returns None if the file cannot be mapped. Mapped pages count as resident, so map one box at a time."""
     size = prod(shape) * dtype.itemsize
     data = map_file(descriptor, offset, size, mmap.ACCESS_READ, name, job_faults.get())
     return None if data is None else data.view(dtype).reshape(shape)

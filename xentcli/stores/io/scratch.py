@@ -25,13 +25,13 @@ def displace(path: str) -> None:
 
 
 def move_back(path: str) -> None:
-    """Under the lock: undo a kill between the two renames that stand in for an exchange."""
+    """Restores a folder that a killed job left displaced. The caller must hold the lock."""
     if not os.path.lexists(path) and os.path.lexists(displaced(path)):
         os.rename(displaced(path), path)
 
 
 def restore_displaced(path: str) -> bool:
-    """`move_back` for a reader of the path, or of something in it. True if the path now exists."""
+    """Restores the path or a folder above it, if displaced. Returns whether the path now exists."""
     for folder in (path, *ancestors(path)):
         if os.path.lexists(displaced(folder)) and (lock := Lock(folder)).acquire():
             try:
@@ -42,7 +42,7 @@ def restore_displaced(path: str) -> bool:
 
 
 def restore_members(folder: str) -> None:
-    """`move_back` for a reader that lists a folder, and would otherwise miss a displaced member."""
+    """Restores a folder's displaced members, which a listing would otherwise miss."""
     with suppress(FileNotFoundError, NotADirectoryError):
         for name in os.listdir(folder):
             if name.startswith(".") and name.endswith(".xent"):
@@ -59,7 +59,7 @@ def clear_scratch(path: str) -> None:
         return
     import shutil  # It loads two compressors, which a job that writes nothing need not wait for.
 
-    # Renamed first, so that no stray task writes on, and nothing half deleted is ever adopted.
+    # Rename first, so that stray tasks cannot write on, and nothing half deleted is ever resumed.
     for name in os.listdir(scratch):
         os.rename(os.path.join(scratch, name), os.path.join(scratch, f"gone-{os.urandom(4).hex()}"))
     try:

@@ -17,21 +17,21 @@ from xentcli.stores.io.reading import read_bytes
 from xentcli.stores.paths import ZARR_MARKERS, is_url
 
 SAMPLED_FILES, SAMPLED_PIECES, PIECE_BYTES = 8, 5, 4096
-# How the stamp of a URL that cannot be listed begins.
+# The prefix of the stamp of a URL that cannot be listed.
 UNLISTED = "metadata "
-# Asked once for each file system, since a pattern's files are surveyed at every checkpoint.
+# This caches `is_dependable`, since a pattern's files are surveyed at every checkpoint.
 _dependable_devices: dict[int, bool] = {}
 
 
 class Survey(NamedTuple):
-    """A path at one moment. The numbers are checksums over its files."""
+    """The state of a path at one moment. The numbers are checksums over its files."""
 
     # Sizes and modification times. Journals store this, as it outlasts a new mount or a faithful copy.
     stamp: str
     # Inodes and change times may differ after a new mount, but no program can set them back.
     inodes: int = 0
     change_times: int = 0
-    # Modes, owners and link counts, a change of which moves the change time too.
+    # Modes, owners and link counts. Changing these moves the change time without changing any data.
     attributes: int = 0
     of_file: bool = False
     is_dependable: bool = False
@@ -42,7 +42,7 @@ class Survey(NamedTuple):
 
 
 def stamp(path: str) -> str:
-    """Differs whenever the size or time of the file, or of any file in the folder, does."""
+    """Returns text that changes with the size or time of the file, or of any file in the folder."""
     return survey(path).stamp
 
 
@@ -64,7 +64,7 @@ def survey(path: str) -> Survey:
         if not stat.S_ISDIR(status.st_mode):
             files += _checksum((key, status.st_size, str(status.st_mtime_ns)))
         elif not (dependable and (entry.name == "c" or entry.name.isdigit())):
-            # Of folders, only those of chunks count: if one is moved away and back, chunks seem absent.
+            # Watch only the folders of chunks: while one is moved away, its chunks seem absent.
             continue
         inodes += dependable and hash((key, status.st_ino))
         change_times += status.st_ctime_ns
@@ -95,13 +95,13 @@ def _survey_url(url: str) -> Survey:
 
 
 def sample(path: str) -> str:
-    """A checksum of a few pieces of a path, which tells most files of one size and time apart."""
+    """Checksums a few pieces of a path, to tell apart most files of the same size and time."""
     if is_url(path):
         return _sample_url(path)
     files = [path]
     if os.path.isdir(path):
         folder = LocalFolder(path)
-        # Spread over the array, and the same in whatever order they are listed.
+        # Choosing by checksum spreads the files over the array, whatever the order of the listing.
         files = [
             folder.path(key) for key in heapq.nsmallest(SAMPLED_FILES, folder.file_keys(), key=_checksum)
         ]
@@ -112,14 +112,14 @@ def sample(path: str) -> str:
 
 
 def _sample_url(url: str) -> str:
-    """The start of an array's first chunk, under any of the keys that Zarr may give it."""
+    """Checksums the metadata and the start of the first chunk, trying each key that it may have."""
     folder, rank = open_folder(url), 0
     documents = [Request(key) for key in ZARR_MARKERS]
     with suppress(ValueError, TypeError, KeyError):
         rank = len(json.loads(next(filter(None, folder.fetch(documents)), "{}"))["shape"])
     zeros = ["0"] * rank
     keys = sorted({mark.join(parts) or "0" for mark in "./" for parts in (zeros, ["c", *zeros])})
-    # Fetched beside the metadata, since S3 may say "forbidden" of the absent keys.
+    # Fetch them with the metadata, so that S3's "forbidden" for absent keys counts as absence.
     found = folder.fetch([*documents, *(Request(key, 0, PIECE_BYTES) for key in keys)])
     return f"{_checksum(list(found)):08x}"
 

@@ -29,7 +29,7 @@ LEAST_WRITEBACK = 128 << 10
 START_WRITING, WRITE_AND_WAIT = 2, 7
 # Mapped pages count as resident, so a segment is mapped a little at a time.
 WINDOW_BYTES = 2 << 20
-# In bytes written: where a trial's direct writes start, where its cached ones do, and where it ends.
+# The bytes written when a trial starts to time direct writes, turns to cached ones, and ends.
 TRIAL_MARKS = (64 << 20, 320 << 20, 576 << 20)
 # A trial is repeated after so many bytes, and after a pause, such as that between two jobs.
 TRIAL_PERIOD, TRIAL_PAUSE_SECONDS = 8 << 30, 1
@@ -46,7 +46,7 @@ class WriteTrial:
     def __init__(self) -> None:
         self._changing = threading.Lock()
         self._written, self._passed, self._last_write, self._uses_cache = 0, 0, monotonic(), False
-        # By the bytes up to a write that passed a mark: when that write was on the disk.
+        # Maps the bytes written at each mark to the time when that write reached the disk.
         self._times: dict[int, float] = {}
 
     @property
@@ -54,7 +54,7 @@ class WriteTrial:
         return self._written >= TRIAL_PERIOD or monotonic() - self._last_write > TRIAL_PAUSE_SECONDS
 
     def begin(self, size: int) -> tuple[bool, int]:
-        """Whether this write uses the cache, and 0 or what to pass to `reach` once it is on the disk."""
+        """Returns whether this write uses the cache, and a mark for `reach` once it is on disk, or 0."""
         with self._changing:
             self._written, self._last_write, uses_cache = self._written + size, monotonic(), self._uses_cache
             if self._passed == len(TRIAL_MARKS) or self._written < TRIAL_MARKS[self._passed]:
@@ -91,14 +91,14 @@ def _write_back(descriptor: int, offset: int, size: int, flags: int) -> None:
 
 
 def _write_cached(descriptor: int, data: Array, offset: int) -> None:
-    """Lets the disk work while we compute, in place of all at the final sync."""
+    """Starts the writeback at once, so that the disk works while we compute, not at the final sync."""
     write_all(descriptor, data, offset)
     if len(data) >= LEAST_WRITEBACK:
         _write_back(descriptor, offset, len(data), START_WRITING)
 
 
 def _write_direct(path: str, data: Array, offset: int, buffers: Buffers) -> bool:
-    """False where the system or the file system cannot."""
+    """Returns False if the system or the file system has no direct writes."""
     if hasattr(os, "O_DIRECT"):
         with if_supported(), opened(path, os.O_WRONLY | os.O_DIRECT) as descriptor, buffers.waiting():
             write_all(descriptor, data, offset)
@@ -129,7 +129,7 @@ def _write_long_segment(
 
 
 def write_mapped(path: str, data: Array, offset: int) -> bool:
-    """False if that failed, as when the tmpfs is full. An ordinary write then works, or says why not."""
+    """Returns False on failure, as on a full tmpfs. An ordinary write then works, or says why not."""
     faults: list[str] = []
     try:
         with opened(path, os.O_RDWR) as descriptor:
@@ -139,7 +139,7 @@ def write_mapped(path: str, data: Array, offset: int) -> bool:
                 if window is None:
                     return False
                 window[...] = piece
-                # A fault is noted when its mapping ends, at the latest.
+                # Unmap now, which records any fault in `faults`.
                 del window
     except OSError:
         return False
@@ -147,9 +147,9 @@ def write_mapped(path: str, data: Array, offset: int) -> bool:
 
 
 def _write_to_tmpfs(path: str, descriptor: int, data: Array, offset: int) -> None:
-    """`write` holds the file's lock while it fills pages, which on tmpfs is all the work.
+    """Lets one thread use `write`, while the others write through mappings.
 
-    Page faults take no such lock but are slower, so one thread writes while the others map.
+    `write` is faster, but holds the file's lock while it fills pages, which on tmpfs is all the work.
     """
     if _writing_to_tmpfs.acquire(blocking=False):
         try:
@@ -163,7 +163,7 @@ def _write_to_tmpfs(path: str, descriptor: int, data: Array, offset: int) -> Non
 def write_segments(
     path: str, descriptor: int, segments: Iterable[tuple[int, Array]], large: bool, buffers: Buffers
 ) -> list[PartialPage]:
-    """Each is an offset and its bytes. `large` says that the tensor is. Returns what is left to write."""
+    """Writes `(offset, bytes)` pairs, and returns the partial pages left. `large` describes the tensor."""
     partial_pages = []
     # Only a large flat file has several writers. A chunk's file is still empty here.
     shares_tmpfs = large and kind(path) == "tmpfs" and os.fstat(descriptor).st_size >= LEAST_DIRECT_TENSOR
@@ -178,14 +178,14 @@ def write_segments(
 
 
 def write_partial_pages(partial_pages: Iterable[PartialPage]) -> None:
-    """Best done for many blocks at once: a cached write stalls all direct writes to its file."""
+    """Call this for many blocks at once, since a cached write stalls all direct writes to its file."""
     for page in partial_pages:
         with named_failure(page.path), opened(page.path, os.O_WRONLY) as descriptor:
             write_all(descriptor, page.data, page.offset)
 
 
 def create_file(path: str, header: bytes, data_bytes: int) -> None:
-    """Reserves its room, so that a full disk shows before the work, and direct writes need not allocate."""
+    """Reserves the space, so that a full disk shows before the work, and direct writes need not allocate."""
     with open(path, "wb") as file:
         file.write(header)
         file.truncate(size := len(header) + data_bytes)

@@ -1,8 +1,8 @@
 """A local output is written in a scratch folder beside its path, and renamed into place.
 
-Its mark, by which a resumed job tells it from what was there before, is a stamp of sizes and times, and
-for an update in place a sample of its values. It holds nothing that a new mount may change, such as an
-inode's number: an update that was taken for unapplied would be applied twice.
+A resumed job recognises a published output by its *mark*: its sizes and times, and for an update in place a
+sample of its values. A mark has nothing that a new mount may change, such as an inode's number, since an
+update that went unrecognised would be applied twice.
 """
 
 import os
@@ -84,7 +84,7 @@ class LocalStaging(Staging):
         os.rename(os.path.join(self.scratch, found), staged := self._place(job_id))
         if mark is not None:
             return self._has_mark(staged, mark)
-        # An unfinished `seal` may have made it as read-only as what it replaces.
+        # An interrupted `seal` may have copied read-only permissions from the old output.
         for entry in _tree(staged):
             if not (mode := os.stat(entry).st_mode) & stat.S_IWUSR:
                 os.chmod(entry, mode | stat.S_IWUSR)
@@ -103,29 +103,29 @@ class LocalStaging(Staging):
     def mark(self) -> str:
         staged, stamped = self.output.place.root, self.stamp(self.output.place.root)
         if os.path.exists(self.path) and stamped == self.stamp(self.path):
-            # The old output has the same sizes and times, so move one of ours.
+            # The old output has the same sizes and times, so change a time of the new one to tell them apart.
             status = os.stat(file := _first_file(staged))
             os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns + DISTINCT_NANOSECONDS))
             sync([file])
             stamped = self.stamp(staged)
-        # Times can be lost, as when a rename is really a copy. New values cannot.
+        # A rename that is really a copy loses the times, so add a sample of the values.
         if self.in_place and (values := sample(staged)) != sample(self.path):
             return stamped + SAMPLE + values
         return stamped
 
     def stamp(self, path: str) -> str:
-        """Unless it is an update in place, writing it again does no harm, so one file stands for a folder."""
+        """Stamps only one file of a folder, unless in place: any other output can safely be written again."""
         return stamp(path if self.in_place else _first_file(path))
 
     def _has_mark(self, path: str, mark: str) -> bool:
-        """The staged name is no proof, since after an exchange it holds the old content."""
+        """Checks the content, since after an exchange the staged name holds the old output."""
         stamped, _, values = mark.partition(SAMPLE)
         return self.stamp(path) == stamped and (not values or sample(path) == values)
 
     def is_published(self, mark: str) -> bool:
         if not os.path.exists(self.path):
             return False
-        # By its values alone where the mark has them, since it may have been touched or copied since.
+        # Prefer the sample of values, since the output may have been touched or copied since.
         values = mark.partition(SAMPLE)[2]
         return sample(self.path) == values if values else self._has_mark(self.path, mark)
 
@@ -162,7 +162,7 @@ def _tree(root: str) -> Iterator[str]:
 
 
 def _inherit_permissions(old: str, new: str) -> None:
-    """Each entry gets those of the old one of its name, or else of the most private old one of its kind."""
+    """Copies each entry's permissions from its old namesake, or else from the most private old entry."""
 
     @cache
     def most_private(kind: int) -> str | None:

@@ -15,8 +15,8 @@ from xentcli.stores.paths import ZARR_DOCUMENTS, ZARR_MARKERS, beside
 from xentcli.stores.protocol import Output, Place
 from xentcli.stores.publish.staging import Staging, new_attempt
 
-# Names the attempt whose chunks lie under its prefix. A job that has lost its lease, or a Dask task that
-# has outlived its client, finds another name there and stops.
+# This file names the attempt that owns the chunks under its prefix. A job that has lost its lease, or a Dask
+# task that has outlived its client, finds another name there and stops.
 CLAIM = ".xent-job"
 
 
@@ -47,7 +47,7 @@ class RemoteStaging(Staging):
         self._spares = RemoteFolder(beside(path, "xent-spare"))
 
     def _occupied(self) -> bool:
-        # What an unfinished job has left is ours to replace, whatever it looks like.
+        # An unfinished job's leftovers, which have a claim but no metadata, may always be replaced.
         return self._holds_tensor() or not _claimed_by(self.path)
 
     def _holds_tensor(self) -> bool:
@@ -67,7 +67,7 @@ class RemoteStaging(Staging):
         metadata = set(filter(_is_metadata, keys))
         markers = metadata.intersection(ZARR_MARKERS)
         self.folder.remove(sorted(markers))
-        # Old metadata over new chunks would be a valid array, so the store's word is not enough.
+        # Check the deletion, since old metadata over new chunks would read as a valid array.
         if self._holds_tensor():
             raise XentError(f"{self.output.name} is still there after it was deleted; write to another path")
         self.folder.remove(sorted(metadata - markers))
@@ -101,7 +101,7 @@ class RemoteStaging(Staging):
         check_claim(self.output.place)
 
     def mark(self) -> str:
-        """Copies may have other versions, so they are known by the job's name in the path's claim."""
+        """Copied chunks may get new versions, so the mark of a replacement also has the job's id."""
         place = self.output.place
         job_id = "" if place.root == self.path else str(place.attempt).rpartition("-")[0]
         return f"{_checksum(place.root)} {job_id}"
@@ -119,7 +119,7 @@ class RemoteStaging(Staging):
         place = self.output.place
         check_claim(place)
         if place.root != self.path:
-            # The old array must not pass for ours, but what is left of it must be known for leftovers.
+            # This claim marks what remains of the old array as leftovers, without calling it this job's.
             self.folder.replace(CLAIM, b"replacing")
             self._clear_path()
             self.folder.replace(CLAIM, str(place.attempt).encode())
@@ -130,12 +130,12 @@ class RemoteStaging(Staging):
 
     def discard(self, published: bool) -> None:
         attempt = self.output.place.attempt
-        # Before `begin`, or after another job's, what lies there is not ours.
+        # If this attempt has no claim, the files belong to another job.
         if not published and _claimed_by(self.scratch) != attempt:
             return
         if not published and self.scratch == self.path:
             self._clear_path()
-        # Where nothing may be deleted these stay, and do no harm.
+        # Without the right to delete, these files stay, and do no harm.
         with suppress(XentError):
             if (claim := _claimed_by(self.sibling.root)) and attempt in (None, claim):
                 self._discard_sibling()

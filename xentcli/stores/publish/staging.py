@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def new_attempt(job_id: str) -> str:
-    """Each attempt has its own name, so that stray Dask tasks of an earlier one can be kept out."""
+    """Names an attempt, so that stray Dask tasks of an earlier one can be kept out."""
     return f"{job_id}-{os.urandom(4).hex()}"
 
 
@@ -33,7 +33,7 @@ class Staging(ABC):
         self.path, self.output, self._lock, self.in_place = path, output, lock, in_place
 
     def spare_place(self) -> Place:
-        """A folder for other files of the job, from `begin` or `adopt` until `discard`."""
+        """Returns a folder for the job's other files. It exists from `begin` or `adopt` until `discard`."""
         self.spare = self.spare or Place()
         return self.spare
 
@@ -58,7 +58,7 @@ class Staging(ABC):
         return True
 
     def rehearse(self) -> None:  # noqa: B027
-        """Refuse what could be written but not published, where only a trial can tell."""
+        """Tries the steps of publishing, to refuse before any work an output that could not be published."""
 
     def lock(self, shared: SharedLocks) -> None:
         """`shared` is the same for all of a job's outputs."""
@@ -74,7 +74,7 @@ class Staging(ABC):
         """Removes the folders that `lock` made, if nothing was published in them."""
 
     def paths_to_sync(self) -> set[str]:
-        """Once they are synced, all that has been written so far survives a power cut."""
+        """The paths to sync so that all that has been written so far survives a power cut."""
         return set()
 
     @abstractmethod

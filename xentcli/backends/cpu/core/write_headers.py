@@ -1,4 +1,4 @@
-"""Writes the schema's C for the core. CMake runs it as `write_headers.py DIRECTORY`."""
+"""Writes the schema as C headers for the core. CMake runs it as `write_headers.py DIRECTORY`."""
 
 import sys
 from pathlib import Path
@@ -14,7 +14,7 @@ from xentcli.backends import generate, schema  # noqa: E402
 
 
 def type_mask(types: tuple[str, ...]) -> int:
-    """A bit for each type; 0 stands for the arithmetic's."""
+    """Sets a bit for each type. The mask 0 means "real", the dtype of the arithmetic."""
     return sum(1 << schema.TYPES.index(name) for name in types if name != "real")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from xentcli.errors import JSON_ERRORS, BadInputError
 
-# What transformers, diffusers, PEFT and Mistral call their weights. Of several, the first counts.
+# The file names that transformers, diffusers, PEFT and Mistral give weights, in order of preference.
 STEMS = ("model", "diffusion_pytorch_model", "adapter_model", "consolidated")
 # A variant's name, such as fp16, may stand before or after `safetensors`, or after `index`.
 _VARIANT = r"(?:\.(?!safetensors|index)(\w+))?"
@@ -21,7 +21,7 @@ MAX_JSON_BYTES = 32 << 20
 
 
 def leading_file(folder: str) -> str | None:
-    """The file of weights that loaders prefer or, if it ends in .json, the index of their shards."""
+    """Finds the file that loaders open first: the weights or, if it ends in .json, their index."""
     names = os.listdir(folder)
     if CONFIG in names and (named := _named_in_config(folder)):
         return named
@@ -66,7 +66,7 @@ def read_json_text(name: str, path: str) -> bytes:
 
 
 def leading_files(path: str) -> dict[str, str]:
-    """Of each part that holds weights, by its folder. The paths are relative to the model's."""
+    """Maps each folder that holds weights to its `leading_file`. All paths are relative to `path`."""
     folders = (each for each in part_folders(path) if os.path.isdir(f"{path}/{each}"))
     return {
         each: os.path.join(each, file) for each in folders if (file := leading_file(os.path.join(path, each)))
@@ -74,7 +74,7 @@ def leading_files(path: str) -> dict[str, str]:
 
 
 def part_folders(path: str) -> list[str]:
-    """The folder itself as "", and the subfolders that it lists. A list that cannot be read lists none."""
+    """Lists "" for the folder itself, and the subfolders that a readable PIPELINE or MODULES names."""
     found: list[Any] = []
     for file in (PIPELINE, MODULES):
         with suppress(OSError, *JSON_ERRORS):
@@ -84,7 +84,7 @@ def part_folders(path: str) -> list[str]:
 
 
 def walk(folder: str, is_wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, list[str]]]:
-    """Each wanted folder with its wanted files, as relative paths. A model cache's links are followed."""
+    """Yields each wanted folder and its wanted files, as relative paths. Links are followed."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         prefix = "" if parent == folder else os.path.relpath(parent, folder)
         folders[:] = [each for each in folders if is_wanted(os.path.join(prefix, each))]

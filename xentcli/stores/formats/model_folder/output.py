@@ -41,7 +41,7 @@ class ModelFolderOutput(Output):
         assert isinstance(spec.origin, ModelFolder)
         self.origin, self.source, self.carries = spec.origin, spec.origin.path, spec.layout.carries
         self.layouts: dict[str, FileLayout] = {}
-        # By the folder of each part of the model.
+        # The tensors of each part of the model, keyed by its folder.
         self.tensors: dict[str, list[Wanted]] = {folder: [] for folder in self.origin.leading}
         for file, shard in self.origin.shards.items():
             inside = {key: spec.wanted[shard.prefix + key] for key in shard.table}
@@ -82,7 +82,7 @@ class ModelFolderOutput(Output):
         return read_json_text(path := os.path.join(self.source, file), path)
 
     def _rewrite(self, file: str, text: bytes) -> None:
-        # Removed first: it has its original's mode, which may be read-only.
+        # Remove the copy first, since it has its original's mode, which may be read-only.
         remove_file(path := os.path.join(self.place.root, file))
         with open(path, "wb") as stream:
             stream.write(text)

@@ -1,4 +1,4 @@
-"""Whether the files beside several models' weights give those weights one meaning.
+"""Checks that several models' configs and vocabularies agree, so that their weights can be combined.
 
 Libraries add, drop and move keys between versions. So each file is first brought to one flat form, and
 then mostly only the keys that both files have are compared.
@@ -24,15 +24,15 @@ INCIDENTAL = (
     r"|output_(attentions|hidden|scores|router|past)|return_|inference_mode|target_modules|modules_to_save"
     r"|transformers(_weights|\.js)|torchscript|use_bfloat16"
 )
-# Versions of transformers write these differently for one model, so they count only within a version.
+# Versions of transformers write these keys differently, so they are compared only within a version.
 BY_VERSION = r"layer_types|block_type|tie_word_embeddings"
-# Within a version these count even if only one file has them, as the other then means the default.
+# Within a version, these keys differ even if only one file has them, as the other uses the default.
 WEIGHTY = r"rope|rotary|hidden_act|activation|_eps|scal(e|ing)|softcap|sliding_window"
 SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "su": "longrope"}
 SYNONYMS |= {"mrope": "default", "axial": "default"}
 # A class or a token with such a name has no meaning of its own yet.
 PLACEHOLDER = r"(?i)^LABEL_\d+$|^[<\[].*(reserved|unused|dummy|special_\d|control_\d)"
-# The files that are compared, each with the keys that count in it.
+# The files that are compared, each with a pattern for the keys that matter.
 SETTINGS = {
     CONFIG: "",
     "adapter_config.json": "^r$|alpha|rank_pattern|use_[a-z]+ora|fan_in_fan_out",
@@ -46,21 +46,21 @@ VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "added_tokens.json"
 def first_conflict(
     folders: Sequence[tuple[str, str]], members: Mapping[str, Source], combined: Collection[str]
 ) -> str | None:
-    """Describes it. `folders` has a name and a path for each input; `members` are the first input's."""
+    """Describes the first conflict. `folders` has each input's name and path; `members` are the first's."""
     parts = {key.rpartition("/")[0] for key in combined}
     untouched = {key.rpartition("/")[0] for key in members} - parts - {""}
     for part in (each for each in part_folders(folders[0][1]) if each not in untouched):
         for file in (os.path.join(part, each) for each in (*SETTINGS, *VOCABULARIES)):
             copies = [(os.path.join(name, file), os.path.join(path, file)) for name, path in folders]
             for key, classes, conflict in _conflicts([each for each in copies if os.path.isfile(each[1])]):
-                # The classes' names do not matter where the classifier is kept out.
+                # Class names do not matter if the classifier is not among the combined tensors.
                 if "id2label" not in key or any(members[each].shape[:1] == (classes,) for each in combined):
                     return conflict
     return None
 
 
 def _conflicts(copies: list[tuple[str, str]]) -> Iterator[tuple[str, int, str]]:
-    """Each key on which copies of a file disagree, with the first's number of classes, and in words."""
+    """Yields each key on which copies of a file disagree, the first's number of classes, and a message."""
     from filecmp import cmp
 
     others = [(name, path) for name, path in copies[1:] if not cmp(copies[0][1], path, shallow=False)]
@@ -108,7 +108,7 @@ def _read(name: str, path: str) -> dict[str, Any]:
 
 
 def _flattened(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings under dotted keys, without nulls. Keys that transformers moved get their old places."""
+    """Flattens settings to dotted keys, without nulls. Keys that transformers moved get their old names."""
     settings = dict(settings)
     text = settings.pop("text_config", None) or {}
     rope = dict(settings.pop("rope_parameters", None) or settings.pop("rope_scaling", None) or {})
@@ -142,7 +142,7 @@ def _tokens(file: str, data: bytes) -> Iterator[tuple[int, str]]:
 
 
 def _entry(data: bytes, key: bytes) -> Any:
-    """One list or table of a tokenizer.json, without its merges, which parsed would take hundreds of MB."""
+    """Parses one entry of a tokenizer.json. It skips the merges, which would take hundreds of MB."""
     if (start := re.search(rb'"%s"\s*:\s*(?=[\[{])' % key, data)) is None:
         return []
     merges = re.compile(rb'"merges"\s*:\s*\[').search(data, start.end())

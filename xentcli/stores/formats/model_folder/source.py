@@ -12,14 +12,14 @@ from xentcli.stores.io.headers import note_file
 from xentcli.stores.paths import holds_weights, is_zarr_folder
 from xentcli.stores.protocol import Container
 
-# What makes the name of a file of weights the name of an index of such files.
+# Removing this from the name of an index leaves the name of a file of weights.
 INDEX_ENDING = r"(\.(?!bin|safetensors|h5|msgpack)\w+)?\.index(\.\w+)?\.json$"
 MAX_TENSORS = 250_000
 TOO_MANY = f"has over {MAX_TENSORS:,} tensors, the limit; split it into several models"
 
 
 def read_index(name: str, path: str) -> dict[str, str]:
-    """The file of each tensor that a leading file lists, which is none unless it is an index."""
+    """Maps each tensor of an index to its file. It is empty if `path` is not an index."""
     if not path.endswith(".json"):
         return {}
     if has_too_many_values(text := read_json_text(name, path)):
@@ -46,7 +46,7 @@ class ModelFolder(Container):
             raise BadInputError(
                 f"{name} holds no weights in safetensors files; save the model as safetensors"
             )
-        # By their paths from this folder.
+        # The keys are paths relative to this folder.
         self.shards: dict[str, Shard] = {}
         for folder, file in self.leading.items():
             self.shards |= reversed(list(self._open_shards(os.path.join(folder, ""), file)))
@@ -54,7 +54,7 @@ class ModelFolder(Container):
         self.metadata = shards[0].metadata
 
     def _open_shards(self, prefix: str, leading: str) -> Iterator[tuple[str, Shard]]:
-        """Backwards: transformers takes a tensor from the last shard with it, whatever the index says."""
+        """Opens the last shard first: transformers takes a repeated tensor from it, despite the index."""
         name, seen = self.name, set[str]()
         listed = read_index(f"{name}/{leading}", f"{self.path}/{leading}")
         room = MAX_TENSORS - sum(len(shard.table) for shard in self.shards.values())

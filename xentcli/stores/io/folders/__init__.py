@@ -39,7 +39,7 @@ class LocalFolder(Folder):
         return None
 
     def make_folder(self, key: str, dirty: set[str]) -> None:
-        """It never makes the root: a task of an abandoned attempt must fail, not bring its folder back."""
+        """Never makes the root, so that a task of an abandoned attempt fails instead of restoring it."""
         if key and not os.path.isdir(self.path(key)):
             self.make_folder(os.path.dirname(key), dirty)
             with suppress(FileExistsError):
@@ -47,7 +47,7 @@ class LocalFolder(Folder):
             dirty.add(self.path(os.path.dirname(key)))
 
     def put(self, files: Iterable[tuple[str, Any]], buffers: Buffers, large: bool = False) -> None:
-        """Writes each buffer before asking for the next. `large` is true of the tensor."""
+        """Writes each file before asking for the next. `large` says that the whole tensor is large."""
         for key, data in files:
             self.make_folder(os.path.dirname(key), buffers.dirty)
             # No O_TRUNC: a repeated task must not empty a file that is already counted as done.
@@ -73,7 +73,7 @@ class LocalFolder(Folder):
             return [entry.name for entry in entries if entry.is_dir() and not is_scratch(entry.name)]
 
     def entries(self, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
-        """Every file and folder below, with its key, but for scratch files."""
+        """Yields every file and folder below, with its key, except scratch files."""
         with os.scandir(self.path(prefix)) as entries:
             for entry in entries:
                 if not is_scratch(entry.name):

@@ -9,10 +9,10 @@ from xentcli.errors import XentError
 
 class Request(NamedTuple):
     key: str
-    # Negative counts from the end.
+    # A negative start counts from the end.
     start: int = 0
     size: int | None = None
-    # More than this would be damage, so a folder that inflates its files stops one byte past it.
+    # The largest valid size. A folder that inflates its files stops one byte past it.
     most: int | None = None
 
 
@@ -38,7 +38,7 @@ class Folder(ABC):
 
     @property
     def holder(self) -> str:
-        """The path or URL that changes when any of the files does."""
+        """The path or URL to watch for changes to any of the files."""
         return self.root
 
     def get(self, key: str) -> bytes | None:
@@ -47,10 +47,10 @@ class Folder(ABC):
 
     @abstractmethod
     def fetch(self, requests: list[Request]) -> Iterator[Any]:
-        """A buffer for each request, short if the file is; None for an absent file."""
+        """Yields a buffer for each request, cut short where the file ends, or None for an absent file."""
 
     def fetch_chunks(self, requests: list[Request]) -> Iterator[Any]:
-        """The same, but a store's refusal to give a file is never taken for its absence."""
+        """Like `fetch`, but a file to which access is denied never counts as absent."""
         return self.fetch(requests)
 
     def file_keys(self) -> Iterator[str]:
@@ -62,4 +62,4 @@ class Folder(ABC):
 
     @abstractmethod
     def files(self) -> Iterator[tuple[str, int, str]]:
-        """The key, size and version of every file below, but for scratch files."""
+        """Yields the key, size and version of every file below, except scratch files."""

@@ -23,7 +23,7 @@ from xentcli.stores.paths import is_scratch
 CONCURRENCY = 32
 CONCURRENT_COPIES = 128
 KEYS_PER_S3_DELETE = 1000
-# S3 is asked this often while it says that it is busy or has failed, which takes about half a minute.
+# The tries at a request while S3 is busy or failing. Together they take about half a minute.
 TRIES = 10
 TRANSIENT_CODES = ("InternalError", "ServiceUnavailable", "SlowDown", "RequestTimeout", "500", "503")
 LOST_RACE_CODES = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey", "404")
@@ -41,7 +41,7 @@ def _filesystem(protocol: str) -> Any:
     try:
         import fsspec
 
-        # Other processes write here too, so a remembered listing would lie.
+        # Other processes write here too, so a cached listing would be stale.
         store = fsspec.filesystem(protocol, use_listings_cache=False, **options.get(protocol, {}))
     except (ImportError, TypeError, ValueError) as error:
         if protocol == "s3":
@@ -83,7 +83,7 @@ class RemoteFolder(Folder):
             raise XentError(f"{self.root}: {cause}; {remedy}") from None
 
     def _replies(self, store: Any, requests: list[Request]) -> list[Any]:
-        """Bytes or an exception for each."""
+        """Returns bytes or an exception for each request."""
         paths, starts = [self.path(r.key) for r in requests], [r.start or None for r in requests]
         ends = [None if r.size is None or r.start < 0 else r.start + r.size for r in requests]
         replies = store.cat_ranges(paths, starts, ends, on_error="return")
@@ -99,7 +99,7 @@ class RemoteFolder(Folder):
     def _fetch_documents(self, requests: list[Request]) -> tuple[bytes | None, ...]:
         with self._store() as store:
             replies = self._replies(store, requests)
-            # To those who may not list a bucket, S3 says "forbidden" of every absent key.
+            # Without the right to list a bucket, S3 answers "forbidden" for every absent key.
             readable = [None if isinstance(reply, PermissionError) else reply for reply in replies]
             if None in readable and bytes in map(type, readable) and not self._is_listable():
                 replies = readable
@@ -120,12 +120,12 @@ class RemoteFolder(Folder):
         self.put([(key, data)], Buffers())
 
     def swap(self, key: str, old: str | None, new: str) -> bool:
-        """Writes the text if the file still holds `old`, or for None is absent. On S3 that is one step."""
+        """Writes `new` if the file still holds `old`, where None means absent. On S3 this is atomic."""
         if self._protocol in S3:
             with self._store() as store:
                 done = _swap_on_s3(store, self.path(key), old, new)
             if done is not None:
-                # A write whose answer was lost is sent again, and then refused.
+                # If the answer to our write was lost, its retry is refused although the write succeeded.
                 return done or self.get(key) == new.encode()
         if self.get(key) != (None if old is None else old.encode()):
             return False
@@ -138,7 +138,7 @@ class RemoteFolder(Folder):
             list(pool.map(lambda key: store.cp_file(self.path(key), other.path(key)), self.file_keys()))
 
     def clear(self) -> None:
-        """Removes all the files, and makes sure of it."""
+        """Removes all the files, and checks that they are gone."""
         self.remove(keys := sorted(self.file_keys()))
         if keys and (left := next(self.file_keys(), None)):
             raise XentError(f"{self.path(left)} is still there after it was deleted; remove it")
@@ -196,14 +196,14 @@ class RemoteFolder(Folder):
 
 
 def _asked_for(request: Request, reply: Any) -> Any:
-    """A web server may answer a request for a range with the whole file."""
+    """Cuts the reply to the requested range, since a web server may send the whole file."""
     if isinstance(reply, bytes) and request.size is not None and len(reply) > request.size:
         return reply[request.start :][: request.size]
     return reply
 
 
 def _data(reply: Any) -> Any:
-    # s3fs raises the same for a missing bucket, and for whatever else has the status 404.
+    # s3fs also raises FileNotFoundError for a missing bucket, which must not count as an absent file.
     is_absent = isinstance(reply, FileNotFoundError | NotADirectoryError)
     if is_absent and _s3_code(reply) in (None, "NoSuchKey", "404"):
         return None
@@ -218,12 +218,12 @@ def _remove_one(store: Any, path: str) -> None:
 
 
 def _swap_on_s3(store: Any, path: str, old: str | None, new: str) -> bool | None:
-    """None if the provider has no conditional writes."""
+    """Returns None if the provider has no conditional writes."""
     bucket, key, _ = store.split_path(path)
     condition = {"IfNoneMatch": "*"}
     try:
         if old is not None:
-            # The ETag comes first: if the text is still `old` afterwards, no later version is replaced.
+            # Get the ETag before comparing the text, so that a write in between makes ours fail.
             condition = {"IfMatch": store.call_s3("head_object", Bucket=bucket, Key=key)["ETag"]}
             if store.cat_file(path) != old.encode():
                 return False
