@@ -219,7 +219,7 @@ def divergence(name, log_p, log_q, beta=0.5):
         terms = np.where(log_b == -np.inf, np.inf, np.exp(log_a) * (log_a - log_b))
         return np.where(log_a == -np.inf, 0, terms).sum(axis=-1)
 
-    # With the value, q times its derivative by q.
+    # With the value, q times its derivative with respect to q.
     if name == "kl":
         value, by_log_q = kl(log_p, log_q), -p
     elif name == "reverse-kl":
@@ -228,8 +228,10 @@ def divergence(name, log_p, log_q, beta=0.5):
         log_m = np.logaddexp(np.log(beta) + log_p, np.log1p(-beta) + log_q)
         value = beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
         by_log_q = _times((1 - beta) * q, log_q - log_m)
-    else:
+    elif name == "tv":
         value, by_log_q = np.abs(p - q).sum(axis=-1) / 2, q * np.sign(q - p) / 2
+    else:
+        raise ValueError(f"the oracle has no formula for the divergence {name!r}")
     gradient = by_log_q - q * by_log_q.sum(axis=-1, keepdims=True)
     if name == "reverse-kl":
         gradient[np.isinf(value)] = np.nan

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from xentcli.backends.schema import DIVERGENCES
 from xentcli.cli.commands import build
 from xentcli.ops.table import JOBS, fail_if_keys
 
@@ -14,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MANUAL = (ROOT / "docs" / "commands.md").read_text()
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]+")
+DIVERGENCE_PREFIX = f"^({'|'.join(each.key for each in DIVERGENCES.values())})_"
 
 
 def help_of(command):
@@ -41,7 +43,7 @@ def test_help_is_grouped_with_the_everyday_options_first():
 
 def test_manual_lists_the_summary_keys():
     # The manual says once that the other divergences' keys are the KL's, renamed.
-    keys = {re.sub("^(reverse_kl|js|tv)_", "kl_", key) for command in JOBS for key in fail_if_keys(command)}
+    keys = {re.sub(DIVERGENCE_PREFIX, "kl_", key) for command in JOBS for key in fail_if_keys(command)}
     assert keys <= set(re.findall(r"`(\w+)`", MANUAL))
 
 

@@ -42,6 +42,10 @@ def dtype_name(dtype: DType) -> str:
     return "bfloat16" if is_bfloat16(dtype) else str(dtype.name)
 
 
+def as_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(BYTE)
+
+
 def widen(array: Array, dtype: DType) -> Array:
     """Converts to `dtype`, which must not be bfloat16. It copies only if the dtype differs."""
     if is_bfloat16(array.dtype) and not isinstance(array, DeviceArray):

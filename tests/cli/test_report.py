@@ -103,3 +103,9 @@ def test_heads_and_merges_name_their_tensors(folder):
     assert ["head", "head.npy"] in shown(xentcli.loss("logits.npy", "labels.npy", head="head.npy"))[0]
     (table,) = shown(xentcli.merge(["logits.npy"] * 8, output="mean.npy"))
     assert ["weights", "0.125, 0.125, 0.125, 0.125, 0.125 and 3 more"] in table
+
+
+def test_a_fit_to_dense_labels_shows_no_accuracy():
+    features, labels = [[0.0], [1.0], [4.0], [5.0]], [0, 0, 1, 1]
+    assert "accuracy" in labels_of(xentcli.fit(features, labels, output=True))
+    assert "accuracy" not in labels_of(xentcli.fit(features, np.eye(2)[labels], output=True))

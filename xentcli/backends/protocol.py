@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from xentcli.backends import schema
-from xentcli.backends.schema import Has, Target
+from xentcli.backends.schema import Has, TargetKind
 from xentcli.backends.schema import Totals as Totals
 from xentcli.device_array import Memory, on_device
 from xentcli.dtypes import FLOAT32, FLOAT64, Array, DType
@@ -35,7 +35,7 @@ class RowMath(NamedTuple):
     """The constants of a row job; docs/mathematics.md has the formulas."""
 
     # What the logits are scored against: nothing, labels, a second tile of logits, or a top k.
-    target: Target
+    target: TargetKind
     classes: int
     # The least precision of the arithmetic, from `least_real`.
     real: DType
@@ -124,11 +124,11 @@ def compares_again(math: RowMath) -> bool:
     return math.target == "reference" and not schema.DIVERGENCES[math.divergence].chain
 
 
-def second_passes(math: RowMath, columns: Iterable[str], has_output: bool) -> int:
+def needs_emit(columns: Iterable[str], has_output: bool) -> bool:
     """Whether tiled rows must be shown their tiles again, through `emit`."""
     # A rank counts the classes above the label's value, which is known only after all tiles.
     ranks = any(Has.RANK in schema.COLUMNS[name].gathers for name in columns)
-    return int(has_output or ranks)
+    return has_output or ranks
 
 
 def features(math: RowMath, per_row: Rows) -> Has:
@@ -138,7 +138,7 @@ def features(math: RowMath, per_row: Rows) -> Has:
 
 @cache
 def _features(
-    target: Target, divergence: str, smoothed: bool, from_probs: bool, labelled: bool, *columns: str
+    target: TargetKind, divergence: str, smoothed: bool, from_probs: bool, labelled: bool, *columns: str
 ) -> Has:
     has = schema.TARGETS[target] | schema.DIVERGENCES[divergence].has
     for flag, present in ((Has.SOFT, smoothed), (Has.FROM_PROBS, from_probs), (Has.LABELS, labelled)):
@@ -174,8 +174,7 @@ def constants(math: RowMath, per_row: Rows) -> dict[str, float]:
 
 
 def ignored_label(math: RowMath, per_row: Rows) -> int | None:
-    """Returns `ignore_index` as the int64 that kernels compare, or None if the labels' dtype cannot hold it.
-    """
+    """Returns `ignore_index` as the int64 that kernels compare, or None if the labels' dtype cannot hold it."""
     if (label := math.ignore_index) is None or per_row.labels is None:
         return None
     bits, is_signed = 8 * per_row.labels.itemsize, per_row.labels.dtype.kind == "i"
@@ -273,13 +272,12 @@ class Backend(ABC):
         return sum_by_key(keys, values)
 
     def whole(self, math: RowMath, per_row: Rows, tile: Tile) -> Totals:
-        """Runs all phases of `TiledRows` on a tile that has every class. Backends override it to fuse them.
-        """
+        """Runs all phases of `TiledRows` on a tile that has every class. Backends override it to fuse them."""
         state = self.tiled(math, per_row)
         state.reduce(tile)
         if compares_again(math):
             state.compare(tile)
-        if second_passes(math, per_row.columns, tile.output is not None):
+        if needs_emit(per_row.columns, tile.output is not None):
             state.emit(tile)
         return state.finish()
 

@@ -8,7 +8,7 @@ from enum import IntFlag, auto
 from functools import cache
 from typing import Annotated, Literal, NamedTuple, TypeAlias, get_args, get_type_hints
 
-Target: TypeAlias = Literal["none", "sparse", "dense", "reference", "top_k"]
+TargetKind: TypeAlias = Literal["none", "sparse", "dense", "reference", "top_k"]
 
 # Kernels know an element type by its position here.
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
@@ -40,7 +40,7 @@ class Has(IntFlag):
 
 
 NOTHING = Has(0)
-TARGETS: dict[Target, Has] = {
+TARGETS: dict[TargetKind, Has] = {
     "none": NOTHING,
     "sparse": Has.TARGET | Has.LOSS | Has.LABELS,
     "dense": Has.TARGET | Has.LOSS | Has.DENSE | Has.SOFT,
@@ -87,12 +87,12 @@ class Column(NamedTuple):
     # What the kernels must gather for this column's sake.
     gathers: Has = NOTHING
     # The targets with which `--write` offers it.
-    writable: tuple[Target, ...] = ()
+    writable: tuple[TargetKind, ...] = ()
     # Its values are class indices, so under --ome it is a label image.
     holds_classes: bool = False
 
 
-ONE_MODEL: tuple[Target, ...] = ("none", "sparse", "dense")
+ONE_MODEL: tuple[TargetKind, ...] = ("none", "sparse", "dense")
 
 COLUMNS = {
     "value": Column("real", "the loss or divergence"),
@@ -109,8 +109,12 @@ COLUMNS = {
     "match": Column("int32", "1 if the argmax is the label, or the reference's argmax; else 0", Has.TARGET),
     "dense_weight": Column("real", "what the row adds to the sum of the weights", Has.DENSE),
     "brier": Column("real", "the sum of (p - y)^2", Has.LABELS, Has.CLASS_SUMS),
-    "slope": Column("real", "the loss's derivative with respect to 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
-    "curvature": Column("real", "the slope's derivative with respect to 1 / temperature", Has.LOSS, Has.CLASS_SUMS),
+    "slope": Column(
+        "real", "the loss's derivative with respect to 1 / temperature", Has.LOSS, Has.CLASS_SUMS
+    ),
+    "curvature": Column(
+        "real", "the slope's derivative with respect to 1 / temperature", Has.LOSS, Has.CLASS_SUMS
+    ),
     "reference_predicted": Column("int32", "the reference's argmax", Has.DIVERGENCE, holds_classes=True),
     "reference_nll": Column("real", "the reference's nll", Has.REFERENCE | Has.LABELS),
     "delta_p": Column(

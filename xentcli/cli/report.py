@@ -127,6 +127,9 @@ def _columns(entries: Iterable[Summary], figures: dict[str, Figure], align_right
 
 def _figures(summary: Summary) -> Iterator[tuple[str, str]]:
     for key, (label, form, hidden_if_empty) in FIGURES.items():
+        # A fit to dense labels has no accuracy.
+        if key == "accuracy" and summary.get("command") == "fit" and summary.get(key) is None:
+            continue
         if key in summary and ((value := summary[key]) or not hidden_if_empty):
             text = listing(
                 [_number(each, form) for each in (value if isinstance(value, list) else [value])], 5

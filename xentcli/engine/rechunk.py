@@ -14,12 +14,12 @@ from math import prod
 
 import numpy as np
 
-from xentcli.dtypes import Array
+from xentcli.dtypes import Array, as_bytes
 from xentcli.engine.plan import Budget, adjacent_box
 from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap, whole
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes
-from xentcli.stores.io.reading import as_bytes, read_all
+from xentcli.stores.io.reading import read_all
 from xentcli.stores.io.writing import write_all
 from xentcli.stores.protocol import Sink, Source, TensorInfo
 

@@ -16,8 +16,7 @@ Kind: TypeAlias = Literal["argument", "input", "output", "outputs", "flag", "val
 
 
 class HelpGroup(Enum):
-    """The groups of --help, most used first. In an `Options` class, a group applies to the options below it.
-    """
+    """The groups of --help, most used first. In an `Options` class, a group applies to the options below it."""
 
     MAIN = "Main options"
     ROWS = "Which rows count"

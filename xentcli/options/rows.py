@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from xentcli.backends.schema import COLUMNS, DIVERGENCES, Target
+from xentcli.backends.schema import COLUMNS, DIVERGENCES, TargetKind
 from xentcli.dtypes import FLOATS
 from xentcli.options import values
 from xentcli.options.common import Options
@@ -30,7 +30,7 @@ SEQUENCE_OUTPUTS = ("sequence_sum", "sequence_rows", "sequence_matches")
 HEAD_GRADIENTS = ("head_backprop", "head_bias_backprop")
 
 
-def _write(targets: tuple[Target, ...], *others: str) -> Option[Mapping[str, Destination]]:
+def _write(targets: tuple[TargetKind, ...], *others: str) -> Option[Mapping[str, Destination]]:
     """Offers the columns that the schema allows with these targets, and the other outputs."""
     columns = [name for name, column in COLUMNS.items() if set(targets) & set(column.writable)]
     return named_outputs(*columns, *others)

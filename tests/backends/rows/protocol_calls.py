@@ -7,7 +7,7 @@ import numpy as np
 import oracle
 
 from xentcli.backends import schema
-from xentcli.backends.protocol import RowMath, Rows, Tile, compares_again, least_real, second_passes
+from xentcli.backends.protocol import RowMath, Rows, Tile, compares_again, least_real, needs_emit
 
 
 class Cut(NamedTuple):
@@ -71,7 +71,7 @@ def run(kernels, cut, target, logits, other=None, *, columns=(), output=None, gi
             state.reduce(tile._replace(output=None))
         for tile in tiles * compares_again(math):
             state.compare(tile._replace(output=None))
-        for tile in tiles * second_passes(math, columns, output is not None):
+        for tile in tiles * needs_emit(columns, output is not None):
             state.emit(tile)
         totals = state.finish()
     found = SimpleNamespace(totals=totals, **rows.columns)

@@ -9,11 +9,13 @@ import zarr
 from matplotlib.figure import Figure
 
 import xentcli
+from xentcli.backends.schema import DIVERGENCES
 from xentcli.ops.table import COMMON_NUMBERS, fail_if_keys
 
 random = np.random.default_rng(0)
 SEQUENCES = ("sequence_sum", "sequence_rows", "sequence_matches")
 FIGURES = {"per_class": True, "calibration": True, "top_k": 2, "fit_temperature": True}
+DIVERGENCE_PREFIX = f"^({'|'.join(each.key for each in DIVERGENCES.values())})_"
 
 
 def classifier(*shape):
@@ -105,7 +107,7 @@ def test_every_number_can_be_a_condition():
     for command, result in results.items():
         numbers = {key for key, value in vars(result).items() if isinstance(value, int | float)}
         # The keys of the other divergences are the KL's, renamed.
-        offered = {re.sub("^(reverse_kl|js|tv)_", "kl_", key) for key in fail_if_keys(command)}
+        offered = {re.sub(DIVERGENCE_PREFIX, "kl_", key) for key in fail_if_keys(command)}
         assert set(COMMON_NUMBERS) < numbers <= offered <= vars(result).keys() | of_several
     with pytest.raises(xentcli.XentError, match=r"ece>0 \(ece is 0\."):
         xentcli.loss(logits, labels, calibration=True, fail_if="ece>0")

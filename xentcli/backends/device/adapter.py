@@ -67,8 +67,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> tuple[int, object]:
-        """Returns an address and the object that keeps it allocated. Raises MemoryError if there is no room.
-        """
+        """Returns an address and the object that keeps it allocated. Raises MemoryError if there is no room."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...

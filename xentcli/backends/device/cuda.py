@@ -14,7 +14,7 @@ from xentcli.backends.device.program import Program
 from xentcli.backends.device.ring import LEAST_BYTES, Ring
 from xentcli.backends.products.protocol import Factors, Multiplier
 from xentcli.backends.protocol import Backend
-from xentcli.dtypes import BYTE, Array
+from xentcli.dtypes import Array, as_bytes
 from xentcli.errors import XentError
 
 # Values of cudaError_t.
@@ -46,14 +46,14 @@ class CudaQueue(Queue):
 
     def upload(self, address: int, source: Array) -> None:
         if source.nbytes >= LEAST_BYTES:
-            return self._ring.upload(self._stream, address, source.reshape(-1).view(BYTE))
+            return self._ring.upload(self._stream, address, as_bytes(source))
         self._sent.append(source := source.copy())
         kind = self._runtime.memcpyHostToDevice
         self._runtime.memcpyAsync(address, source.ctypes.data, source.nbytes, kind, self.handle)
 
     def download(self, target: Array, address: int) -> None:
         if target.nbytes >= LEAST_BYTES:
-            return self._ring.download(self._stream, target.reshape(-1).view(BYTE), address)
+            return self._ring.download(self._stream, as_bytes(target), address)
         kind = self._runtime.memcpyDeviceToHost
         self._runtime.memcpyAsync(target.ctypes.data, address, target.nbytes, kind, self.handle)
         self.wait()

@@ -15,7 +15,7 @@ from xentcli.backends.device.adapter import Device, Launch, Queue, check_index, 
 from xentcli.backends.device.backend import DeviceBackend
 from xentcli.backends.device.program import Program
 from xentcli.backends.protocol import Backend
-from xentcli.dtypes import BYTE, Array
+from xentcli.dtypes import BYTE, Array, as_bytes
 from xentcli.errors import XentError
 
 BUILD_OPTIONS = "-cl-std=CL2.0 -cl-fp32-correctly-rounded-divide-sqrt"
@@ -74,10 +74,6 @@ def usable_devices() -> list[Any]:
     return sorted(devices, key=lambda device: not device.is_gpu)
 
 
-def _as_bytes(array: Array) -> Array:
-    return array.reshape(-1).view(BYTE)
-
-
 class SyclQueue(Queue):
     def __init__(self, queue: Any, submitting: threading.Lock) -> None:
         self._queue, self._submitting = queue, submitting
@@ -94,10 +90,10 @@ class SyclQueue(Queue):
         return _dpctl().memory.MemoryUSMDevice(SimpleNamespace(__sycl_usm_array_interface__=interface))
 
     def upload(self, address: int, source: Array) -> None:
-        self._queue.memcpy(self._memory(address, source.nbytes), _as_bytes(source), source.nbytes)
+        self._queue.memcpy(self._memory(address, source.nbytes), as_bytes(source), source.nbytes)
 
     def download(self, target: Array, address: int) -> None:
-        self._queue.memcpy(_as_bytes(target), self._memory(address, target.nbytes), target.nbytes)
+        self._queue.memcpy(as_bytes(target), self._memory(address, target.nbytes), target.nbytes)
 
     def clear(self, address: int, nbytes: int) -> None:
         self.upload(address, np.zeros(nbytes, BYTE))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from xentcli.backends.products.protocol import Span
-from xentcli.backends.protocol import Tile, Totals, compares_again, second_passes
+from xentcli.backends.protocol import Tile, Totals, compares_again, needs_emit
 from xentcli.dtypes import Array
 from xentcli.ops.logits.provider import Tiles, Tiling
 from xentcli.ops.rows.band import Band, spans
@@ -59,7 +59,7 @@ def _call_kernels(
             state.compare(tile)
     for statistic in statistics.named:
         statistic.see_state(band, states[0])
-    if second_passes(math, band.columns, bool(piece.wide or viewers)):
+    if needs_emit(band.columns, bool(piece.wide or viewers)):
         for class_range, output in outputs:
             for state, tile in zip(states, tiles(class_range, False, output), strict=True):
                 state.emit(tile)

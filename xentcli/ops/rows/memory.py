@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from xentcli.backends.protocol import Backend, RowMath, compares_again, second_passes
+from xentcli.backends.protocol import Backend, RowMath, compares_again, needs_emit
 from xentcli.backends.schema import COLUMNS
 from xentcli.engine.plan import Budget, box_bytes
 from xentcli.ops.logits.provider import Tiling
@@ -47,7 +47,7 @@ class Footprint:
             is_emitted |= each.sees_gradient
         self.row_bytes += TEMPORARY_BYTES * bool(columns)
         columns.update([content for content, _ in piece.narrow if content in COLUMNS])
-        self.shown_twice = compares_again(self.math) or bool(second_passes(self.math, columns, is_emitted))
+        self.shown_twice = compares_again(self.math) or needs_emit(columns, is_emitted)
 
         labelling, labels = piece.labelling, piece.labelling.labels
         copies = len(labelling.sources) - labelling.passes_labels_on

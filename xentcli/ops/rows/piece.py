@@ -29,7 +29,7 @@ class Target:
     # How many classes it lists for each row.
     listed = 0
 
-    def __init__(self, kind: schema.Target, provider: Provider | None = None) -> None:
+    def __init__(self, kind: schema.TargetKind, provider: Provider | None = None) -> None:
         """`provider` gives the dense labels or the reference's logits that go with each tile."""
         self.kind, self.provider = kind, provider
 

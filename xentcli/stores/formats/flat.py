@@ -9,13 +9,13 @@ from typing import Self
 import numpy as np
 
 from xentcli.device_array import packed_strides
-from xentcli.dtypes import Array, DType
+from xentcli.dtypes import Array, DType, as_bytes
 from xentcli.stores.boxes import Box, Shape, cells, extent, grown, index, overlap, replaced
 from xentcli.stores.buffers import Buffers
 from xentcli.stores.chunks import Holes
 from xentcli.stores.io.durable import opened
 from xentcli.stores.io.failures import named_failure
-from xentcli.stores.io.reading import LEAST_MAPPED, as_bytes, mapped, read_all
+from xentcli.stores.io.reading import LEAST_MAPPED, mapped, read_all
 from xentcli.stores.io.writing import LEAST_DIRECT_TENSOR, write_segments
 from xentcli.stores.protocol import Place, Sink, Source, TensorInfo
 

@@ -39,12 +39,12 @@ class TensorKind(NamedTuple):
     nbytes: int
 
 
-class Table(dict[str, tuple[int, TensorKind]]):
+class TensorIndex(dict[str, tuple[int, TensorKind]]):
     """A file's tensors in the order of their data, each with its start after the header."""
 
 
 # The checkpoints of one model have equal indices, so a merge of a thousand holds only one.
-_tables_in_use: WeakValueDictionary[int, Table] = WeakValueDictionary()
+_indices_in_use: WeakValueDictionary[int, TensorIndex] = WeakValueDictionary()
 
 
 def has_too_many_values(text: bytes) -> bool:
@@ -52,9 +52,9 @@ def has_too_many_values(text: bytes) -> bool:
     return sum(map(text.count, b",[{")) > MAX_HEADER_VALUES
 
 
-def _table(name: str, entries: dict[str, Any]) -> Table:
+def _tensor_index(name: str, entries: dict[str, Any]) -> TensorIndex:
     """Empties `entries` as it goes, since they take ten times the memory of the index."""
-    table, kinds, end = Table(), dict[TensorKind, TensorKind](), 0
+    tensors, kinds, end = TensorIndex(), dict[TensorKind, TensorKind](), 0
     for key in sorted(entries, key=lambda key: entries[key]["data_offsets"]):
         entry = entries.pop(key)
         (start, stop), code = entry["data_offsets"], entry["dtype"]
@@ -65,9 +65,9 @@ def _table(name: str, entries: dict[str, Any]) -> Table:
             raise BadInputError(
                 f"{name}/{key}: {expected} bytes of data expected, {kind.nbytes} found; save it again"
             )
-        table[key], end = (start, kinds.setdefault(kind, kind)), stop
-    known = _tables_in_use.setdefault(hash((*table, *table.values())), table)
-    return known if known == table else table
+        tensors[key], end = (start, kinds.setdefault(kind, kind)), stop
+    known = _indices_in_use.setdefault(hash((*tensors, *tensors.values())), tensors)
+    return known if known == tensors else tensors
 
 
 class OpaqueMember(FlatSource):
@@ -112,10 +112,10 @@ class Shard:
         try:
             entries = json.loads(text.decode())
             self.metadata = entries.pop("__metadata__", None)
-            self.table, self.data_start = _table(name, entries), 8 + length
+            self.tensors, self.data_start = _tensor_index(name, entries), 8 + length
         except JSON_ERRORS:
             raise BadInputError(f"{name}: its header is damaged; download or save it again") from None
-        expected, found = sum(kind.nbytes for _, kind in self.table.values()), file_bytes - self.data_start
+        expected, found = sum(kind.nbytes for _, kind in self.tensors.values()), file_bytes - self.data_start
         if expected != found:
             raise BadInputError(
                 f"{name}: {expected} bytes of data expected, {found} found; download or save it again"
@@ -123,9 +123,9 @@ class Shard:
 
     def find(self, member: str) -> Source | None:
         key = member.removeprefix(self.prefix)
-        if not member.startswith(self.prefix) or key not in self.table:
+        if not member.startswith(self.prefix) or key not in self.tensors:
             return None
-        start, kind = self.table[key]
+        start, kind = self.tensors[key]
         return _source(f"{self.name}/{key}", self.path, self.data_start + start, kind)
 
 
@@ -143,10 +143,10 @@ class ShardMembers(Mapping[str, Source]):
         raise KeyError(member)
 
     def __iter__(self) -> Iterator[str]:
-        return (shard.prefix + key for shard in self.shards for key in shard.table)
+        return (shard.prefix + key for shard in self.shards for key in shard.tensors)
 
     def __len__(self) -> int:
-        return sum(len(shard.table) for shard in self.shards)
+        return sum(len(shard.tensors) for shard in self.shards)
 
 
 def open_safetensors(name: str, path: str) -> Container:

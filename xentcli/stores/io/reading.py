@@ -4,17 +4,13 @@ import mmap
 import os
 from math import prod
 
-from xentcli.dtypes import BYTE, Array, DType
+from xentcli.dtypes import Array, DType
 from xentcli.errors import BadInputError
 from xentcli.stores.boxes import Shape
 from xentcli.stores.io.faults import job_faults, map_file
 
 # Below this a mapping costs more than the copy that it saves.
 LEAST_MAPPED = 256 << 10
-
-
-def as_bytes(array: Array) -> Array:
-    return array.reshape(-1).view(BYTE)
 
 
 def mapped(descriptor: int, offset: int, shape: Shape, dtype: DType, name: str) -> Array | None:

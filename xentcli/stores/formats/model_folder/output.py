@@ -44,7 +44,7 @@ class ModelFolderOutput(Output):
         # The tensors of each part of the model, keyed by its folder.
         self.tensors: dict[str, list[Wanted]] = {folder: [] for folder in self.origin.leading}
         for file, shard in self.origin.shards.items():
-            inside = {key: spec.wanted[shard.prefix + key] for key in shard.table}
+            inside = {key: spec.wanted[shard.prefix + key] for key in shard.tensors}
             layout = self.layouts[file] = FileLayout(self.name, self.place, file, inside, shard.metadata)
             self.sinks |= {shard.prefix + key: sink for key, sink in layout.sinks.items()}
             self.tensors[shard.prefix.rstrip("/")] += inside.values()

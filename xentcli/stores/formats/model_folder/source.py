@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from xentcli.errors import JSON_ERRORS, BadInputError
 from xentcli.stores.formats.model_folder.files import leading_files, part_folders, read_json_text, walk
-from xentcli.stores.formats.safetensors import Shard, ShardMembers, Table, has_too_many_values
+from xentcli.stores.formats.safetensors import Shard, ShardMembers, TensorIndex, has_too_many_values
 from xentcli.stores.io.headers import note_file
 from xentcli.stores.paths import holds_weights, is_zarr_folder
 from xentcli.stores.protocol import Container
@@ -57,14 +57,14 @@ class ModelFolder(Container):
         """Opens the last shard first: transformers takes a repeated tensor from it, despite the index."""
         name, seen = self.name, set[str]()
         listed = read_index(f"{name}/{leading}", f"{self.path}/{leading}")
-        room = MAX_TENSORS - sum(len(shard.table) for shard in self.shards.values())
+        room = MAX_TENSORS - sum(len(shard.tensors) for shard in self.shards.values())
         for file in sorted({prefix + each for each in listed.values()}, reverse=True) or [leading]:
             if not os.path.isfile(path := f"{self.path}/{file}"):
                 raise BadInputError(f"{name}/{file} is missing; download or save the model again")
             shard = Shard(f"{name}/{file}", path, prefix)
-            if not seen.isdisjoint(shard.table):
-                shard.table = Table(item for item in shard.table.items() if item[0] not in seen)
-            seen.update(shard.table)
+            if not seen.isdisjoint(shard.tensors):
+                shard.tensors = TensorIndex(item for item in shard.tensors.items() if item[0] not in seen)
+            seen.update(shard.tensors)
             if len(seen) > room:
                 raise BadInputError(f"{name} {TOO_MANY}")
             yield file, shard

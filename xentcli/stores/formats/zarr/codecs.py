@@ -14,9 +14,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xentcli.dtypes import BYTE, Array, DType
+from xentcli.dtypes import BYTE, Array, DType, as_bytes
 from xentcli.errors import BadInputError
-from xentcli.stores.io.reading import as_bytes
 
 # A codec's configuration as numcodecs and Zarr v2 write it.
 Codec: TypeAlias = dict[str, Any]
