@@ -2,7 +2,7 @@
 // in the same C, and numpy/divergences.py states the same formulas.
 //
 // A divergence is the sum of NAME_term over a row's classes. No term is negative, so the sum cannot cancel.
-// One without a chain rule also has NAME_pull, the term's derivative by log q, from which its gradient follows.
+// One without a chain rule also has NAME_pull, the term's derivative with respect to log q, which gives its gradient.
 // One with a chain rule has NAME_gradient instead, which may use the row's value.
 
 // ---- A pair: what the two sides give one class, or several classes that count as one
@@ -11,7 +11,7 @@ typedef struct {
     reals p, q;
     // u = log(p / q) is in_nats(halved) + offset. It means nothing if either side masks the class.
     reals halved, offset;
-    // Masked, which a probability that has merely underflowed is not.
+    // Set if that side masks the class. A probability that has merely underflowed does not count.
     flags no_p, no_q;
 } Pair;
 
@@ -22,10 +22,10 @@ FORMULA Pair swapped(Pair c) {
 
 FORMULA reals log_ratio(const Constants *k, Pair c) { return mul_add(c.halved, all_reals(2 * k->inverse_temperature), c.offset); }
 
-// Here p and q agree in so many digits that formulas must use a series in u.
+// Whether p and q agree in so many digits that formulas must use a series in u.
 FORMULA flags is_near(reals u) { return u * u < (real)1 / 64; }
 
-// (exp(-u) - 1 + u) / u^2, where u is near.
+// (exp(-u) - 1 + u) / u^2, for u that `is_near`.
 FORMULA reals exp_remainder(reals u) {
     reals series = all_reals((real)1 / 24);
     if (sizeof(real) == 8) {
@@ -50,7 +50,7 @@ FORMULA reals kl_term(const Constants *k, Pair c) {
     return c.no_p ? c.q : c.no_q ? all_reals(INFINITY) : term;
 }
 
-// q - p. At the model's top class that would cancel, so there it is taken from what the other classes have.
+// q - p. At the model's top class that would cancel, so there it is computed from the other classes' sums.
 FORMULA reals kl_gradient(const Constants *k, const Row *row, Pair c, flags is_top) {
     reals mass = 1 + row->surplus, rest = row->model.rest, at_top = mass - c.p - c.p * rest;
     if (HAS(REFERENCE)) at_top = row->other.top == row->model.top ? (row->other.rest - rest) * c.p : at_top;
@@ -89,7 +89,7 @@ FORMULA Mixture mixture_of(const Constants *k, Pair c) {
 FORMULA reals js_term(const Constants *k, Pair c) {
     Mixture mixture = mixture_of(k, c);
     reals u = log_ratio(k, c), direct = mixture.m * mixture.log_lead + times(mixture.minor, mixture.p_leads ? -u : u);
-    // That loses as many digits as u has leading zeros, so the first three terms of the series take over.
+    // The direct form loses as many digits as u has leading zeros, so a small u takes three terms of the series.
     real b = k->beta, limit = sizeof(real) == 8 ? (real)1 / (1 << 28) : (real)1 / 1024;
     reals series = mul_add(mul_add(all_reals((3 - 4 * b + 2 * b * b) / 24), u, all_reals((2 - b) / 6)), u, all_reals(HALF));
     return u * u < limit ? b * k->one_minus_beta * c.q * (u * u) * series : direct < 0 ? ZEROS : direct;
@@ -136,7 +136,7 @@ FORMULA Compared compared_terms(const Constants *k, Pair c, flags is_top) {
     return terms;
 }
 
-// By the model's logit, in nats.
+// The gradient with respect to logit / temperature.
 FORMULA reals divergence_gradient(const Constants *k, const Row *row, Pair c, flags is_top) {
 #define CHAINED(name, weight) if (IS(name)) return name##_gradient(k, row, c, is_top);
 #define PULLED(name) if (IS(name)) return gradient_from_pull(row, c, is_top, name##_pull(k, c));
@@ -157,7 +157,7 @@ FORMULA reals chained_term(const Constants *k, Pair c, reals within) {
 
 // ---- The pairs of a whole reference
 
-// (a - b) / 2, and what rounding took from it.
+// (a - b) / 2, and its rounding error.
 typedef struct {
     reals rough, lost;
 } HalfDifference;
@@ -181,26 +181,26 @@ FORMULA Normalisers normalisers_of(const Row *row) {
     return n;
 }
 
-// Of a class that has logit x in the reference and z in the model. Where one model's logits are offset from
-// the other's, u can be smaller than the rounding of their difference, so that rounding is put back.
+// The pair of a class that has logit x in the reference and z in the model. Where one model's logits are offset from
+// the other's, u can be smaller than the rounding error of their difference, so that is put back.
 FORMULA Pair reference_pair(Normalisers n, reals x, reals z, reals p, reals q) {
     HalfDifference logits = half_difference(x, z);
     Pair c = {p, q, (logits.rough - n.shifts.rough) + (logits.lost - n.shifts.lost), n.offset, x == -INFINITY, z == -INFINITY};
     return c;
 }
 
-// Where the offset is this small, so is that rounding, and a loop may leave it out.
+// If the shifts are this close, that rounding error is negligible, and a loop may use `roughly_halved`.
 FORMULA flags shifts_are_close(const Constants *k, Normalisers n) { return magnitude(in_nats(k, n.shifts.rough)) < 8; }
 FORMULA reals roughly_halved(Normalisers n, reals x, reals z) { return half_difference(x, z).rough - n.shifts.rough; }
 
 // ---- The pairs of a top k: its listed classes, and one bucket of all the others
 //
-// A listed probability that is too small for the arithmetic is given as its logarithm. That leaves -1 free.
+// A listed probability that is too small for the arithmetic is given as its logarithm, which is never -1.
 
 #define UNLISTED ((real)-1)
 #define NEVER (ZEROS != ZEROS)
 
-// Of classes to which the model gives exp(log_sum) times the probability of logit z.
+// The pair of a listed class or the bucket. The model gives it exp(log_sum) times the probability of logit z.
 FORMULA Pair listed_pair(const Constants *k, const Row *row, reals given, reals z, reals log_sum) {
     reals halved = half_gap(row->model.shift, z), log_share = log_sum - row->model.log_sum;
     reals p = given < 0 ? ZEROS : given, log_p = given < 0 ? given : logarithm(given);

@@ -22,7 +22,7 @@
 // The product, with 0 * inf = 0.
 FORMULA reals times(reals weight, reals value) { return weight == 0 ? ZEROS : weight * value; }
 
-// What to measure gaps from. With nothing but -inf, it must not be -inf, or they would be NaN.
+// The logit from which gaps are measured. If the row has only -inf it is 0, or the gaps would be NaN.
 FORMULA reals centre(reals shift) { return shift == -INFINITY ? ZEROS : shift; }
 
 // Gaps are carried as halves, because the difference of two finite logits can overflow.
@@ -32,13 +32,13 @@ FORMULA reals gap_of(const Constants *k, reals high, reals low) { return in_nats
 
 // ---- A distribution
 
-// False with NaN, +inf, or nothing but -inf.
+// False for a row that holds NaN, +inf, or nothing but -inf.
 FORMULA flags is_valid(const Distribution *d) { return is_finite(d->shift + d->rest); }
 FORMULA reals if_valid(const Distribution *d, reals value) { return is_valid(d) ? value : all_reals(NAN); }
 FORMULA reals top_probability(const Distribution *d) { return if_valid(d, 1 / (1 + d->rest)); }
 FORMULA ints argmax(const Distribution *d) { return is_valid(d) ? d->top : all_ints(-1); }
 
-// Every formula that reads `log_sum` needs this first.
+// Call this before any formula that reads `log_sum`.
 FORMULA void take_logs(const Constants *k, Row *row) {
     row->model.log_sum = if_valid(&row->model, log_one_plus(row->model.rest));
     if (HAS(DIVERGENCE)) row->other.log_sum = if_valid(&row->other, log_one_plus(row->other.rest));
@@ -73,7 +73,7 @@ FORMULA reals squares_moved(const ClassSums *sums, reals rest, reals rise, reals
     return factor * factor * sums->squares;
 }
 
-// Makes a gap fit for the functions above. Its exponential is 0 in float64 too.
+// Caps a gap, since the functions above need a finite one. The cap's exponential is 0 in float64 too.
 FORMULA reals finite_gap(reals gap) { return gap > 1000 ? all_reals(1000) : gap; }
 
 FORMULA reals mean_gap(const Row *row) { return row->sums.gaps * top_probability(&row->model); }
@@ -119,14 +119,14 @@ FORMULA Gradient gradient_of(const Constants *k, const Row *row) {
     return g;
 }
 
-// Stands for `e * pull - t` at the top class, where that cancels: there q - 1 is -rest / (1 + rest).
+// Replaces `e * pull - t` at the top class, where that cancels. It uses q - 1 = -rest / (1 + rest).
 FORMULA reals gradient_at_top(const Row *row, Gradient g, reals t) {
     return (g.mass - t + g.z_term - t * row->model.rest) * g.top_probability;
 }
 
 // ---- Columns. The kernels put 0 or -1 in an ignored row.
 
-// The columns and totals need this, after `take_logs`.
+// Call this after `take_logs`, and before any column or total.
 FORMULA void take_value(const Constants *k, Row *row) {
     reals value = HAS(LOSS) ? row->weight * row_loss(k, row) : HAS(DIVERGENCE) ? row->compared.value : ZEROS;
     if (HAS(REFERENCE)) value = if_valid(&row->other, value);

@@ -17,7 +17,7 @@ FORMULA void add_carefully(reals *sum, reals *lost, reals term) {
     *sum = next;
 }
 
-// From one base for the sums to another.
+// A change of the base to which sums are relative.
 typedef struct {
     reals rise, factor;
 } Move;
@@ -63,7 +63,7 @@ FORMULA Moves merge_distribution(const Constants *k, Distribution *all, reals *b
     return moves;
 }
 
-// The sum of t * (shift - logit) / 2 over some of the row's classes, once the shift has risen.
+// How much the sum of t * (shift - logit) / 2 over some classes grows when the shift rises.
 FORMULA reals half_gap_growth(reals mass, reals from, reals to) { return from == -INFINITY ? ZEROS : times(mass, half_gap(to, from)); }
 
 FORMULA void settle(const Constants *k, Row *row, const Carry *carry) {
@@ -73,7 +73,7 @@ FORMULA void settle(const Constants *k, Row *row, const Carry *carry) {
     if (HAS(DIVERGENCE)) row->other.rest *= move_between(k, carry->other_base, row->other.shift).factor;
 }
 
-// What some of the row's classes, whose own divergence is `within`, add to one that has a chain rule.
+// What some of the row's classes, whose own divergence is `within`, add to a divergence with a chain rule.
 FORMULA reals term_of_classes(const Constants *k, const Row *whole, const Distribution *reference, const Distribution *model, reals within) {
     reals x = reference->shift, z = model->shift;
     reals log_p = (reference->log_sum - whole->other.log_sum) - gap_of(k, whole->other.shift, x);
@@ -103,7 +103,7 @@ FORMULA void merge_tile(const Constants *k, Row *row, Carry *carry, const Row *t
     Moves moves = merge_distribution(k, &row->model, &carry->model_base, &carry->model_lost, &tile->model);
     if (HAS(DIVERGENCE)) merge_distribution(k, &row->other, &carry->other_base, &carry->other_lost, &tile->other);
 
-    flags has_label = tile->label >= start;  // or a later tile has, and overwrites this
+    flags has_label = tile->label >= start;  // if the label is in a later tile, that overwrites this
     if (HAS(LABELS)) row->model.label_logit = has_label ? tile->model.label_logit : model.label_logit;
     if (HAS(LABELS) && HAS(REFERENCE)) row->other.label_logit = has_label ? tile->other.label_logit : other.label_logit;
     if (HAS(RANK)) row->stored_label = has_label ? tile->stored_label : row->stored_label;
@@ -136,7 +136,7 @@ FORMULA void merge_tile(const Constants *k, Row *row, Carry *carry, const Row *t
     }
 }
 
-// Takes in a tile's sums, or those of a whole top k.
+// Adds a tile's sums to the divergence. A top k's sums are already complete, and replace it.
 FORMULA void add_compared(const Constants *k, Row *row, Carry *carry, Compared sums) {
 #define ADD(name) add_carefully(&row->compared.name, &carry->compared_lost.name, sums.name);
     if (HAS(LISTED)) row->compared = sums;

@@ -1,4 +1,4 @@
-// The memory of Python objects, for the module's functions.
+// Gives the module's functions access to the memory of Python objects.
 #pragma once
 #include <Python.h>
 

@@ -21,8 +21,8 @@ struct ByteProbability {
   uint8_t level;
 };
 
-// These call `use` with a pointer of the array's element type. It is compiled once for each type, so each
-// of them lists only the types that its arrays can have: first the floats.
+// Each of these calls `use` with a pointer of the array's element type. `use` is compiled once for each type, so each
+// lists only the types that its arrays can have. This first one takes the floats.
 template <class Use>
 XENT_INLINE auto typed(const Array& array, Use use) {
   switch (array.type) {
@@ -196,7 +196,7 @@ XENT_INLINE void write(T* to, V v) {
   else Convert::write(to, Convert::round_to_odd(v));
 }
 
-// The first `count` lanes alone touch memory; the others read as 0.
+// Reads only the first `count` lanes; the others are 0.
 template <class R, class T>
 XENT_INLINE Reals<R> read_first(const T* from, size_t count) {
   if (count >= kLanes<R>) return read<R>(from);

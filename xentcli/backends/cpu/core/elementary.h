@@ -27,7 +27,7 @@ XENT_INLINE V exp2_series(V f) {
 }
 
 #if defined(__AVX512F__)
-// The bits of 2^(j / 32), less the j that shifting the exponent into place adds to them.
+// The bits of 2^(j / 32), minus j << 18, which adding the shifted exponent puts back.
 struct OctaveTable {
   alignas(64) int32_t bits[32];
   constexpr OctaveTable() : bits() {
@@ -67,7 +67,7 @@ class Decay {
   XENT_INLINE Product<V> factors(V d) const {
 #if defined(__AVX512F__)
     if constexpr (sizeof(R) == 4) {
-      // A table in two registers leaves so little that a quadratic is good to 6e-8.
+      // After a lookup in this table, which fits two registers, a quadratic is accurate to 6e-8.
       const V rounder = splat<V>(F::rounder / 32 + F::bias);
       d = greater(floor, d);
       V rounded = mul_add(d, per_octave, rounder), f = mul_add(d, per_octave, rounder - rounded);
@@ -80,7 +80,7 @@ class Decay {
     auto [power, f] = split(d);
     V p;
     if constexpr (sizeof(R) == 4) {
-      // Minimax, to a relative 1e-7 with two terms fewer than the series.
+      // A minimax polynomial reaches a relative 1e-7 with two terms fewer than the series.
       p = mul_add(splat<V>(0.00132647273f), f, splat<V>(0.00967151299f));
       p = mul_add(p, f, splat<V>(0.0555073358f));
       p = mul_add(p, f, splat<V>(0.240222424f));
@@ -150,7 +150,7 @@ class Softcap {
     return is_finite(x) ? (x < 0 ? -size : size) : x;
   }
 
-  // 1 - tanh^2 would cancel to nothing where the cap bites.
+  // This avoids 1 - tanh^2, which would cancel where tanh is near 1.
   XENT_INLINE V slope(V x) const {
     V e = decay(-magnitude(x));
     return 4 * e / ((1 + e) * (1 + e));

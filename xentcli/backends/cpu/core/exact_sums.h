@@ -14,7 +14,7 @@ namespace exact_sums {
 
 enum Field { kCount, kPlusInfinities, kMinusInfinities, kFirstDigit };
 constexpr int kDigitBits = 32, kLowestExponent = -160;
-// Rows whose lines are worked out together, in a loop that the compiler can vectorise.
+// The table lines of this many rows are computed together, in a loop that the compiler can vectorise.
 constexpr size_t kLinesAtOnce = 1024;
 
 struct Key {
@@ -22,7 +22,7 @@ struct Key {
   Py_ssize_t itemsize, size;
 };
 
-// Appends a key to each row's line. A negative line leaves its row out.
+// Folds one more key into each row's line number. A negative line leaves its row out.
 template <class T>
 void join(const T* keys, int32_t size, size_t count, int32_t* lines) {
   for (size_t i = 0; i < count; i++) {
@@ -85,7 +85,7 @@ inline void add(unsigned head, uint64_t count, uint64_t fractions, int64_t* line
   if (!single) digits[2] += sign * int64_t(upper >> kDigitBits);
 }
 
-// T is the type of the values, or void without any.
+// Adds each row to its line of the table. T is the type of the values, or void if there are none.
 template <class T>
 void fill(const Key (&keys)[2], const T* values, size_t rows, int64_t* table, size_t width) {
   each_row(keys, 0, rows, [=](size_t row, int32_t line) {
@@ -95,8 +95,8 @@ void fill(const Key (&keys)[2], const T* values, size_t rows, int64_t* table, si
   });
 }
 
-// The same with one addition for each row, into a bin for its line and head. A bin holds a count above a
-// sum of fractions. False, with nothing done, where there would be more bins than rows.
+// A faster `fill`: each row takes one addition, into a bin for its line and head. A bin's high bits count, and its low
+// bits sum fractions. Returns false, with nothing done, if there would be more bins than rows.
 inline bool fill_through_bins(const Key (&keys)[2], const float* values, size_t rows, int64_t* table, size_t width) {
   using P = FloatBits<float>;
   constexpr size_t kMostLines = 128, kRowsAtOnce = 1 << 20, kCountShift = P::kFractionBits + 20;

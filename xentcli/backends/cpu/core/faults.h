@@ -10,7 +10,7 @@
 namespace xent {
 namespace {
 
-// The handler reads these on any thread. All else holds the interpreter's lock.
+// The handler reads these on any thread. All other code that touches them holds the GIL.
 struct Guard {
   std::atomic<uint64_t> serial;  // 0 while it is free
   std::atomic<uintptr_t> start, size;
@@ -35,7 +35,7 @@ void on_bus_error(int number, siginfo_t* details, void*) {
     const int zeros = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
     if (mmap((void*)found->start.load(), found->size, PROT_READ | PROT_WRITE, zeros, -1, 0) != MAP_FAILED) return;
   }
-  // Not ours, so it takes the course that it would have taken.
+  // The fault is not in a guarded mapping, so pass it to the previous handler.
   sigaction(number, &previous, nullptr);
   installed = false;
   raise(number);
@@ -75,7 +75,7 @@ PyObject* guard_mapping(PyObject*, PyObject* arguments) {
   return capsule;
 }
 
-// Brings those lists up to date, which the handler itself may not do.
+// Appends the names of faulted mappings to their lists, which a signal handler may not do.
 PyObject* note_faults(PyObject*, PyObject*) {
   for (size_t place = 0; place < used; place++)
     if (guards[place].faulted) note_fault(guards[place]);

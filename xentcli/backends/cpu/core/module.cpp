@@ -1,4 +1,4 @@
-// The Python module: the choice between the builds of the kernels, and a row for each function.
+// The Python module: it chooses among the builds of the kernels, and lists its functions.
 #include <iterator>
 
 #include "exact_sums.h"
@@ -42,7 +42,7 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return names;
 }
 
-// A module function whose arguments are a build's place in `instruction_sets()`, and what `function` takes.
+// Wraps `function` for Python. The first argument is the index of a build in `instruction_sets()`.
 template <PyObject* (*function)(const Kernels&, PyObject*), PyTypeObject* type>
 PyObject* on_build(PyObject*, PyObject* arguments) {
   Py_ssize_t place;

@@ -24,7 +24,7 @@
 
 #define XENT_INLINE inline __attribute__((always_inline))
 #define XENT_LAMBDA __attribute__((always_inline))
-// For a pass that should have the registers to itself.
+// Keeps a loop out of line, so that it has the registers to itself.
 #define XENT_APART __attribute__((noinline))
 
 namespace xent {
@@ -133,7 +133,7 @@ XENT_INLINE auto is_finite(V v) {
   return magnitude(v) < kInf<LaneOf<V>>;
 }
 
-// Contraction is off, so that a row's bits never depend on which inlined copy of a loop it met.
+// Fusing is explicit, and the compiler's is off, so that every inlined copy of a loop gives the same bits.
 template <class V>
 XENT_INLINE V mul_add(V a, V b, V c) {
 #if defined(__AVX512F__)
@@ -157,7 +157,7 @@ XENT_INLINE I counted(I count, Mask mask) {
   else return count - (I)mask;
 }
 
-// A product that is not yet taken, so that adding it costs one instruction.
+// A product that is not yet computed, so that adding it costs one fused instruction.
 template <class V>
 struct Product {
   V a, b;

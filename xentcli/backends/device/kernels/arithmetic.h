@@ -1,4 +1,4 @@
-// What formulas.h asks of whoever includes it. On a device a thread holds one row, so all its types are scalars.
+// The types and functions that formulas.h needs. On a device a thread holds one row, so all are scalars.
 
 #define FORMULA DEVICE
 typedef real reals;

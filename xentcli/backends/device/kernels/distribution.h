@@ -1,4 +1,4 @@
-// The first sweep over a tile: a row's largest logit, and the sum of its *other* exponentials.
+// The first sweep over a tile: a row's largest logit, and the sum of the other classes' exponentials.
 
 // A lane's sums are relative to a base, which catches up with the lane's maximum only once it is this many
 // powers of two behind. Rescaling at every rise would compound the rounding along an ascending row.
@@ -40,7 +40,7 @@ DEVICE void load_candidates(const Call *call, const Place *place, Input input, b
     EACH(j) stored[j] = listed[j] == UNLISTED ? stored[j] : stored_nothing(call);
 }
 
-// Fills all but `label_logit` and `log_sum`.
+// Computes the row's Distribution, except for `label_logit` and `log_sum`.
 DEVICE Distribution distribution_of(const Call *call, const Place *place, Input input, bool unlisted_only, bool live) {
     Lane lane = {{-INFINITY, 0}, -REAL_MAX, 0, 0, 0};
     real stored[CHUNK], terms[CHUNK];

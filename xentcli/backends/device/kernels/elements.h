@@ -10,7 +10,7 @@ typedef struct {
     i64 step;
     int width;
     int type;
-    bool aligned;  // known to start at a multiple of 16 bytes, which spares the kernel finding out
+    bool aligned;  // known to start at a multiple of 16 bytes, so the kernel need not check
 } Span;
 
 DEVICE int size_of(int type) { return type == FLOAT64 ? 8 : type == FLOAT32 ? 4 : type == UINT8 ? 1 : 2; }

@@ -14,7 +14,7 @@ OUTLINED real softcap_slope(real stored, real cap) {
     return inverse * inverse;
 }
 
-// Where only the label has a target, the chunks without it need no more than a product.
+// With sparse labels, a chunk that does not hold the label needs only a multiplication.
 DEVICE void sparse_gradient(const Call *call, const Row *row, Gradient g, int first, real *values) {
     int label = row->label - call->start - first;
     EACH(j) values[j] *= g.pull;

@@ -20,11 +20,11 @@ DEVICE real gathered(Call call, i64 row, i64 column) {
 
 #define EACH_COLUMN(column) for (i64 column = thread_index(); column < call.width; column += thread_count())
 
-// As the sum of `call.terms` bfloat16 values, the largest first. Three make it exactly.
+// Stores the value as a sum of `call.terms` bfloat16 values, the largest first. Three terms are exact.
 DEVICE void store_bfloats(Call call, u64 to, float value) {
     for (int term = 0; term < call.terms; term++, to += call.term_step) {
         u32 bits = isnan(value) ? 0x7FC00000 : bits_of_float(value);
-        // The last is rounded. Rounding an earlier one could make it infinite.
+        // Only the last term is rounded, since rounding an earlier one could make it infinite.
         if (term == call.terms - 1) bits += 0x8000;
         *POINTER(u16, to) = (u16)(bits >> 16);
         value = isinf(value) ? 0 : value - float_from_bits(bits & 0xFFFF0000);

@@ -28,7 +28,7 @@ DEVICE Place place_of(const Call *call, u8 *shared) {
 
 DEVICE bool has_other(const Call *call) { return (call->k.has & (HAS_DENSE | HAS_REFERENCE)) != 0; }
 
-// Every chunk of the row that is this lane's, in ascending order. An ignored row is not read.
+// Loops over this lane's chunks of the row, in ascending order. An ignored row is not read.
 #define EACH_CHUNK(first, call, team, live) \
     if (live) for (int first = (team).lane * CHUNK; first < (call)->width; first += (call)->lanes * CHUNK)
 
@@ -51,7 +51,7 @@ DEVICE real excess_of(const Call *call, Listing listing) {
 
 OUTLINED real wide_logarithm(widest p) { return (real)log(p); }
 
-// As divergences.h wants a listed probability.
+// A listed probability too small for the arithmetic becomes its logarithm, as divergences.h expects.
 DEVICE real as_given(widest p) { return sizeof(real) == 4 && p > 0 && p < 1.2e-38f ? wide_logarithm(p) : (real)p; }
 
 DEVICE Row open_row(const Call *call, const Place *place) {
@@ -91,7 +91,7 @@ DEVICE real logit_of(const Call *call, real stored) {
     return transforms(call) ? transformed(stored, from_probs(call), call->k.softcap) : stored;
 }
 
-// A compiler may use two versions of tanh. The peak's gap must still be exactly 0, so it gets `shift` itself.
+// Inlined copies of tanh may differ. The peak's gap must be exactly 0, so the peak gets `shift` itself.
 DEVICE real logit_in(const Call *call, const Distribution *d, real stored) {
     return transforms(call) && stored == d->peak ? d->shift : logit_of(call, stored);
 }
@@ -108,7 +108,7 @@ typedef struct {
     real values[CHUNK];
 } Chunk;
 
-// A general build has code for every type here, and would take twice as long to make with a copy at each use.
+// A general build has code for every type here, and inlining it would double the build time.
 INLINED_IF_HOT Chunk chunk_at(Span span, int first, real padding) {
     Chunk chunk;
     load_padded(span, first, padding, chunk.values);

@@ -14,7 +14,7 @@ typedef struct {
 #define SQUARE (SIDE * PATCH)
 #define EACH_OF_PATCH(i) _Pragma("unroll") for (int i = 0; i < PATCH; i++)
 
-// SQUARE lines of a factor, DEPTH terms of each, with zeros beyond its edges.
+// Copies DEPTH terms of SQUARE lines of a factor to shared memory, with zeros beyond its edges.
 DEVICE void stage(Call call, real *staged, u64 factor, i64 line_step, i64 term_step, i64 lines, i64 terms) {
     for (int at = thread_index(); at < SQUARE * DEPTH; at += SIDE * SIDE) {
         int line = at / DEPTH, term = at % DEPTH;
@@ -36,7 +36,7 @@ KERNEL(multiply) {
         stage(call, right, call.right + first * call.column_step + done * call.right_step, call.column_step,
               call.right_step, call.columns - first, call.depth - done);
         sync_group();
-        // Summed apart first, so that rounding errors grow with the depth more slowly.
+        // Each stretch is summed separately, so that rounding errors grow more slowly with the depth.
         real part[PATCH][PATCH] = {{0}};
         for (int term = 0; term < DEPTH; term++)
             EACH_OF_PATCH(i) EACH_OF_PATCH(j)

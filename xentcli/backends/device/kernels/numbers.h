@@ -31,7 +31,7 @@ DEVICE void store_whole(u64 at, int size, i64 value) {
     else *POINTER(u8, at) = (u8)value;
 }
 
-// As an integer, a float32 or a float64.
+// Stores an integer, a float32 or a float64.
 DEVICE void store_number(u64 at, int kind, int size, widest value) {
     if (is_whole_kind(kind)) store_whole(at, size, (i64)value);
     else if (size == 4) *POINTER(float, at) = (float)value;

@@ -24,7 +24,7 @@ DEVICE i64 group_index() { return blockIdx.x; }
 DEVICE i64 group_count() { return gridDim.x; }
 DEVICE void sync_group() { __syncthreads(); }
 #define shuffle_xor(value, mask) __shfl_xor_sync(0xFFFFFFFFu, value, mask)
-// Both give what the counter was.
+// Both return the counter's old value.
 #define atomic_increase(address, amount) atomicAdd((u32 *)__cvta_global_to_generic(address), amount)
 #define atomic_increase_shared(counter, amount) atomicAdd(counter, amount)
 DEVICE void atomic_increase_float(u64 address, float amount) { atomicAdd((float *)__cvta_global_to_generic(address), amount); }

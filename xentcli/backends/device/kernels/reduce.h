@@ -1,5 +1,5 @@
-// From a tile to the Row that its classes alone would have. After distribution.h's sweep, a second one adds
-// the sums that need the tile's largest logit, if the job has any.
+// Reduces a tile to the Row that its classes alone would have. After distribution.h's sweep, a second one adds the sums
+// that need the tile's largest logit, if the job has any.
 
 DEVICE void add_class_sums(const Call *call, Row *row, int first, const real *z) {
     const Constants *k = &call->k;
@@ -54,7 +54,7 @@ DEVICE void sweep_sums(const Call *call, const Place *place, Row *row) {
 // `row` comes in as `open_row` gave it.
 DEVICE void reduce_tile(const Call *call, const Place *place, Row *row) {
     const Constants *k = &call->k;
-    // These loads come first, so that the sweep hides their wait.
+    // These loads come first, so that the sweep hides their latency.
     int label = row->label - call->start;
     bool has_label = HAS(LABELS) && row->live && holds(place->logits.span, label);
     real stored_label = has_label ? load_class(call, place->logits, label) : 0;

@@ -40,7 +40,7 @@ DEVICE void put_results(const Call *call, Team team, const Row *row) {
 #define PUT_TERM(name, needs) \
     if (HAS_ALL(needs)) *term = name##_term(k, row), term += call->rows;
     EACH_ROW_SUM(PUT_TERM)
-    // An ignored row's term is -0, which a row that counts never has once 0 is added to it.
+    // An ignored row's term is marked as -0. Adding 0 to a live row's term ensures that it is never -0.
     term = POINTER(real, call->segment_terms) + team.row;
 #define PUT_SEGMENT_TERM(name, needs) \
     if (HAS_ALL(needs) && call->segment_terms) *term = row->live ? name##_term(k, row) + ZEROS : -ZEROS, term += call->rows;

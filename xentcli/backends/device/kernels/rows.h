@@ -10,7 +10,7 @@ typedef struct {
     u64 logits_seats, logits_bias, other_seats, other_bias;  // of a tile that is a `ProductTile`
     u64 state, kept_listed;            // what tiled rows keep between launches
     u64 terms, segment_terms, counts;  // where the rows add to the totals; see totals.py
-    u64 ignored_label;                 // widened as the labels are; it holds if `ignores_label` is set
+    u64 ignored_label;                 // widened as the labels are; valid if `ignores_label` is set
     i64 rows, inner;
     // A launch covers `width` classes from `tile_offset` in the tile; the first is class `start`.
     i64 tile_width, tile_offset;
@@ -38,7 +38,7 @@ typedef struct {
 #include "emit.h"
 
 DEVICE void stage_inputs(const Call *call, Place *place, bool live, u8 *shared) {
-    // Waiting for the label delays the copy, which pays only where it can spare all of it.
+    // Waiting for the label delays the copy. That pays only with one row in a group, whose copy it can skip.
     bool wanted = rows_in_group(call) > 1 || live;
     stage_input(call, &place->logits, shared + call->logits_room, wanted);
     if (has_other(call)) stage_input(call, &place->other, shared + call->other_room, wanted);

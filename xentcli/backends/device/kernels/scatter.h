@@ -4,7 +4,7 @@
 typedef struct {
     u64 target, source, seats, units, bias;
     int source_kind, source_size, adds;
-    i64 width, stretch;  // a group takes so many columns of one row
+    i64 width, stretch;  // a group takes `stretch` columns of one row
     real scale, cap;
 } Call;
 

@@ -33,7 +33,7 @@ DEVICE void copy_stage(const Call *call, Stage stage, const bool fetching) {
 
 // A row's values in one of the input tiles.
 typedef struct {
-    // Of the tile. If its rows are seated, where it would be for this row to lie at its usual offset.
+    // The tile's address. With seats it is shifted, so that this row's usual offset leads to its seat.
     u64 address;
     Span span, bias;
     bool has_bias, staged;
@@ -69,7 +69,7 @@ DEVICE Span span_for(const Call *call, Input input, int first) {
     return input.span;
 }
 
-// How many of its chunks ahead a lane has fetched to the cache. Unlike a load, that takes no registers.
+// How many chunks ahead a lane prefetches. Unlike a load, a prefetch takes no registers.
 #define PREFETCHED_CHUNKS 2
 
 // Starts fetching the lane's chunk that comes `steps` after the one at `first`.

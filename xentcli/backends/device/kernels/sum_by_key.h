@@ -1,7 +1,7 @@
 // Counts and exact sums by key, in the table that backends/exact_sums.py describes.
 //
-// Amounts come in halves of a digit, so that a group can add its rows' in 32 bits, for which atomic additions
-// are fast. A line's slots are its counts, then the halves of its digits.
+// Amounts are split into half digits, so that a group can sum its rows with fast 32-bit atomic additions. A line's
+// slots are its counts, then the halves of its digits.
 #include "numbers.h"
 
 typedef struct {
@@ -22,7 +22,7 @@ DEVICE void add_to_table(Call call, i64 key, int slot, i64 amount) {
     if (high) atomic_increase(at + 4, high);
 }
 
-// Where the keys are few the group sums in shared memory, and its threads take turns among several copies.
+// With few keys the group sums in shared memory, and its threads are spread over several copies.
 DEVICE void add(Call call, u32 *shared, i64 key, int slot, int amount) {
     if (call.copies) atomic_increase_shared(shared + ((int)key * call.slots + slot) * call.copies + thread_index() % call.copies, (u32)amount);
     else add_to_table(call, key, slot, amount);
@@ -32,7 +32,7 @@ DEVICE void add_value(Call call, u32 *shared, i64 key, double value) {
     if (!(value < INFINITY)) add(call, shared, key, PLUS_INFINITIES, 1);
     if (!(value > -INFINITY)) add(call, shared, key, MINUS_INFINITIES, 1);
     if (!isfinite(value)) return;
-    // Its size is `fraction` times 2 to the `place`, in units of the lowest digit. Subnormals lie far below that.
+    // The value's magnitude is `fraction` * 2^`place`, in units of the lowest digit. Subnormals lie far below that.
     u64 bits = bits_of_double(value), one = (u64)1 << 52, fraction = bits % one + one;
     int place = (int)(bits >> 52 & 0x7FF) - 1075 - (LOWEST_EXPONENT);
     if (place < 0) fraction >>= min(-place, 63), place = 0;

@@ -2,13 +2,13 @@
 // Every thread of a group must reach each call here, also those past the last row.
 
 typedef struct {
-    i64 row;  // the last row, for a team past it
+    i64 row;  // a team past the end gets the last row
     i64 outer, inner;
     bool active;
     int lane;
     int neighbours;  // lanes that lie side by side in a warp, and exchange by shuffles
-    int parts;       // such sets of lanes, which exchange through shared memory...
-    int first_part, part_spacing;  // ...and the threads that start them
+    int parts;       // how many such sets of lanes there are; they exchange through shared memory
+    int first_part, part_spacing;  // the threads that start those sets
     real *shared_values;
     int *shared_classes;
 } Team;
@@ -51,7 +51,7 @@ DEVICE Span row_span(const Call *call, Team team, u64 address, int type) {
     return span;
 }
 
-// Neighbouring lanes share out the team's parts, this many at a time.
+// How many neighbouring lanes share the work of reading the team's parts.
 DEVICE int readers(Team team) { return min(team.parts, team.neighbours); }
 DEVICE int start_of_part(Team team, int part) { return team.first_part + part * team.part_spacing; }
 #define EACH_PART(team, part) \

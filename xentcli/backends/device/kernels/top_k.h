@@ -20,7 +20,7 @@ typedef struct {
 #define ANY_CLASS 0x7FFFFFFF
 #define SIGN ((Key)1 << (8 * sizeof(Key) - 1))
 
-// Also a cut: it admits the entries that it does not outrank.
+// An entry also serves as a cut, which admits the entries that it does not outrank.
 typedef struct __attribute__((aligned(8))) {
     Key key;
     int index;
@@ -33,7 +33,7 @@ DEVICE Entry entry_of(Key key, int index) {
 
 DEVICE bool outranks(Entry a, Entry b) { return (a.key > b.key) | ((a.key == b.key) & (a.index < b.index)); }
 
-// Keys are ordered as their values are, and lack the low bits that the tile's dtype leaves 0. None is 0.
+// Keys are ordered as their values are, and lack the low bits that the tile's dtype leaves 0. No key is 0.
 DEVICE Key key_of(Call call, real value) {
     Key bits = BITS_OF(fmax(value, (real)-INFINITY) + 0);  // -0 ties with 0
     return (bits & SIGN ? ~bits : bits | SIGN) >> call.spare_bits;
@@ -89,7 +89,7 @@ DEVICE int offer(Call call, Row row, Entry entry, Entry cut) {
     return 1;
 }
 
-// Makes candidates of what the cut admits of the tile and the list, as far as they fit, and counts them all.
+// Stores the entries of the tile and the list that the cut admits, as far as they fit, and counts them all.
 DEVICE int gather(Call call, Row row, Entry cut) {
     sync_group();
     if (thread_index() == 0) row.counters[0] = 0;
@@ -119,7 +119,7 @@ DEVICE int count_candidates(Row row, Entry cut) {
     return count;
 }
 
-// What a cut is sought among, in the order of the steps.
+// The sets in which a cut is sought, in order.
 enum { MAXIMA, WHOLE_ROW, CANDIDATES };
 
 typedef struct {
@@ -127,8 +127,8 @@ typedef struct {
     int admitted;
 } Finding;
 
-// From a key that admits at least `call.wanted` entries, a cut that admits between that many and `most`.
-// It is bisected by value, and then among equal values by class. Maxima have no classes, so theirs may admit more.
+// Given a key that admits at least `call.wanted` entries, finds a cut that admits between that many and `most`. It
+// bisects on the value, then on the class among equal values. Maxima have no classes, so their cut may admit more.
 DEVICE Finding raise_cut(Call call, Row row, int among, Key start, int most) {
     Key low = start, high = key_of(call, INFINITY);
     int first = 0, last = call.start + call.width - 1;
@@ -147,9 +147,9 @@ DEVICE Finding raise_cut(Call call, Row row, int among, Key start, int most) {
     }
 }
 
-// Fills the candidates' places, and says how many. Without a filter they get the tile and the list, and the
-// key 0, which no cut admits, past the tile's end. With one they get the maxima of CHUNK sets of each thread's
-// classes: a key that K of those reach admits at least K classes, and seldom twice as many.
+// Fills the candidates, and returns their number. Without a filter they are the tile and the list, padded with the key
+// 0, which no cut admits. With a filter they are the maxima of CHUNK sets of each thread's classes: a key that K of
+// those reach admits at least K classes, and seldom twice as many.
 DEVICE int survey(Call call, Row row) {
     int chunks = (call.width + CHUNK - 1) / CHUNK;
     real maxima[CHUNK];
@@ -178,7 +178,7 @@ DEVICE int survey(Call call, Row row) {
 // A gap after every eighth entry keeps the threads of the sort on different banks of shared memory.
 DEVICE Entry *chosen_at(Row row, int place) { return row.chosen + place + (place >> 3); }
 
-// Bitonic. A thread takes eight entries, and does up to three steps on them in registers.
+// A bitonic sort. A thread takes eight entries, and does up to three steps on them in registers.
 DEVICE void sort_chosen(Row row, int length) {
     for (int merged = 2; merged <= length; merged *= 2) {
         for (int reach = merged / 2; reach > 0; reach /= 8) {

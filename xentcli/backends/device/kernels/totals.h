@@ -8,10 +8,10 @@ typedef struct {
     int team;  // how many threads share a stretch
 } Call;
 
-// Loads that a thread starts before it needs the first: one at a time would leave the memory idle.
+// A thread starts this many loads before it uses the first, to keep the memory busy.
 #define IN_FLIGHT 8
 
-// Over `team` neighbouring threads, each of which gets the sum.
+// Sums over `team` neighbouring threads, each of which gets the result.
 DEVICE double sum_over_team(double *shared, double value, int team) {
     int thread = thread_index(), place = thread % team;
     sync_group();

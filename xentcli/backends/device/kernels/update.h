@@ -8,7 +8,7 @@ typedef struct {
     i64 length;
     int relative, compensated, last, divisor, term_count;
     u64 terms;  // a table of `Term`, for the general build
-    u64 value;  // the others take one term
+    u64 value;  // the only term, in the other builds
     float weight;
 } Call;
 
@@ -83,7 +83,7 @@ DEVICE void add_counts(u64 counters, Counts counts) {
 // Vectors of each input that a thread asks for before it uses any, to keep the memory busy.
 #define VECTORS_IN_FLIGHT 4
 
-// One of the two values in a word, or its only one.
+// Unpacks one of a word's two 16-bit values, or its float32.
 DEVICE float value_in(u32 word, int half_word) {
     if (HOT_TYPE == FLOAT32) return float_from_bits(word);
     if (HOT_TYPE == FLOAT16) return float_from_half(word >> 16 * half_word);
@@ -104,7 +104,7 @@ DEVICE u32 update_word(u32 base_word, u32 value_word, float weight, bool relativ
     return word;
 }
 
-// A whole, aligned stretch: neighbouring threads take neighbouring 16-byte vectors. `base` may be null.
+// Updates a whole, aligned stretch: neighbouring threads take neighbouring 16-byte vectors. `base` may be null.
 DEVICE void update_vectors(const uint4 *base, const uint4 *value, uint4 *output, float weight, const bool relative,
                            Counts *counts) {
     const u32 zeros = HOT_TYPE == FLOAT32 ? 0x80000000 : 0x80008000;
@@ -143,7 +143,7 @@ typedef struct {
     double total, error, scale;
 } Compensated;
 
-// The rounded sum, and exactly what the rounding lost.
+// Returns the rounded sum, and puts its exact rounding error in `lost`.
 DEVICE double two_sum(double a, double b, double *lost) {
     double sum = a + b, share = sum - a;
     *lost = (a - (sum - share)) + (b - share);

@@ -29,7 +29,7 @@ struct Across {
     return call.outer == 1 ? r : r / call.inner * width * call.inner + r % call.inner;
   }
 
-  // Staging fetches planes ahead by itself.
+  // This prefetches only contiguous rows. For strided ones, `stage` prefetches the planes itself.
   struct Ahead {
     const char* next;
     size_t stride;
@@ -109,7 +109,7 @@ struct Across {
   }
 
  private:
-  // Contiguous rows, far enough from the tile's end for whole vectors to pass theirs.
+  // Whether the rows are contiguous, and far enough from the tile's end for whole vectors to overrun them.
   bool packed() const { return call.inner == 1 && (row + W) * steps + W <= call.outer * steps; }
   bool side_by_side() const {
     if (steps == 1 || call.outer == 1) return count() == W;
@@ -136,7 +136,7 @@ struct Across {
     else if (left) transpose_square<W / 4>(x, width, staged);
   }
 
-  // Last classes first: what they spill into the following rows is then overwritten.
+  // The last classes are written first, so that what they spill into the following rows is overwritten.
   template <class T>
   static XENT_APART void transpose_out(const reals* staged, size_t width, T* out) {
     for (size_t first = (width - 1) / W * W; first < width; first -= W) {

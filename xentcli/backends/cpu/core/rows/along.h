@@ -21,7 +21,7 @@ struct Along {
   size_t count() const { return 1; }
   ints first_classes() const { return iota<ints>() + IntOf<real>(call.start); }
 
-  // Where in a staging buffer one of the rows has a class, counted from the tile's first.
+  // The place of a row's class in a staging buffer. `index` counts from the tile's first class.
   static real& staged_at(reals* staged, size_t, size_t index) { return reinterpret_cast<real*>(staged)[index]; }
 
   // Turns a sum over the steps into the sum over the row.
@@ -40,20 +40,20 @@ struct Along {
     return typed(staged ? Array{staged, kTypeOf<real>} : row_of(array), use);
   }
 
-  // The vector after the whole ones.
+  // Reads the partial vector that follows the whole ones, padded.
   template <class T>
   XENT_INLINE reals tail(const T* x, real padding = -kInf<real>) const {
     reals v = read_first<real>(x + whole * W, may_overrun() ? W : width % W);
     return iota<ints>() < IntOf<real>(width % W) ? v : all_reals(padding);
   }
 
-  // Fetches a later row while this one is in the arithmetic units.
+  // Prefetches a later row while this one is computed.
   struct Ahead {
     const char* next;
     size_t stride;
     XENT_INLINE void fetch(size_t step) const { __builtin_prefetch(next + step * stride, 0, 2); }
   };
-  // To keep the memory busy throughout, each loop fetches its share of the row's quarters.
+  // To keep the memory busy throughout, each loop over a row prefetches some quarters of the later row.
   Ahead ahead(const Array& array, size_t first_quarter = 0, size_t quarters = 4) const {
     const size_t size = size_of(array.type), distance = greater(width * size, 3 * kBundleBytes);
     const char* here = static_cast<const char*>(row_of(array).data);
@@ -69,7 +69,7 @@ struct Along {
     });
   }
 
-  // Also stages the row if `staged` is given, as it must be for integers.
+  // Finds the peak and the label's value. It also stages the row if `staged` is given, as it must be for integers.
   XENT_INLINE Scanned scan(const Array& array, reals* staged, real padding, ints label) const {
     if (!is_float(array.type)) return stage(array, staged, padding), scan_staged(staged, label);
     return with_row(array, nullptr, [&](auto* x) XENT_LAMBDA { return find_peak(x, ahead(array, 0, 1), staged, padding, label); });
@@ -141,7 +141,7 @@ struct Along {
     });
   }
 
-  // Writes `value(step)` for each step in order to a tile of type T, and shows `see` all that belongs to it.
+  // Writes `value(step)` for each step in order to a tile of type T, and passes each vector to `see`.
   template <class T, class Value, class See>
   XENT_INLINE void put(T* tile_data, reals*, Value value, See see) const {
     T* const out = tile_data + row * width;

@@ -24,7 +24,7 @@ FORMULA reals exponential(reals x) { return Decay<real>(1)(x); }
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #include "schema_structs.h"
-// In this order.
+// These must be included in this order.
 #include "formulas.h"
 #include "divergences.h"
 #include "merging.h"
@@ -46,7 +46,7 @@ struct Bundle {
   Row* members;
 };
 
-// What one look at the stored values finds.
+// What `scan` finds in a row's stored values.
 struct Scanned {
   reals peak;
   ints top;     // the lowest of ties; -1 if nothing is above -inf
@@ -78,7 +78,7 @@ XENT_INLINE Sums<N> sum_steps(size_t steps, Add add) {
   return total;
 }
 
-// A divergence's sums, of which one with a chain rule takes only the first.
+// How many sums a divergence has. One with a chain rule takes only the first.
 constexpr size_t kCompared = sizeof(Compared) / sizeof(reals);
 
 template <size_t N>

@@ -72,7 +72,7 @@ inline PyObject* row_sizes(const Kernels& all, PyObject* dict) {
   return Py_BuildValue("nn", kernels.lanes, kernels.scratch_bytes(given.call));
 }
 
-// Gives the totals in the schema's order.
+// Returns the totals in the schema's order.
 inline PyObject* run_rows(const Kernels& all, PyObject* dict) {
   RowArguments given(dict);
   const RowKernels& kernels = given.among(all);

@@ -1,4 +1,4 @@
-// The loops of a divergence: its sums over a tile, and its gradient. Both follow `exponentiate` on both sides.
+// The loops of a divergence: its sums over a tile, and its gradient. They run after `exponentiate` on both sides.
 #pragma once
 #include "reduce.h"
 
@@ -27,7 +27,7 @@ XENT_INLINE void with_divergence(const Constants* k, Use use) {
 #undef PULLED
 }
 
-// The sums over the tile's classes. While the tile is being reduced, that is as if the rows had no others.
+// Sums the divergence over the tile's classes. During kReduce it treats the rows as if they had no others.
 template <class Layout, class Divergence>
 XENT_APART void compare_tile(const Setup& setup, const Bundle& bundle, const Side& model, const Side& reference) {
   constexpr bool kPulled = Divergence::kPulled;
@@ -38,7 +38,8 @@ XENT_APART void compare_tile(const Setup& setup, const Bundle& bundle, const Sid
     const Normalisers n = normalisers_of(&row);
     const reals *const ps = slot(reference.exps), *const qs = slot(model.exps);
     const ints top = row.model.top - layout.first_classes();
-    // Pulls must be those that the gradient will see. And one row's bits must not depend on others in its vector.
+    // Skip the exact difference only without pulls, which must match the gradient's, and with one row in a vector,
+    // since a row's bits must not depend on its neighbours.
     const bool close = !kPulled && Layout::kRows == 1 && shifts_are_close(k, n)[0];
     auto add = [&](Sums<N> partial, size_t step, reals z, reals x) XENT_LAMBDA {
       const reals p = ps[step] * n.p_top, q = qs[step] * n.q_top;
@@ -46,7 +47,7 @@ XENT_APART void compare_tile(const Setup& setup, const Bundle& bundle, const Sid
       if constexpr (kPulled) return plus(partial, compared_terms(k, reference_pair(n, x, z, p, q), is_top));
       const Pair unmasked{p, q, close ? roughly_halved(n, x, z) : reference_pair(n, x, z, p, q).halved, n.offset, NEVER, NEVER};
       const Compared added = compared_terms(k, unmasked, is_top);
-      // Only a masked class, or a non-finite row, makes that NaN.
+      // Only a masked class, or a non-finite row, gives NaN here and needs the careful formula.
       if (__builtin_expect(!lane_bits(added.value != added.value), 1)) return plus(partial, added);
       return plus(partial, compared_terms(k, reference_pair(n, x, z, p, q), is_top));
     };

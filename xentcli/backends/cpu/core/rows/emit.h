@@ -5,7 +5,7 @@
 namespace xent {
 namespace {
 
-// What an output narrower than the arithmetic loses.
+// Counts the values that overflow or round to 0 in an output narrower than the arithmetic.
 class Rounding {
   bool narrows, half_gradient;
   real too_large;
@@ -34,7 +34,7 @@ class Rounding {
   }
 };
 
-// Exactly 0 in an ignored row, even in place of NaN.
+// Gives exactly 0 in an ignored row, even if the value is NaN.
 XENT_INLINE reals only_if(flags live, reals value) { return (reals)((ints)value & live); }
 
 template <class Layout>
@@ -66,7 +66,7 @@ XENT_APART void emit_log_softmax(const Setup& setup, const Bundle& bundle, const
   rounding = counts;
 }
 
-// A divergence's gradient has taken the place of the exponentials already.
+// Writes the gradient. For a divergence, `stage_gradient` has already put it in place of the exponentials.
 template <class Layout>
 XENT_APART void emit_gradient(const Setup& setup, const Bundle& bundle, const Side& model, Rounding& rounding) {
   const RowCall& call = setup.call;
@@ -100,7 +100,7 @@ XENT_APART void emit_gradient(const Setup& setup, const Bundle& bundle, const Si
         return row_scale * (here == top ? gradient_at_top(&known, g, t) : exps[step] * g.pull - t);
       });
     }
-    // With one label, every other class has a multiple of its exponential.
+    // With one label, the gradient of every other class is a multiple of its exponential.
     ints label = all_ints(-1);
     reals at_label{}, scale = all_reals(1);
     if (HAS(LOSS)) {

@@ -5,7 +5,7 @@
 namespace xent {
 namespace {
 
-// An integer of any type, as wide as two lanes.
+// An integer of any type, split over two lanes.
 struct WideInts {
   ints low, high;
 };
@@ -62,7 +62,7 @@ XENT_APART void read_inputs(const Setup& setup, const Bundle& bundle) {
     const size_t first = bundle.first + i * W, count = Across{call, first}.count();
     if (call.weights.data) {
       row.weight = read_first<real>(static_cast<const double*>(call.weights.data) + first, count);
-      // By the upper half of its bits, since a weight that is not 0 may round to 0 in float32.
+      // Test the upper half of the weight's bits, since a weight that is not 0 may round to 0 in float32.
       const ints upper = read_wide(static_cast<const int64_t*>(call.weights.data) + first, count).high;
       row.live &= sizeof(real) == 4 ? (upper & INT32_MAX) != 0 : row.weight != 0;
     }
@@ -76,7 +76,7 @@ XENT_APART void read_inputs(const Setup& setup, const Bundle& bundle) {
   }
 }
 
-// What read_inputs leaves as it is where the call has no such input.
+// The defaults, which `read_inputs` keeps where the call has no such input.
 inline Row row_without_inputs() {
   Row row{};
   row.label = all_ints(-1), row.weight = row.class_weight = all_reals(1);

@@ -19,7 +19,7 @@ XENT_INLINE void each_listed(const Layout& layout, reals* staged, Use use) {
   }
 }
 
-// As divergences.h wants a listed probability.
+// A listed probability too small for the arithmetic becomes its logarithm, as divergences.h expects.
 XENT_INLINE real listed_form(double p) { return p > 0 && p < std::numeric_limits<real>::min() ? std::log(p) : p; }
 
 inline void read_tail(const RowCall& call, size_t first, Row& row) {
@@ -33,7 +33,8 @@ inline void read_tail(const RowCall& call, size_t first, Row& row) {
   }
 }
 
-// Sums the divergence over the listed classes and the bucket. The lanes are the rows from `first`, or all that row.
+// Sums the divergence over the listed classes and the bucket. The lanes hold the rows from `first` on, or with
+// `is_one_row` all hold that row.
 XENT_APART void compare_listed(const Setup& setup, size_t first, bool is_one_row, Row& row) {
   const RowCall& call = setup.call;
   const Constants constants = setup.constants, *const k = &constants;

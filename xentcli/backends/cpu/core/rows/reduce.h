@@ -1,4 +1,4 @@
-// The loops that turn a tile's values into what is known of its rows.
+// The loops that reduce a tile's values to each row's maximum and sums.
 //
 // They also run before a tile is emitted, to leave its exponentials in the buffers. `kReduce` is then
 // not among the call's phases, and they take each row's largest logit as given.
@@ -40,7 +40,7 @@ XENT_APART void scan(const Setup& setup, const Bundle& bundle, const Side& side)
   });
 }
 
-// The same for the classes that a top k leaves out.
+// Scans the classes that a top k leaves out, and saves the values of those that it lists.
 template <class Layout>
 XENT_APART void scan_unlisted(const Setup& setup, const Bundle& bundle, const Side& side) {
   const RowCall& call = setup.call;
@@ -54,7 +54,7 @@ XENT_APART void scan_unlisted(const Setup& setup, const Bundle& bundle, const Si
   });
 }
 
-// This needs the values as stored, because a softcap can tie those that differ.
+// Ranks are counted on the stored values, because a softcap can make different ones equal.
 template <class Layout>
 XENT_APART void count_ranks(const Setup& setup, const Bundle& bundle, const Side& model) {
   const RowCall& call = setup.call;
@@ -105,7 +105,7 @@ XENT_APART void exponentiate(const Setup& setup, const Bundle& bundle, const Sid
   });
 }
 
-// For dense or smoothed labels. It reads the logits from kLogits, and leaves each class's target in kOthers.
+// Sums the targets of dense or smoothed labels. It reads the logits from kLogits, and leaves the targets in kOthers.
 template <class Layout>
 XENT_APART void stage_targets(const Setup& setup, const Bundle& bundle) {
   const RowCall& call = setup.call;

@@ -35,7 +35,7 @@ class SegmentSum {
   const size_t segments;
   // The table's lines.
   double *const all_rows, *const all_sums, *const all_squares;
-  // The segment in hand, the row at which its stretch stops, and what its earlier stretches come to.
+  // The current segment, the row at which its stretch stops, and the totals of its earlier stretches.
   size_t segment = 0, stop = next_stop(0);
   double rows = 0, sum = 0, squares = 0;
   Stretch open;
@@ -66,7 +66,7 @@ class SegmentSum {
   }
 
  public:
-  // Over all segments so far.
+  // The sum over all segments so far.
   double total = 0;
 
   // `number` is the term's place among those that the job has.
@@ -95,7 +95,7 @@ class SegmentSum {
   }
 };
 
-// A formula as an argument that the compiler can see through.
+// Wraps a formula in a lambda, which the compiler inlines where it might not inline a function pointer.
 #define INLINED(formula) [](const Constants* k, const Row* row) XENT_LAMBDA { return formula(k, row); }
 
 class Results {
@@ -115,7 +115,7 @@ class Results {
 #define DECLARE_SEGMENT_SUM(name, needs) SegmentSum name##_segments{call, next_term(needs)};
   EACH_SEGMENT_SUM(DECLARE_SEGMENT_SUM)
 #undef DECLARE_SEGMENT_SUM
-  // Then the segments add up the same terms as `nll_sum`, and short rows would feel a second loop over them.
+  // If set, `nll_sum` is taken from the segments, which add the same terms. A second loop would slow short rows.
   const bool segments_sum_nll = call.segments && (setup.constants.has & (HAS_LOSS | HAS_DENSE)) == HAS_LOSS;
 
 #define IS_WANTED(name) || call.columns.name.data
@@ -152,7 +152,7 @@ class Results {
     }
   }
 
-  // A loop for each step, not one for all: the processor overlaps the rows of a short loop.
+  // Each step has its own loop, because the processor overlaps the rows of a short loop.
   XENT_APART void gather(const Bundle& bundle) {
     const Constants constants = setup.constants, *const k = &constants;
     Row *const first = bundle.members, *const last = first + bundle.size - 1;

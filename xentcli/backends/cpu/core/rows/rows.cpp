@@ -20,7 +20,7 @@ XENT_INLINE void transform_side(const Setup& setup, const Bundle& bundle, const 
   });
 }
 
-// With a divergence: the reference or the unlisted classes, the sums, and the gradient if the tile is emitted.
+// Runs a divergence's loops: over the reference or the unlisted classes, then for its sums and its gradient.
 template <class Layout>
 XENT_INLINE void run_other_side(const Setup& setup, const Bundle& bundle, const Side& model, bool comparing, bool emitting) {
   const RowCall& call = setup.call;
@@ -81,9 +81,9 @@ class Driver {
   static constexpr size_t kLargestBundle = 8;
 
   static bool goes_along(const RowCall& call) { return !call.constants.strided && call.width >= kWideRow; }
-  // Vectors in a staging buffer; a transposition fills a multiple of W / 4.
+  // The number of vectors in a staging buffer. A transposition fills a multiple of W / 4.
   static size_t capacity(const RowCall& call) { return goes_along(call) ? call.width / W + 1 : call.width + W / 4 + 1; }
-  // In rows when running along them, else in vectors of rows.
+  // This counts rows in the Along layout, and vectors of rows in the Across layout.
   static size_t bundle_size(const RowCall& call) {
     return lesser(kLargestBundle, greater<size_t>(1, kBundleBytes / (capacity(call) * sizeof(reals))));
   }
@@ -94,7 +94,7 @@ class Driver {
   TiledState state{call};
   Results results{setup};
   Rounding rounding{call.output.type, HAS(TARGET)};
-  // Vectors of rows, and the single rows that are taken from them to run along.
+  // `vectors` hold a row in each lane. For the Along layout, each row is spread over one of `singles`.
   Row vectors[kLargestBundle], singles[kLargestBundle];
 
   XENT_APART void run_along(size_t first_row, Row& all) {

@@ -22,7 +22,7 @@ struct Setup {
   const Decay<real> decay{call.constants.inverse_temperature};
   const Softcap<real> softcap{call.constants.softcap};
 
-  // What follows the buffers is for select_top.
+  // The scratch memory after the buffers, for `select_top`.
   void* selection() const { return scratch + kBuffers * bundle_size * capacity; }
 
   // Calls `use(layout, row, slot)` for each member of the bundle; `slot(buffer)` is the member's part of that.

@@ -63,7 +63,7 @@ class TiledState {
     }
   }
 
-  // Fills the rows with what all their tiles came to.
+  // Loads the rows' state, merged over all their tiles.
   XENT_APART void recall(const Bundle& bundle) {
     const Constants local = constants, *const k = &local;
     for (size_t i = 0; i < bundle.size; i++) {
@@ -72,7 +72,7 @@ class TiledState {
     }
   }
 
-  // What a tile adds once its rows are reduced: a divergence's terms, or classes that come before the label.
+  // Adds what a tile gives after all tiles are reduced: a divergence's terms, or its count for the label's rank.
   XENT_APART void add_later_sums(const Bundle& bundle) {
     for (size_t i = 0; i < bundle.size; i++) {
       reals* const kept = at(bundle.first + i * W);

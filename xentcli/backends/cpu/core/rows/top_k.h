@@ -21,11 +21,11 @@ struct Candidate {
 // Up to so many values are ranked by comparing all pairs, which has no branch to mispredict.
 constexpr size_t kRanked = 128;
 
-// A value that at least K of the row's reach, and not many more: the K-th largest of the maxima of 2K
+// Finds a threshold that at least K of the row's values reach, and not many more: the K-th largest of the maxima of 2K
 // or more parts of the row. It is -inf where that would not pay.
 template <class T>
 XENT_INLINE real first_bar(const T* x, size_t whole, size_t k) {
-  const size_t parts = (2 * k + 4 * W - 1) / (4 * W) * 4;  // vectors of them
+  const size_t parts = (2 * k + 4 * W - 1) / (4 * W) * 4;  // counted in vectors
   if (parts > whole || parts * W > kRanked) return -kInf<real>;
   reals maxima[kRanked / W], bar = all_reals(-kInf<real>);
   for (size_t part = 0; part < parts; part += 4) {
@@ -80,7 +80,7 @@ XENT_APART void select_top(Along layout, reals* staged, void* scratch) {
     reals bar = count == k ? above(values[k - 1]) : all_reals(first_bar(x, whole, k));
     auto take = [&](reals v, size_t step, unsigned valid) XENT_LAMBDA {
       unsigned lanes = ~lane_bits(v < bar) & valid;
-      v = greater(v, all_reals(-kInf<real>));  // NaN has no place in a sort
+      v = greater(v, all_reals(-kInf<real>));  // a sort cannot order NaN
       for (; lanes; lanes &= lanes - 1)
         kept[count++] = {v[__builtin_ctz(lanes)], int32_t(start + step * W + __builtin_ctz(lanes))};
       if (count < 2 * k) return;
@@ -90,7 +90,7 @@ XENT_APART void select_top(Along layout, reals* staged, void* scratch) {
     };
     const auto later = layout.ahead(call.logits, 1, 1);
     for (size_t first = 0; first < whole; first += 64) {
-      // Listing the vectors first trades a mispredicted branch on each for one on the list.
+      // Collecting the passing vectors in a mask first saves a mispredicted branch on each.
       uint64_t passing = 0;
       for (size_t j = 0, end = lesser<size_t>(64, whole - first); j < end; j++) {
         later.fetch(first + j);
@@ -198,7 +198,7 @@ XENT_APART void select_by_heap(const Layout layout, const reals* staged, void* s
   reals bars = all_reals(-kInf<real>);
   ints here = layout.first_classes();
   for (size_t step = 0; step < layout.steps; step++, here += Layout::kClassesPerStep) {
-    const reals v = greater(staged[step], all_reals(-kInf<real>));  // NaN has no place in a sort
+    const reals v = greater(staged[step], all_reals(-kInf<real>));  // a sort cannot order NaN
     for (unsigned lanes = lane_bits(present & (here < end) & ((here < k) | (v > bars))); lanes; lanes &= lanes - 1) {
       const size_t lane = __builtin_ctz(lanes);
       const TopHeap heap(call, layout.row + lane % Layout::kRows);

@@ -17,7 +17,7 @@ class CompensatedSum {
   UpdateCounts counts{};
   alignas(V) double bases[kLength], totals[kLength], errors[kLength], scales[kLength];
 
-  // The rounded sum, and exactly what the rounding lost.
+  // Returns the rounded sum, and puts its exact rounding error in `lost`.
   static XENT_INLINE V two_sum(V a, V b, V& lost) {
     const V sum = a + b, share = sum - a;
     lost = (a - (sum - share)) + (b - share);

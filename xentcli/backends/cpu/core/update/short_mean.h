@@ -49,7 +49,7 @@ XENT_INLINE unsigned mean_in_float32(const UpdateCall& call, size_t first, float
   return lane_bits((Ints<float>)unsafe != 0);
 }
 
-// One vector of doubles, or the `count` values that are left.
+// Computes one vector of means in float64, or the `count` that are left.
 XENT_INLINE void mean_in_float64(const UpdateCall& call, size_t first, size_t count, float* means) {
   Reals<double> sum = -Reals<double>{};
   for (size_t i = 0; i < call.term_count; i++)
@@ -57,7 +57,7 @@ XENT_INLINE void mean_in_float64(const UpdateCall& call, size_t first, size_t co
   store(means, Singles<kLanes<double>>::round_to_odd(sum / call.divisor));
 }
 
-// Floats that round to the means' bfloat16 values.
+// Fills `means` with floats that round to the correct bfloat16 means.
 XENT_APART void short_means(const UpdateCall& call, size_t first, size_t count, float* means) {
   constexpr size_t kWide = kLanes<double>, kPairs = kWide / 2;
   size_t at = 0;
