@@ -174,7 +174,7 @@ def constants(math: RowMath, per_row: Rows) -> dict[str, float]:
 
 
 def ignored_label(math: RowMath, per_row: Rows) -> int | None:
-    """Returns `ignore_index` as the int64 that kernels compare, or None if the labels' dtype cannot hold it."""
+    """Returns `ignore_index` as the int64 that kernels compare, or None if no label can equal it."""
     if (label := math.ignore_index) is None or per_row.labels is None:
         return None
     bits, is_signed = 8 * per_row.labels.itemsize, per_row.labels.dtype.kind == "i"
@@ -272,7 +272,7 @@ class Backend(ABC):
         return sum_by_key(keys, values)
 
     def whole(self, math: RowMath, per_row: Rows, tile: Tile) -> Totals:
-        """Runs all phases of `TiledRows` on a tile that has every class. Backends override it to fuse them."""
+        """Runs all phases of `TiledRows` on a tile that has every class. Backends may fuse them."""
         state = self.tiled(math, per_row)
         state.reduce(tile)
         if compares_again(math):

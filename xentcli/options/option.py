@@ -16,7 +16,7 @@ Kind: TypeAlias = Literal["argument", "input", "output", "outputs", "flag", "val
 
 
 class HelpGroup(Enum):
-    """The groups of --help, most used first. In an `Options` class, a group applies to the options below it."""
+    """The groups of --help, most used first. In a class of options, each applies to those below it."""
 
     MAIN = "Main options"
     ROWS = "Which rows count"

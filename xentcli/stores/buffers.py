@@ -39,7 +39,7 @@ class Buffers:
         self.partial_pages: list[PartialPage] = []
 
     def take(self, slot: str, shape: Shape, dtype: DType, offset: int | None = None) -> Array:
-        """Returns an array in the slot's memory. Given a file offset, it is aligned for a direct write there."""
+        """Returns an array in the slot. Given a file offset, it is aligned for a direct write there."""
         size = prod(shape) * dtype.itemsize
         # A disk takes huge pages three times as fast. NumPy asks for them when it allocates 4 MiB.
         boundary = HUGE_PAGE if offset is not None and size >= LEAST_ON_HUGE_PAGES else PAGE

@@ -67,7 +67,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> tuple[int, object]:
-        """Returns an address and the object that keeps it allocated. Raises MemoryError if there is no room."""
+        """Returns an address and the object that keeps it allocated, or raises MemoryError."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...

@@ -62,7 +62,7 @@ class Labels(NoTarget):
         )
 
     def _targets(self, tile: TileRows) -> tuple[Array, Array, Array]:
-        """Returns the labels y as a distribution, the class weights w, and the weighted, smoothed targets t."""
+        """Returns the dense labels y, the class weights w, and the weighted, smoothed targets t."""
         math = self.math
         y = (tile.class_indices == self.labels[:, None]).astype(FLOAT64) if tile.other is None else tile.other
         w = 1.0 if math.class_weights is None else math.class_weights[tile.class_indices]

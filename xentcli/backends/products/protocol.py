@@ -59,7 +59,7 @@ class KeptTiles:
 
 
 class HeadReader(Protocol):
-    """Reads tiles of a head. Each is C-contiguous, on the host or the device, and valid until the next call."""
+    """Reads tiles of a head. Each is C-contiguous, on host or device, and valid until the next call."""
 
     # The head is on the device, so its tiles stay valid.
     on_device: bool
