@@ -22,12 +22,12 @@ ABSENT = 2**64 - 1
 
 
 def carrier(dtype: DType) -> DType:
-    """bfloat16 goes as a type that codecs know, and that has a byte order."""
+    """Gives uint16 for bfloat16, since codecs need a dtype that they know and that has a byte order."""
     return np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
 
 
 class DirectChain:
-    """The values in some order of axes and of bytes, and then through the codecs."""
+    """Lays out a chunk's values in a given order of axes and of bytes, then applies the codecs."""
 
     def __init__(self, shape: Shape, dtype: DType, endian: Endian, order: Shape, codecs: list[Codec]) -> None:
         self.shape, self.dtype, self.order = shape, dtype, order
@@ -41,7 +41,7 @@ class DirectChain:
         self._inverse = tuple(order.index(axis) for axis in range(len(order)))
 
     def decode(self, data: Any, out: Array | None, holes: list[Holes]) -> Array:
-        """The values, in any layout; they may lie in `data`, or in `out`, which is one chunk."""
+        """Returns the values in any layout. They may share memory with `data` or the chunk-sized `out`."""
         data = self.pipeline.decode(data, out)
         if len(data) != self.nbytes:
             raise ValueError(f"{self.nbytes} bytes expected, {len(data)} found")
@@ -54,19 +54,19 @@ class DirectChain:
 
 
 class FilterChain:
-    """A v3 filter, which makes an array of other values that has a chain of its own."""
+    """A v3 filter, which turns a chunk into another array, followed by that array's own chain."""
 
     plain = False
 
     def __init__(self, filtering: DirectChain, dtype: DType, chain: Chain) -> None:
-        """`filtering` ends in the filter, whose result has that dtype."""
+        """`filtering` ends in the filter, and `dtype` is that of its result."""
         self.filtering, self.filtered_dtype, self.chain = filtering, dtype, chain
         self.shape, self.nbytes = filtering.shape, filtering.nbytes
         self.codecs: list[Codec] = filtering.codecs + chain.codecs
         self.pipeline: Pipeline = chain.pipeline
 
     def decode(self, data: Any, out: Array | None, holes: list[Holes]) -> Array:
-        # A chunk that a shard behind the filter lacks is no hole: the filter makes other values of its fill.
+        # Absent chunks of a shard behind the filter are not holes, since the filter changes their fill value.
         filtered = np.ascontiguousarray(self.chain.decode(data, None, []), self.filtered_dtype)
         return self.filtering.decode(filtered.reshape(-1), None, [])
 
@@ -77,12 +77,12 @@ class FilterChain:
 
 
 def stored_entries(table: Array) -> Array:
-    """A bool for each chunk of a decoded index."""
+    """Tells from a shard's decoded index which of its chunks are stored."""
     return (table != ABSENT).any(-1)
 
 
 class ShardChain:
-    """The boxes that its methods take and give are relative to the shard's corner.
+    """A shard's chunks and index. All boxes are relative to the shard's corner.
 
     `decode` is for a shard that cannot be read in part, as it lies in another or is compressed as a whole.
     """
@@ -104,7 +104,7 @@ class ShardChain:
         if index_chain.pipeline.fixed_size is None:
             raise ValueError("a compressed shard index")
         self.index_bytes: int = index_chain.pipeline.fixed_size
-        # Negative counts from the end.
+        # A negative start counts from the end.
         self.index_start = -self.index_bytes if index_at_end else 0
         most = prod(index_chain.shape[:-1]) * chain.pipeline.most_bytes + self.index_bytes
         self.pipeline: Pipeline = Pipeline(codecs, most, exact=False)
@@ -117,7 +117,7 @@ class ShardChain:
             yield cell_at((position + corner).tolist(), self.chain.shape), start, size
 
     def pack(self, chunks: Iterable[tuple[Box, Any]]) -> bytearray:
-        """A shard of these encoded chunks; any others are absent."""
+        """Builds a shard of these encoded chunks; any others are absent."""
         table = np.full(self.index_chain.shape, ABSENT, INDEX_DTYPE)
         stored = bytearray(0 if self.index_start else self.index_bytes)
         for cell, chunk in chunks:

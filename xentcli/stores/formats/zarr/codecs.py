@@ -1,7 +1,7 @@
 """The codecs that turn a chunk's bytes into other bytes: compressors, checksums and filters.
 
-None may make a chunk much larger than is expected.
-Damage raises ValueError, or whatever the codec's library raises.
+Decoding is bounded, so that damaged data cannot grow far past the size of a chunk. Damage raises ValueError,
+or whatever the codec's library raises.
 """
 
 import bz2
@@ -31,7 +31,7 @@ EXACT = (*BYTE_CODECS, "pcodec")
 CHECKSUM_BYTES = 4
 # A filter can widen each byte to a float64.
 MOST_WIDENING = 8
-# By the top three bits of the flags in a Blosc header.
+# The top three bits of the flags in a Blosc header index this.
 BLOSC_LIBRARIES = ("blosclz", "lz4", "snappy", "zlib", "zstd")
 BLOSC_STORED_AS_IS = 2
 ZSTD_MAGIC, ZSTD_SKIPPABLE, ZSTD_BLOCK_BYTES = 0xFD2FB528, 0x184D2A50, 128 << 10
@@ -105,7 +105,7 @@ def _lz4(data: memoryview, size: int | None, most: int, out: Array | None) -> An
 
 
 def _zstd_header(data: memoryview, start: int) -> tuple[int | None, int]:
-    """The size that a frame states, if it does, and where its blocks begin (RFC 8878, 3.1.1.1)."""
+    """Returns a frame's stated size or None, and where its blocks begin (RFC 8878, 3.1.1.1)."""
     if _number(data, start, 4) != ZSTD_MAGIC:
         raise ValueError("it is not zstd data")
     flags = _number(data, start + 4, 1)
@@ -116,7 +116,7 @@ def _zstd_header(data: memoryview, start: int) -> tuple[int | None, int]:
 
 
 def _zstd_bound(data: memoryview) -> tuple[int, bool]:
-    """The most that all the frames can hold, and whether they state that they hold just that."""
+    """Returns a bound on the frames' decoded size, and whether every frame states its exact size."""
     total, stated, start = 0, True, 0
     while start < len(data):
         if _number(data, start, 4) & ~15 == ZSTD_SKIPPABLE:
@@ -148,7 +148,7 @@ def _zstd(data: memoryview, size: int | None, most: int, out: Array | None) -> A
     return zstd.decompress(data, np.empty(size, BYTE) if out is None else out)
 
 
-# Each is given the data, the result's size if that is known, a bound on it, and perhaps room of that size.
+# Each takes the data, the result's size if known, a bound on that size, and perhaps an output buffer.
 SIZED_DECOMPRESSORS = {"blosc": _blosc, "lz4": _lz4, "zstd": _zstd}
 
 
@@ -164,7 +164,7 @@ def _new_stream(codec: Codec) -> Any:
 
 
 def _streams(codec: Codec, data: Any, size: int | None, most: int) -> bytes:
-    """gzip, zlib, bz2 and LZMA state no size, and may be several streams followed by padding."""
+    """Decodes gzip, zlib, bz2 or LZMA, which state no size and may be several streams plus padding."""
     pieces: list[bytes] = []
     length = 0
     while not pieces or (data and data[0] and length != size):
@@ -180,15 +180,15 @@ def _streams(codec: Codec, data: Any, size: int | None, most: int) -> bytes:
 
 @cache
 def _numcodec(codec: str) -> Any:
-    """`codec` is in JSON."""
+    """Builds a codec from its configuration, which is JSON text so that it can be cached."""
     from numcodecs.registry import codec_registry
 
     settings = json.loads(codec)
-    # By name, because numcodecs would also unpickle.
+    # Allow only known names, because numcodecs also has a codec that unpickles.
     if (kind := settings.pop("id")) not in (*BYTE_CODECS, *FILTERS) or kind not in codec_registry:
         raise MissingCodecError(kind)
     if kind in COMPRESSORS:
-        # Another library's hints on how to compress do not change what the bytes mean.
+        # Drop settings that numcodecs lacks: other libraries' hints do not affect decoding.
         known = inspect.signature(codec_registry[kind]).parameters
         settings = {key: value for key, value in settings.items() if key in known}
     return codec_registry[kind](**settings)
@@ -207,10 +207,10 @@ class Pipeline:
     """Codecs, one after another."""
 
     def __init__(self, codecs: list[Codec], most: int, exact: bool) -> None:
-        """`codecs` are in the order of encoding. The first takes `most` bytes or, unless `exact`, fewer."""
+        """`codecs` are in encoding order. The input has `most` bytes if `exact`, or else at most that."""
         self.codecs = codecs
         self._keys = [json.dumps(codec) for codec in codecs]
-        # What goes into each: its size where that is fixed, and a bound.
+        # For each codec's input: its size if that is fixed, and a bound on it.
         self._sizes: list[tuple[int | None, int]] = []
         for codec, key in zip(codecs, self._keys, strict=True):
             # A compressor's settings matter only for writing, so wrong ones must not stop a reader.
@@ -223,7 +223,7 @@ class Pipeline:
         self.most_bytes = _with_room(most)
 
     def decode(self, data: Any, out: Array | None = None) -> Any:
-        """The result may lie in `out`, which is as large as it should be."""
+        """The result may be placed in `out`, which must have the decoded size."""
         for position, codec in reversed(list(enumerate(self.codecs))):
             if decompress := SIZED_DECOMPRESSORS.get(codec["id"]):
                 target = as_bytes(out) if position == 0 and out is not None else None

@@ -43,14 +43,14 @@ class ChunkFiles:
         self._has_listed = False
 
     def fetch(self, requests: list[Request]) -> Iterator[Any]:
-        """A buffer for each; None for a file that is absent."""
+        """Yields a buffer for each request, or None for an absent file."""
         for request, data in zip(requests, self.folder.fetch_chunks(requests), strict=True):
             if data is None:
                 self.confirm_absent(request.key)
             yield data
 
     def confirm_absent(self, key: str) -> None:
-        """A file that could not be found reads as the fill value only if the listing lacks it too."""
+        """Raises if a file that was not found is in the listing, rather than read it as the fill value."""
         if (listed := self._listing()) and listed.holds(np.array(self.metadata.position(key), np.int64)):
             raise XentError(f"{self.folder.path(key)} is listed but cannot be found; check its storage")
 
@@ -105,7 +105,7 @@ class ChunkFiles:
             yield from cells(box, step)
             return
         for positions in positions_in(span, BATCH):
-            # Once one file was absent there is a listing, which is quicker than asking for each of many.
+            # The first absent file triggers a listing, which is quicker than asking for each of many files.
             if self._listed:
                 positions = positions[self._listed.holds(positions)]
             yield from (cell_at(position, step) for position in positions.tolist())
@@ -113,7 +113,7 @@ class ChunkFiles:
     def _indexes(
         self, sharding: ShardChain, shards: Iterable[Box], known: dict[str, Array | None]
     ) -> Iterator[tuple[Box, str, Array]]:
-        """Each shard that exists, with its key and its index. `known` keeps the latest indexes."""
+        """Yields each existing shard with its key and index. `known` caches the latest indexes."""
         for batch in batches(shards, 32):
             keys = [self.metadata.key(shard) for shard in batch]
             for key in known.keys() - keys:
@@ -151,7 +151,7 @@ class ChunkFiles:
         return Inventory(metadata.shape, metadata.chunks, positions)
 
     def _probed(self, chunks: Iterable[Box]) -> Iterator[Array]:
-        """The positions of those that exist, by asking for each."""
+        """Finds the positions of the chunks that exist by requesting each one."""
         for batch in batches(chunks):
             replies = self.fetch([Request(self.metadata.key(cell), 0, 1) for cell in batch])
             for cell, data in zip(batch, replies, strict=True):

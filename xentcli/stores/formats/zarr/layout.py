@@ -24,7 +24,7 @@ SHARDS_IN_BUDGET = 8
 
 
 def _compressor(codecs: list[Codec], zarr_format: int) -> Codec | None:
-    """The input's, or the nearest that every reader of this format knows."""
+    """Chooses the input's compressor, or the nearest that every reader of this format knows."""
     codec = next((codec for codec in codecs if codec["id"] in COMPRESSORS), None)
     if codec is None:
         return None
@@ -59,13 +59,13 @@ def _v2_dtype(dtype: DType, order: str = "<") -> str:
 
 
 def _followed(step: Shape, wanted: Wanted) -> Shape:
-    """An input's grid on the output's axes. An axis of another length, as in top-k, is whole."""
+    """Maps an input's chunk shape to the output's axes. An axis of another length is one chunk."""
     pairs = zip(wanted.axes, wanted.shape, strict=True)
     return tuple(step[axis] if size == wanted.like.shape[axis] else size for axis, size in pairs)
 
 
 def _grids(name: str, wanted: Wanted, layout: Layout) -> tuple[Shape, Shape | None]:
-    """Chunks and shards."""
+    """Chooses the output's chunk shape and shard shape."""
     like, given = wanted.like.zarr, layout.chunks
     if given is not None and len(given) == len(wanted.like.shape):
         given = tuple(given[axis] for axis in wanted.axes)
@@ -87,7 +87,7 @@ def _grids(name: str, wanted: Wanted, layout: Layout) -> tuple[Shape, Shape | No
 
 
 def _dimension_names(wanted: Wanted) -> list[str]:
-    """xarray opens no array without names, and wants one length for each name in a group."""
+    """Names every axis, since xarray needs names, and only one length for each name in a group."""
     like = wanted.like
     names = like.dimension_names or (None,) * len(like.shape)
 
@@ -143,7 +143,7 @@ def new_metadata(
     # xarray reads a v2 array's fill value as missing. Without one, an absent chunk reads as zeros.
     zero = {"b": False, "c": [0.0, 0.0], "i": 0, "u": 0}.get(dtype.kind, 0.0)
     fill: Any = None if zarr_format == 2 else "-Infinity" if wanted.blank == -inf else zero
-    # Beside the dimension names that a v2 output gets, a fill value would come to mean missing.
+    # A v2 output gets dimension names, and with those xarray would read a fill value as missing.
     keeps_fill = like and same and (zarr_format == 3 or V2_DIMENSIONS in like.attributes)
     if like and keeps_fill and like.dtype == dtype and like.document.get("dtype") not in ("<V2", "|V2"):
         fill = like.document.get("fill_value")

@@ -1,6 +1,6 @@
 """What an array's document says: its type, its grid, the keys of its chunks and their codecs.
 
-Metadata that makes no sense raises ValueError or the like, and a codec that is not here MissingCodecError.
+Invalid metadata raises ValueError or the like, and an unavailable codec raises MissingCodecError.
 """
 
 import base64
@@ -46,13 +46,13 @@ ENDIANS: dict[str, Endian] = {"little": "<", "big": ">"}
 
 
 class ArrayMetadata(Node):
-    # With shards, these two are of the chunks inside them.
+    # In a sharded array, these two describe the chunks inside the shards.
     chunks: Shape
     chain: Chain
     sharding: ShardChain | None = None
     # What the group above says of the array, if that is an OME-Zarr image.
     level: Level | None = None
-    # As for a source. An opaque array has no chain, fill value or keys.
+    # `Source` explains these two. An opaque array has no chain, fill value or keys.
     opaque: str | None = None
     refusal: str | None = None
 
@@ -112,12 +112,12 @@ class ArrayMetadata(Node):
 
     @property
     def file_shape(self) -> Shape:
-        """What one file holds."""
+        """The shape of the shard or chunk that one file holds."""
         return self.sharding.shape if self.sharding else self.chunks
 
     @property
     def chains(self) -> list[Chain]:
-        """That of a chunk and, where that is itself a shard, those within it."""
+        """A chunk's chain and, if the chunk is itself a shard, the chains nested in it."""
         chains = [self.chain]
         while isinstance(chains[-1], ShardChain):
             chains.append(chains[-1].chain)
@@ -179,7 +179,7 @@ def _transposes(order: Shape) -> list[Any]:
 def _shard_chain(
     settings: dict[str, Any], order: Shape, shape: Shape, fill: Array, codecs: list[Codec]
 ) -> ShardChain:
-    """To transpose a shard is to transpose its chunks and its index."""
+    """A transpose before a shard is applied to its chunks and its index instead."""
     chunks = tuple(size for _, size in sorted(zip(order, settings["chunk_shape"], strict=True)))
     if any(type(n) is not int or n < 1 or size % n for size, n in zip(shape, chunks, strict=True)):
         raise ValueError("the shard shape")

@@ -34,7 +34,7 @@ class Node:
         self.is_array = "shape" in document if self.format == 2 else document["node_type"] != "group"
 
     def documents(self) -> dict[str, Document]:
-        """Its documents by file name. The one that makes the node exist comes last."""
+        """Maps file names to documents. The one that makes the node exist comes last."""
         if self.format == 3:
             return {"zarr.json": self.document}
         return ({".zattrs": self.attributes} if self.attributes else {}) | {self.marker: self.document}
@@ -47,7 +47,7 @@ class Node:
         return "zarr.json" if self.format == 3 else ".zarray" if self.is_array else ".zgroup"
 
     def require_understood(self, name: str) -> None:
-        """An unknown field of v3 may change what the data means, unless it says that it does not."""
+        """Refuses an unknown v3 field, which may change what the data means, unless marked optional."""
         for field, value in self.document.items() if self.format == 3 else ():
             optional = isinstance(value, dict) and value.get("must_understand") is False
             if field not in (ARRAY_FIELDS if self.is_array else GROUP_FIELDS) and not optional:
@@ -73,7 +73,7 @@ def parsing(file: str) -> Iterator[None]:
 
 
 def read_node(name: str, folder: Folder) -> Node | None:
-    """The array or group at the folder's root, from its own files: consolidated copies go stale."""
+    """Reads the array or group in a folder from its own files, since consolidated copies go stale."""
     replies = folder.fetch([Request(key, most=MAX_METADATA_BYTES) for key in NODE_FILES])
     texts = {key: text for key, text in zip(NODE_FILES, replies, strict=True) if text is not None}
     marker = next((key for key in texts if key != ".zattrs"), None)
@@ -125,7 +125,7 @@ def _inline(documents: dict[str, object]) -> dict[str, object]:
 
 
 def consolidated(group: Node, nodes: dict[str, Node]) -> tuple[str, bytes]:
-    """The file that lists a group's nodes, the group itself being the one with the empty key."""
+    """Builds the name and text of a group's consolidated metadata. In `nodes` the group's key is ""."""
     nodes = {key: node for key, node in nodes.items() if node.format == group.format}
     if group.format == 2:
         listed = {below(key, file): d for key, node in nodes.items() for file, d in node.documents().items()}

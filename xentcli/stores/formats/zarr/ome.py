@@ -38,7 +38,7 @@ class Level(NamedTuple):
 
 
 def unit_level(names: tuple[str | None, ...]) -> Level | None:
-    """A level of scale 1 for an array outside any image, if its axes are named and ordered as an image's."""
+    """Makes a level of scale 1 for a plain array, if its axes are named and ordered as an image's."""
     if list(names) != [name for name in AXIS_TYPES if name in names]:
         return None
     axes = [{"name": name, "type": AXIS_TYPES[str(name)]} for name in names]
@@ -53,7 +53,7 @@ def _invalid(name: str, cause: str) -> BadInputError:
 
 class Image(NamedTuple):
     name: str
-    # By path, finest first.
+    # The levels are keyed by path, finest first.
     levels: dict[str, Level]
 
     def level(self, path: str, rank: int) -> Level:
@@ -89,12 +89,12 @@ def _levels(multiscale: Document) -> dict[str, Level]:
 
 
 def _ome_part(attributes: Document) -> Document:
-    """0.5 keeps under one key what 0.4 has at the top."""
+    """Finds the OME attributes, which 0.5 keeps under "ome" and 0.4 at the top."""
     return part if isinstance(part := attributes.get("ome"), dict) else attributes
 
 
 def read_image(name: str, group: Node) -> Image | None:
-    """None for any other group, which includes other conventions that use the word `multiscales`."""
+    """Returns None unless the group is OME-Zarr. Other conventions use `multiscales` too."""
     part = _ome_part(group.attributes)
     if "multiscales" not in part:
         return None
@@ -112,7 +112,7 @@ def read_image(name: str, group: Node) -> Image | None:
 
 
 def beside_levels(nodes: dict[str, Node]) -> str | None:
-    """An array of a hierarchy that is no level of the image at its root, such as a label image."""
+    """Finds an array that is not a level of the image at the root, such as a label image."""
     try:
         image = read_image("", nodes[""])
     except BadInputError:
@@ -139,7 +139,7 @@ def image_group(name: str, level: Level, zarr_format: int, is_label: bool) -> No
 
 
 def listing_label(group: Node, label: str, present: bool) -> Node:
-    """A `labels` group, with that label image in its list or out of it."""
+    """Returns a `labels` group with that label image added to its list, or removed from it."""
     part = _ome_part(group.attributes) if group.format == 2 or "ome" in group.attributes else {}
     names = listed if isinstance(listed := part.get("labels"), list) else []
     if (label in names) != present:

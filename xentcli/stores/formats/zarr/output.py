@@ -50,7 +50,7 @@ class ZarrSink(Sink):
             return self.metadata.chain.encode(values)
         except MemoryError:
             raise
-        except Exception as error:  # Settings that an input's decoder ignores may be wrong.
+        except Exception as error:  # The input may have bad settings that only encoding uses.
             raise BadInputError(
                 f"{self.name} cannot be encoded as its input is ({error}); use -o with --compression"
             ) from None
@@ -164,7 +164,7 @@ class ZarrOutput(Output):
         return False
 
     def _carries(self, key: str) -> bool:
-        """The chunks of an array that is copied are carried even if its name looks hidden."""
+        """Whether to copy this file of the input. A copied array's files count even if they look hidden."""
         return self.layout.carries(key) or any(key.startswith(f"{array}/") for array in self.copied)
 
     def create(self) -> None:
@@ -173,7 +173,7 @@ class ZarrOutput(Output):
             os.mkdir(folder.root)
         if self.tree is None or not (self.layout.in_place or self.tree.groups or self.copied):
             return
-        # Arrays of types that we cannot read, and whatever else was kept among them.
+        # Copy the arrays that xent cannot read, and any other files among the members.
         for key in self.tree.folder.file_keys():
             if self._is_ours(key) or not self._carries(key):
                 continue

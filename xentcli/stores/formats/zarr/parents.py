@@ -1,4 +1,4 @@
-"""The groups above an output: they must exist, list their members truly, and hold its coordinates.
+"""Keeps the groups above an output valid: creates them, updates their listings, and copies coordinates.
 
 Coordinates are the arrays beside a variable by which xarray labels its axes.
 """
@@ -21,13 +21,13 @@ from xentcli.stores.protocol import Source, Wanted
 
 
 def _groups_above(name: str, path: str) -> dict[str, Node | None]:
-    """The groups by path, from the parent up to the hierarchy's root. One that is yet to be made is None."""
+    """Maps paths to groups, from the parent up to the root. A group yet to be made is None."""
     chain: dict[str, Node | None] = {}
     for folder in ancestors(path):
         try:
             chain[folder] = read_node(folder, open_folder(folder))
         except XentError:
-            # Credentials are often good for one prefix of a bucket alone.
+            # Credentials often cover only one prefix of a bucket, so stop where access ends.
             if not is_url(path) or suffix(folder) == ".zarr":
                 raise
             break
@@ -43,7 +43,7 @@ def _groups_above(name: str, path: str) -> dict[str, Node | None]:
 
 @contextmanager
 def _exclusive(folder: str) -> Iterator[None]:
-    """Jobs that write different arrays of one group take turns at its metadata."""
+    """Locks a group's metadata against jobs that write its other arrays."""
     if is_url(folder):
         from xentcli.stores.io.leases import POLL_SECONDS, Lease
 
@@ -55,7 +55,7 @@ def _exclusive(folder: str) -> Iterator[None]:
             lease.release()
         return
     with opened(folder) as descriptor:
-        # NFS locks no folders.
+        # NFS cannot lock folders.
         with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
@@ -74,14 +74,14 @@ class Parents:
     def __init__(self, name: str, path: str) -> None:
         self.name, self.path, self.groups = name, path, _groups_above(name, path)
         self._labels = next((parent for parent in self.groups if parent.endswith("/labels")), "")
-        # The input's coordinates that the output keeps: their values, and those arrays that can be copied.
+        # The input's coordinates that the output keeps: their values, and the arrays that can be copied.
         self._values: dict[str, Source | None] = {}
         self._arrays: dict[str, ZarrSource] = {}
-        # Those that are not named after an axis, which xarray finds through the attribute `coordinates`.
+        # The coordinates not named after an axis, which xarray finds through the attribute `coordinates`.
         self.listed: list[str] = []
 
     def keep_coordinates(self, wanted: Wanted, zarr_format: int) -> None:
-        """Those of the input that lie along axes which the output has too, at the same length."""
+        """Selects the input's coordinates along axes that the output also has, at the same length."""
         like = wanted.like.stored if isinstance(wanted.like, Unpacked) else wanted.like
         names = like.dimension_names or (None,) * len(like.shape)
         axes = [each for each in zip(wanted.axes, wanted.shape, strict=True) if each[0] != wanted.ranked_axis]
@@ -100,7 +100,7 @@ class Parents:
         self._values |= {key: self._arrays[key].comparable() for key in self.listed}
 
     def doubts(self) -> Iterator[str]:
-        """Where the output would not agree with the groups that it is written into."""
+        """Yields a message for each way in which the output would disagree with its groups."""
         for key, ours in self._values.items():
             array = open_in_group(open_folder(self.path.rpartition("/")[0]), key)
             if ours and array and (theirs := array.comparable()) and not same_coordinate(ours, theirs):
@@ -117,7 +117,7 @@ class Parents:
                     )
 
     def update(self, zarr_format: int, present: bool) -> None:
-        """Tells them that the output has come, or gone."""
+        """Updates the groups after the output is published, or removed."""
         for parent, known in _groups_above(self.name, self.path).items():
             folder = open_folder(parent)
             lists_label = self.is_label and parent == self._labels
@@ -139,7 +139,7 @@ class Parents:
                     folder.replace(*consolidated(group, dict(walk(parent, folder, group))))
 
     def _copy_coordinates(self, group: WritableFolder) -> None:
-        """An array comes to exist with its last file, so an interrupted copy is made again."""
+        """Copies each array's metadata last, so that an interrupted copy is made again."""
         for key, array in self._arrays.items():
             if read_node(group.path(key), group.below(key)) is not None:
                 continue

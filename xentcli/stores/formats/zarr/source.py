@@ -44,7 +44,7 @@ class ZarrSource(Source):
     zarr: ArrayMetadata
 
     def __init__(self, name: str, folder: Folder, metadata: ArrayMetadata, parent: Folder | None) -> None:
-        """`parent` is the folder above, where that may be a group."""
+        """`parent` is the folder above, if that may be a group."""
         self.name, self.folder, self.zarr, self.parent = name, folder, metadata, parent
         self.files = ChunkFiles(name, folder, metadata)
         self.paths, self.remote = (folder.holder,), is_url(folder.root)
@@ -53,12 +53,12 @@ class ZarrSource(Source):
         self.dimension_names = metadata.dimension_names or (metadata.level and metadata.level.names)
         self.epoch = epoch(metadata.attributes)
         if not self.opaque:
-            # xarray, which marks its arrays by this attribute, keeps a _FillValue as v2's fill value.
+            # xarray marks its v2 arrays with this attribute, and stores _FillValue as their fill value.
             is_xarrays = metadata.format == 2 and V2_DIMENSIONS in metadata.attributes
             fill = metadata.fill if is_xarrays and metadata.document.get("fill_value") is not None else None
             self.packing = read_packing(metadata.attributes, self.dtype, fill)
         self.compressed = not (self.opaque or metadata.chain.plain)
-        # The stored bytes and the decoded ones.
+        # A read holds a chunk's stored bytes and its decoded ones.
         copies = 0 if self.opaque else 1 + self.compressed
         self.overhead = copies * prod(metadata.chunks) * self.dtype.itemsize
         self.overhead += 2 * metadata.sharding.index_bytes if metadata.sharding else 0
@@ -71,7 +71,7 @@ class ZarrSource(Source):
         return array.comparable()
 
     def comparable(self) -> Source | None:
-        """Its values, even if they are names or dates, which cannot be computed with."""
+        """Returns its values for comparing coordinates, even if they are strings or dates."""
         if not self.opaque:
             return unpacked(self)
         try:
@@ -88,7 +88,7 @@ class ZarrSource(Source):
         return Inventory(self.shape, step, (self._stored_within(shard, step) for shard in stored.cells()))
 
     def _stored_within(self, shard: Box, step: Shape) -> Array:
-        """The positions of the chunks in a shard that must be decoded whole to tell which it has."""
+        """Decodes a nested shard whole, to find the positions of its stored chunks."""
         box = overlap(shard, whole(self.shape))
         stored = np.ones(extent(span := grid_span(shard, step)), bool)
         for holes in self.read(box, np.empty(extent(box), self.dtype), Buffers(), ""):
@@ -213,7 +213,7 @@ def open_array(name: str, folder: Folder, metadata: ArrayMetadata, parent: Folde
 
 
 def open_in_group(group: Folder, key: str) -> ZarrSource | None:
-    """None if no sound array has that name, which comes from another array's metadata."""
+    """Opens a sibling that an array's metadata names. Returns None if there is no valid such array."""
     if key.strip(".") and not {"/", "\0"} & set(key):
         with suppress(XentError, OSError):
             folder = group.below(key)
@@ -223,7 +223,7 @@ def open_in_group(group: Folder, key: str) -> ZarrSource | None:
 
 
 def _read_texts(folder: Folder, node: Node) -> Array | None:
-    """None, or an error, for strings or dates that are too many, have several axes, or are stored oddly."""
+    """Reads a vector of strings or dates. If it is too long or stored oddly, returns None or raises."""
     from numcodecs import VLenUTF8
 
     document = node.document

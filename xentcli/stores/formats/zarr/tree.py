@@ -31,7 +31,7 @@ class ZarrTree(Container):
     members: dict[str, Source]
 
     def __init__(self, name: str, folder: Folder, root: Node, above: Mapping[str, Folder]) -> None:
-        """`above` has the nearest folders above, nearest first, each under the root's path from there."""
+        """`above` has the nearest folders above, nearest first, keyed by the root's path from each."""
         super().__init__(name, {}, folder.holder)
         self.folder, self.above = folder, above
         self.groups: dict[str, Node] = {}
@@ -80,7 +80,7 @@ class ZarrTree(Container):
         return True
 
     def _search_below(self, key: str, folder: Folder) -> None:
-        """The folder is no node, but may hold some, as some writers make no groups above their arrays."""
+        """Finds nodes below a plain folder, since some writers make no groups above their arrays."""
         with suppress(NoListingError):
             nodes, orphans = _contents_of_bare_folder(folder.file_keys())
             for path in sorted(nodes, key=natural_order):
@@ -94,11 +94,11 @@ class ZarrTree(Container):
             yield from (below(key, file) for file in files if holds_weights(file))
 
     def _find_level(self, key: str, metadata: ArrayMetadata) -> None:
-        """An array can be used whatever is wrong above it, so only `sole` raises for a faulty image."""
+        """Sets the array's OME level, if any. Only `sole` raises for a faulty image."""
         with suppress(XentError, OSError):
             groups = {path: self.groups[holder] for holder, path in splits(key) if holder in self.groups}
             for path, folder in self.above.items() if not key and len(metadata.shape) in ome.RANKS else ():
-                # Consolidated metadata can take long to parse, and is seldom an image's.
+                # Search the text first: consolidated metadata is slow to parse, and is seldom an image's.
                 if b"multiscales" in (folder.get("zarr.json" if metadata.format == 3 else ".zattrs") or b""):
                     groups |= {path: group} if (group := read_node(folder.root, folder)) else {}
             for path, group in groups.items():
@@ -144,7 +144,7 @@ def _lineage(path: str) -> Iterable[str]:
 
 
 def _contents_of_bare_folder(files: Iterable[str]) -> tuple[set[str], set[str]]:
-    """From the files below a folder without metadata: the topmost nodes, and the data that is in no node."""
+    """Finds the topmost nodes among a plain folder's files, and the data that is in no node."""
     nodes, data = set(), set()
     for file in files:
         folder, _, name = file.rpartition("/")
