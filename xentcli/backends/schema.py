@@ -109,12 +109,8 @@ COLUMNS = {
     "match": Column("int32", "1 if the argmax is the label, or the reference's argmax; else 0", Has.TARGET),
     "dense_weight": Column("real", "what the row adds to the sum of the weights", Has.DENSE),
     "brier": Column("real", "the sum of (p - y)^2", Has.LABELS, Has.CLASS_SUMS),
-    "slope": Column(
-        "real", "the loss's derivative with respect to 1 / temperature", Has.LOSS, Has.CLASS_SUMS
-    ),
-    "curvature": Column(
-        "real", "the slope's derivative with respect to 1 / temperature", Has.LOSS, Has.CLASS_SUMS
-    ),
+    "slope": Column("real", "d loss / d (1 / temperature)", Has.LOSS, Has.CLASS_SUMS),
+    "curvature": Column("real", "d slope / d (1 / temperature)", Has.LOSS, Has.CLASS_SUMS),
     "reference_predicted": Column("int32", "the reference's argmax", Has.DIVERGENCE, holds_classes=True),
     "reference_nll": Column("real", "the reference's nll", Has.REFERENCE | Has.LABELS),
     "delta_p": Column(
