@@ -1,6 +1,7 @@
 """The choice between direct writes and the cache. The files are real, and the clock is the test's."""
 
 import os
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ from xentcli.stores.buffers import Buffers
 from xentcli.stores.io import writing
 
 SEGMENT = writing.LEAST_DIRECT_SEGMENT + 100
-TRIAL = "dddd" + "cc"
 
 
 @pytest.fixture
@@ -30,8 +30,7 @@ def write(tmp_path, monkeypatch):
 
     for name, value in {
         "_trials": {},
-        "TRIAL_MARKS": (2 * SEGMENT, 4 * SEGMENT, 6 * SEGMENT),
-        "TRIAL_PERIOD": 10 * SEGMENT,
+        "TRIAL_PERIOD": 7,
         "monotonic": lambda: now[0],
         "_write_direct": costing("d", writing._write_direct),
         "_write_cached": costing("c", writing._write_cached),
@@ -58,16 +57,20 @@ def write(tmp_path, monkeypatch):
     return write
 
 
-@pytest.mark.parametrize(("cached", "chosen"), [(0.05, "c"), (0.095, "d"), (0.2, "d")])
+@pytest.mark.parametrize(("cached", "chosen"), [(0.125, "c"), (0.24, "d"), (0.5, "d")])
 def test_the_cache_is_chosen_if_it_is_clearly_faster(write, cached, chosen):
-    assert write(9, direct=0.1, cached=cached) == TRIAL + 3 * chosen
+    assert re.fullmatch(f"d{{17}}c{{1,4}}{chosen}{{5,}}", write(26, direct=0.25, cached=cached))
+
+
+def test_a_short_job_has_no_trial(write):
+    assert write(15, direct=0.25, cached=0.125) == 15 * "d"
 
 
 def test_a_long_job_tries_again(write):
-    assert write(10, direct=0.1, cached=0.05) == TRIAL + "cccc"
-    assert write(8, direct=0.05, cached=0.1) == TRIAL + "dd"
+    assert write(40, direct=0.25, cached=0.125) == 17 * "d" + 23 * "c"
+    assert write(22, direct=0.25, cached=0.5) == 17 * "d" + "ccddd"
 
 
 def test_a_pause_does_not_count_against_direct_writes(write):
-    assert write(3, direct=0.1, cached=0.2) == "ddd"
-    assert write(8, direct=0.1, cached=0.2, pause=60) == TRIAL + "dd"
+    assert write(5, direct=0.25, cached=0.5) == 5 * "d"
+    assert write(22, direct=0.25, cached=0.5, pause=1) == 17 * "d" + "ccddd"

@@ -29,10 +29,11 @@ LEAST_WRITEBACK = 128 << 10
 START_WRITING, WRITE_AND_WAIT = 2, 7
 # Mapped pages count as resident, so a segment is mapped a little at a time.
 WINDOW_BYTES = 2 << 20
-# The bytes written when a trial starts to time direct writes, turns to cached ones, and ends.
-TRIAL_MARKS = (64 << 20, 320 << 20, 576 << 20)
-# A trial is repeated after so many bytes, and after a pause, such as that between two jobs.
-TRIAL_PERIOD, TRIAL_PAUSE_SECONDS = 8 << 30, 1
+# Seconds after the first write at which a trial starts to time direct writes, turns to the cache, and ends.
+# The cache can be half as fast, so its turn is short, and a short job has none.
+TRIAL_MARKS = (0.5, 4, 4.5)
+# Seconds after which a trial is repeated, and those of a pause, such as between two jobs, that voids it.
+TRIAL_PERIOD, TRIAL_PAUSE = 30, 1
 # The cache evicts inputs, and a trial is noisy, so the cache must win clearly.
 LEAST_GAIN_BY_CACHE = 1.15
 
@@ -45,19 +46,21 @@ class WriteTrial:
 
     def __init__(self) -> None:
         self._changing = threading.Lock()
-        self._written, self._passed, self._last_write, self._uses_cache = 0, 0, monotonic(), False
+        self._first_write = self._last_write = monotonic()
+        self._written, self._passed, self._uses_cache = 0, 0, False
         # Maps the bytes written at each mark to the time when that write reached the disk.
         self._times: dict[int, float] = {}
 
     @property
     def is_stale(self) -> bool:
-        return self._written >= TRIAL_PERIOD or monotonic() - self._last_write > TRIAL_PAUSE_SECONDS
+        return monotonic() > min(self._first_write + TRIAL_PERIOD, self._last_write + TRIAL_PAUSE)
 
     def begin(self, size: int) -> tuple[bool, int]:
         """Returns whether this write uses the cache, and a mark for `reach` once it is on disk, or 0."""
         with self._changing:
             self._written, self._last_write, uses_cache = self._written + size, monotonic(), self._uses_cache
-            if self._passed == len(TRIAL_MARKS) or self._written < TRIAL_MARKS[self._passed]:
+            seconds = self._last_write - self._first_write
+            if self._passed == len(TRIAL_MARKS) or seconds < TRIAL_MARKS[self._passed]:
                 return uses_cache, 0
             self._passed += 1
             self._uses_cache = self._passed > 1
