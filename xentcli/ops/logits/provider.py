@@ -3,11 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from xentcli.backends.products.protocol import Multiplier, Span
 from xentcli.backends.protocol import Totals
 from xentcli.device_array import on_device
 from xentcli.dtypes import Array, DType, is_float
@@ -17,10 +16,13 @@ from xentcli.ops.rows.band import Band, spans
 from xentcli.stores.boxes import Box, Shape, extent, replaced
 from xentcli.stores.protocol import Sink, Source
 
+if TYPE_CHECKING:
+    from xentcli.backends.products.protocol import Multiplier, Span
+
 # The `see_gradient` methods of the statistics that have one.
-GradientViewers: TypeAlias = Sequence[Callable[[Band, Span, Any], None]]
+GradientViewers: TypeAlias = Sequence[Callable[[Band, "Span", Any], None]]
 # Ranges of classes in order, each with the array that the kernels are to fill, if any.
-Outputs: TypeAlias = Iterator[tuple[Span, Array | None]]
+Outputs: TypeAlias = Iterator[tuple["Span", Array | None]]
 
 
 class Tiling(NamedTuple):
@@ -50,10 +52,10 @@ class Tiles(ABC):
         self._loads: dict[str, tuple[Span, Array]] = {}
 
     @abstractmethod
-    def load(self, class_range: Span, slot: str) -> Array:
+    def load(self, class_range: "Span", slot: str) -> Array:
         """Loads those classes. The array is valid until the next load into that slot."""
 
-    def get(self, class_range: Span) -> Array:
+    def get(self, class_range: "Span") -> Array:
         """Returns a tile, which is valid until the next call."""
         band, (start, stop), tile = self.band, class_range, None
         for first in range(start - start % self.step, stop, self.step):
@@ -73,7 +75,7 @@ class Tiles(ABC):
             tile[:, low - start : high - start] = values[:, low - first : high - first]
         return tile
 
-    def outputs(self, sink: Sink | None, viewers: GradientViewers, class_ranges: list[Span]) -> Outputs:
+    def outputs(self, sink: Sink | None, viewers: GradientViewers, class_ranges: list["Span"]) -> Outputs:
         """Yields arrays for the kernels to fill, and writes them to `sink`. Only heads call `viewers`."""
         band, tiling = self.band, self.tiling
         if sink is None:
@@ -113,7 +115,7 @@ class Provider(ABC):
         self.padded_classes = source.shape[axis]
 
     @property
-    def multiplier(self) -> Multiplier | None:
+    def multiplier(self) -> "Multiplier | None":
         """What computes its tiles, if they are not stored."""
         return None
 
@@ -157,7 +159,7 @@ class _StoredTiles(Tiles):
         super().__init__(stored.role, band, tiling, tiling.read)
         self.stored, self.counted_classes = stored, 0
 
-    def load(self, class_range: Span, slot: str) -> Array:
+    def load(self, class_range: "Span", slot: str) -> Array:
         band, box = self.band, self.band.classes_box(class_range)
         if is_new := class_range[1] > self.counted_classes:
             self.counted_classes = class_range[1]

@@ -3,11 +3,10 @@
 from copy import copy
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from xentcli.backends.products.protocol import Span
 from xentcli.backends.protocol import Backend, RowMath, Rows, Totals
 from xentcli.device_array import to_host
 from xentcli.dtypes import Array, DType
@@ -17,11 +16,14 @@ from xentcli.stores.chunks import Holes
 from xentcli.stores.patterns import Joined
 from xentcli.stores.protocol import Source
 
+if TYPE_CHECKING:
+    from xentcli.backends.products.protocol import Span
+
 # The host deals with fewer values than this in the time that a few launches would take.
 LEAST_KEPT_ON_DEVICE = 1 << 15
 
 
-def spans(within: Span, step: int) -> list[Span]:
+def spans(within: "Span", step: int) -> list["Span"]:
     return [(start, min(start + step, within[1])) for start in range(*within, step)]
 
 
@@ -127,7 +129,7 @@ class Band(Rows):
         column, live = self.column(name), self.live
         return column if live is None or live.all() else column[live]
 
-    def classes_box(self, class_range: Span) -> Box:
+    def classes_box(self, class_range: "Span") -> Box:
         """Returns the inputs' box for those classes of these rows."""
         return replaced(self.input_box, self.axis, class_range)
 

@@ -1,14 +1,17 @@
 """Taking one band's tiles through the kernels."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from xentcli.backends.products.protocol import Span
 from xentcli.backends.protocol import Tile, Totals, compares_again, needs_emit
 from xentcli.dtypes import Array
 from xentcli.ops.logits.provider import Tiles, Tiling
 from xentcli.ops.rows.band import Band, spans
 from xentcli.ops.rows.piece import Piece
 from xentcli.ops.statistics.statistic import Statistics
+
+if TYPE_CHECKING:
+    from xentcli.backends.products.protocol import Span
 
 
 def score_band(piece: Piece, band: Band, tiling: Tiling, statistics: Statistics) -> None:
@@ -28,13 +31,13 @@ def score_band(piece: Piece, band: Band, tiling: Tiling, statistics: Statistics)
 
 
 def _call_kernels(
-    piece: Piece, band: Band, class_ranges: list[Span], opened: Mapping[str, Tiles], statistics: Statistics
+    piece: Piece, band: Band, class_ranges: list["Span"], opened: Mapping[str, Tiles], statistics: Statistics
 ) -> list[Totals]:
     backend, math = band.backend, band.math
     viewers = [each.see_gradient for each in statistics.named if each.sees_gradient]
     outputs = opened[piece.logits.role].outputs(piece.wide, viewers, class_ranges)
 
-    def tiles(class_range: Span, first_time: bool, output: Array | None = None) -> list[Tile]:
+    def tiles(class_range: "Span", first_time: bool, output: Array | None = None) -> list[Tile]:
         """Returns a tile for each scored input. They share the target's array, which is loaded once."""
         arrays = {role: own.get(class_range) for role, own in opened.items()}
         if first_time:

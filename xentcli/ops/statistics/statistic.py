@@ -1,9 +1,8 @@
 """What a statistic is: something that is gathered band by band, merged, and reported."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-from xentcli.backends.products.protocol import BandProducts, Span
 from xentcli.backends.protocol import RowMath, TiledRows, Totals
 from xentcli.dtypes import Array
 from xentcli.engine.job import Summary
@@ -13,6 +12,9 @@ from xentcli.ops.context import Context
 from xentcli.ops.rows.band import Band
 from xentcli.ops.rows.piece import Piece
 from xentcli.stores.boxes import Box, Shape
+
+if TYPE_CHECKING:
+    from xentcli.backends.products.protocol import BandProducts, Span
 
 V = TypeVar("V")
 # The result of a band, block or pass: the kernels' "totals", and each statistic's value under its name.
@@ -61,7 +63,7 @@ class Statistic(Generic[V]):
     def see(self, band: Band, tiles: Mapping[str, Array]) -> None:
         """Is shown each tile, keyed by role. It may leave notes for `of` in `band.notes`."""
 
-    def see_gradient(self, band: Band, class_range: Span, products: BandProducts) -> None:
+    def see_gradient(self, band: Band, class_range: "Span", products: "BandProducts") -> None:
         """Is shown each tile of a head's products in order, once its gradient buffer is filled."""
 
     def see_state(self, band: Band, state: TiledRows) -> None:
