@@ -49,7 +49,7 @@ def test_it_resumes_while_the_temperature_is_fitted(xent):
     logits = np.load(xent / "h.npy") @ np.load(xent / "w.npy").T
     np.save(xent / "t.npy", (2 * logits + np.random.default_rng(0).gumbel(size=logits.shape)).argmax(axis=1))
     expected = xent(line).summary["temperature"], written(xent)
-    assert xent(line, after_blocks=1, of_pass=["fitting the temperature, pass 3"]).status == KILLED
+    assert xent(line, after_blocks=1, of_pass=["fitting the temperature, pass 1"]).status == KILLED
     assert (xent(f"{line} --resume").summary["temperature"], written(xent)) == expected
 
 
