@@ -57,8 +57,8 @@ class Holes(NamedTuple):
         self.absent[tuple([(start - origin) // n for (start, _), origin, n in starts])] = False
 
     def cells(self) -> Iterator[Box]:
-        for position in np.argwhere(self.absent).tolist():
-            starts = zip(position, self.corner, self.step, strict=True)
+        for position in np.argwhere(self.absent):
+            starts = zip(position.tolist(), self.corner, self.step, strict=True)
             yield tuple([(origin + i * n, origin + (i + 1) * n) for i, origin, n in starts])
 
     def moved(self, offsets: Iterable[int]) -> "Holes":
