@@ -53,7 +53,7 @@ def absent_chunks(times: int) -> str:
     rows = 4_000_000 * times
     zarr.create_array("x.zarr", shape=(rows, 4), chunks=(1, 4), dtype="f4")
     np.save("y.npy", np.zeros(rows, np.uint8))
-    return "loss x.zarr y.npy"
+    return "loss x.zarr y.npy --missing fill"
 
 
 def fortran_order(times: int) -> str:
