@@ -28,10 +28,10 @@ constexpr size_t kStepsPerFetch = kVectorBytes == 64 ? 16 : 32, kPanelAheadBytes
 constexpr size_t kRowsAtOnce = 8;
 // Narrow vectors leave too little time for a loop's own instructions.
 constexpr int kUnrolled = kVectorBytes == 64 ? 1 : 4;
-
+// The stored rows of the next block that one strip prefetches.
 constexpr size_t kFetchedRows = 8;
 
-// Of the right factor.
+// A part of the right factor that is packed at once.
 struct Block {
   Range terms, columns;
 };
@@ -228,9 +228,9 @@ class BlockedProduct {
       if (copies_left) copy_block(call.left, rows, run, scratch.strip[0], kRun);
       for (size_t row = 0; row < kStripRows; row++) {
         strip.start[row] = adds || k ? strip.sums[row] : scratch.bias;
+        const size_t own = lesser(row, rows.count - 1);  // A short strip repeats its last row.
         if (ByTerm) strip.terms[row] = packed + k * kStripRows + row;
-        else if (copies_left) strip.terms[row] = scratch.strip[lesser(row, rows.count - 1)];
-        else strip.terms[row] = left_row(rows.first + lesser(row, rows.count - 1)) + run.first;
+        else strip.terms[row] = copies_left ? scratch.strip[own] : left_row(rows.first + own) + run.first;
       }
       for (size_t j = 0, lanes; j < columns.count; j += lanes) {
         lanes = panel_lanes(columns, j);
